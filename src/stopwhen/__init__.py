@@ -1,0 +1,37 @@
+"""Composable termination conditions for teams of LLM agents."""
+
+from ._warn import StopwhenWarning
+from .base import AndTerminationCondition, OrTerminationCondition, StopRecord, TerminatedException, TerminationCondition
+from .conditions import (
+    ExternalTermination,
+    FunctionalTermination,
+    FunctionCallTermination,
+    HandoffTermination,
+    MaxMessageTermination,
+    SourceMatchTermination,
+    StopMessageTermination,
+    TextMentionTermination,
+    TextMessageTermination,
+    TimeoutTermination,
+    TokenUsageTermination,
+)
+
+__all__ = [
+    "TerminationCondition",
+    "TerminatedException",
+    "AndTerminationCondition",
+    "OrTerminationCondition",
+    "StopRecord",
+    "StopwhenWarning",
+    "ExternalTermination",
+    "FunctionCallTermination",
+    "FunctionalTermination",
+    "HandoffTermination",
+    "MaxMessageTermination",
+    "SourceMatchTermination",
+    "StopMessageTermination",
+    "TextMentionTermination",
+    "TextMessageTermination",
+    "TimeoutTermination",
+    "TokenUsageTermination",
+]

@@ -1,0 +1,122 @@
+"""The only code that asks whether AutoGen is installed, or which version."""
+
+from typing import TYPE_CHECKING, Any
+
+from ._detect import HAS_AUTOGEN
+from ._later_messages import (
+    CodeExecutionEvent,
+    CodeGenerationEvent,
+    SelectorEvent,
+    SelectSpeakerEvent,
+    StructuredMessage,
+    ThoughtEvent,
+)
+
+if TYPE_CHECKING or HAS_AUTOGEN:
+    from autogen_agentchat.base import TerminatedException as BaseTerminatedException
+    from autogen_agentchat.base import TerminationCondition as AnyCondition
+    from autogen_agentchat.messages import (
+        BaseAgentEvent,
+        BaseChatMessage,
+        BaseMessage,
+        HandoffMessage,
+        MemoryQueryEvent,
+        ModelClientStreamingChunkEvent,
+        MultiModalMessage,
+        StopMessage,
+        TextMessage,
+        ToolCallExecutionEvent,
+        ToolCallRequestEvent,
+        ToolCallSummaryMessage,
+        UserInputRequestedEvent,
+    )
+    from autogen_core import Component, ComponentModel, FunctionCall
+    from autogen_core.models import FunctionExecutionResult, RequestUsage
+else:
+    from ._standalone_base import Component, ComponentModel
+    from ._standalone_base import TerminatedException as BaseTerminatedException
+    from ._standalone_base import TerminationCondition as AnyCondition
+    from ._standalone_messages import (
+        BaseAgentEvent,
+        BaseChatMessage,
+        BaseMessage,
+        FunctionCall,
+        FunctionExecutionResult,
+        HandoffMessage,
+        MemoryQueryEvent,
+        ModelClientStreamingChunkEvent,
+        MultiModalMessage,
+        RequestUsage,
+        StopMessage,
+        TextMessage,
+        ToolCallExecutionEvent,
+        ToolCallRequestEvent,
+        ToolCallSummaryMessage,
+        UserInputRequestedEvent,
+    )
+
+# mypy checks an override against every ancestor, so it would reject a subclass's plain `def reset` because AutoGen's
+# is async. It is shown an unknown base instead, which it also accepts as `termination_condition=`.
+MYPY = False
+if MYPY:
+    ConditionBase: Any
+else:
+    ConditionBase = AnyCondition
+
+__all__ = [
+    "ConditionBase",
+    "AnyCondition",
+    "BaseAgentEvent",
+    "BaseChatMessage",
+    "BaseMessage",
+    "BaseTerminatedException",
+    "CodeExecutionEvent",
+    "CodeGenerationEvent",
+    "Component",
+    "ComponentModel",
+    "FunctionCall",
+    "FunctionExecutionResult",
+    "HandoffMessage",
+    "MemoryQueryEvent",
+    "ModelClientStreamingChunkEvent",
+    "MultiModalMessage",
+    "RequestUsage",
+    "SelectSpeakerEvent",
+    "SelectorEvent",
+    "StopMessage",
+    "StructuredMessage",
+    "TextMessage",
+    "ThoughtEvent",
+    "ToolCallExecutionEvent",
+    "ToolCallRequestEvent",
+    "ToolCallSummaryMessage",
+    "UserInputRequestedEvent",
+]
+
+
+def autogen_name(condition: object) -> str | None:
+    """The class name if `condition` is one of AutoGen's own (not a user's subclass), else None."""
+    kind = type(condition)
+    return kind.__name__ if kind.__module__.startswith("autogen_agentchat.") else None
+
+
+def load_with_autogen(model: ComponentModel) -> AnyCondition | None:
+    """Load by AutoGen's rules, which import the module that a config names. None without AutoGen."""
+    return AnyCondition.load_component(model) if HAS_AUTOGEN else None
+
+
+def text_without_to_text(message: Any) -> str:
+    """What `to_text()` gives in AutoGen 0.7, for the versions that lack it."""
+    if isinstance(message, MultiModalMessage):
+        return "\n".join(part if isinstance(part, str) else "<image>" for part in message.content)
+    return str(message.content)
+
+
+def tool_name(result: FunctionExecutionResult) -> str | None:
+    """None on AutoGen 0.4.5, where only the request has the name."""
+    return getattr(result, "name", None)
+
+
+def tool_failed(result: FunctionExecutionResult) -> bool:
+    """AutoGen 0.4.5 has no `is_error`, and marks a failure only in the text."""
+    return bool(result.is_error) if hasattr(result, "is_error") else result.content.startswith("Error: ")

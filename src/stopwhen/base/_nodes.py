@@ -1,0 +1,97 @@
+"""The parts of a plan. Nodes hold who has fired, so a composite never has to trust a child's `terminated`."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from .._compat import AnyCondition
+from ..messages import Message
+from . import _reset
+from ._condition import TerminationCondition, Verdict
+from ._record import StopRecord, joined, record_of
+from ._state import state_of
+
+
+class Node:
+    def __init__(self, condition: AnyCondition, children: Sequence[Node] = ()) -> None:
+        self.condition = condition
+        self.children = children
+        self.record: StopRecord | None = None
+
+    def waiting_on(self) -> Sequence[Node]:
+        """The children that see the next batch, unless they have fired."""
+        return self.children
+
+    def settle(self) -> None:
+        """Set `record` if the children that have fired are enough."""
+
+    def publish(self) -> None:
+        """Let an inner composite show that it has fired."""
+        if isinstance(self.condition, TerminationCondition) and self.record and self.record.firings:
+            self.condition._latch(self.record)
+
+    def forget(self) -> None:
+        self.record = None
+
+    def clear(self) -> None:
+        self.forget()
+        if self.children and isinstance(self.condition, TerminationCondition):
+            self.condition._terminated = False
+
+
+class Quorum(Node):
+    """Fires once `needed` children have: one for an Or, all for an And. Reasons keep the order of firing."""
+
+    def __init__(self, condition: AnyCondition, children: Sequence[Node], needed: int) -> None:
+        super().__init__(condition, children)
+        self.needed = needed
+        self.fired: dict[int, StopRecord] = {}
+
+    def settle(self) -> None:
+        for index, child in enumerate(self.children):
+            if child.record is not None:
+                self.fired.setdefault(index, child.record)
+        if len(self.fired) >= self.needed:
+            self.record = joined(self.condition, self.fired.values())
+
+    def forget(self) -> None:
+        super().forget()
+        self.fired.clear()
+
+
+class Leaf(Node):
+    def __init__(self, condition: AnyCondition) -> None:
+        super().__init__(condition)
+        self.state = state_of(condition)
+        #: Set if the rule can be called without a coroutine.
+        self._direct = (
+            condition
+            if isinstance(condition, TerminationCondition) and "__call__" not in condition._overridden
+            else None
+        )
+        self.judge: Callable[[Sequence[Message]], Verdict] = self._call if self._direct is None else self._direct._judge
+
+    async def _call(self, messages: Sequence[Message]) -> StopRecord | None:
+        stop = await self.condition(messages)
+        if stop is None:
+            return None
+        if isinstance(self.condition, TerminationCondition):
+            return self.state.last_stop
+        return record_of(self.condition, stop.content, stop.source)
+
+    def fire(self, record: StopRecord) -> None:
+        self.record = record
+        if self._direct is not None:
+            self._direct._latch(record)
+
+    def is_terminated(self) -> bool:
+        if isinstance(self.condition, TerminationCondition):
+            return self.condition._has_fired()
+        return not self.state.resets and self.condition.terminated
+
+    def reset(self) -> _reset.Reset:
+        condition: Any = self.condition
+        if isinstance(condition, TerminationCondition):
+            return _reset.all_of([condition.reset()])
+        return _reset.start(type(condition).reset, condition, self.state.resets)

@@ -1,0 +1,47 @@
+"""The library's own state on a condition, kept in one attribute so that it cannot clash with a subclass's."""
+
+from __future__ import annotations
+
+import enum
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from ._record import StopRecord
+    from ._reset import Reset
+
+_MAX_LINEAGE = 16
+
+
+class Latch(enum.Enum):
+    OPEN = enum.auto()
+    OWN = enum.auto()  # fired, and the subclass's own `terminated` says so
+    HELD = enum.auto()  # fired, and only we remember it
+
+
+@dataclass(slots=True, eq=False)
+class State:
+    latch: Latch = Latch.OPEN
+    last_stop: StopRecord | None = None
+    #: What the inherited rule said during the current call of an override.
+    inherited_stop: StopRecord | None = None
+    #: How many overrides of `__call__` or `check` are running.
+    depth: int = 0
+    #: Asynchronous resets that must finish before the next check.
+    resets: list[Reset] = field(default_factory=list)
+    #: A token for each condition that this one is a `fresh()` copy of, then its own.
+    lineage: tuple[object, ...] = field(default_factory=lambda: (object(),))
+
+    def for_copy(self) -> State:
+        lineage = (*self.lineage, object())
+        if len(lineage) > _MAX_LINEAGE:
+            lineage = lineage[:1] + lineage[2:]
+        return State(lineage=lineage)
+
+
+def state_of(condition: Any) -> State:
+    """The state of any condition. One of AutoGen's gets it on first use."""
+    state: State | None = vars(condition).get("_stopwhen")
+    if state is None:
+        state = vars(condition)["_stopwhen"] = State()
+    return state

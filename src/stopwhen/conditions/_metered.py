@@ -1,0 +1,27 @@
+from typing import ClassVar
+from weakref import ref
+
+from .._warn import warn
+from ..base._builtin import BuiltIn
+from ..messages import Message
+
+
+class Metered(BuiltIn):
+    """A condition that counts reported usage, and says so when there is none to count."""
+
+    _warned = False
+    #: So that several limits in one policy give one warning between them.
+    _last_warned_about: ClassVar["ref[Message] | None"] = None
+
+    def _warn_of_no_usage(self, message: Message) -> None:
+        if self._warned:
+            return
+        self._warned = True
+        if Metered._last_warned_about is not None and Metered._last_warned_about() is message:
+            return
+        Metered._last_warned_about = ref(message)
+        warn(
+            f"The model client of '{message.source}' reported no token usage, so token and cost limits cannot see its "
+            "calls and may never fire. Make the client report usage (for streamed OpenAI replies, "
+            'stream_options={"include_usage": True}), or add a MaxMessageTermination or a TimeoutTermination.'
+        )

@@ -1,0 +1,29 @@
+from collections.abc import Sequence
+from time import monotonic
+
+from .. import _validate
+from ..base import StopRecord
+from ..base._builtin import BuiltIn
+from ..messages import Message
+
+
+class TimeoutTermination(BuiltIn, module=__package__):
+    """Stop after `timeout_seconds`. The clock starts at the first check after construction or reset."""
+
+    _start_time: float | None = None
+
+    def __init__(self, timeout_seconds: float) -> None:
+        self._timeout_seconds = _validate.limit("timeout_seconds", timeout_seconds)
+
+    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        now = monotonic()
+        if self._start_time is None:
+            self._start_time = now
+        elapsed = now - self._start_time
+        if elapsed < self._timeout_seconds:
+            return None
+        reason = f"Timeout of {self._timeout_seconds} seconds reached"
+        return self._stop(reason, limit=self._timeout_seconds, observed=elapsed)
+
+    def _clear(self) -> None:
+        self._start_time = None
