@@ -1,0 +1,30 @@
+PYTHON ?= python3
+UV := .tools/bin/uv
+
+.PHONY: demo test lint bench
+
+# For a real model: make demo ARGS="--model gpt-4o-mini"
+demo: .venv-demo/ready
+	.venv-demo/bin/python examples/demo.py $(ARGS)
+
+test: .venv/ready
+	.venv/bin/python -m pytest $(ARGS)
+
+lint: .venv/ready
+	.venv/bin/ruff check .
+	.venv/bin/ruff format --check .
+	.venv/bin/mypy --strict src
+
+bench: .venv/ready
+	.venv/bin/python benchmarks/checks.py
+
+$(UV):
+	$(PYTHON) -m venv .tools
+	.tools/bin/python -m pip install --quiet uv
+
+.venv/ready: GROUP = dev
+.venv-demo/ready: GROUP = demo
+%/ready: pyproject.toml | $(UV)
+	$(UV) venv --quiet --allow-existing --python .tools/bin/python $*
+	$(UV) pip install --quiet --python $* --editable . --group $(GROUP)
+	touch $@

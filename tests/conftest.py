@@ -1,0 +1,30 @@
+import os
+from importlib.util import find_spec
+
+import pytest
+from hypothesis import HealthCheck, settings
+
+os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
+os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
+
+settings.register_profile(
+    "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("seeded")
+
+collect_ignore = [] if find_spec("autogen_agentchat") else ["teams"]
+
+
+class Clock:
+    now = 1000.0
+
+    def __call__(self):
+        return self.now
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """Replaces the clock of TimeoutTermination. Move it with `clock.now += seconds`."""
+    fake = Clock()
+    monkeypatch.setattr("stopwhen.conditions._time.monotonic", fake)
+    return fake

@@ -1,0 +1,104 @@
+import asyncio
+import gc
+
+import anyio
+import pytest
+
+import stopwhen as sw
+from support import say
+from support.custom import AutoGenForm
+
+
+class Slow(AutoGenForm):
+    resets = 0
+
+    async def reset(self):
+        with anyio.fail_after(30):
+            await anyio.sleep(0.001)
+        self.resets += 1
+        self._terminated = False
+
+
+class Wrapper(sw.OrTerminationCondition):
+    async def reset(self):
+        await super().reset()
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+@pytest.mark.parametrize("awaited", [True, False])
+def test_a_truly_asynchronous_reset_runs_once_before_the_next_check(backend, awaited):
+    async def main():
+        slow = Slow()
+        policy = slow | sw.MaxMessageTermination(9)
+        await policy([say("stop")])
+        pending = policy.reset()
+        if awaited:
+            await pending
+            assert slow.resets == 1
+        assert not policy.terminated
+        assert await policy([say("go")]) is None
+        assert slow.resets == 1
+
+    anyio.run(main, backend=backend)
+
+
+async def test_on_asyncio_it_finishes_without_a_further_check():
+    slow = Slow()
+    slow.reset()
+    with anyio.fail_after(30):
+        while not slow.resets:
+            await asyncio.sleep(0.001)
+    assert await slow([say("go")]) is None
+    assert slow.resets == 1
+
+
+def test_without_an_event_loop():
+    class Counting(sw.MaxMessageTermination):
+        async def reset(self):
+            await super().reset()
+            self.was_reset = True
+
+    counting, slow = Counting(1), Slow()
+    policy = counting & slow
+    assert asyncio.run(policy([say("stop")]))
+    policy.reset()
+    assert counting.was_reset and not counting.terminated
+    assert asyncio.run(policy([say("go")])) is None
+    assert slow.resets == 1
+
+
+def test_a_reset_that_never_ran_warns():
+    with pytest.warns(sw.StopwhenWarning, match="never ran"):
+        Slow().reset()
+        gc.collect()
+
+
+@pytest.mark.parametrize("awaited", [True, False])
+async def test_an_override_that_awaits_a_slow_child(awaited):
+    slow = Slow()
+    policy = Wrapper(slow, sw.ExternalTermination())
+    await policy([say("stop")])
+    pending = policy.reset()
+    if awaited:
+        await pending
+    assert await policy([say("go")]) is None
+    assert slow.resets == 1
+
+
+async def test_it_is_a_coroutine_to_asyncio():
+    first, second = Slow(), sw.MaxMessageTermination(1)
+    await second([say()])
+    await asyncio.gather(first.reset(), asyncio.create_task(second.reset()))
+    assert first.resets == 1 and not second.terminated
+
+
+async def test_a_failed_reset_reaches_the_next_check():
+    class Broken(AutoGenForm):
+        async def reset(self):
+            await anyio.sleep(0)
+            raise OSError("store is down")
+
+    broken = Broken()
+    broken.reset()
+    with pytest.raises(OSError, match="store is down"):
+        await broken([])

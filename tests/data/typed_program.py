@@ -1,0 +1,74 @@
+"""A user's program, which must pass mypy --strict and pyright."""
+
+from collections.abc import Sequence
+
+from autogen_agentchat.agents import UserProxyAgent
+from autogen_agentchat.conditions import MaxMessageTermination as TheirLimit
+from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_core import Component
+from pydantic import BaseModel
+from typing_extensions import Self, assert_type
+
+from stopwhen import StopRecord, TerminationCondition
+from stopwhen.conditions import FunctionalTermination, MaxMessageTermination, OrTermination, TextMentionTermination
+from stopwhen.messages import BaseAgentEvent, BaseChatMessage, Message, StopMessage
+
+
+class Plain(TerminationCondition):
+    def check(self, messages: Sequence[Message]) -> str | None:
+        return None
+
+
+class Guide(TerminationCondition):
+    async def check(self, messages: Sequence[Message]) -> str | None:
+        return None
+
+    def reset(self) -> None:
+        pass
+
+    @property
+    def terminated(self) -> bool:
+        return False
+
+
+class Settings(BaseModel):
+    word: str
+
+
+class Classic(TerminationCondition, Component[Settings]):
+    component_config_schema = Settings
+
+    async def __call__(self, messages: Sequence[BaseAgentEvent | BaseChatMessage]) -> StopMessage | None:
+        return None
+
+    async def reset(self) -> None:
+        pass
+
+    def _to_config(self) -> Settings:
+        return Settings(word="x")
+
+    @classmethod
+    def _from_config(cls, config: Settings) -> Self:
+        return cls()
+
+
+class Extended(MaxMessageTermination):
+    async def __call__(self, messages: Sequence[BaseAgentEvent | BaseChatMessage]) -> StopMessage | None:
+        return await super().__call__(messages)
+
+    async def reset(self) -> None:
+        await super().reset()
+
+
+async def main() -> None:
+    approved = TextMentionTermination("APPROVE", sources="critic")
+    policy = approved | Plain() | (Guide() & Classic()) | TheirLimit(3)
+    policy = policy & OrTermination([Extended(3), FunctionalTermination(lambda messages: len(messages) > 1)])
+    RoundRobinGroupChat([UserProxyAgent("a")], termination_condition=policy)
+    RoundRobinGroupChat([UserProxyAgent("a")], termination_condition=TheirLimit(3) | policy)
+    assert_type(await approved.check([]), str | None)
+    assert_type(approved.fresh(), TextMentionTermination)
+    assert_type(policy.last_stop, StopRecord | None)
+    assert_type(TerminationCondition.load_component(policy.dump_component(), allow=[Classic]), TerminationCondition)
+    policy.reset()
+    await policy.reset()

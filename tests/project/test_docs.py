@@ -1,0 +1,58 @@
+"""Runs every Python block in the README and docs. A page's blocks share one namespace; `#>` marks printed lines."""
+
+import ast
+import asyncio
+import inspect
+import re
+from importlib import import_module
+from pathlib import Path
+
+import pytest
+
+from support import needs_autogen_07
+
+ROOT = Path(__file__).parents[2]
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+REQUIRES = {}
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
+
+
+@needs_autogen_07
+@pytest.mark.parametrize(
+    "page",
+    [pytest.param(page, id=page.name, marks=REQUIRES.get(page.name, ())) for page in PAGES if blocks(page, "python")],
+)
+def test_python_blocks(page, capsys):
+    namespace = {"__name__": "__main__"}
+    loop = asyncio.new_event_loop()
+    try:
+        for block in blocks(page, "python"):
+            result = eval(compile(block, page.name, "exec", flags=ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), namespace)
+            if inspect.iscoroutine(result):
+                loop.run_until_complete(result)
+            assert capsys.readouterr().out.splitlines() == re.findall(r"#> (.*)", block), block
+    finally:
+        loop.run_until_complete(loop.shutdown_asyncgens())
+        loop.close()
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_and_make_targets_exist(page):
+    text = page.read_text(encoding="utf-8")
+    for target, anchor in re.findall(r"\]\((?!https?:)([^)#]*)(?:#([^)]*))?\)", text):
+        path = page.parent / target if target else page
+        assert path.exists(), target
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", path.read_text(encoding="utf-8"), re.MULTILINE)
+            assert anchor in {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    for target in re.findall(r"(?:^|`)make ([a-z-]+)", text, re.MULTILINE):
+        assert f"\n{target}:" in (ROOT / "Makefile").read_text()
+
+
+@pytest.mark.parametrize("module", ["stopwhen", "stopwhen.base", "stopwhen.conditions", "stopwhen.messages"])
+def test_the_reference_names_everything_public(module):
+    reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
+    assert [name for name in import_module(module).__all__ if not re.search(rf"\b{name}\b", reference)] == []

@@ -1,0 +1,49 @@
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from support import needs, needs_autogen_07
+from support.openai_server import OpenAIServer
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+EXPECTED = {
+    "demo.py": [
+        "SCRIPTED",
+        "STOPPED: Maximum number of messages 3 reached, current message count: 3",
+        "STOPPED: Text 'APPROVE' mentioned\n",
+        "STOPPED: Text 'APPROVE' mentioned, Maximum number of messages 7 reached, current message count: 7",
+    ],
+    "custom_condition.py": ["13 words written", "Stopped by the budget: True"],
+    "stop_button.py": ["External termination requested"],
+    "swarm_handoff.py": ["Handoff to user from refunds detected.", "Text 'DONE' mentioned"],
+}
+REQUIRES = {}
+
+
+def run(name, *arguments):
+    done = subprocess.run([sys.executable, EXAMPLES / name, *arguments], capture_output=True, text=True, check=False)
+    assert (done.returncode, done.stderr) == (0, "")
+    return done.stdout
+
+
+def test_every_example_is_listed():
+    assert {path.name for path in EXAMPLES.glob("*.py")} == set(EXPECTED)
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=REQUIRES.get(name, needs_autogen_07)) for name in EXPECTED])
+def test_example(name):
+    output = run(name)
+    for expected in EXPECTED[name]:
+        assert expected in output
+
+
+@needs_autogen_07
+@needs("openai")
+def test_the_demo_with_a_model_behind_an_api(monkeypatch):
+    monkeypatch.delenv("OPENAI_API_KEY", raising=False)
+    with OpenAIServer("From the server. APPROVE") as server:
+        output = run("demo.py", "--model", "local", "--base-url", server.url)
+    assert "Model: local" in output and "writer: From the server." in output
+    assert {request["model"] for request in server.requests} == {"local"}
