@@ -1,7 +1,7 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint bench stress
 
 # For a real model: make demo ARGS="--model gpt-4o-mini"
 demo: .venv-demo/ready
@@ -17,6 +17,10 @@ lint: .venv/ready
 
 bench: .venv/ready
 	.venv/bin/python benchmarks/checks.py
+	.venv/bin/python benchmarks/supervision.py
+
+stress: .venv/ready
+	STOPWHEN_STRESS_ENDINGS=10000 .venv/bin/python -m pytest tests/supervision/test_stress.py
 
 $(UV):
 	$(PYTHON) -m venv .tools

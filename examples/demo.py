@@ -2,14 +2,22 @@
 
 import argparse
 import asyncio
+import logging
 import os
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_core.models import CreateResult, ModelInfo
 from autogen_ext.models.replay import ReplayChatCompletionClient
 
-from stopwhen import MaxMessageTermination, TextMentionTermination
-from stopwhen.messages import text_of
+from stopwhen import (
+    MaxMessageTermination,
+    TextMentionTermination,
+    TextMessageTermination,
+    TimeoutTermination,
+    supervise,
+)
+from stopwhen.messages import FunctionCall, RequestUsage, text_of
 
 TASK = "Write a haiku about the weather in Paris."
 DRAFTS = [
@@ -18,6 +26,9 @@ DRAFTS = [
     "Thank you. I will keep it as it is.",
 ]
 REVIEWS = ["The last line tells. Make it show.", "That sings. APPROVE", "Agreed."]
+MODEL_INFO = ModelInfo(
+    vision=False, function_calling=False, json_output=False, structured_output=False, family="unknown"
+)
 
 
 def model_client(options, script):
@@ -29,13 +40,7 @@ def model_client(options, script):
         model=options.model,
         base_url=options.base_url,
         api_key=os.environ.get("OPENAI_API_KEY", "none"),
-        model_info={
-            "vision": False,
-            "function_calling": False,
-            "json_output": False,
-            "structured_output": False,
-            "family": "unknown",
-        },
+        model_info=MODEL_INFO,
     )
 
 
@@ -45,6 +50,25 @@ async def show(title, team, task=TASK):
     for message in result.messages:
         print(f"  {message.source}: {text_of(message)}")
     print(f"  STOPPED: {result.stop_reason}")
+
+
+async def look_up_weather() -> str:
+    """A tool that hangs."""
+    await asyncio.sleep(3600)
+    return "Rain."
+
+
+async def hung_tool():
+    call = FunctionCall(id="1", name="look_up_weather", arguments="{}")
+    ask = CreateResult(content=[call], finish_reason="function_calls", usage=RequestUsage(20, 5), cached=False)
+    model = ReplayChatCompletionClient(
+        [ask, "No forecast came, so: " + DRAFTS[1]], {**MODEL_INFO, "function_calling": True}
+    )
+    writer = AssistantAgent("writer", model, tools=[look_up_weather])
+    policy = TimeoutTermination(1) | TextMessageTermination("writer")
+    team = supervise(RoundRobinGroupChat([writer], termination_condition=policy))
+    await show(f"A tool hangs under supervise(), always scripted: {policy!r}", team)
+    await show("The same team goes on", team, task=None)
 
 
 async def main(options):
@@ -69,6 +93,8 @@ async def main(options):
     both = MaxMessageTermination(7) & TextMentionTermination("APPROVE")
     await show(repr(both), haiku_team(both))
 
+    await hung_tool()
+
     for client in clients:
         await client.close()
 
@@ -82,4 +108,5 @@ if __name__ == "__main__":
         parser.error("--base-url needs --model")
     if arguments.model and not arguments.base_url and "OPENAI_API_KEY" not in os.environ:
         parser.error("--model needs OPENAI_API_KEY in the environment, or --base-url")
+    logging.getLogger("autogen_core.events").setLevel(logging.ERROR)  # the scripted client's notes on token counts
     asyncio.run(main(arguments))

@@ -1,8 +1,9 @@
 import os
-from importlib.util import find_spec
 
 import pytest
 from hypothesis import HealthCheck, settings
+
+from support import AUTOGEN, AUTOGEN_07, NOTHING_MAY_SKIP
 
 os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
 os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
@@ -12,7 +13,8 @@ settings.register_profile(
 )
 settings.load_profile("seeded")
 
-collect_ignore = [] if find_spec("autogen_agentchat") else ["teams"]
+collect_ignore = [] if AUTOGEN else ["teams"]
+collect_ignore += [] if AUTOGEN_07 or NOTHING_MAY_SKIP else ["supervision"]
 
 
 class Clock:

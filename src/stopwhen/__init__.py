@@ -15,8 +15,10 @@ from .conditions import (
     TimeoutTermination,
     TokenUsageTermination,
 )
+from .supervision import supervise
 
 __all__ = [
+    "supervise",
     "TerminationCondition",
     "TerminatedException",
     "AndTerminationCondition",

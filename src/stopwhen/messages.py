@@ -1,6 +1,6 @@
 """The one message vocabulary: AutoGen's classes when it is installed, equivalents otherwise."""
 
-from typing import TypeAlias
+from typing import Literal, TypeAlias
 
 from ._compat import (
     BaseAgentEvent,
@@ -50,12 +50,23 @@ __all__ = [
     "SelectorEvent",
     "SelectSpeakerEvent",
     "UserInputRequestedEvent",
+    "ModelUsageEvent",
     "FunctionCall",
     "FunctionExecutionResult",
     "RequestUsage",
 ]
 
 Message: TypeAlias = BaseAgentEvent | BaseChatMessage
+
+
+class ModelUsageEvent(BaseAgentEvent):
+    """The tokens of one model call, in `models_usage`. `metadata["model"]` names the model where it is known."""
+
+    content: Literal[""] = ""
+    type: Literal["ModelUsageEvent"] = "ModelUsageEvent"
+
+    def to_text(self) -> str:
+        return ""
 
 
 def text_of(message: Message) -> str:

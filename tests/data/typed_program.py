@@ -3,13 +3,15 @@
 from collections.abc import Sequence
 
 from autogen_agentchat.agents import UserProxyAgent
+from autogen_agentchat.base import TaskResult
 from autogen_agentchat.conditions import MaxMessageTermination as TheirLimit
 from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_agentchat.ui import Console
 from autogen_core import Component
 from pydantic import BaseModel
 from typing_extensions import Self, assert_type
 
-from stopwhen import StopRecord, TerminationCondition
+from stopwhen import StopRecord, TerminationCondition, supervise
 from stopwhen.conditions import FunctionalTermination, MaxMessageTermination, OrTermination, TextMentionTermination
 from stopwhen.messages import BaseAgentEvent, BaseChatMessage, Message, StopMessage
 
@@ -66,6 +68,8 @@ async def main() -> None:
     policy = policy & OrTermination([Extended(3), FunctionalTermination(lambda messages: len(messages) > 1)])
     RoundRobinGroupChat([UserProxyAgent("a")], termination_condition=policy)
     RoundRobinGroupChat([UserProxyAgent("a")], termination_condition=TheirLimit(3) | policy)
+    team = supervise(RoundRobinGroupChat([UserProxyAgent("a")], termination_condition=policy))
+    assert_type(await Console(team.run_stream(task="go")), TaskResult)
     assert_type(await approved.check([]), str | None)
     assert_type(approved.fresh(), TextMentionTermination)
     assert_type(policy.last_stop, StopRecord | None)

@@ -14,6 +14,8 @@ EXPECTED = {
         "STOPPED: Maximum number of messages 3 reached, current message count: 3",
         "STOPPED: Text 'APPROVE' mentioned\n",
         "STOPPED: Text 'APPROVE' mentioned, Maximum number of messages 7 reached, current message count: 7",
+        "STOPPED: Timeout of 1 seconds reached",
+        "writer: No forecast came",
     ],
     "custom_condition.py": ["13 words written", "Stopped by the budget: True"],
     "stop_button.py": ["External termination requested"],

@@ -2,7 +2,7 @@
 
 from typing import TYPE_CHECKING, Any
 
-from ._detect import HAS_AUTOGEN
+from ._detect import AUTOGEN_VERSION, CAN_SUPERVISE, HAS_AUTOGEN
 from ._later_messages import (
     CodeExecutionEvent,
     CodeGenerationEvent,
@@ -64,6 +64,8 @@ else:
     ConditionBase = AnyCondition
 
 __all__ = [
+    "AUTOGEN_VERSION",
+    "CAN_SUPERVISE",
     "ConditionBase",
     "AnyCondition",
     "BaseAgentEvent",

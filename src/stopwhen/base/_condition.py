@@ -11,6 +11,7 @@ import reprlib
 from collections.abc import Awaitable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeAlias, TypeVar, overload
 
+from .. import _validate
 from .._compat import AnyCondition, BaseTerminatedException, ComponentModel, ConditionBase
 from ..messages import Message, StopMessage
 from . import _overrides, _reset
@@ -28,12 +29,23 @@ class TerminatedException(BaseTerminatedException, RuntimeError):
     """A condition that has fired was called again before `reset()`."""
 
 
+def already_in_run(condition: AnyCondition) -> RuntimeError:
+    return RuntimeError(
+        f"{condition!r:.200} is in use by another run, and the two would mix their counts. "
+        "Give each concurrent run its own copy: `policy.fresh()`."
+    )
+
+
 class TerminationCondition(ConditionBase):  # type: ignore[misc]
     """A stateful rule that says when a run should stop.
 
     To write one, define `check(self, messages)`, plain or async. It gets the messages since the last check, and
     returns the reason to stop, or None. If it keeps state, also define `reset`.
     """
+
+    #: Set to True to be checked in the middle of a turn, where the run allows it. `check` then gets each event as it
+    #: happens, and often an empty batch.
+    mid_turn: bool = False
 
     _stopwhen: State
     _terminated: bool = False
@@ -78,8 +90,11 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
 
     async def __call__(self, messages: Sequence[Message]) -> StopMessage | None:
         """Take the messages since the last call, and give a StopMessage if the run should stop."""
-        if self._stopwhen.resets:
-            await _reset.finish(self._stopwhen.resets)
+        state = self._stopwhen
+        if state.in_run and not state.depth:
+            raise already_in_run(self)
+        if state.resets:
+            await _reset.finish(state.resets)
         if self._has_fired():
             raise self._already_fired()
         record = self._judge(messages)
@@ -102,6 +117,15 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
         self._stopwhen.latch = Latch.OPEN
         self.__dict__["_terminated"] = False
         return _reset.all_of(self._clear() or (), self._stopwhen.resets)
+
+    def check_again(self, after: float = 0.0) -> None:
+        """Ask the run to check this `mid_turn` condition in `after` seconds. If it fires then, the turn is cut.
+
+        Safe from any thread. The earliest request wins. Does nothing where no run can act in mid-turn.
+        """
+        waker = self._stopwhen.waker
+        if waker is not None:
+            waker(float(_validate.limit("after", after)))
 
     def fresh(self: _Self) -> _Self:
         """An independent, unfired copy, for a run of its own."""
@@ -172,7 +196,9 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
 
     def __copy__(self: _Self) -> _Self:
         twin = object.__new__(type(self))
-        twin.__dict__.update(vars(self), _stopwhen=dataclasses.replace(self._stopwhen, resets=[]))
+        twin.__dict__.update(
+            vars(self), _stopwhen=dataclasses.replace(self._stopwhen, resets=[], in_run=False, waker=None)
+        )
         return twin
 
     def _rule(self, messages: Sequence[Message]) -> Verdict:

@@ -64,6 +64,9 @@ class Leaf(Node):
     def __init__(self, condition: AnyCondition) -> None:
         super().__init__(condition)
         self.state = state_of(condition)
+        self.mid_turn = bool(getattr(condition, "mid_turn", False))
+        #: Whether it has been checked by a run since its last reset.
+        self.begun = False
         #: Set if the rule can be called without a coroutine.
         self._direct = (
             condition
@@ -91,6 +94,7 @@ class Leaf(Node):
         return not self.state.resets and self.condition.terminated
 
     def reset(self) -> _reset.Reset:
+        self.begun = False
         condition: Any = self.condition
         if isinstance(condition, TerminationCondition):
             return _reset.all_of([condition.reset()])

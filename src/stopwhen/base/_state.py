@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import enum
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
@@ -29,6 +30,12 @@ class State:
     depth: int = 0
     #: Asynchronous resets that must finish before the next check.
     resets: list[Reset] = field(default_factory=list)
+    #: Whether a run has claimed the condition.
+    in_run: bool = False
+    #: Set by that run: asks it for another check in so many seconds.
+    waker: Callable[[float], None] | None = None
+    #: Whether the check in progress is one in the middle of a turn.
+    within_turn: bool = False
     #: A token for each condition that this one is a `fresh()` copy of, then its own.
     lineage: tuple[object, ...] = field(default_factory=lambda: (object(),))
 

@@ -17,18 +17,25 @@ class ExternalTermination(BuiltIn, module=__package__):
     A `fresh()` copy starts unset. Later calls of `set()` and `clear()` on the original reach its copies too.
     """
 
+    mid_turn = True
     _kept_in_copies = ("_copies", "_original")
     _setted = False  # AutoGen's name, which subclasses use
+    _after_turn = False
     _copies: "WeakValueDictionary[int, ExternalTermination] | None" = None
     _original: "ExternalTermination | None" = None
 
     def __init__(self) -> None:
         pass
 
-    def set(self) -> None:
-        """Ask for a stop."""
-        for button in self._family():
-            button._setted = True
+    def set(self, *, after_turn: bool = False) -> None:
+        """Ask for a stop. A run that can be cut in mid-turn stops at once, unless `after_turn` is true."""
+        with _lock:
+            for button in self._family():
+                # A gentler request never softens an urgent one.
+                button._after_turn = after_turn and (button._after_turn or not button._setted)
+                button._setted = True
+                if not after_turn:
+                    button.check_again()
 
     def set_termination(self) -> None:
         """An alias of `set()`."""
@@ -36,21 +43,23 @@ class ExternalTermination(BuiltIn, module=__package__):
 
     def clear(self) -> None:
         """Withdraw a request that has not been honoured yet."""
-        for button in self._family():
-            button._setted = False
+        with _lock:
+            for button in self._family():
+                button._clear()
 
     def _family(self) -> "list[ExternalTermination]":
-        with _lock:
-            return [self, *(self._copies or {}).values()]
+        return [self, *(self._copies or {}).values()]
 
     def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        return self._stop("External termination requested") if self._setted else None
+        if not self._setted or (self._after_turn and self._stopwhen.within_turn):
+            return None
+        return self._stop("External termination requested")
 
     def _clear(self) -> None:
-        self._setted = False
+        self._setted = self._after_turn = False
 
     def _copy_from(self, original: "ExternalTermination") -> None:
-        self._setted, self._copies, self._original = False, None, original
+        self._copies, self._original = None, original
         with _lock:
             ancestor: ExternalTermination | None = original
             while ancestor is not None:

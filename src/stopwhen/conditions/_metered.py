@@ -9,6 +9,7 @@ from ..messages import Message
 class Metered(BuiltIn):
     """A condition that counts reported usage, and says so when there is none to count."""
 
+    mid_turn = True
     _warned = False
     #: So that several limits in one policy give one warning between them.
     _last_warned_about: ClassVar["ref[Message] | None"] = None

@@ -10,6 +10,7 @@ from ..messages import Message
 class TimeoutTermination(BuiltIn, module=__package__):
     """Stop after `timeout_seconds`. The clock starts at the first check after construction or reset."""
 
+    mid_turn = True
     _start_time: float | None = None
 
     def __init__(self, timeout_seconds: float) -> None:
@@ -21,6 +22,8 @@ class TimeoutTermination(BuiltIn, module=__package__):
             self._start_time = now
         elapsed = now - self._start_time
         if elapsed < self._timeout_seconds:
+            if self._stopwhen.waker is not None:
+                self._stopwhen.waker(float(self._timeout_seconds) - elapsed)
             return None
         reason = f"Timeout of {self._timeout_seconds} seconds reached"
         return self._stop(reason, limit=self._timeout_seconds, observed=elapsed)

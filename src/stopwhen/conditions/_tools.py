@@ -10,6 +10,8 @@ from ._tool_results import tool_results
 class FunctionCallTermination(BuiltIn, module=__package__):
     """Stop when the tool `function_name` has been executed."""
 
+    mid_turn = True
+
     def __init__(self, function_name: str) -> None:
         self._function_name = _validate.text("function_name", function_name)
 

@@ -1,0 +1,1 @@
+"""The life cycle of one run under a policy, whatever the framework."""

@@ -1,0 +1,70 @@
+"""Cut the blocks of code that are waiting, and only those."""
+
+from __future__ import annotations
+
+import asyncio
+from types import TracebackType
+
+#: How long cancelled code may clean up before it is cancelled again.
+GRACE_SECONDS = 0.1
+
+
+class Interrupter:
+    def __init__(self) -> None:
+        self.interrupted = False
+        self._blocks: set[Interruptible] = set()
+
+    def block(self) -> Interruptible:
+        return Interruptible(self)
+
+    def interrupt(self) -> None:
+        if not self.interrupted:
+            self.interrupted = True
+            for block in list(self._blocks):
+                block._cancel_soon()
+
+
+class Interruptible:
+    """A `with` block that ends quietly, with `cut` set, when it is interrupted.
+
+    It cancels the current task as `asyncio.timeout` does, so it costs no task and keeps context variables. Unlike an
+    anyio scope it lets `finally` blocks await.
+    """
+
+    def __init__(self, owner: Interrupter) -> None:
+        self.cut = False
+        self._owner = owner
+        self._cancels = 0
+        self._timer: asyncio.Handle | None = None
+
+    def __enter__(self) -> Interruptible:
+        task = asyncio.current_task()
+        assert task is not None
+        self._task = task
+        self._cancelling_before: int = getattr(task, "cancelling", int)()  # Python 3.10 does not count
+        self._owner._blocks.add(self)
+        if self._owner.interrupted:
+            self._cancel_soon()
+        return self
+
+    def _cancel_soon(self) -> None:
+        # Not at once: a task that cancels itself would carry the cancellation out of the block.
+        self._timer = self._task.get_loop().call_soon_threadsafe(self._cancel)
+
+    def _cancel(self) -> None:
+        if self in self._owner._blocks:
+            self._cancels += 1
+            self._task.cancel()
+            self._timer = self._task.get_loop().call_later(GRACE_SECONDS, self._cancel)
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> bool:
+        self._owner._blocks.discard(self)
+        if self._timer is not None:
+            self._timer.cancel()
+        if not self._cancels:
+            return False
+        cancelling = [getattr(self._task, "uncancel", int)() for _ in range(self._cancels)][-1]
+        self.cut = kind is asyncio.CancelledError and cancelling <= self._cancelling_before
+        return self.cut

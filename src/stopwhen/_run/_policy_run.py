@@ -1,0 +1,198 @@
+"""One run of one policy: claim it, feed it, act on it in mid-turn, and leave it reset."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Sequence
+
+from .._compat import AnyCondition
+from ..base import Firing, StopRecord, _reset
+from ..base._compile import compile_tree
+from ..base._composite import Composite
+from ..base._condition import Verdict, already_in_run
+from ..base._nodes import Leaf
+from ..base._plan import Plan
+from ..base._record import ALREADY_TERMINATED
+from ..base._state import state_of
+from ..messages import Message
+from ._alarms import Alarms
+from ._interrupt import Interrupter
+
+_claim_lock = threading.Lock()
+
+
+def plan_of(policy: AnyCondition) -> Plan:
+    if isinstance(policy, Composite) and not policy._overridden:
+        return policy._own_plan()
+    return Plan(compile_tree(policy))
+
+
+class PolicyRun:
+    """Conditions sit in two lanes. Those with `mid_turn` see events as they happen, the others whole turns.
+
+    A stop that messages cause is gentle: the caller starts nothing new. One that an alarm causes also interrupts.
+    """
+
+    def __init__(self, policy: AnyCondition, on_interrupt: Callable[[], None] | None = None) -> None:
+        self.plan = plan_of(policy)
+        self.stop: StopRecord | None = None
+        #: What a condition raised. It also interrupts the run, in case the framework swallows it.
+        self.error: BaseException | None = None
+        self.interrupter = Interrupter()
+        self.acts_in_mid_turn = any(leaf.mid_turn for leaf in self.plan.leaves)
+        self._on_interrupt = on_interrupt
+        self._alarms: Alarms | None = None
+        self._fired_by_alarm: set[Leaf] = set()
+        self._locks: dict[Leaf, asyncio.Lock] = {}
+        self._checks: set[asyncio.Future[None]] = set()
+        self._states = [state_of(node.condition) for node in self.plan.nodes]
+        with _claim_lock:
+            for node, state in zip(self.plan.nodes, self._states, strict=True):
+                if state.in_run:
+                    raise already_in_run(node.condition)
+            for state in self._states:
+                state.in_run = True
+
+    async def start(self) -> None:
+        """Start the clocks. The policy may fire at once."""
+        await self.plan.finish_resets()
+        self.plan.start()
+        if self.plan.root.record is ALREADY_TERMINATED:
+            reason = "The policy was terminated before the run began"
+            spent = [Firing(leaf.condition, reason) for leaf in self.plan.leaves if leaf.record is not None]
+            self.stop = StopRecord(reason, "stopwhen", tuple(spent))
+            return
+        if self.acts_in_mid_turn:
+            self._alarms = Alarms(self._ring)
+            for leaf in self.plan.leaves:
+                if leaf.mid_turn:
+                    leaf.state.waker = functools.partial(self._alarms.set, leaf)
+            await self.observe(())
+
+    async def observe(self, events: Sequence[Message]) -> None:
+        """Show events to the mid-turn lane. An empty batch asks whether the next step may start."""
+        if self.acts_in_mid_turn:
+            await self._ask([(leaf, events) for leaf in self.plan.active if leaf.mid_turn], within_turn=True)
+
+    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
+        """Show a whole turn to the per-turn lane, and what it has not seen yet to the mid-turn lane."""
+        await self._ask(
+            [(leaf, unobserved if leaf.mid_turn else batch) for leaf in self.plan.active], within_turn=False
+        )
+
+    async def close(self) -> None:
+        """Reset the policy and let go of it."""
+        try:
+            self._silence()
+            if self._checks:
+                await asyncio.wait(self._checks)
+            await _reset.finish(self.plan.reset())
+        finally:
+            self.release()
+
+    def release(self) -> None:
+        self._silence()
+        for state in self._states:
+            state.in_run = state.within_turn = False
+            state.waker = None
+        self._states = []
+
+    def _silence(self) -> None:
+        if self._alarms is not None:
+            self._alarms.cancel()
+        for check in self._checks:
+            check.cancel()
+
+    async def _ask(self, asks: Sequence[tuple[Leaf, Sequence[Message]]], *, within_turn: bool) -> None:
+        if self.error is not None:
+            return
+        answers: list[tuple[Leaf, Verdict]] = []
+        try:
+            try:
+                for leaf, batch in asks:
+                    verdict = self._judge(leaf, batch, within_turn)
+                    if verdict is not None:
+                        answers.append((leaf, verdict))
+            except BaseException:
+                self.plan.abandon(answers)
+                raise
+            if not answers:
+                return
+            pending = self.plan.conclude(answers)
+            if pending is not None and not isinstance(pending, StopRecord):
+                with self.interrupter.block():
+                    await pending
+            await self.plan.finish_resets()
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:
+            self.error = error
+            self._interrupt()
+            raise
+        finally:
+            if answers:
+                self._take_stock()
+
+    def _judge(self, leaf: Leaf, batch: Sequence[Message], within_turn: bool) -> Verdict:
+        lock = self._locks.get(leaf)
+        if lock is not None:
+            return self._judge_in_turn(leaf, batch, within_turn, lock)
+        leaf.begun, leaf.state.within_turn = True, within_turn
+        verdict = leaf.judge(batch)
+        if verdict is None or isinstance(verdict, StopRecord):
+            return verdict
+        # Parallel branches and alarms must not enter one condition twice at once.
+        lock = self._locks[leaf] = asyncio.Lock()
+        return _holding(lock, verdict)
+
+    async def _judge_in_turn(
+        self, leaf: Leaf, batch: Sequence[Message], within_turn: bool, lock: asyncio.Lock
+    ) -> StopRecord | None:
+        async with lock:
+            if leaf.record is not None:
+                return None
+            leaf.begun, leaf.state.within_turn = True, within_turn
+            verdict = leaf.judge(batch)
+            return verdict if verdict is None or isinstance(verdict, StopRecord) else await verdict
+
+    def _take_stock(self) -> None:
+        if self.stop is None and self.plan.root.record is not None:
+            self.stop = self.plan.root.record
+            if self.plan.root.children:
+                self.plan.root.publish()
+        if self.stop is None:
+            for leaf in self.plan.active:
+                if not leaf.begun and leaf.state.waker is not None:
+                    leaf.state.waker(0)
+        elif any(leaf.condition in self.stop for leaf in self._fired_by_alarm):
+            self._interrupt()
+
+    def _ring(self, leaf: Leaf) -> None:
+        check = asyncio.ensure_future(self._check_on_alarm(leaf))
+        self._checks.add(check)
+        check.add_done_callback(self._checks.discard)
+
+    async def _check_on_alarm(self, leaf: Leaf) -> None:
+        # After a gentle stop, a deadline still cuts whatever is finishing.
+        if leaf.record is None and (leaf in self.plan.active or (self.stop is not None and leaf.begun)):
+            try:
+                await self._ask([(leaf, ())], within_turn=True)
+            except BaseException:
+                if self.error is None:
+                    raise
+        if leaf.record is not None:
+            self._fired_by_alarm.add(leaf)
+            if self.stop is not None:
+                self._interrupt()
+
+    def _interrupt(self) -> None:
+        self.interrupter.interrupt()
+        if self._on_interrupt is not None:
+            self._on_interrupt()
+
+
+async def _holding(lock: asyncio.Lock, verdict: Awaitable[StopRecord | None]) -> StopRecord | None:
+    async with lock:
+        return await verdict

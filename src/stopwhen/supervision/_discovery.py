@@ -1,0 +1,109 @@
+"""Find the model clients, tools and inner teams that an agent can reach."""
+
+from __future__ import annotations
+
+import functools
+import sys
+import types
+from collections import deque
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
+from itertools import islice
+
+from autogen_agentchat.agents import SocietyOfMindAgent
+from autogen_agentchat.base import ChatAgent, Team
+from autogen_agentchat.teams import BaseGroupChat
+from autogen_core.model_context import ChatCompletionContext
+from autogen_core.models import ChatCompletionClient
+from autogen_core.tools import BaseTool, Workbench
+from pydantic import BaseModel
+
+from .._compat import AnyCondition
+from ._internals import TaskRunnerTool
+
+#: Steps through plain objects, containers and functions from the nearest agent or tool.
+_MAX_STEPS = 3
+_MAX_ITEMS = 256
+_CONTAINERS = (list, tuple, set, frozenset, deque)
+
+
+@dataclass
+class Reach:
+    clients: list[ChatCompletionClient] = field(default_factory=list)
+    contexts: list[ChatCompletionContext] = field(default_factory=list)
+    workbenches: list[Workbench] = field(default_factory=list)
+    runner_tools: list[TaskRunnerTool] = field(default_factory=list)
+    societies: list[SocietyOfMindAgent] = field(default_factory=list)
+    #: Not looked into: each is discovered when it runs.
+    teams: list[BaseGroupChat] = field(default_factory=list)
+
+
+@functools.lru_cache(maxsize=512)
+def _role(kind: type) -> tuple[str | None, bool, bool]:
+    """(the list of `Reach` that it belongs in, whether to look inside, whether the step count starts anew)."""
+    for base, name, look_inside in (
+        (ChatCompletionClient, "clients", False),
+        (ChatCompletionContext, "contexts", False),
+        (BaseGroupChat, "teams", False),
+        (Workbench, "workbenches", True),
+        (TaskRunnerTool, "runner_tools", True),
+        (SocietyOfMindAgent, "societies", True),
+        (ChatAgent, None, True),
+        (BaseTool, None, True),
+    ):
+        if base in kind.__mro__:
+            return name, look_inside, True
+    if issubclass(kind, (*_CONTAINERS, dict, types.FunctionType, types.MethodType, functools.partial)):
+        return None, True, False
+    package = kind.__module__.partition(".")[0]
+    opaque = (
+        package in sys.stdlib_module_names or package == "stopwhen" or issubclass(kind, BaseModel | AnyCondition | type)
+    )
+    return None, kind is types.SimpleNamespace or not opaque, Team in kind.__mro__
+
+
+def discover(roots: Iterable[object]) -> Reach:
+    reach = Reach()
+    seen: set[int] = set()
+    queue = deque((root, 0) for root in roots)
+    while queue:
+        item, steps = queue.popleft()
+        name, look_inside, is_anchor = _role(type(item))  # type: ignore[arg-type]
+        if (name is None and not look_inside) or id(item) in seen:
+            continue
+        seen.add(id(item))
+        if name is not None:
+            getattr(reach, name).append(item)
+        steps = 0 if is_anchor else steps + 1
+        if look_inside and steps <= _MAX_STEPS:
+            queue.extend((part, steps) for part in islice(_parts(item), _MAX_ITEMS))
+    return reach
+
+
+def _parts(item: object) -> Iterator[object]:
+    if isinstance(item, dict):
+        yield from list(islice(item.values(), _MAX_ITEMS))
+    elif isinstance(item, _CONTAINERS):
+        yield from list(islice(item, _MAX_ITEMS))
+    elif isinstance(item, types.MethodType):
+        yield from (item.__self__, item.__func__)
+    elif isinstance(item, functools.partial):
+        yield from (item.func, *item.args, *item.keywords.values())
+    elif isinstance(item, types.FunctionType):
+        yield from _used_by(item)
+    else:
+        yield from list(getattr(item, "__dict__", {}).values())
+        if isinstance(item, ChatAgent | BaseTool):
+            for kind in type(item).__mro__:
+                if not kind.__module__.startswith(("autogen_", "abc", "typing", "builtins")):
+                    yield from vars(kind).values()
+
+
+def _used_by(function: types.FunctionType) -> Iterator[object]:
+    for cell in function.__closure__ or ():
+        try:
+            yield cell.cell_contents
+        except ValueError:  # not assigned yet
+            continue
+    yield from function.__defaults__ or ()
+    yield from (function.__globals__.get(name) for name in function.__code__.co_names)

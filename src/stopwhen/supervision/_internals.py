@@ -1,0 +1,286 @@
+"""The only code that touches the private attributes of AutoGen's teams, agents and clients (AutoGen 0.7)."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
+from typing import Any, Protocol, cast
+
+from autogen_agentchat.agents import BaseChatAgent
+from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team, TerminationCondition
+from autogen_agentchat.teams import BaseGroupChat
+from autogen_agentchat.teams._group_chat._events import (
+    GroupChatAgentResponse,
+    GroupChatRequestPublish,
+    GroupChatStart,
+    GroupChatTeamResponse,
+    SerializableException,
+)
+from autogen_agentchat.teams._group_chat._graph._digraph_group_chat import GraphFlowManager
+from autogen_agentchat.teams._group_chat._magentic_one._magentic_one_orchestrator import MagenticOneOrchestrator
+from autogen_agentchat.teams._group_chat._round_robin_group_chat import RoundRobinGroupChatManager
+from autogen_agentchat.teams._group_chat._selector_group_chat import SelectorGroupChatManager
+from autogen_agentchat.teams._group_chat._swarm_group_chat import SwarmGroupChatManager
+from autogen_agentchat.tools._task_runner_tool import TaskRunnerTool
+from autogen_core import (
+    AgentId,
+    CancellationToken,
+    DefaultTopicId,
+    MessageContext,
+    MessageHandlerContext,
+    trace_invoke_agent_span,
+)
+from autogen_core.model_context import ChatCompletionContext
+from autogen_core.models import LLMMessage
+
+from ..messages import BaseChatMessage, Message, StopMessage
+
+__all__ = ["TaskRunnerTool"]
+
+_MANAGERS = (
+    RoundRobinGroupChatManager,
+    SelectorGroupChatManager,
+    SwarmGroupChatManager,
+    MagenticOneOrchestrator,
+    GraphFlowManager,
+)
+
+
+def require_supervisable(team: Any) -> None:
+    if not isinstance(team, BaseGroupChat) or not issubclass(team._base_group_chat_manager_class, _MANAGERS):
+        raise TypeError(
+            f"team must be a RoundRobinGroupChat, SelectorGroupChat, Swarm, MagenticOneGroupChat or GraphFlow, got "
+            f"{team!r}. To supervise one agent, wrap it: RoundRobinGroupChat([agent], termination_condition=...)."
+        )
+    if not team._embedded_runtime:
+        raise ValueError(
+            f"Team '{team.name}' was given runtime={team._runtime!r}, and a run on a runtime that others own cannot "
+            "be ended cleanly. Leave out `runtime=`."
+        )
+
+
+def policy_of(team: BaseGroupChat) -> TerminationCondition | None:
+    return team._termination_condition
+
+
+def participants_of(team: BaseGroupChat) -> Sequence[ChatAgent | Team]:
+    return team._participants
+
+
+def manager_parts(team: BaseGroupChat) -> list[object]:
+    """What the manager may make model calls through."""
+    return [getattr(team, name, None) for name in ("_model_client", "_selector_func", "_candidate_func")]
+
+
+def manager_name(team: BaseGroupChat) -> str:
+    return team._group_chat_manager_name
+
+
+def is_running(team: BaseGroupChat) -> bool:
+    return team._is_running
+
+
+def restarts_on_every_task(team: object) -> bool:
+    return getattr(team, "_base_group_chat_manager_class", None) is MagenticOneOrchestrator
+
+
+def inner_team_of(society_of_mind: Any) -> Team:
+    return cast(Team, society_of_mind._team)
+
+
+def runner_name(tool: TaskRunnerTool) -> str:
+    return tool._task_runner.name
+
+
+def stored_messages(context: ChatCompletionContext) -> Sequence[LLMMessage]:
+    """All of them: `get_messages()` may trim."""
+    return getattr(context, "_messages", ())
+
+
+def _create_args(client: Any) -> dict[str, Any]:
+    inner = getattr(client, "client", None)  # ChatCompletionCache
+    return getattr(client, "_create_args", None) or getattr(inner, "_create_args", None) or {}
+
+
+def model_name(client: object, options: dict[str, Any]) -> str | None:
+    name = (options.get("extra_create_args") or {}).get("model") or _create_args(client).get("model")
+    return name if isinstance(name, str) else None
+
+
+def asking_for_stream_usage(client: object, options: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI reports a stream's usage only on request. A choice that the user made stands."""
+    kinds = (*type(client).__mro__, *type(getattr(client, "client", None)).__mro__)
+    extra = options.get("extra_create_args") or {}
+    chosen = "stream_options" in extra or "stream_options" in _create_args(client) or "include_usage" in options
+    if chosen or not any(kind.__name__ == "BaseOpenAIChatCompletionClient" for kind in kinds):
+        return options
+    return {**options, "extra_create_args": {**extra, "stream_options": {"include_usage": True}}}
+
+
+def inside_a_team() -> bool:
+    try:
+        MessageHandlerContext.agent_id()
+    except RuntimeError:
+        return False
+    return True
+
+
+def as_team_error(error: BaseException) -> RuntimeError:
+    """The error that a plain team gives its caller."""
+    wrapped = RuntimeError(str(SerializableException.from_exception(cast(Exception, error))))
+    wrapped.__cause__ = error
+    return wrapped
+
+
+class Seat:
+    """A participant's place in a running team."""
+
+    def __init__(self, container: Any) -> None:
+        self._container = container
+        self.participant: ChatAgent | Team = container._agent
+        #: Such an agent has done all its work before its first event.
+        self.replies_at_once = getattr(type(self.participant), "on_messages_stream", None) is (
+            BaseChatAgent.on_messages_stream
+        )
+
+    def stream(self, token: CancellationToken) -> AsyncGenerator[Message | Response | TaskResult, None]:
+        inbox: list[BaseChatMessage] = list(self._container._message_buffer)
+        if isinstance(self.participant, Team):
+            return self.participant.run_stream(task=inbox or None, cancellation_token=token, output_task_messages=False)
+        return self.participant.on_messages_stream(inbox, token)
+
+    def span(self) -> Any:
+        return trace_invoke_agent_span(
+            agent_name=self.participant.name,
+            agent_description=self.participant.description,
+            agent_id=str(self._container.id),
+        )
+
+    def can_show(self, message: Message) -> bool:
+        return bool(self._container._message_factory.is_registered(type(message)))
+
+    async def show(self, message: Message) -> None:
+        await self._container._log_message(message)
+
+    def clear_inbox(self) -> None:
+        self._container._message_buffer.clear()
+
+    async def hand_in(self, reply: Response | TaskResult) -> None:
+        self.clear_inbox()
+        name = self.participant.name
+        event = (
+            GroupChatAgentResponse(response=reply, name=name)
+            if isinstance(reply, Response)
+            else GroupChatTeamResponse(result=reply, name=name)
+        )
+        await self._container.publish_message(event, topic_id=DefaultTopicId(type=self._container._parent_topic_type))
+
+
+class Driver(Protocol):
+    """What a harnessed team defers to."""
+
+    @property
+    def stopping(self) -> bool: ...
+
+    async def take_turn(self, seat: Seat) -> None: ...
+
+    async def verdict(self, batch: Sequence[Message], *, is_task: bool) -> StopMessage | None: ...
+
+    async def manage(self, work: Callable[[], Awaitable[Any]]) -> Any: ...
+
+    def fail(self, error: BaseException) -> None: ...
+
+
+class Harness:
+    """For one run, route a team's turns and checks through a driver. It stands in for the manager's condition."""
+
+    def __init__(self, team: BaseGroupChat, driver: Driver, *, terminated: bool) -> None:
+        self.terminated = terminated
+        self._team, self._driver = team, driver
+        self._manager: Any = None
+        self._overrides: list[tuple[Any, str]] = []
+        self._handling_task = False
+        self._speaker_before: str | None = None
+
+    async def __call__(self, batch: Sequence[Message]) -> StopMessage | None:
+        return await self._driver.verdict(batch, is_task=self._handling_task)
+
+    async def reset(self) -> None:
+        """The driver resets the real condition, however the run ends."""
+
+    async def attach(self) -> None:
+        team = self._team
+        if not team._initialized:
+            await team._init(team._runtime)
+        for topic in team._participant_topic_types:
+            self._attach_container(await self._instance(topic))
+        self._manager = await self._instance(team._group_chat_manager_topic_type)
+        self._manager._termination_condition = self
+        self._attach_manager(self._manager)
+
+    async def _instance(self, topic: str) -> Any:
+        return await self._team._runtime.try_get_underlying_agent_instance(AgentId(topic, self._team._team_id))
+
+    def _override(self, owner: Any, name: str, replacement: Callable[..., Any]) -> None:
+        setattr(owner, name, replacement)
+        self._overrides.append((owner, name))
+
+    def _attach_container(self, container: Any) -> None:
+        handle, seat = container.on_message_impl, Seat(container)
+
+        async def take_turn() -> None:
+            await container._fifo_lock.acquire()
+            try:
+                await self._driver.take_turn(seat)
+            finally:
+                container._fifo_lock.release()
+
+        def on_message(message: Any, ctx: MessageContext) -> Any:
+            return take_turn() if type(message) is GroupChatRequestPublish else handle(message, ctx)
+
+        self._override(container, "on_message_impl", on_message)
+
+    def _attach_manager(self, manager: Any) -> None:
+        handle, select = manager.on_message_impl, manager.select_speaker
+
+        async def guarded(message: Any, ctx: MessageContext) -> None:
+            # An error that escaped would shut the runtime down with messages still in it.
+            is_start = self._handling_task = type(message) is GroupChatStart
+            try:
+                await handle(message, ctx)
+            except asyncio.CancelledError:
+                if not self._driver.stopping:
+                    raise
+            except BaseException as error:
+                self._driver.fail(error if is_start else as_team_error(error))
+
+        def on_message(message: Any, ctx: MessageContext) -> Any:
+            moves_on = type(message) in (GroupChatStart, GroupChatAgentResponse, GroupChatTeamResponse)
+            return guarded(message, ctx) if moves_on else handle(message, ctx)
+
+        async def select_speaker(thread: Sequence[Message]) -> Any:
+            self._speaker_before = manager._previous_speaker
+            return await self._driver.manage(lambda: select(thread))
+
+        self._override(manager, "on_message_impl", on_message)
+        if isinstance(manager, SelectorGroupChatManager):
+            self._override(manager, "select_speaker", select_speaker)
+
+    def detach(self) -> None:
+        """Undo `attach`, and give each unfinished turn back to its speaker."""
+        for owner, name in self._overrides:
+            delattr(owner, name)
+        manager = self._manager
+        if manager is None:
+            return
+        manager._termination_condition = self._team._termination_condition
+        unfinished, manager._active_speakers = manager._active_speakers, []
+        manager._current_turn = 0
+        if not unfinished:
+            return
+        if isinstance(manager, GraphFlowManager):
+            manager._ready.extendleft(name for name in reversed(unfinished) if name not in manager._ready)
+        elif isinstance(manager, RoundRobinGroupChatManager):
+            manager._next_speaker_index = manager._participant_names.index(unfinished[0])
+        elif isinstance(manager, SelectorGroupChatManager):
+            manager._previous_speaker = self._speaker_before

@@ -1,0 +1,130 @@
+"""Wrappers for model clients and tools. Outside a supervised run, each is the original call."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from contextvars import ContextVar
+from typing import Any
+
+from autogen_core.models import CreateResult
+from autogen_core.tools import StaticWorkbench, ToolResult
+
+from ..messages import BaseAgentEvent, BaseChatMessage, ModelClientStreamingChunkEvent
+from . import _internals
+from ._discovery import Reach
+from ._patches import Patches
+from ._scope import Scope, acting_agent, current_scope
+
+_Stream = AsyncGenerator[Any, None]
+
+#: A client may call another, or its own `create` from `create_stream`. Only the outermost call counts.
+_in_model_call: ContextVar[bool] = ContextVar("stopwhen_in_model_call", default=False)
+
+
+def install(patches: Patches, reach: Reach) -> None:
+    for client in reach.clients:
+        patches.wrap(client, "create", _wrapper(_create, is_model=True))
+        patches.wrap(client, "create_stream", _wrapper(_create_stream, is_model=True))
+    for workbench in reach.workbenches:
+        patches.wrap(workbench, "call_tool", _wrapper(_call_tool))
+        patches.wrap(workbench, "call_tool_stream", _wrapper(_call_tool_stream))
+        if not isinstance(workbench, StaticWorkbench):
+            patches.wrap(workbench, "list_tools", _wrapper(_list_tools))
+    for tool in reach.runner_tools:
+        patches.wrap(tool, "run", _wrapper(_run_agent))
+        patches.wrap(tool, "run_stream", _wrapper(_run_agent_stream))
+
+
+def _wrapper(metered: Callable[..., Any], *, is_model: bool = False) -> Callable[[Any, Any], Any]:
+    def wrap(owner: Any, original: Any) -> Any:
+        def call(*args: Any, **kwargs: Any) -> Any:
+            scope = current_scope()
+            if scope is None or (is_model and _in_model_call.get()):
+                return original(*args, **kwargs)
+            return metered(scope, owner, original, args, kwargs)
+
+        return call
+
+    return wrap
+
+
+async def _with(variable: ContextVar[Any], value: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+    token = variable.set(value)
+    try:
+        return await work()
+    finally:
+        variable.reset(token)
+
+
+async def _each_with(scope: Scope, variable: ContextVar[Any], value: Any, stream: _Stream) -> _Stream:
+    """A generator shares its consumer's context, so the variable is set for one step at a time."""
+    async with aclosing(stream):
+        while True:
+            try:
+                with scope.cuttable():
+                    item = await _with(variable, value, stream.__anext__)
+            except StopAsyncIteration:
+                return
+            yield item
+
+
+async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with scope.cuttable():
+        await scope.before_model_call()
+        result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
+        await scope.after_model_call(result.usage, _internals.model_name(client, kwargs))
+    return result
+
+
+async def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    await scope.before_model_call()
+    stream = original(*args, **_internals.asking_for_stream_usage(client, kwargs))
+    async with aclosing(_each_with(scope, _in_model_call, True, stream)) as items:
+        async for item in items:
+            if isinstance(item, CreateResult):
+                await scope.after_model_call(item.usage, _internals.model_name(client, kwargs))
+            yield item
+
+
+async def _list_tools(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    # AssistantAgent runs tools in tasks that it never cancels, so each signs in here.
+    with scope.cuttable():
+        scope.refuse_if_cut()
+        return await original(*args, **kwargs)
+
+
+async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    result = await _list_tools(scope, workbench, original, args, kwargs)
+    _note_result(scope, result, kwargs)
+    return result
+
+
+async def _call_tool_stream(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    with scope.cuttable():
+        scope.refuse_if_cut()
+        async with aclosing(original(*args, **kwargs)) as items:
+            async for item in items:
+                _note_result(scope, item, kwargs)
+                yield item
+
+
+def _note_result(scope: Scope, result: object, kwargs: dict[str, Any]) -> None:
+    if isinstance(result, ToolResult) and kwargs.get("call_id"):
+        scope.tool_finished(kwargs["call_id"], result.name, result.to_text(), result.is_error)
+
+
+async def _run_agent(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return await _with(acting_agent, _internals.runner_name(tool), lambda: original(*args, **kwargs))
+
+
+async def _run_agent_stream(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    # The workbench holds each event back until the next, which would be too late for a limit.
+    async with aclosing(
+        _each_with(scope, acting_agent, _internals.runner_name(tool), original(*args, **kwargs))
+    ) as items:
+        async for item in items:
+            if isinstance(item, BaseAgentEvent | BaseChatMessage) and type(item) is not ModelClientStreamingChunkEvent:
+                for outer in scope.chain:
+                    await outer.notice(item)
+            yield item

@@ -1,0 +1,96 @@
+"""Whose work the running code is. Context variables carry that into every task that the work starts."""
+
+from __future__ import annotations
+
+import asyncio
+from collections.abc import Iterator
+from contextlib import AbstractContextManager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any
+
+from ..messages import Message, RequestUsage
+from ._usage import Unreported, usage_event
+
+if TYPE_CHECKING:
+    from ._team_run import TeamRun
+
+current: ContextVar[Scope | None] = ContextVar("stopwhen_scope", default=None)
+#: The agent behind an AgentTool, while it works within another agent's turn.
+acting_agent: ContextVar[str | None] = ContextVar("stopwhen_acting_agent", default=None)
+
+
+def current_scope() -> Scope | None:
+    scope = current.get()
+    # A long-lived task may have been started in a run that is over.
+    if scope is not None and scope.run.finished and asyncio.current_task() not in scope.run.stragglers:
+        return None
+    return scope
+
+
+class Scope:
+    """The manager's work in one run. A `Turn` extends it."""
+
+    def __init__(self, run: TeamRun, name: str) -> None:
+        self.run = run
+        self.name = name
+        self.is_cut = False
+        self.unreported = Unreported()
+        self.inner_runs: set[TeamRun] = set()
+        self.makes_model_calls = False
+        #: This scope, then the turn that its team runs in, and so on outwards.
+        self.chain: tuple[Scope, ...] = (self, *(run.parent.chain if run.parent else ()))
+
+    def cut(self) -> None:
+        self.is_cut = True
+        for inner in list(self.inner_runs):
+            inner.cut()
+
+    def cuttable(self) -> AbstractContextManager[Any]:
+        """The current task is cancelled if this scope is cut during the block."""
+        return self.run.cuttable()
+
+    def _supervising(self) -> Iterator[Scope]:
+        return (scope for scope in self.chain if scope.run.is_supervised)
+
+    def refuse_if_cut(self) -> None:
+        if self.is_cut:
+            raise asyncio.CancelledError
+
+    def refuse_if_stopping(self) -> None:
+        for scope in reversed(self.chain):
+            if scope.is_cut or scope.run.stopping:
+                scope.cut()
+                raise asyncio.CancelledError
+
+    async def before_model_call(self) -> None:
+        for scope in self.chain:
+            scope.makes_model_calls = True
+            if scope.run.policy is not None and not scope.run.stopping:
+                await scope.run.policy.observe(())
+        self.refuse_if_stopping()
+
+    async def after_model_call(self, usage: RequestUsage, model: str | None) -> None:
+        source = acting_agent.get() or self.name
+        for scope in self._supervising():
+            scope.run.count(usage)
+            if self is not self.run.manager:  # no message ever reports a manager's calls
+                scope.unreported.add(source, usage, model)
+        for scope in self._supervising():
+            policy = scope.run.policy
+            if policy is not None and policy.acts_in_mid_turn:
+                await policy.observe([usage_event(source, usage, model)])
+
+    def counted_once(self, message: Message) -> Message:
+        """The message as the mid-turn lane sees it: without the usage that it has seen already."""
+        if message.models_usage is None:
+            return message
+        usage = self.unreported.not_yet_counted(message.models_usage)
+        if usage is not None:
+            self.run.count(usage)
+        return message if usage is message.models_usage else message.model_copy(update={"models_usage": usage})
+
+    async def notice(self, message: Message) -> None:
+        """An inner agent or team has produced a message, which may reach this scope's stream later."""
+
+    def tool_finished(self, call_id: str, name: str, content: str, is_error: bool) -> None:
+        """Note a result, in case the turn is cut before the agent gets it."""
