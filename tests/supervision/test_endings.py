@@ -188,3 +188,11 @@ def test_what_cannot_be_supervised_is_refused_at_once():
 def test_autogens_own_timeout_cannot_act_in_mid_turn_and_says_so():
     with pytest.warns(sw.StopwhenWarning, match="Import TimeoutTermination from stopwhen"):
         sw.supervise(build_team("round_robin", [agent("a")], theirs.TimeoutTermination(5)))
+
+
+async def test_autogens_event_log_still_gets_every_message(caplog):
+    hang, button = HangsOnce(), sw.ExternalTermination()
+    team = sw.supervise(build_team("round_robin", [agent("a", "logged"), agent("b", hang.wait)], button))
+    with caplog.at_level("INFO", "autogen_core.events"):
+        assert speakers(await run_until(team, hang.hanging, button.set)) == ["user", "a"]
+    assert any("output_topic" in line and "logged" in line for line in caplog.messages)

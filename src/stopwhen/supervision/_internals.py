@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, cast
 
@@ -23,6 +24,7 @@ from autogen_agentchat.teams._group_chat._selector_group_chat import SelectorGro
 from autogen_agentchat.teams._group_chat._swarm_group_chat import SwarmGroupChatManager
 from autogen_agentchat.tools._task_runner_tool import TaskRunnerTool
 from autogen_core import (
+    EVENT_LOGGER_NAME,
     AgentId,
     CancellationToken,
     DefaultTopicId,
@@ -135,8 +137,10 @@ def as_team_error(error: BaseException) -> RuntimeError:
 class Seat:
     """A participant's place in a running team."""
 
-    def __init__(self, container: Any) -> None:
+    def __init__(self, container: Any, output: asyncio.Queue[Any]) -> None:
         self._container = container
+        # The runtime's route to the output costs more than all of supervision, and only adds lines to its event log.
+        self._shortcut = None if logging.getLogger(EVENT_LOGGER_NAME).isEnabledFor(logging.INFO) else output
         self.participant: ChatAgent | Team = container._agent
         #: Such an agent has done all its work before its first event.
         self.replies_at_once = getattr(type(self.participant), "on_messages_stream", None) is (
@@ -160,7 +164,10 @@ class Seat:
         return bool(self._container._message_factory.is_registered(type(message)))
 
     async def show(self, message: Message) -> None:
-        await self._container._log_message(message)
+        if self._shortcut is not None and self.can_show(message):
+            self._shortcut.put_nowait(message)
+        else:
+            await self._container._log_message(message)
 
     def clear_inbox(self) -> None:
         self._container._message_buffer.clear()
@@ -226,7 +233,7 @@ class Harness:
         self._overrides.append((owner, name))
 
     def _attach_container(self, container: Any) -> None:
-        handle, seat = container.on_message_impl, Seat(container)
+        handle, seat = container.on_message_impl, Seat(container, self._team._output_message_queue)
 
         async def take_turn() -> None:
             await container._fifo_lock.acquire()
