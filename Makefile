@@ -18,6 +18,7 @@ lint: .venv/ready
 bench: .venv/ready
 	.venv/bin/python benchmarks/checks.py
 	.venv/bin/python benchmarks/supervision.py
+	.venv/bin/python benchmarks/loops.py
 
 stress: .venv/ready
 	STOPWHEN_STRESS_ENDINGS=10000 .venv/bin/python -m pytest tests/supervision/test_stress.py

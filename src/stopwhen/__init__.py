@@ -3,17 +3,24 @@
 from ._warn import StopwhenWarning
 from .base import AndTerminationCondition, OrTerminationCondition, StopRecord, TerminatedException, TerminationCondition
 from .conditions import (
+    CostTermination,
     ExternalTermination,
     FunctionalTermination,
     FunctionCallTermination,
     HandoffTermination,
+    KeywordTermination,
+    LoopTermination,
     MaxMessageTermination,
+    MaxToolCallTermination,
+    QuorumTermination,
+    RegexTermination,
     SourceMatchTermination,
     StopMessageTermination,
     TextMentionTermination,
     TextMessageTermination,
     TimeoutTermination,
     TokenUsageTermination,
+    ToolErrorTermination,
 )
 from .supervision import supervise
 
@@ -25,15 +32,22 @@ __all__ = [
     "OrTerminationCondition",
     "StopRecord",
     "StopwhenWarning",
+    "CostTermination",
     "ExternalTermination",
     "FunctionCallTermination",
     "FunctionalTermination",
     "HandoffTermination",
+    "KeywordTermination",
+    "LoopTermination",
     "MaxMessageTermination",
+    "MaxToolCallTermination",
+    "QuorumTermination",
+    "RegexTermination",
     "SourceMatchTermination",
     "StopMessageTermination",
     "TextMentionTermination",
     "TextMessageTermination",
     "TimeoutTermination",
     "TokenUsageTermination",
+    "ToolErrorTermination",
 ]

@@ -1,20 +1,27 @@
 """Fast class tests for the checks' hot path: `isinstance` on a pydantic class costs more than a whole rule."""
 
-from .messages import BaseChatMessage, HandoffMessage, StopMessage, TextMessage, ToolCallExecutionEvent
+from .messages import (
+    BaseChatMessage,
+    HandoffMessage,
+    StopMessage,
+    TextMessage,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+)
 
 _MAX_CLASSES = 1024
 
 
 class _Subclasses(dict[type, bool]):
-    """`table[type(message)]` is `isinstance(message, base)`."""
+    """`table[type(message)]` is `isinstance(message, bases)`."""
 
-    def __init__(self, base: type) -> None:
-        self._base = base
+    def __init__(self, *bases: type) -> None:
+        self._bases = bases
 
     def __missing__(self, kind: type) -> bool:
         if len(self) >= _MAX_CLASSES:  # programs may create message classes without end
             self.clear()
-        answer = self[kind] = issubclass(kind, self._base)
+        answer = self[kind] = issubclass(kind, self._bases)
         return answer
 
 
@@ -22,4 +29,4 @@ IS_CHAT = _Subclasses(BaseChatMessage)
 IS_TEXT = _Subclasses(TextMessage)
 IS_STOP = _Subclasses(StopMessage)
 IS_HANDOFF = _Subclasses(HandoffMessage)
-IS_TOOL_RESULT = _Subclasses(ToolCallExecutionEvent)
+IS_TOOL_EVENT = _Subclasses(ToolCallRequestEvent, ToolCallExecutionEvent)

@@ -1,11 +1,12 @@
 """Argument checks. Each error names the argument, the value and the fix."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from numbers import Real
-from typing import TypeVar, cast
+from typing import Any, TypeVar, cast
 
+_Item = TypeVar("_Item")
 _Number = TypeVar("_Number")
 
 
@@ -58,3 +59,13 @@ def names(argument: str, value: str | Iterable[str]) -> list[str]:
 
 def optional_names(argument: str, value: str | Iterable[str] | None) -> list[str] | None:
     return None if value is None else names(argument, value)
+
+
+def optional_mapping(
+    argument: str, value: Mapping[str, Any] | None, check_item: Callable[[str, Any], _Item], example: str
+) -> dict[str, _Item] | None:
+    if value is None:
+        return None
+    if not isinstance(value, Mapping):
+        raise TypeError(f"{argument} must be a dict, got {value!r}. For example: {argument}={example}.")
+    return {text(f"A key of {argument}", key): check_item(f"{argument}[{key!r}]", item) for key, item in value.items()}

@@ -4,12 +4,13 @@ import json
 from hypothesis import given
 
 from stopwhen import TerminationCondition, conditions
-from support.trees import build, conversations, from_module, outcome, recipes
+from support.trees import COMBINATORS, LEAVES, build, conversations, from_module, outcome, recipes
 
 ours = from_module(conditions)
+policies = recipes(tuple(LEAVES), COMBINATORS)
 
 
-@given(recipes(), conversations, conversations)
+@given(policies, conversations, conversations)
 def test_reset_and_fresh_make_a_condition_as_new(recipe, before, after):
     async def main():
         used = build(recipe, ours)
@@ -23,7 +24,7 @@ def test_reset_and_fresh_make_a_condition_as_new(recipe, before, after):
     asyncio.run(main())
 
 
-@given(recipes(), conversations)
+@given(policies, conversations)
 def test_configs_round_trip(recipe, conversation):
     original = build(recipe, ours)
     loaded = TerminationCondition.load_component(json.loads(original.dump_component().model_dump_json()))
@@ -31,7 +32,7 @@ def test_configs_round_trip(recipe, conversation):
     assert asyncio.run(outcome(loaded, conversation)) == asyncio.run(outcome(original, conversation))
 
 
-@given(recipes(("MaxMessageTermination", "TextMentionTermination", "StopMessageTermination")), conversations)
+@given(recipes(("MaxMessageTermination", "StopMessageTermination", "LoopTermination"), COMBINATORS), conversations)
 def test_sharing_a_leaf_changes_nothing(recipe, conversation):
     made = {}
     shared = build(recipe, lambda name, arguments: made.setdefault(repr((name, arguments)), ours(name, arguments)))

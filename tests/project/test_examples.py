@@ -18,6 +18,7 @@ EXPECTED = {
         "writer: No forecast came",
     ],
     "custom_condition.py": ["13 words written", "Stopped by the budget: True"],
+    "progress_bars.py": ["messages |####", "Maximum number of messages 8 reached"],
     "stop_button.py": ["External termination requested"],
     "swarm_handoff.py": ["Handoff to user from refunds detected.", "Text 'DONE' mentioned"],
 }

@@ -8,9 +8,10 @@ from autogen_agentchat.tools import AgentTool, TeamTool
 
 import stopwhen as sw
 from stopwhen.messages import RequestUsage, ToolCallSummaryMessage
+from stopwhen.testing import replay
 from support import say
 from support.agents import Custom, diamond, speakers, total
-from support.scripted import TEAM_TYPES, Call, Scripted, agent, build_team, manager_script
+from support.scripted import HANG, TEAM_TYPES, Call, Scripted, agent, build_team, manager_script
 
 
 async def ping() -> str:
@@ -194,3 +195,57 @@ async def test_teams_that_share_a_client_do_not_affect_each_other():
     results = await asyncio.gather(*(run.run(task="go") for run in runs))
     assert [len(result.messages) for result in results] == [3, 6, 9]
     assert set(vars(shared)) == attributes
+
+
+@pytest.mark.parametrize("layout", ["direct", "agent_tool", "nested"])
+@pytest.mark.parametrize("cap", [sw.MaxToolCallTermination(3, "fail"), sw.ToolErrorTermination(3, "fail")], ids=repr)
+async def test_tool_caps_act_in_mid_turn(layout, cap):
+    async def fail() -> str:
+        raise OSError("down")
+
+    model = Scripted(Call("fail"))
+    worker = AssistantAgent("worker", model, tools=[fail], max_tool_iterations=25)
+    member = {
+        "direct": worker,
+        "agent_tool": agent("boss", Call("worker", {"task": "x"}), tools=[AgentTool(worker)]),
+        "nested": RoundRobinGroupChat([worker]),
+    }[layout]
+    result = await sw.supervise(build_team("round_robin", [member], cap)).run(task="go")
+    assert model.started == 3 and sum(message.type == "ToolCallExecutionEvent" for message in result.messages) == 3
+
+
+async def test_cost_uses_each_calls_own_model_in_mid_turn():
+    cheap, dear = Scripted(model="gpt-4o-mini"), Scripted(Call("ping"), model="gpt-4o")
+    members = [AssistantAgent("a", cheap), AssistantAgent("b", dear, tools=[ping], max_tool_iterations=25)]
+    cost = sw.CostTermination(0.001, "gpt-4o-mini")
+    await sw.supervise(build_team("round_robin", members, cost)).run(task="go")
+    assert dear.started == 2 and cost.last_stop[cost].observed == pytest.approx(0.000033 + 2 * 0.00055)
+
+
+async def test_then_waits_for_the_next_reply_when_its_first_part_fires_in_mid_turn():
+    policy = sw.FunctionCallTermination("ping").then(sw.MaxMessageTermination(1))
+    for wrap in (sw.supervise, lambda team: team):
+        team = wrap(build_team("round_robin", [agent("a", Call("ping"), tools=[ping]), agent("b")], policy))
+        assert speakers(await team.run(task="go")) == ["user", "a", "b"]
+
+
+async def test_then_can_give_a_hung_turn_a_grace_period():
+    button = sw.ExternalTermination()
+
+    def press_and_hang(messages):
+        button.set()
+        return HANG
+
+    team = sw.supervise(
+        build_team("round_robin", [agent("a", press_and_hang)], button.then(sw.TimeoutTermination(0.01)))
+    )
+    assert (await team.run(task="go")).stop_reason == "External termination requested, Timeout of 0.01 seconds reached"
+
+
+@pytest.mark.parametrize("layout", ["round_robin", "magentic", "tool_loop", "streamed", "agent_tool"])
+async def test_replay_batches_as_a_team_does(layout):
+    seen = []
+    policy = sw.FunctionalTermination(lambda batch: seen.append([m.id for m in batch]) or len(seen) % 4 == 0)
+    result = await LAYOUTS[layout]([], policy).run(task="go")
+    assert replay(policy, result.model_dump_json()).messages_saved == 0
+    assert seen[4:] == seen[:4]

@@ -5,6 +5,7 @@ import operator
 
 from hypothesis import strategies as st
 
+from stopwhen import QuorumTermination
 from stopwhen.messages import HandoffMessage, MultiModalMessage, StopMessage
 from support import say, tool_use
 
@@ -24,21 +25,35 @@ LEAVES = {
     "StopMessageTermination": st.just(()),
     "TextMessageTermination": st.tuples(st.none() | NAMES),
     "FunctionCallTermination": st.tuples(st.sampled_from(["search", "submit"])),
+    "KeywordTermination": st.tuples(st.lists(WORDS, min_size=1, max_size=2)),
+    "RegexTermination": st.tuples(st.sampled_from(["^more", "D.NE"]), st.none() | SOURCES),
+    "LoopTermination": st.tuples(st.integers(2, 3)),
+    "MaxToolCallTermination": st.tuples(st.integers(1, 3), st.none() | st.just("search")),
+    "ToolErrorTermination": st.tuples(st.integers(1, 2)),
+}
+OPERATORS = {
+    "|": lambda parts: functools.reduce(operator.or_, parts),
+    "&": lambda parts: functools.reduce(operator.and_, parts),
+}
+COMBINATORS = OPERATORS | {
+    "then": lambda parts: parts[0].then(parts[1]),
+    "times": lambda parts: parts[0].times(len(parts)),
+    "only_from": lambda parts: parts[0].only_from("critic", "writer"),
+    "quorum": lambda parts: QuorumTermination(2, [part.times(1) for part in parts]),
 }
 
 
-def recipes(names=tuple(LEAVES)):
+def recipes(names, joins=OPERATORS):
     leaves = st.one_of(*(st.tuples(st.just(name), LEAVES[name]) for name in names))
-    return st.recursive(
-        leaves, lambda inner: st.tuples(st.sampled_from("|&"), st.lists(inner, min_size=2, max_size=3)), max_leaves=8
-    )
+    heads = st.sampled_from(list(joins))
+    return st.recursive(leaves, lambda inner: st.tuples(heads, st.lists(inner, min_size=2, max_size=3)), max_leaves=8)
 
 
 def build(recipe, make_leaf):
     head, rest = recipe
-    if head not in "|&":
-        return make_leaf(head, rest)
-    return functools.reduce(operator.or_ if head == "|" else operator.and_, [build(part, make_leaf) for part in rest])
+    return (
+        COMBINATORS[head]([build(part, make_leaf) for part in rest]) if head in COMBINATORS else make_leaf(head, rest)
+    )
 
 
 def from_module(module):
@@ -51,7 +66,7 @@ _PARTS = st.one_of(
     st.tuples(_TEXTS, NAMES).map(lambda t: [StopMessage(content=t[0], source=t[1])]),
     st.tuples(_TEXTS, NAMES, NAMES).map(lambda t: [HandoffMessage(content=t[0], source=t[1], target=t[2])]),
     st.tuples(_TEXTS, NAMES).map(lambda t: [MultiModalMessage(content=["see", t[0]], source=t[1])]),
-    st.builds(tool_use, st.sampled_from(["search", "submit"]), source=NAMES),
+    st.builds(tool_use, st.sampled_from(["search", "submit"]), source=NAMES, error=st.booleans()),
 )
 conversations = st.lists(st.lists(_PARTS, max_size=3).map(lambda parts: [m for p in parts for m in p]), max_size=8)
 

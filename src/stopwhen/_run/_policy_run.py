@@ -8,7 +8,7 @@ import threading
 from collections.abc import Awaitable, Callable, Sequence
 
 from .._compat import AnyCondition
-from ..base import Firing, StopRecord, _reset
+from ..base import StopRecord, _reset
 from ..base._compile import compile_tree
 from ..base._composite import Composite
 from ..base._condition import Verdict, already_in_run
@@ -45,6 +45,8 @@ class PolicyRun:
         self._on_interrupt = on_interrupt
         self._alarms: Alarms | None = None
         self._fired_by_alarm: set[Leaf] = set()
+        #: Per-turn leaves that a `then` or `times` started in this turn. They begin with the next.
+        self._held: set[Leaf] = set()
         self._locks: dict[Leaf, asyncio.Lock] = {}
         self._checks: set[asyncio.Future[None]] = set()
         self._states = [state_of(node.condition) for node in self.plan.nodes]
@@ -60,9 +62,7 @@ class PolicyRun:
         await self.plan.finish_resets()
         self.plan.start()
         if self.plan.root.record is ALREADY_TERMINATED:
-            reason = "The policy was terminated before the run began"
-            spent = [Firing(leaf.condition, reason) for leaf in self.plan.leaves if leaf.record is not None]
-            self.stop = StopRecord(reason, "stopwhen", tuple(spent))
+            self.stop = self.plan.stop_before_start()
             return
         if self.acts_in_mid_turn:
             self._alarms = Alarms(self._ring)
@@ -78,9 +78,9 @@ class PolicyRun:
 
     async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
         """Show a whole turn to the per-turn lane, and what it has not seen yet to the mid-turn lane."""
-        await self._ask(
-            [(leaf, unobserved if leaf.mid_turn else batch) for leaf in self.plan.active], within_turn=False
-        )
+        held, self._held = self._held, set()
+        asks = [(leaf, unobserved if leaf.mid_turn else batch) for leaf in self.plan.active if leaf not in held]
+        await self._ask(asks, within_turn=False)
 
     async def close(self) -> None:
         """Reset the policy and let go of it."""
@@ -120,10 +120,14 @@ class PolicyRun:
                 raise
             if not answers:
                 return
+            waiting_to_begin = {leaf for leaf in self.plan.active if not leaf.begun}
             pending = self.plan.conclude(answers)
             if pending is not None and not isinstance(pending, StopRecord):
                 with self.interrupter.block():
                     await pending
+            if within_turn:
+                started = {leaf for leaf in self.plan.active if not leaf.begun} - waiting_to_begin
+                self._held.update(leaf for leaf in started if not leaf.mid_turn)
             await self.plan.finish_resets()
         except (asyncio.CancelledError, GeneratorExit):
             raise

@@ -43,6 +43,7 @@ _CONFIG_TYPES: dict[Any, Any] = {
     float: _Number,
     int | None: _Number,
     float | None: _Number,
+    float | Decimal: _Number,
     bool: bool,
 }
 
@@ -92,6 +93,9 @@ class BuiltIn(TerminationCondition, Component[Any]):
 
     def _stop(self, reason: str, *, limit: Any = None, observed: Any = None, **details: Any) -> StopRecord:
         return StopRecord(reason, self._builtin.__name__, (Firing(self, reason, limit, observed, details),))
+
+    def _rehearse(self) -> None:
+        """Cut this copy off from anything outside it, such as a shared budget, for a replay."""
 
     def _arguments(self) -> dict[str, Any]:
         return {name: getattr(self, self._stored_as.get(name) or f"_{name}") for name in self._parameters}

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
+from typing import NamedTuple
 
 from .._compat import AnyCondition
 from . import _composite
@@ -11,23 +12,50 @@ from ._nodes import Leaf, Node, Quorum
 from ._record import operands_of, operator_of
 
 
+class _Place(NamedTuple):
+    """A condition, and what it is shown there: from when on, and from whom."""
+
+    condition: AnyCondition
+    timeline: int = 0
+    sources: frozenset[str] | None = None
+
+    def key(self) -> Hashable:
+        return id(self.condition), self.timeline, self.sources
+
+
 def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
-    """The nodes, children first. An instance that sits in two branches gets one node.
+    """The nodes, children first.
 
-    `open_root` is for a composite's own plan, which looks inside it even if it has overrides.
+    An instance that is shown the same in two branches gets one node. Where it is shown different things, as under two
+    `only_from`, each further place gets a copy. `open_root` looks inside a root composite even if it has overrides.
     """
+    from ._copy import fresh_copy
+
     nodes: list[Node] = []
+    timelines: dict[Hashable, int] = {}
+    placed: set[int] = set()
 
-    def children_of(condition: AnyCondition) -> Sequence[AnyCondition]:
-        if isinstance(condition, _composite.Composite):
-            is_open = not condition._overridden or (open_root and condition is root)
-            return condition._conditions if is_open else ()
-        return operands_of(condition)
+    def places_in(place: _Place) -> Sequence[_Place]:
+        condition, timeline, sources = place
+        if not isinstance(condition, _composite.Composite):
+            return [_Place(child, timeline, sources) for child in operands_of(condition)]
+        if condition._overridden and not (open_root and condition is root):
+            return ()
+        admitted = condition._admitted_sources()
+        if admitted is not None:
+            sources = admitted if sources is None else admitted & sources
+        own = timelines.setdefault(place.key(), len(timelines) + 1)
+        return [
+            _Place(child, own if condition._has_own_timeline(index) else timeline, sources)
+            for index, child in enumerate(condition._conditions)
+        ]
 
-    def build(condition: AnyCondition, children: list[Node]) -> Node:
+    def build(place: _Place, children: list[Node]) -> Node:
+        condition = place.condition
         node: Node
         if not children:
-            node = Leaf(condition)
+            node = Leaf(fresh_copy(condition) if id(condition) in placed else condition, place.sources)
+            placed.add(id(condition))
         elif isinstance(condition, _composite.Composite):
             node = condition._node(children)
         else:
@@ -35,5 +63,5 @@ def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
         nodes.append(node)
         return node
 
-    fold(root, children_of, build)
+    fold(_Place(root), places_in, build, _Place.key)
     return nodes

@@ -14,6 +14,7 @@ from ._builtin import BuiltIn
 from ._condition import Verdict
 from ._fold import fold
 from ._nodes import Node
+from ._progress import Progress
 from ._record import operands_of, operator_of
 
 _Self = TypeVar("_Self", bound="Composite")
@@ -62,10 +63,20 @@ class Composite(BuiltIn):
 
     @classmethod
     def _build(cls: type[_Self], conditions: Sequence[AnyCondition], options: dict[str, Any]) -> _Self:
+        expected = sum(name is None for name in cls._stored_as.values())
+        if expected and len(conditions) != expected:
+            raise ValueError(f"{cls.__name__} takes {expected} in `conditions`, got {len(conditions)}.")
         return cls(*conditions, **options)
 
     def _node(self, children: Sequence[Node]) -> Node:
         raise NotImplementedError
+
+    def _has_own_timeline(self, index: int) -> bool:
+        """Whether that child starts later than this composite, or is reset on its own."""
+        return False
+
+    def _admitted_sources(self) -> frozenset[str] | None:
+        return None
 
     def _expression(self, operands: list[str]) -> str:
         raise NotImplementedError
@@ -85,6 +96,11 @@ class Composite(BuiltIn):
     def _clear(self) -> Iterable[_reset.Reset]:
         return self._own_plan().reset()
 
+    def progress(self) -> Progress:
+        plan = self._own_plan()
+        plan.is_terminated()
+        return fold(plan.root, lambda node: node.children, _progress_of)
+
     def __repr__(self) -> str:
         root: AnyCondition = self
         return fold(root, children_of, _express)
@@ -99,6 +115,10 @@ class Composite(BuiltIn):
     def _from_config(cls: type[_Self], config: Any) -> _Self:
         options = dict(config)
         return cls._build([_config.load_child(child) for child in options.pop("conditions")], options)
+
+
+def _progress_of(node: Node, children: list[Progress]) -> Progress:
+    return node.progress(children)
 
 
 def _express(condition: AnyCondition, parts: list[str]) -> str:

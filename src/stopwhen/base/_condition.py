@@ -15,6 +15,7 @@ from .. import _validate
 from .._compat import AnyCondition, BaseTerminatedException, ComponentModel, ConditionBase
 from ..messages import Message, StopMessage
 from . import _overrides, _reset
+from ._progress import Progress
 from ._record import StopRecord, as_message
 from ._state import Latch, State
 
@@ -143,6 +144,29 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
 
         return AndTerminationCondition._of(self, other)
 
+    def then(self, other: AnyCondition) -> TerminationCondition:
+        """Fires when `other` does. `other` starts with the batch after the one in which this condition fired."""
+        from ._combinators import ThenTermination
+
+        return ThenTermination(self, other)
+
+    def times(self, count: int) -> TerminationCondition:
+        """Fires at this condition's `count`-th firing. It is reset between firings."""
+        from ._combinators import TimesTermination
+
+        return TimesTermination(self, count)
+
+    def only_from(self, sources: str | Iterable[str], *more: str) -> TerminationCondition:
+        """This condition, seeing only the messages of these sources."""
+        from ._combinators import OnlyFromTermination
+
+        return OnlyFromTermination(self, [*_validate.names("sources", sources), *more])
+
+    def progress(self) -> Progress:
+        """How close the condition and its children are to firing. Print it for a tree."""
+        used, limit, unit = self._gauge()
+        return Progress(self, repr(self), bool(self.terminated), used, limit, unit)
+
     def dump_component(self) -> ComponentModel:
         """The condition's arguments, without its state, in AutoGen's component format."""
         from ._config import dump
@@ -212,6 +236,10 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
     def _clear(self) -> Iterable[_reset.Reset] | None:
         """Forget what the rule has seen."""
         return None
+
+    def _gauge(self) -> tuple[float | None, float | None, str]:
+        """Used, limit and unit."""
+        return None, None, ""
 
     def _reached(self) -> bool:
         return self._terminated

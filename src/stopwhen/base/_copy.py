@@ -30,6 +30,11 @@ def fresh(condition: _Condition) -> _Condition:
     return cast(_Condition, twin)
 
 
+def fresh_copy(condition: AnyCondition) -> AnyCondition:
+    """`fresh()` for any condition, honouring an override."""
+    return condition.fresh() if isinstance(condition, TerminationCondition) else fresh(condition)
+
+
 class _Copier:
     def __init__(self, root: AnyCondition) -> None:
         self._root = root

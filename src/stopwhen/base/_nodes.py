@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,6 +10,7 @@ from .._compat import AnyCondition
 from ..messages import Message
 from . import _reset
 from ._condition import TerminationCondition, Verdict
+from ._progress import Progress
 from ._record import StopRecord, joined, record_of
 from ._state import state_of
 
@@ -25,6 +27,14 @@ class Node:
 
     def settle(self) -> None:
         """Set `record` if the children that have fired are enough."""
+
+    def gauge(self) -> tuple[str, int | None, int | None]:
+        """Label, used and limit."""
+        raise NotImplementedError
+
+    def progress(self, children: list[Progress]) -> Progress:
+        label, used, limit = self.gauge()
+        return Progress(self.condition, label, self.record is not None, used, limit, children=tuple(children))
 
     def publish(self) -> None:
         """Let an inner composite show that it has fired."""
@@ -59,9 +69,13 @@ class Quorum(Node):
         super().forget()
         self.fired.clear()
 
+    def gauge(self) -> tuple[str, int | None, int | None]:
+        label = "any of" if self.needed == 1 else "all of" if self.needed == len(self.children) else "quorum"
+        return label, len(self.fired), self.needed
+
 
 class Leaf(Node):
-    def __init__(self, condition: AnyCondition) -> None:
+    def __init__(self, condition: AnyCondition, sources: frozenset[str] | None = None) -> None:
         super().__init__(condition)
         self.state = state_of(condition)
         self.mid_turn = bool(getattr(condition, "mid_turn", False))
@@ -73,7 +87,22 @@ class Leaf(Node):
             if isinstance(condition, TerminationCondition) and "__call__" not in condition._overridden
             else None
         )
-        self.judge: Callable[[Sequence[Message]], Verdict] = self._call if self._direct is None else self._direct._judge
+        self._judge_all = self._call if self._direct is None else self._direct._judge
+        self._sources = sources
+        self.judge: Callable[[Sequence[Message]], Verdict] = self._judge_all if sources is None else self._judge_some
+
+    def _judge_some(self, messages: Sequence[Message]) -> Verdict:
+        admitted = [message for message in messages if message.source in (self._sources or ())]
+        return self._judge_all(admitted) if admitted or self.mid_turn else None
+
+    def progress(self, children: list[Progress]) -> Progress:
+        fired = self.record is not None
+        if isinstance(self.condition, TerminationCondition):
+            report = self.condition.progress  # a subclass may use this name for something of its own
+            own = report() if callable(report) else TerminationCondition.progress(self.condition)
+            if isinstance(own, Progress):
+                return dataclasses.replace(own, fired=fired)
+        return Progress(self.condition, type(self.condition).__name__, fired)
 
     async def _call(self, messages: Sequence[Message]) -> StopRecord | None:
         stop = await self.condition(messages)

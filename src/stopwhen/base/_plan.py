@@ -10,7 +10,7 @@ from ..messages import Message
 from . import _reset
 from ._condition import Verdict
 from ._nodes import Leaf, Node
-from ._record import ALREADY_TERMINATED, StopRecord
+from ._record import ALREADY_TERMINATED, Firing, StopRecord
 
 _Waiting = list[tuple[Leaf, Awaitable[StopRecord | None]]]
 
@@ -30,6 +30,12 @@ class Plan:
         if not self._started:
             self._scan()
         return self.root.record is not None
+
+    def stop_before_start(self) -> StopRecord:
+        """The record for a root that was terminated before its first batch, as with a limit of 0."""
+        reason = "The policy was terminated before the run began"
+        spent = [Firing(leaf.condition, reason) for leaf in self.leaves if leaf.record is not None]
+        return StopRecord(reason, "stopwhen", tuple(spent))
 
     def step(self, messages: Sequence[Message]) -> Verdict:
         if not self._ready:

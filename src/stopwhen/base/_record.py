@@ -12,7 +12,7 @@ from ._fold import fold
 from ._state import state_of
 
 
-class _FrozenMapping(Mapping[str, Any]):
+class FrozenMapping(Mapping[str, Any]):
     """Read-only like MappingProxyType, which cannot be copied or pickled."""
 
     def __init__(self, items: Mapping[str, Any]) -> None:
@@ -42,7 +42,7 @@ class Firing:
     details: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
     def __post_init__(self) -> None:
-        object.__setattr__(self, "details", _FrozenMapping(self.details))
+        object.__setattr__(self, "details", FrozenMapping(self.details))
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,36 @@
 """The built-in conditions. Mirrors `autogen_agentchat.conditions`."""
 
+from ..base._combinators import QuorumTermination
 from ..base._operators import AndTermination, OrTermination
 from ._counts import MaxMessageTermination
 from ._external import ExternalTermination
 from ._flow import HandoffTermination, SourceMatchTermination, StopMessageTermination, TextMessageTermination
 from ._functional import FunctionalTermination
-from ._spend import TokenUsageTermination
-from ._text import TextMentionTermination
+from ._loops import LoopTermination
+from ._spend import CostTermination, TokenUsageTermination
+from ._text import KeywordTermination, RegexTermination, TextMentionTermination
 from ._time import TimeoutTermination
-from ._tools import FunctionCallTermination
+from ._tools import FunctionCallTermination, MaxToolCallTermination, ToolErrorTermination
 
 __all__ = [
     "AndTermination",
+    "CostTermination",
     "ExternalTermination",
     "FunctionCallTermination",
     "FunctionalTermination",
     "HandoffTermination",
+    "KeywordTermination",
+    "LoopTermination",
     "MaxMessageTermination",
+    "MaxToolCallTermination",
     "OrTermination",
+    "QuorumTermination",
+    "RegexTermination",
     "SourceMatchTermination",
     "StopMessageTermination",
     "TextMentionTermination",
     "TextMessageTermination",
     "TimeoutTermination",
     "TokenUsageTermination",
+    "ToolErrorTermination",
 ]

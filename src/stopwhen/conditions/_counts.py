@@ -31,6 +31,9 @@ class MaxMessageTermination(BuiltIn, module=__package__):
         reason = f"Maximum number of messages {self._max_messages} reached, current message count: {count}"
         return self._stop(reason, limit=self._max_messages, observed=count)
 
+    def _gauge(self) -> tuple[float, float, str]:
+        return self._message_count, self._max_messages, "messages"
+
     def _reached(self) -> bool:
         return self._message_count >= self._max_messages
 

@@ -1,9 +1,11 @@
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 
 from .. import _validate
 from ..base import StopRecord
 from ..messages import Message
 from ._metered import Metered
+from ._pricing import Pricing, dollars, exact
 
 
 class TokenUsageTermination(Metered, module=__package__):
@@ -55,8 +57,57 @@ class TokenUsageTermination(Metered, module=__package__):
             return "max_completion_token", self._max_completion_token, self._completion_token_count
         return None
 
+    def _gauge(self) -> tuple[float, float, str]:
+        gauges = [
+            (self._total_token_count, self._max_total_token, "tokens"),
+            (self._prompt_token_count, self._max_prompt_token, "prompt tokens"),
+            (self._completion_token_count, self._max_completion_token, "completion tokens"),
+        ]
+        limited = [(used, limit, unit) for used, limit, unit in gauges if limit is not None]
+        return max(limited, key=lambda gauge: gauge[0] / gauge[1] if gauge[1] else 1)
+
     def _reached(self) -> bool:
         return self._limit_reached() is not None
 
     def _clear(self) -> None:
         self._total_token_count = self._prompt_token_count = self._completion_token_count = 0
+
+
+class CostTermination(Metered, module=__package__):
+    """Stop when the run's model calls have cost `max_usd`.
+
+    A call is priced by its own model where that is known and has a price, else by its agent's entry in `models`, else
+    by `model`. `prices` maps a model to (input, output) in USD per million tokens, and overrides genai-prices.
+    """
+
+    _spent = Decimal(0)
+
+    def __init__(
+        self,
+        max_usd: float | Decimal,
+        model: str | None = None,
+        *,
+        models: Mapping[str, str] | None = None,
+        prices: Mapping[str, Sequence[float]] | None = None,
+    ) -> None:
+        self._max_usd = _validate.limit("max_usd", max_usd)
+        self._pricing = Pricing(model, models, prices)
+        self._model, self._models, self._prices = self._pricing.model, self._pricing.models, self._pricing.prices
+
+    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        for message in messages:
+            usage = message.models_usage
+            if usage is not None:
+                if not (usage.prompt_tokens or usage.completion_tokens):
+                    self._warn_of_no_usage(message)
+                self._spent += self._pricing.cost(message)
+        if self._spent < exact(self._max_usd):
+            return None
+        reason = f"Cost limit of {dollars(self._max_usd)} reached, spent: {dollars(self._spent)}"
+        return self._stop(reason, limit=self._max_usd, observed=float(self._spent))
+
+    def _gauge(self) -> tuple[float, float, str]:
+        return float(self._spent), float(self._max_usd), "USD"
+
+    def _clear(self) -> None:
+        self._spent = Decimal(0)

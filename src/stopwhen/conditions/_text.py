@@ -1,10 +1,14 @@
+import re
 from collections.abc import Iterable, Sequence
 from typing import ClassVar
 
 from .. import _validate
+from .._kinds import IS_CHAT
 from ..base import StopRecord
 from ..base._builtin import BuiltIn
-from ..messages import Message, text_of
+from ..base._record import FrozenMapping
+from ..messages import Message, ToolCallSummaryMessage, text_of
+from ._verdict import VerdictFinder
 
 
 class TextMentionTermination(BuiltIn, module=__package__):
@@ -34,4 +38,68 @@ class TextMentionTermination(BuiltIn, module=__package__):
         for message in messages:
             if (sources is None or message.source in sources) and text in text_of(message):
                 return self._stop(f"Text '{text}' mentioned", observed=text, source=message.source)
+        return None
+
+
+class KeywordTermination(BuiltIn, module=__package__):
+    """Stop when an agent gives one of the words as its verdict, and not when it merely mentions it.
+
+    Messages from `user` count only if `sources` names it.
+    """
+
+    def __init__(
+        self,
+        keywords: str | Iterable[str],
+        *more: str,
+        sources: str | Iterable[str] | None = None,
+        ignore_case: bool = False,
+    ) -> None:
+        self._keywords = _validate.names("keywords", [*_validate.names("keywords", keywords), *more])
+        if any(word != word.strip() for word in self._keywords):
+            raise ValueError(f"keywords must not start or end in white space, got {self._keywords!r}. Strip them.")
+        self._sources = _validate.optional_names("sources", sources)
+        self._ignore_case = _validate.flag("ignore_case", ignore_case)
+        self._finder = VerdictFinder(self._keywords, self._ignore_case)
+
+    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        for message in messages:
+            listened_to = message.source != "user" if self._sources is None else message.source in self._sources
+            if listened_to and IS_CHAT[type(message)] and not isinstance(message, ToolCallSummaryMessage):
+                word = self._finder.find(text_of(message))
+                if word is not None:
+                    return self._stop(
+                        f"Verdict '{word}' given by '{message.source}'", observed=word, source=message.source
+                    )
+        return None
+
+
+class RegexTermination(BuiltIn, module=__package__):
+    """Stop when a regular expression matches anywhere in a message or event."""
+
+    def __init__(
+        self, pattern: str | re.Pattern[str], sources: str | Iterable[str] | None = None, *, flags: int = 0
+    ) -> None:
+        self._flags = int(_validate.count("flags", flags, least=0))
+        if isinstance(pattern, re.Pattern):
+            self._flags = (self._flags | pattern.flags) & ~int(re.UNICODE)
+            pattern = pattern.pattern
+        self._pattern = _validate.text("pattern", pattern)
+        self._sources = _validate.optional_names("sources", sources)
+        try:
+            self._regex = re.compile(self._pattern, self._flags)
+        except re.error as error:
+            raise ValueError(f"pattern {pattern!r} is not valid: {error}. For literal text, use re.escape.") from None
+
+    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        for message in messages:
+            if (self._sources is None or message.source in self._sources) and (
+                match := self._regex.search(text_of(message))
+            ):
+                return self._stop(
+                    f"Pattern '{self._pattern}' matched",
+                    observed=match[0],
+                    source=message.source,
+                    groups=match.groups(),
+                    named=FrozenMapping(match.groupdict()),
+                )
         return None

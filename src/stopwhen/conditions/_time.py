@@ -1,4 +1,4 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from time import monotonic
 
 from .. import _validate
@@ -12,12 +12,13 @@ class TimeoutTermination(BuiltIn, module=__package__):
 
     mid_turn = True
     _start_time: float | None = None
+    _clock: Callable[[], float] | None = None
 
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = _validate.limit("timeout_seconds", timeout_seconds)
 
     def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        now = monotonic()
+        now = (self._clock or monotonic)()
         if self._start_time is None:
             self._start_time = now
         elapsed = now - self._start_time
@@ -27,6 +28,10 @@ class TimeoutTermination(BuiltIn, module=__package__):
             return None
         reason = f"Timeout of {self._timeout_seconds} seconds reached"
         return self._stop(reason, limit=self._timeout_seconds, observed=elapsed)
+
+    def _gauge(self) -> tuple[float, float, str]:
+        elapsed = 0 if self._start_time is None else (self._clock or monotonic)() - self._start_time
+        return elapsed, self._timeout_seconds, "seconds"
 
     def _clear(self) -> None:
         self._start_time = None

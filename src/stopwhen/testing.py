@@ -1,0 +1,93 @@
+"""Replay a past run against a policy."""
+
+from __future__ import annotations
+
+import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from . import _transcript
+from ._compat import AnyCondition, autogen_name
+from ._run._policy_run import plan_of
+from ._warn import warn
+from .base import StopRecord
+from .base._builtin import BuiltIn
+from .base._composite import Composite, checked
+from .base._copy import fresh_copy
+from .base._plan import Plan
+from .conditions import TimeoutTermination
+from .messages import Message
+
+__all__ = ["replay", "Replay"]
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Where a policy would have stopped a run. `index` is that of the last message kept, or None if it never stops."""
+
+    stop: StopRecord | None
+    index: int | None
+    messages_saved: int
+    tokens_saved: int
+
+    @property
+    def stopped(self) -> bool:
+        return self.stop is not None
+
+    @property
+    def reason(self) -> str | None:
+        return None if self.stop is None else self.stop.reason
+
+
+def replay(policy: AnyCondition, messages: object) -> Replay:
+    """Run a copy of `policy` over a `TaskResult`, a list of messages, or their JSON (text, parsed, or a `Path`)."""
+    recorded, dated = _transcript.read(messages)
+    plan = plan_of(fresh_copy(checked("policy", policy)))
+    clock = _RecordedClock()
+    for condition in _leaves(plan):
+        if isinstance(condition, TimeoutTermination) and dated:
+            condition._clock = clock
+        elif isinstance(condition, TimeoutTermination) or autogen_name(condition) == "TimeoutTermination":
+            warn(
+                "A timeout cannot be replayed here, so it is left out of the result. It needs stopwhen's "
+                "TimeoutTermination, and `created_at` on every message."
+            )
+        elif isinstance(condition, BuiltIn):
+            condition._rehearse()
+    # A thread of its own lets a plain call work inside a running event loop too.
+    with ThreadPoolExecutor(1) as thread:
+        stop, index = thread.submit(asyncio.run, _first_stop(plan, recorded, clock if dated else None)).result()
+    saved = [] if index is None else recorded[index + 1 :]
+    usages = [message.models_usage for message in saved if message.models_usage is not None]
+    return Replay(stop, index, len(saved), sum(usage.prompt_tokens + usage.completion_tokens for usage in usages))
+
+
+class _RecordedClock:
+    now = 0.0
+
+    def __call__(self) -> float:
+        return self.now
+
+
+def _leaves(plan: Plan) -> list[AnyCondition]:
+    found = []
+    for leaf in plan.leaves:
+        condition = leaf.condition
+        found += _leaves(condition._own_plan()) if isinstance(condition, Composite) else [condition]
+    return found
+
+
+async def _first_stop(
+    plan: Plan, messages: list[Message], clock: _RecordedClock | None
+) -> tuple[StopRecord | None, int | None]:
+    await plan.finish_resets()
+    if plan.is_terminated():
+        return plan.stop_before_start(), -1
+    for index, batch in _transcript.batches(messages):
+        if clock is not None:
+            clock.now = batch[-1].created_at.timestamp()
+        verdict = plan.step(batch)
+        stop = verdict if verdict is None or isinstance(verdict, StopRecord) else await verdict
+        if stop is not None:
+            return stop, index
+    return None, None
