@@ -1,4 +1,5 @@
 import asyncio
+import dataclasses
 import threading
 
 import stopwhen as sw
@@ -87,3 +88,16 @@ def test_a_childs_own_fresh_is_used():
             return twin
 
     assert (Own(1) | sw.ExternalTermination()).fresh()._conditions[0].marked
+
+
+async def test_state_in_slots_is_copied():
+    @dataclasses.dataclass(slots=True)
+    class Slotted(sw.TerminationCondition):
+        seen: list
+
+        def check(self, messages):
+            self.seen.extend(messages)
+            return "two" if len(self.seen) == 2 else None
+
+    original = Slotted([])
+    assert (await first_stop(original.fresh(), "a", "b"))[0] == 1 and original.seen == []

@@ -1,4 +1,6 @@
 import asyncio
+import functools
+import types
 
 import pytest
 from autogen_agentchat.agents import AssistantAgent, SocietyOfMindAgent
@@ -249,3 +251,48 @@ async def test_replay_batches_as_a_team_does(layout):
     result = await LAYOUTS[layout]([], policy).run(task="go")
     assert replay(policy, result.model_dump_json()).messages_saved == 0
     assert seen[4:] == seen[:4]
+
+
+GLOBAL_CLIENT = Scripted()
+settings = types.ModuleType("settings")
+settings.client = Scripted()
+
+
+@functools.cache
+def cached_client():
+    return Scripted()
+
+
+async def in_a_comprehension() -> str:
+    return str([await GLOBAL_CLIENT.create([]) for _ in range(9)])
+
+
+async def through_a_module() -> str:
+    return str([await settings.client.create([]) for _ in range(9)])
+
+
+async def through_a_cache() -> str:
+    return str([await cached_client().create([]) for _ in range(9)])
+
+
+@pytest.mark.parametrize(
+    ("tool", "client"),
+    [(in_a_comprehension, GLOBAL_CLIENT), (through_a_module, settings.client), (through_a_cache, cached_client())],
+)
+async def test_a_global_client_in_a_tool_is_counted(tool, client):
+    team = build_team("round_robin", [agent("a", Call(tool.__name__), tools=[tool])], sw.TokenUsageTermination(300))
+    await sw.supervise(team).run(task="go")
+    assert client.started == 2
+
+
+async def test_a_subclass_of_a_token_limit_gets_no_empty_batch():
+    class Logging(sw.TokenUsageTermination):
+        async def __call__(self, messages):
+            assert messages[-1].source
+            return await super().__call__(messages)
+
+    assert speakers(await sw.supervise(build_team("round_robin", [agent("a")], Logging(200))).run(task="go")) == [
+        "user",
+        "a",
+        "a",
+    ]

@@ -112,6 +112,8 @@ class PolicyRun:
         try:
             try:
                 for leaf, batch in asks:
+                    if leaf.mid_turn and not batch and not leaf.wants_empty_batches:
+                        continue
                     verdict = self._judge(leaf, batch, within_turn)
                     if verdict is not None:
                         answers.append((leaf, verdict))
@@ -168,7 +170,7 @@ class PolicyRun:
                 self.plan.root.publish()
         if self.stop is None:
             for leaf in self.plan.active:
-                if not leaf.begun and leaf.state.waker is not None:
+                if not leaf.begun and leaf.wants_empty_batches and leaf.state.waker is not None:
                     leaf.state.waker(0)
         elif any(leaf.condition in self.stop for leaf in self._fired_by_alarm):
             self._interrupt()

@@ -17,7 +17,7 @@ from ..messages import Message, StopMessage
 from . import _overrides, _reset
 from ._progress import Progress
 from ._record import StopRecord, as_message
-from ._state import Latch, State
+from ._state import Latch, State, filled_slots
 
 _Self = TypeVar("_Self", bound="TerminationCondition")
 _Expected = TypeVar("_Expected")
@@ -48,6 +48,8 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
     #: happens, and often an empty batch.
     mid_turn: bool = False
 
+    #: False for a mid-turn rule that only messages can fire, whose subclasses may not expect an empty batch.
+    _fires_without_messages: ClassVar[bool] = True
     _stopwhen: State
     _terminated: bool = False
     _overridden: ClassVar[frozenset[str]] = frozenset()
@@ -223,6 +225,8 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
         twin.__dict__.update(
             vars(self), _stopwhen=dataclasses.replace(self._stopwhen, resets=[], in_run=False, waker=None)
         )
+        for slot in filled_slots(self):
+            slot.__set__(twin, slot.__get__(self))
         return twin
 
     def _rule(self, messages: Sequence[Message]) -> Verdict:

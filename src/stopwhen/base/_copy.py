@@ -13,15 +13,16 @@ from ._builtin import BuiltIn
 from ._condition import TerminationCondition
 from ._fold import fold
 from ._nodes import Leaf
-from ._state import state_of
+from ._state import filled_slots, state_of
 
 _Condition = TypeVar("_Condition", bound=AnyCondition)
 
 # A copy of an event, queue or client would be cut off from whoever holds the other end.
 _SHARED_PACKAGES = frozenset(
     {"asyncio", "_asyncio", "anyio", "trio", "threading", "queue", "multiprocessing", "concurrent", "logging"}
-    | {"httpx", "openai", "anthropic", "redis", "autogen_core", "autogen_ext"}
+    | {"httpx", "openai", "anthropic", "redis"}
 )
+_SHARED_CLASSES = frozenset({"ChatCompletionClient", "CancellationToken"})
 
 
 def fresh(condition: _Condition) -> _Condition:
@@ -73,9 +74,8 @@ class _Copier:
             done.update(twin._kept_in_copies)
         for name in attributes.keys() - done:
             attributes[name] = self._value(attributes[name])
-        for name, slot in ((name, slot) for kind in type(twin).__mro__ for name, slot in vars(kind).items()):
-            if isinstance(slot, types.MemberDescriptorType) and hasattr(twin, name):
-                slot.__set__(twin, self._value(getattr(twin, name)))
+        for slot in filled_slots(twin):
+            slot.__set__(twin, self._value(slot.__get__(twin)))
         return cast(AnyCondition, twin)
 
     def _value(self, value: Any) -> Any:
@@ -105,6 +105,7 @@ class _Copier:
 
 
 def _is_shared(value: object) -> bool:
-    if hasattr(value, "prompt_tokens"):  # a RequestUsage is a tally, not a resource
-        return False
-    return any(kind.__module__.partition(".")[0] in _SHARED_PACKAGES for kind in type(value).__mro__)
+    return any(
+        kind.__module__.partition(".")[0] in _SHARED_PACKAGES or kind.__name__ in _SHARED_CLASSES
+        for kind in type(value).__mro__
+    )

@@ -79,6 +79,7 @@ class Leaf(Node):
         super().__init__(condition)
         self.state = state_of(condition)
         self.mid_turn = bool(getattr(condition, "mid_turn", False))
+        self.wants_empty_batches = self.mid_turn and getattr(condition, "_fires_without_messages", True)
         #: Whether it has been checked by a run since its last reset.
         self.begun = False
         #: Set if the rule can be called without a coroutine.
@@ -93,7 +94,7 @@ class Leaf(Node):
 
     def _judge_some(self, messages: Sequence[Message]) -> Verdict:
         admitted = [message for message in messages if message.source in (self._sources or ())]
-        return self._judge_all(admitted) if admitted or self.mid_turn else None
+        return self._judge_all(admitted) if admitted or self.wants_empty_batches else None
 
     def progress(self, children: list[Progress]) -> Progress:
         fired = self.record is not None

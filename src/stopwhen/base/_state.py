@@ -5,6 +5,7 @@ from __future__ import annotations
 import enum
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from types import MemberDescriptorType
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -52,3 +53,9 @@ def state_of(condition: Any) -> State:
     if state is None:
         state = vars(condition)["_stopwhen"] = State()
     return state
+
+
+def filled_slots(condition: object) -> list[MemberDescriptorType]:
+    """State that is not in `__dict__`, as with `@dataclass(slots=True)`."""
+    members = (member for kind in type(condition).__mro__ for member in vars(kind).values())
+    return [slot for slot in members if isinstance(slot, MemberDescriptorType) and hasattr(condition, slot.__name__)]

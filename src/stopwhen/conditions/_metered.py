@@ -10,6 +10,7 @@ class Metered(BuiltIn):
     """A condition that counts reported usage, and says so when there is none to count."""
 
     mid_turn = True
+    _fires_without_messages = False
     _warned = False
     #: So that several limits in one policy give one warning between them.
     _last_warned_about: ClassVar["ref[Message] | None"] = None

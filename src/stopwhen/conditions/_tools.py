@@ -10,6 +10,7 @@ from ._tool_results import ToolResults
 
 class _ToolCondition(BuiltIn):
     mid_turn = True
+    _fires_without_messages = False
     _count = 0
 
     @cached_property

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import gc
 import sys
 import types
 from collections import deque
@@ -24,6 +25,7 @@ from ._internals import TaskRunnerTool
 #: Steps through plain objects, containers and functions from the nearest agent or tool.
 _MAX_STEPS = 3
 _MAX_ITEMS = 256
+_CACHED = type(functools.cache(len))
 _CONTAINERS = (list, tuple, set, frozenset, deque)
 
 
@@ -53,7 +55,7 @@ def _role(kind: type) -> tuple[str | None, bool, bool]:
     ):
         if base in kind.__mro__:
             return name, look_inside, True
-    if issubclass(kind, (*_CONTAINERS, dict, types.FunctionType, types.MethodType, functools.partial)):
+    if issubclass(kind, (*_CONTAINERS, dict, types.FunctionType, types.MethodType, functools.partial, _CACHED)):
         return None, True, False
     package = kind.__module__.partition(".")[0]
     opaque = (
@@ -91,6 +93,8 @@ def _parts(item: object) -> Iterator[object]:
         yield from (item.func, *item.args, *item.keywords.values())
     elif isinstance(item, types.FunctionType):
         yield from _used_by(item)
+    elif isinstance(item, _CACHED):
+        yield from gc.get_referents(item)  # its function, and the results that it holds
     else:
         yield from list(getattr(item, "__dict__", {}).values())
         if isinstance(item, ChatAgent | BaseTool):
@@ -106,4 +110,16 @@ def _used_by(function: types.FunctionType) -> Iterator[object]:
         except ValueError:  # not assigned yet
             continue
     yield from function.__defaults__ or ()
-    yield from (function.__globals__.get(name) for name in function.__code__.co_names)
+    names = _names_in(function.__code__)
+    for name in names:
+        value = function.__globals__.get(name)
+        if isinstance(value, types.ModuleType | type):  # as in `settings.client`
+            yield from (vars(value)[attribute] for attribute in names if attribute in vars(value))
+        elif value is not None:
+            yield value
+
+
+@functools.lru_cache(maxsize=1024)
+def _names_in(code: types.CodeType) -> tuple[str, ...]:
+    inner = (name for part in code.co_consts if isinstance(part, types.CodeType) for name in _names_in(part))
+    return tuple(dict.fromkeys((*code.co_names, *inner)))

@@ -7,7 +7,7 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, cast
 
-from autogen_agentchat.agents import BaseChatAgent
+from autogen_agentchat.agents import BaseChatAgent, MessageFilterAgent, SocietyOfMindAgent
 from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team, TerminationCondition
 from autogen_agentchat.teams import BaseGroupChat
 from autogen_agentchat.teams._group_chat._events import (
@@ -94,9 +94,18 @@ def runner_name(tool: TaskRunnerTool) -> str:
     return tool._task_runner.name
 
 
-def stored_messages(context: ChatCompletionContext) -> Sequence[LLMMessage]:
-    """All of them: `get_messages()` may trim."""
-    return getattr(context, "_messages", ())
+async def stored_messages(context: ChatCompletionContext) -> Sequence[LLMMessage]:
+    """`get_messages()` may trim, so it is only for contexts with storage of their own."""
+    return getattr(context, "_messages", None) or await context.get_messages()
+
+
+def own_context(agent: Any) -> ChatCompletionContext | None:
+    """Where an agent keeps the messages that it is sent, as soon as it is sent them."""
+    while isinstance(agent, MessageFilterAgent):
+        agent = agent._wrapped_agent
+    if isinstance(agent, SocietyOfMindAgent):
+        return None
+    return next((value for value in vars(agent).values() if isinstance(value, ChatCompletionContext)), None)
 
 
 def _create_args(client: Any) -> dict[str, Any]:
@@ -137,8 +146,9 @@ def as_team_error(error: BaseException) -> RuntimeError:
 class Seat:
     """A participant's place in a running team."""
 
-    def __init__(self, container: Any, output: asyncio.Queue[Any]) -> None:
-        self._container = container
+    def __init__(self, container: Any, containers: Sequence[Any], manager: Any) -> None:
+        self._container, self._containers, self._manager = container, containers, manager
+        output: asyncio.Queue[Any] = manager._output_message_queue
         # The runtime's route to the output costs more than all of supervision, and only adds lines to its event log.
         self._shortcut = None if logging.getLogger(EVENT_LOGGER_NAME).isEnabledFor(logging.INFO) else output
         self.participant: ChatAgent | Team = container._agent
@@ -148,7 +158,7 @@ class Seat:
         )
 
     def stream(self, token: CancellationToken) -> AsyncGenerator[Message | Response | TaskResult, None]:
-        inbox: list[BaseChatMessage] = list(self._container._message_buffer)
+        inbox = self.inbox()
         if isinstance(self.participant, Team):
             return self.participant.run_stream(task=inbox or None, cancellation_token=token, output_task_messages=False)
         return self.participant.on_messages_stream(inbox, token)
@@ -168,6 +178,17 @@ class Seat:
             self._shortcut.put_nowait(message)
         else:
             await self._container._log_message(message)
+
+    def inbox(self) -> list[BaseChatMessage]:
+        return list(self._container._message_buffer)
+
+    async def pass_on(self, messages: Sequence[Message]) -> None:
+        """Give the others what an inner team had said before it was cut. Its next result will not repeat that."""
+        said = [message for message in messages if isinstance(message, BaseChatMessage)]
+        for container in self._containers:
+            if container is not self._container:
+                container._message_buffer.extend(said)
+        await self._manager.update_message_thread(said)
 
     def clear_inbox(self) -> None:
         self._container._message_buffer.clear()
@@ -219,9 +240,10 @@ class Harness:
         team = self._team
         if not team._initialized:
             await team._init(team._runtime)
-        for topic in team._participant_topic_types:
-            self._attach_container(await self._instance(topic))
+        containers = [await self._instance(topic) for topic in team._participant_topic_types]
         self._manager = await self._instance(team._group_chat_manager_topic_type)
+        for container in containers:
+            self._attach_container(container, Seat(container, containers, self._manager))
         self._manager._termination_condition = self
         self._attach_manager(self._manager)
 
@@ -232,8 +254,8 @@ class Harness:
         setattr(owner, name, replacement)
         self._overrides.append((owner, name))
 
-    def _attach_container(self, container: Any) -> None:
-        handle, seat = container.on_message_impl, Seat(container, self._team._output_message_queue)
+    def _attach_container(self, container: Any, seat: Seat) -> None:
+        handle = container.on_message_impl
 
         async def take_turn() -> None:
             await container._fifo_lock.acquire()

@@ -72,8 +72,9 @@ async def _each_with(scope: Scope, variable: ContextVar[Any], value: Any, stream
 async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with scope.cuttable():
         await scope.before_model_call()
-        result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
-        await scope.after_model_call(result.usage, _internals.model_name(client, kwargs))
+        with scope.in_flight():
+            result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
+            await scope.after_model_call(result, _internals.model_name(client, kwargs))
     return result
 
 
@@ -81,15 +82,16 @@ async def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kw
     await scope.before_model_call()
     stream = original(*args, **_internals.asking_for_stream_usage(client, kwargs))
     async with aclosing(_each_with(scope, _in_model_call, True, stream)) as items:
-        async for item in items:
-            if isinstance(item, CreateResult):
-                await scope.after_model_call(item.usage, _internals.model_name(client, kwargs))
-            yield item
+        with scope.in_flight():
+            async for item in items:
+                if isinstance(item, CreateResult):
+                    await scope.after_model_call(item, _internals.model_name(client, kwargs))
+                yield item
 
 
 async def _list_tools(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # AssistantAgent runs tools in tasks that it never cancels, so each signs in here.
-    with scope.cuttable():
+    with scope.cuttable(), scope.in_flight():
         scope.refuse_if_cut()
         return await original(*args, **kwargs)
 
@@ -101,7 +103,7 @@ async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwa
 
 
 async def _call_tool_stream(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
-    with scope.cuttable():
+    with scope.cuttable(), scope.in_flight():
         scope.refuse_if_cut()
         async with aclosing(original(*args, **kwargs)) as items:
             async for item in items:

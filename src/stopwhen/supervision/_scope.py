@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any
 
-from ..messages import Message, RequestUsage
+from autogen_core.models import CreateResult
+
+from ..messages import Message
 from ._usage import Unreported, usage_event
 
 if TYPE_CHECKING:
@@ -17,6 +19,8 @@ if TYPE_CHECKING:
 current: ContextVar[Scope | None] = ContextVar("stopwhen_scope", default=None)
 #: The agent behind an AgentTool, while it works within another agent's turn.
 acting_agent: ContextVar[str | None] = ContextVar("stopwhen_acting_agent", default=None)
+#: The tool calls that the running code is part of.
+_enclosing_calls: ContextVar[tuple[object, ...]] = ContextVar("stopwhen_enclosing_calls", default=())
 
 
 def current_scope() -> Scope | None:
@@ -37,6 +41,11 @@ class Scope:
         self.unreported = Unreported()
         self.inner_runs: set[TeamRun] = set()
         self.makes_model_calls = False
+        self.ran_inner_team = False
+        #: The ids of the tool calls that models asked for here.
+        self.requested_calls: set[str] = set()
+        self._in_flight: set[object] = set()
+        self._waiting_for_quiet: list[asyncio.Event] = []
         #: This scope, then the turn that its team runs in, and so on outwards.
         self.chain: tuple[Scope, ...] = (self, *(run.parent.chain if run.parent else ()))
 
@@ -56,9 +65,34 @@ class Scope:
         if self.is_cut:
             raise asyncio.CancelledError
 
-    def refuse_if_stopping(self) -> None:
+    @contextmanager
+    def in_flight(self) -> Iterator[None]:
+        """A model or tool call, which a gentle stop lets finish."""
+        call, enclosing = object(), _enclosing_calls.get()
+        for scope in self.chain:
+            scope._in_flight.add(call)
+        _enclosing_calls.set((*enclosing, call))
+        try:
+            yield
+        finally:
+            _enclosing_calls.set(enclosing)
+            self._land([call])
+
+    def _land(self, calls: Iterable[object]) -> None:
+        for scope in self.chain:
+            scope._in_flight.difference_update(calls)
+            while scope._waiting_for_quiet and not scope._in_flight:
+                scope._waiting_for_quiet.pop().set()
+
+    async def refuse_if_stopping(self) -> None:
+        """Start nothing new in a run that is stopping: cut the turn, once its other calls have finished."""
         for scope in reversed(self.chain):
             if scope.is_cut or scope.run.stopping:
+                self._land(_enclosing_calls.get())
+                if scope._in_flight and not scope.is_cut:
+                    scope._waiting_for_quiet.append(quiet := asyncio.Event())
+                    with self.cuttable():
+                        await quiet.wait()
                 scope.cut()
                 raise asyncio.CancelledError
 
@@ -67,10 +101,12 @@ class Scope:
             scope.makes_model_calls = True
             if scope.run.policy is not None and not scope.run.stopping:
                 await scope.run.policy.observe(())
-        self.refuse_if_stopping()
+        await self.refuse_if_stopping()
 
-    async def after_model_call(self, usage: RequestUsage, model: str | None) -> None:
-        source = acting_agent.get() or self.name
+    async def after_model_call(self, result: CreateResult, model: str | None) -> None:
+        source, usage = acting_agent.get() or self.name, result.usage
+        if isinstance(result.content, list):
+            self.requested_calls.update(call.id for call in result.content)
         for scope in self._supervising():
             scope.run.count(usage)
             if self is not self.run.manager:  # no message ever reports a manager's calls

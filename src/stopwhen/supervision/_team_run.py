@@ -43,7 +43,7 @@ class TeamRun:
         self.is_supervised = supervised
         self.parent = _scope.current_scope()
         if self.parent is not None:
-            self.parent.refuse_if_stopping()
+            self.parent.refuse_if_cut()
         self._team, self._condition = team, _internals.policy_of(team)
         self.policy = PolicyRun(self._condition, self.cut) if supervised and self._condition is not None else None
         self.manager = _scope.Scope(self, _internals.manager_name(team))
@@ -63,6 +63,7 @@ class TeamRun:
         active_runs[team] = self
         if self.parent is not None:
             self.parent.inner_runs.add(self)
+            self.parent.ran_inner_team = True
         self.task = asyncio.ensure_future(self._drive(lambda: run_stream(**options)))
         self.task.add_done_callback(lambda task: self._release())
 
@@ -149,13 +150,13 @@ class TeamRun:
             raise asyncio.CancelledError
 
     async def manage(self, work: Callable[[], Awaitable[Any]]) -> Any:
-        self.manager.refuse_if_stopping()
+        await self.manager.refuse_if_stopping()
         with self.cuttable():
             return await work()
 
     async def take_turn(self, seat: _internals.Seat) -> None:
         try:
-            self.manager.refuse_if_stopping()
+            await self.manager.refuse_if_stopping()
         except asyncio.CancelledError:
             return
         try:

@@ -9,10 +9,17 @@ from typing import TYPE_CHECKING, Any
 
 from autogen_agentchat.base import Response, TaskResult, Team
 from autogen_core import CancellationToken
+from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage
 
 from .._run._interrupt import GRACE_SECONDS
-from ..messages import FunctionExecutionResult, Message, ModelClientStreamingChunkEvent, ToolCallExecutionEvent
+from ..messages import (
+    FunctionExecutionResult,
+    Message,
+    ModelClientStreamingChunkEvent,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+)
 from . import _internals, _scope
 from ._discovery import Reach
 
@@ -36,8 +43,7 @@ class Turn(_scope.Scope):
         #: Produced by inner agents and teams, but not yet passed on by the participant.
         self._in_transit: dict[int, Message] = {}
         self._tool_results: dict[str, FunctionExecutionResult] = {}
-        self._context_sizes = [len(_internals.stored_messages(context)) for context in reach.contexts]
-        self._inner_team_started = False
+        self._began = False
 
     async def take(self) -> None:
         """Hand in the participant's reply. A turn that is cut hands in nothing, and the team falls idle."""
@@ -59,7 +65,6 @@ class Turn(_scope.Scope):
 
     def cut(self) -> None:
         # The cancel itself comes a moment later, so a reply that is already in hand still gets through.
-        self._inner_team_started |= bool(self.inner_runs)
         super().cut()
         self._end()
 
@@ -80,6 +85,7 @@ class Turn(_scope.Scope):
             self._tasks.discard(task)
 
     async def _work(self) -> None:
+        self._began = True
         _scope.current.set(self)
         _scope.acting_agent.set(None)
         try:
@@ -138,6 +144,8 @@ class Turn(_scope.Scope):
     async def _observe(self, message: Message) -> bool:
         """Show a message to the mid-turn lane, and say whether that cut the turn."""
         self._seen[id(message)] = message
+        if type(message) is ToolCallRequestEvent:
+            self.requested_calls.update(call.id for call in message.content)
         if self._tool_results and isinstance(message, ToolCallExecutionEvent):
             for result in message.content:
                 self._tool_results.pop(result.call_id, None)
@@ -194,22 +202,37 @@ class Turn(_scope.Scope):
                 await self._seat.show(message)
         self.run.unreported_usage.extend(self.unreported.as_events())
 
-        took_its_messages = self._inner_team_started and isinstance(self._seat.participant, Team)
-        for context, size in zip(self._reach.contexts, self._context_sizes, strict=True):
-            stored = _internals.stored_messages(context)
-            took_its_messages |= len(stored) > size
-            if stored and isinstance(stored[-1], AssistantMessage) and isinstance(stored[-1].content, list):
-                results = [
-                    self._tool_results.get(call.id)
-                    or FunctionExecutionResult(call_id=call.id, name=call.name, content=INTERRUPTED, is_error=True)
-                    for call in stored[-1].content
-                ]
-                await context.add_message(FunctionExecutionResultMessage(content=results))
-        if self._inner_team_started:
+        participant = self._seat.participant
+        own = None if isinstance(participant, Team) else _internals.own_context(participant)
+        for context in self._reach.contexts:
+            await self._answer_open_calls(context, is_own=context is own)
+        if self.ran_inner_team:
             for society in self._reach.societies:  # it would have done so at the end of its turn
                 await _internals.inner_team_of(society).reset()
-        if took_its_messages and not _internals.restarts_on_every_task(self._seat.participant):
+        if isinstance(participant, Team):
+            await self._seat.pass_on([message for message in self._seen.values() if self._seat.can_show(message)])
+            if self.ran_inner_team and not _internals.restarts_on_every_task(participant):
+                self._seat.clear_inbox()
+        elif own is not None and self._began and await self._has_taken_its_messages(own):
             self._seat.clear_inbox()
+
+    async def _has_taken_its_messages(self, context: ChatCompletionContext) -> bool:
+        inbox = self._seat.inbox()
+        if self.makes_model_calls or not inbox:
+            return True
+        return inbox[-1].to_model_message() in await _internals.stored_messages(context)
+
+    async def _answer_open_calls(self, context: ChatCompletionContext, *, is_own: bool) -> None:
+        stored = await _internals.stored_messages(context)
+        calls = stored[-1].content if stored and isinstance(stored[-1], AssistantMessage) else ""
+        # A helper that this turn did not use may be in the middle of another team's call.
+        if isinstance(calls, list) and (is_own or any(call.id in self.requested_calls for call in calls)):
+            results = [
+                self._tool_results.get(call.id)
+                or FunctionExecutionResult(call_id=call.id, name=call.name, content=INTERRUPTED, is_error=True)
+                for call in calls
+            ]
+            await context.add_message(FunctionExecutionResultMessage(content=results))
 
 
 async def _nothing() -> None:
