@@ -19,6 +19,7 @@ bench: .venv/ready
 	.venv/bin/python benchmarks/checks.py
 	.venv/bin/python benchmarks/supervision.py
 	.venv/bin/python benchmarks/loops.py
+	.venv/bin/python benchmarks/frameworks.py
 
 stress: .venv/ready
 	STOPWHEN_STRESS_ENDINGS=10000 .venv/bin/python -m pytest tests/supervision/test_stress.py

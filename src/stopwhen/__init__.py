@@ -1,5 +1,7 @@
 """Composable termination conditions for teams of LLM agents."""
 
+from ._run._handle import RunHandle
+from ._run._run import Interrupted, Run
 from ._warn import StopwhenWarning
 from .base import AndTerminationCondition, OrTerminationCondition, StopRecord, TerminatedException, TerminationCondition
 from .conditions import (
@@ -26,6 +28,9 @@ from .supervision import supervise
 
 __all__ = [
     "supervise",
+    "Run",
+    "RunHandle",
+    "Interrupted",
     "TerminationCondition",
     "TerminatedException",
     "AndTerminationCondition",

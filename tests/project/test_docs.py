@@ -9,11 +9,17 @@ from pathlib import Path
 
 import pytest
 
-from support import needs_autogen_07
+from support import needs, needs_autogen_07
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-REQUIRES = {}
+REQUIRES = {
+    "agent-framework.md": needs("agent_framework"),
+    "langchain.md": needs("langchain"),
+    "openai-agents.md": needs("agents"),
+    "pydantic-ai.md": needs("pydantic_ai"),
+    "guide.md": needs("genai_prices"),
+}
 
 
 def blocks(page, language):

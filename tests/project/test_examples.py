@@ -22,7 +22,10 @@ EXPECTED = {
     "stop_button.py": ["External termination requested"],
     "swarm_handoff.py": ["Handoff to user from refunds detected.", "Text 'DONE' mentioned"],
 }
-REQUIRES = {}
+#: One policy in every framework, with a model that polls a tool for ever.
+FRAMEWORKS = {"own_loop.py": "openai"}
+EXPECTED |= {name: ["Loop detected"] for name in FRAMEWORKS}
+REQUIRES = {name: needs(module, "genai_prices") for name, module in FRAMEWORKS.items()}
 
 
 def run(name, *arguments):
@@ -32,7 +35,7 @@ def run(name, *arguments):
 
 
 def test_every_example_is_listed():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == set(EXPECTED)
+    assert {path.name for path in EXAMPLES.glob("*.py")} == {*EXPECTED, "shared_policy.py"}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=REQUIRES.get(name, needs_autogen_07)) for name in EXPECTED])

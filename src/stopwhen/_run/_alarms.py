@@ -5,6 +5,7 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable
+from weakref import WeakMethod
 
 from ..base._nodes import Leaf
 
@@ -15,7 +16,8 @@ class Alarms:
     """At most one pending alarm for each leaf. `set` is safe from any thread."""
 
     def __init__(self, ring: Callable[[Leaf], None]) -> None:
-        self._ring: Callable[[Leaf], None] | None = ring
+        # Weak, so that a run which a framework dropped after an error stops polling.
+        self._ring: WeakMethod[Callable[[Leaf], None]] | None = WeakMethod(ring)
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
         self._timers: dict[Leaf, asyncio.TimerHandle] = {}
@@ -41,8 +43,9 @@ class Alarms:
 
     def _due(self, leaf: Leaf) -> None:
         del self._timers[leaf]
-        if self._ring is not None:
-            self._ring(leaf)
+        ring = None if self._ring is None else self._ring()
+        if ring is not None:
+            ring(leaf)
 
     def cancel(self) -> None:
         self._ring = None

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 
 from .._compat import AnyCondition
 from ..base import StopRecord, _reset
+from ..base._builtin import BuiltIn
 from ..base._compile import compile_tree
 from ..base._composite import Composite
 from ..base._condition import Verdict, already_in_run
@@ -18,6 +20,7 @@ from ..base._record import ALREADY_TERMINATED
 from ..base._state import state_of
 from ..messages import Message
 from ._alarms import Alarms
+from ._handle import entered
 from ._interrupt import Interrupter
 
 _claim_lock = threading.Lock()
@@ -35,14 +38,25 @@ class PolicyRun:
     A stop that messages cause is gentle: the caller starts nothing new. One that an alarm causes also interrupts.
     """
 
-    def __init__(self, policy: AnyCondition, on_interrupt: Callable[[], None] | None = None) -> None:
+    def __init__(
+        self,
+        policy: AnyCondition,
+        on_interrupt: Callable[[], None] | None = None,
+        *,
+        original: AnyCondition | None = None,
+        blocking: bool = False,
+    ) -> None:
+        """`original` is what `policy` was copied from for this run. A `blocking` run has no alarms."""
         self.plan = plan_of(policy)
         self.stop: StopRecord | None = None
         #: What a condition raised. It also interrupts the run, in case the framework swallows it.
         self.error: BaseException | None = None
         self.interrupter = Interrupter()
         self.acts_in_mid_turn = any(leaf.mid_turn for leaf in self.plan.leaves)
-        self._on_interrupt = on_interrupt
+        self._on_interrupt, self._original = on_interrupt, original
+        self._loop = None if blocking else _running_loop()
+        self._builtins = [leaf.condition for leaf in self.plan.leaves if isinstance(leaf.condition, BuiltIn)]
+        self._handles = entered.get()
         self._alarms: Alarms | None = None
         self._fired_by_alarm: set[Leaf] = set()
         #: Per-turn leaves that a `then` or `times` started in this turn. They begin with the next.
@@ -56,25 +70,58 @@ class PolicyRun:
                     raise already_in_run(node.condition)
             for state in self._states:
                 state.in_run = True
+        for handle in self._handles:
+            handle._attach(self)
 
     async def start(self) -> None:
         """Start the clocks. The policy may fire at once."""
         await self.plan.finish_resets()
         self.plan.start()
         if self.plan.root.record is ALREADY_TERMINATED:
-            self.stop = self.plan.stop_before_start()
+            self._stop_with(self.plan.stop_before_start())
             return
-        if self.acts_in_mid_turn:
+        if self.acts_in_mid_turn and self._loop is not None:
             self._alarms = Alarms(self._ring)
             for leaf in self.plan.leaves:
                 if leaf.mid_turn:
                     leaf.state.waker = functools.partial(self._alarms.set, leaf)
-            await self.observe(())
+        for condition in self._builtins:
+            condition._begin_run(is_copy=self._original is not None)
+        await self.observe(())
 
-    async def observe(self, events: Sequence[Message]) -> None:
-        """Show events to the mid-turn lane. An empty batch asks whether the next step may start."""
-        if self.acts_in_mid_turn:
-            await self._ask([(leaf, events) for leaf in self.plan.active if leaf.mid_turn], within_turn=True)
+    async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
+        """Show events to the mid-turn lane. An empty batch asks whether the next step may start.
+
+        With `may_veto`, the events announce work, and a stop that they cause interrupts so that it never starts.
+        """
+        had_stopped = self.stop is not None
+        await self._ask([(leaf, events) for leaf in self.plan.active if leaf.mid_turn], within_turn=True)
+        if may_veto and self.stop is not None and not had_stopped:
+            self._interrupt()
+
+    def is_interrupted(self) -> bool:
+        self._heed_handles(within_turn=True)
+        return self.interrupter.interrupted
+
+    def handle_pressed(self) -> None:
+        """Safe from any thread."""
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.is_interrupted)
+
+    def _heed_handles(self, *, within_turn: bool) -> None:
+        for handle in self._handles:
+            record = handle._verdict(within_turn=within_turn)
+            if record is not None:
+                self._stop_with(record)
+                if within_turn:
+                    self._interrupt()
+
+    def _stop_with(self, record: StopRecord) -> None:
+        if self.stop is None:
+            self.stop = record
+            for handle in self._handles:
+                handle._record(self)
 
     async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
         """Show a whole turn to the per-turn lane, and what it has not seen yet to the mid-turn lane."""
@@ -88,6 +135,8 @@ class PolicyRun:
             self._silence()
             if self._checks:
                 await asyncio.wait(self._checks)
+            for condition in self._builtins:
+                await condition._end_run(is_copy=self._original is not None)
             await _reset.finish(self.plan.reset())
         finally:
             self.release()
@@ -97,7 +146,9 @@ class PolicyRun:
         for state in self._states:
             state.in_run = state.within_turn = False
             state.waker = None
-        self._states = []
+        for handle in self._handles:
+            handle._detach(self)
+        self._states, self._handles = [], ()
 
     def _silence(self) -> None:
         if self._alarms is not None:
@@ -140,6 +191,8 @@ class PolicyRun:
         finally:
             if answers:
                 self._take_stock()
+            if self._handles:
+                self._heed_handles(within_turn=within_turn)
 
     def _judge(self, leaf: Leaf, batch: Sequence[Message], within_turn: bool) -> Verdict:
         lock = self._locks.get(leaf)
@@ -165,7 +218,9 @@ class PolicyRun:
 
     def _take_stock(self) -> None:
         if self.stop is None and self.plan.root.record is not None:
-            self.stop = self.plan.root.record
+            self._stop_with(self.plan.root.record)
+            if self._original is not None:
+                state_of(self._original).last_stop = self.stop
             if self.plan.root.children:
                 self.plan.root.publish()
         if self.stop is None:
@@ -202,3 +257,10 @@ class PolicyRun:
 async def _holding(lock: asyncio.Lock, verdict: Awaitable[StopRecord | None]) -> StopRecord | None:
     async with lock:
         return await verdict
+
+
+def _running_loop() -> asyncio.AbstractEventLoop:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        raise RuntimeError("A run needs asyncio. On trio, await the policy yourself after each step.") from None

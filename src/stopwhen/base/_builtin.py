@@ -56,6 +56,8 @@ class BuiltIn(TerminationCondition, Component[Any]):
     _parameters: ClassVar[dict[str, inspect.Parameter]]
     #: Parameters kept under another name than `_<parameter>`. None marks an alias, which is not kept.
     _stored_as: ClassVar[Mapping[str, str | None]] = {}
+    #: Whether the rule may return something to await.
+    _may_wait: ClassVar[bool] = False
     #: Attributes that `_copy_from` has dealt with, which `fresh()` leaves alone in a subclass too.
     _kept_in_copies: ClassVar[tuple[str, ...]] = ()
 
@@ -93,6 +95,12 @@ class BuiltIn(TerminationCondition, Component[Any]):
 
     def _stop(self, reason: str, *, limit: Any = None, observed: Any = None, **details: Any) -> StopRecord:
         return StopRecord(reason, self._builtin.__name__, (Firing(self, reason, limit, observed, details),))
+
+    def _begin_run(self, *, is_copy: bool) -> None:
+        """A run starts. `is_copy` if the run made this copy for itself."""
+
+    async def _end_run(self, *, is_copy: bool) -> None:
+        """The run has ended, and the reset comes next."""
 
     def _rehearse(self) -> None:
         """Cut this copy off from anything outside it, such as a shared budget, for a replay."""

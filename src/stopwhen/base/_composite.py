@@ -49,6 +49,7 @@ def children_of(condition: AnyCondition) -> Sequence[AnyCondition]:
 
 class Composite(BuiltIn):
     _conditions: tuple[AnyCondition, ...]
+    _may_wait = True
     _compiled: _plan.Plan | None = None
     #: Whether the repr needs brackets as an operand.
     _infix: ClassVar[bool] = False
@@ -97,9 +98,7 @@ class Composite(BuiltIn):
         return self._own_plan().reset()
 
     def progress(self) -> Progress:
-        plan = self._own_plan()
-        plan.is_terminated()
-        return fold(plan.root, lambda node: node.children, _progress_of)
+        return self._own_plan().progress()
 
     def __repr__(self) -> str:
         root: AnyCondition = self
@@ -115,10 +114,6 @@ class Composite(BuiltIn):
     def _from_config(cls: type[_Self], config: Any) -> _Self:
         options = dict(config)
         return cls._build([_config.load_child(child) for child in options.pop("conditions")], options)
-
-
-def _progress_of(node: Node, children: list[Progress]) -> Progress:
-    return node.progress(children)
 
 
 def _express(condition: AnyCondition, parts: list[str]) -> str:

@@ -9,7 +9,9 @@ import anyio
 from ..messages import Message
 from . import _reset
 from ._condition import Verdict
+from ._fold import fold
 from ._nodes import Leaf, Node
+from ._progress import Progress
 from ._record import ALREADY_TERMINATED, Firing, StopRecord
 
 _Waiting = list[tuple[Leaf, Awaitable[StopRecord | None]]]
@@ -30,6 +32,10 @@ class Plan:
         if not self._started:
             self._scan()
         return self.root.record is not None
+
+    def progress(self) -> Progress:
+        self.is_terminated()
+        return fold(self.root, lambda node: node.children, _progress_of)
 
     def stop_before_start(self) -> StopRecord:
         """The record for a root that was terminated before its first batch, as with a limit of 0."""
@@ -156,3 +162,7 @@ class Plan:
         self.active = [leaf for leaf in self.leaves if leaf in reachable and leaf.record is None]
         if any(leaf.state.resets for leaf in self.active):
             self._ready = False
+
+
+def _progress_of(node: Node, children: list[Progress]) -> Progress:
+    return node.progress(children)

@@ -68,5 +68,15 @@ class ExternalTermination(BuiltIn, module=__package__):
                 ancestor._copies[id(self)] = self
                 ancestor = ancestor._original
 
+    # Only copies run in an integration, so they take over the original's part: honour a waiting request, and use it up.
+    def _begin_run(self, *, is_copy: bool) -> None:
+        with _lock:
+            if is_copy and self._original is not None and self._original._setted:
+                self._after_turn, self._setted = self._original._after_turn, True
+
+    async def _end_run(self, *, is_copy: bool) -> None:
+        if is_copy and self._original is not None and self._setted:
+            self._original._clear()
+
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name not in self._kept_in_copies}

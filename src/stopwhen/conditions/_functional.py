@@ -12,6 +12,7 @@ from ..messages import Message
 class FunctionalTermination(BuiltIn, module=__package__):
     """Stop when `func(messages)`, plain or async, gives something truthy."""
 
+    _may_wait = True
     _kept_in_copies = ("_func",)
 
     def __init__(self, func: Callable[[Sequence[Message]], object]) -> None:

@@ -1,3 +1,4 @@
+from functools import cached_property
 from typing import ClassVar
 from weakref import ref
 
@@ -11,14 +12,23 @@ class Metered(BuiltIn):
 
     mid_turn = True
     _fires_without_messages = False
-    _warned = False
+    _kept_in_copies = ("_warned",)
     #: So that several limits in one policy give one warning between them.
     _last_warned_about: ClassVar["ref[Message] | None"] = None
+
+    @cached_property
+    def _warned(self) -> list[bool]:
+        """Shared with copies, because each run of an integration has its own."""
+        return []
+
+    def _copy_from(self, original: "Metered") -> None:
+        super()._copy_from(original)
+        self._warned = original._warned
 
     def _warn_of_no_usage(self, message: Message) -> None:
         if self._warned:
             return
-        self._warned = True
+        self._warned.append(True)
         if Metered._last_warned_about is not None and Metered._last_warned_about() is message:
             return
         Metered._last_warned_about = ref(message)

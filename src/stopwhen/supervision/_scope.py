@@ -10,8 +10,9 @@ from typing import TYPE_CHECKING, Any
 
 from autogen_core.models import CreateResult
 
+from .._run._responses import usage_event
 from ..messages import Message
-from ._usage import Unreported, usage_event
+from ._usage import Unreported
 
 if TYPE_CHECKING:
     from ._team_run import TeamRun
@@ -59,7 +60,7 @@ class Scope:
         return self.run.cuttable()
 
     def _supervising(self) -> Iterator[Scope]:
-        return (scope for scope in self.chain if scope.run.is_supervised)
+        return (scope for scope in self.chain if scope.run.policy is not None)
 
     def refuse_if_cut(self) -> None:
         if self.is_cut:

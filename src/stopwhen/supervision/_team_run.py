@@ -17,6 +17,7 @@ from .._run._interrupt import Interrupter
 from .._run._policy_run import PolicyRun
 from .._warn import warn
 from ..base._record import ALREADY_TERMINATED, as_message
+from ..conditions import ExternalTermination
 from ..messages import Message, RequestUsage, StopMessage
 from . import _internals, _meters, _scope
 from ._discovery import Reach, discover
@@ -40,12 +41,12 @@ class TeamRun:
                 "The team is already running, it cannot run again until it is stopped. "
                 "For a concurrent run, build another team with `policy.fresh()`."
             )
-        self.is_supervised = supervised
         self.parent = _scope.current_scope()
         if self.parent is not None:
             self.parent.refuse_if_cut()
         self._team, self._condition = team, _internals.policy_of(team)
-        self.policy = PolicyRun(self._condition, self.cut) if supervised and self._condition is not None else None
+        # A team without a policy gets one that never fires, so that a RunHandle can still stop it.
+        self.policy = PolicyRun(self._condition or ExternalTermination(), self.cut) if supervised else None
         self.manager = _scope.Scope(self, _internals.manager_name(team))
         self.usage = RequestUsage(0, 0)
         self.unreported_usage: list[Message] = []

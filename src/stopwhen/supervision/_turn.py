@@ -13,6 +13,7 @@ from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage
 
 from .._run._interrupt import GRACE_SECONDS
+from .._run._responses import INTERRUPTED
 from ..messages import (
     FunctionExecutionResult,
     Message,
@@ -26,7 +27,6 @@ from ._discovery import Reach
 if TYPE_CHECKING:
     from ._team_run import TeamRun
 
-INTERRUPTED = "Error: the run was stopped before this tool call finished. It may or may not have taken effect."
 _WAITS_FOR_CANCELLED_TASKS = (GRACE_SECONDS, GRACE_SECONDS / 2, GRACE_SECONDS / 2)
 
 
@@ -124,10 +124,8 @@ class Turn(_scope.Scope):
             batch = list(reply.messages)
         self._reply = reply
         unseen = [message for message in batch if id(message) not in self._seen]
-        if self.run.is_supervised:
-            unobserved = [self.counted_once(message) for message in unseen]
-            if self.run.policy is not None:
-                await self.run.policy.end_turn(batch, unobserved)
+        if self.run.policy is not None:
+            await self.run.policy.end_turn(batch, [self.counted_once(message) for message in unseen])
         for message in unseen:
             await self._announce(message, self.chain[1:])
 
@@ -149,13 +147,11 @@ class Turn(_scope.Scope):
         if self._tool_results and isinstance(message, ToolCallExecutionEvent):
             for result in message.content:
                 self._tool_results.pop(result.call_id, None)
-        if not self.run.is_supervised:
-            return False
-        event, policy = self.counted_once(message), self.run.policy
+        policy = self.run.policy
         if policy is None:
             return False
         had_stopped = policy.stop is not None
-        await policy.observe([event])
+        await policy.observe([self.counted_once(message)])
         if policy.stop is None or self._reply is not None or self._seat.replies_at_once:
             return False
         # A turn whose model calls we see may go on to its next one, so that it can still reply from a tool's result.

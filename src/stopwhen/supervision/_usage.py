@@ -2,11 +2,8 @@
 
 from __future__ import annotations
 
-from ..messages import Message, ModelUsageEvent, RequestUsage
-
-
-def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsageEvent:
-    return ModelUsageEvent(source=source, models_usage=usage, metadata={} if model is None else {"model": model})
+from .._run._responses import usage_event
+from ..messages import Message, RequestUsage
 
 
 class Unreported:

@@ -1,0 +1,53 @@
+"""A hand-written loop around a chat completions API. The model is scripted, and polls a tool for ever."""
+
+import asyncio
+from itertools import count
+
+from openai.types.chat import ChatCompletion
+from shared_policy import policy
+
+from stopwhen import Interrupted, Run
+from stopwhen.messages import FunctionCall, RequestUsage
+
+call_ids = count()
+
+
+async def create(model, messages):
+    """Stands in for `AsyncOpenAI().chat.completions.create`."""
+    call = {"id": f"call_{next(call_ids)}", "type": "function", "function": {"name": "order_status", "arguments": "{}"}}
+    choice = {"index": 0, "finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": [call]}}
+    usage = {"prompt_tokens": 60, "completion_tokens": 40, "total_tokens": 100}
+    return ChatCompletion(id="1", object="chat.completion", created=0, model=model, choices=[choice], usage=usage)
+
+
+async def order_status():
+    return "pending"
+
+
+async def main():
+    task = "Where is my order?"
+    history = [{"role": "user", "content": task}]
+    async with Run(policy, task) as run:
+        while await run.may_continue():
+            response = await run.call(create, model="gpt-4o", messages=history)
+            message = response.choices[0].message
+            history.append(message.model_dump(exclude_none=True))
+            calls = [
+                FunctionCall(call.id, call.function.arguments, call.function.name) for call in message.tool_calls or []
+            ]
+            usage = RequestUsage(response.usage.prompt_tokens, response.usage.completion_tokens)
+            await run.add_response(message.content, tool_calls=calls, usage=usage, model=response.model)
+            if not calls:
+                break
+            for call in calls:
+                try:
+                    content, failed = await run.call(order_status), False
+                except Interrupted:  # answer the call all the same, so that the conversation can go on
+                    content, failed = "Interrupted.", True
+                history.append({"role": "tool", "tool_call_id": call.id, "content": content})
+                await run.add_tool_result(call.id, content, is_error=failed)
+    print(run.last_stop)
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

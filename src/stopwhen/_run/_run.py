@@ -1,0 +1,183 @@
+"""The life cycle of a run, in the terms of a loop around a model API. Every integration is built on it."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable, Sequence
+from typing import ParamSpec, TypeVar
+
+from .._compat import AnyCondition
+from ..base import Progress, StopRecord
+from ..base._composite import checked
+from ..base._copy import fresh_copy
+from ..messages import (
+    BaseChatMessage,
+    FunctionCall,
+    FunctionExecutionResult,
+    Message,
+    RequestUsage,
+    TextMessage,
+    ToolCallExecutionEvent,
+)
+from ._policy_run import PolicyRun
+from ._responses import Response, usage_event
+
+_Arguments = ParamSpec("_Arguments")
+_Result = TypeVar("_Result")
+
+
+class Interrupted(Exception):
+    """`Run.call` was cut, or not started, because of a deadline or a stop button."""
+
+
+class Run:
+    """One run under its own copy of `policy`, on asyncio. `task` counts as one chat message from `user`.
+
+    Use it in `async with`. Ask `may_continue()` before each model call, and report each response and tool result.
+    """
+
+    def __init__(self, policy: AnyCondition, task: str | BaseChatMessage | None = None) -> None:
+        if not isinstance(task, str | BaseChatMessage | None):
+            raise TypeError(f"task must be a string or a chat message, got {task!r:.100}. Pass the user's text.")
+        self._task = TextMessage(source="user", content=task) if isinstance(task, str) else task
+        self._policy = checked("policy", policy)
+        self._core: PolicyRun | None = None
+        self._closed = False
+        self._open: list[Response] = []
+        #: Events that belong to no response of this run. They join the next turn's batch.
+        self._strays: list[Message] = []
+
+    async def __aenter__(self) -> Run:
+        await self._start(self._prepare())
+        return self
+
+    async def __aexit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> bool:
+        ended_by_policy = kind is not None and issubclass(kind, Interrupted) and self.stopped
+        await self._close(failed=kind is not None and not ended_by_policy)
+        return ended_by_policy
+
+    def _prepare(self, *, blocking: bool = False) -> PolicyRun:
+        if self._core is not None:
+            raise RuntimeError("A Run is used once. Create another with Run(policy).")
+        self._core = PolicyRun(fresh_copy(self._policy), original=self._policy, blocking=blocking)
+        return self._core
+
+    async def _start(self, core: PolicyRun) -> None:
+        try:
+            await core.start()
+            if self._task is not None:
+                await core.end_turn([self._task], [self._task])
+        except BaseException:
+            await self._close(failed=True)
+            raise
+
+    async def _close(self, *, failed: bool = False) -> None:
+        if self._closed or self._core is None:
+            return
+        try:
+            if not failed:
+                await self._end_open_turns()
+                self._running()
+        finally:
+            self._closed = True
+            await self._core.close()
+
+    def _running(self) -> PolicyRun:
+        if self._core is None or self._closed:
+            raise RuntimeError("The run is not going on. Use it inside `async with Run(policy) as run:`.")
+        if self._core.error is not None:
+            raise self._core.error
+        return self._core
+
+    @property
+    def last_stop(self) -> StopRecord | None:
+        """Why this run was stopped, or None."""
+        return None if self._core is None else self._core.stop
+
+    @property
+    def stopped(self) -> bool:
+        return self.last_stop is not None
+
+    def progress(self) -> Progress:
+        return self._running().plan.progress()
+
+    async def may_continue(self) -> bool:
+        """Whether another model call may start."""
+        core = self._running()
+        if self._open:
+            await self._end_open_turns()
+        if core.stop is None:
+            await core.observe(())
+        return core.stop is None
+
+    async def call(
+        self,
+        function: Callable[_Arguments, Awaitable[_Result]],
+        /,
+        *args: _Arguments.args,
+        **kwargs: _Arguments.kwargs,
+    ) -> _Result:
+        """Await a model or tool call that a deadline or a button may cut, which raises `Interrupted`."""
+        core = self._running()
+        if not core.is_interrupted():
+            with core.interrupter.block():
+                return await function(*args, **kwargs)
+        self._running()
+        raise Interrupted(str(core.stop))
+
+    async def add_response(
+        self,
+        text: str | None = None,
+        *,
+        tool_calls: Sequence[FunctionCall] = (),
+        usage: RequestUsage | None = None,
+        model: str | None = None,
+        source: str = "assistant",
+        thought: str | None = None,
+        handoff_to: str | None = None,
+    ) -> None:
+        """Report a model response. Its turn ends when each of its tool calls has a result."""
+        core = self._running()
+        # Zero rather than None, so that a token or cost limit warns that it is blind.
+        response = Response(source, text or "", tool_calls, usage or RequestUsage(0, 0), model, thought, handoff_to)
+        if not tool_calls:
+            await self._end_turn(response)
+            return
+        self._open.append(response)
+        events = response.request()
+        if core.acts_in_mid_turn:
+            await core.observe([usage_event(source, response.usage, model)])
+            await core.observe(events, may_veto=True)
+
+    async def add_tool_result(self, call_id: str, content: str, *, is_error: bool = False, name: str = "") -> None:
+        """Report a tool's result. `name` is needed only for a call that an earlier run requested."""
+        core = self._running()
+        for response in self._open:
+            for index, call in enumerate(response.unanswered):
+                if call.id == call_id:
+                    del response.unanswered[index]
+                    result = FunctionExecutionResult(
+                        call_id=call_id, name=call.name, content=content, is_error=is_error
+                    )
+                    response.results.append(result)
+                    if not response.unanswered:
+                        self._open.remove(response)
+                        await self._end_turn(response)
+                    return
+        result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
+        self._strays.append(ToolCallExecutionEvent(source="assistant", content=[result]))
+        await core.observe(self._strays[-1:])
+
+    async def add_messages(self, messages: Sequence[Message]) -> None:
+        """Report a whole turn that is already in our vocabulary."""
+        strays, self._strays = self._strays, []
+        await self._running().end_turn([*strays, *messages], messages)
+
+    async def _end_open_turns(self) -> None:
+        while self._open:
+            await self._end_turn(self._open.pop(0))
+
+    async def _end_turn(self, response: Response) -> None:
+        ending = response.ending()
+        strays, self._strays = self._strays, []
+        unobserved = ending if response.calls else [*response.events, *ending]
+        await self._running().end_turn([*strays, *response.events, *ending], unobserved)

@@ -1,0 +1,1 @@
+"""One module for each outside framework or service. None is imported until you ask for it."""

@@ -1,0 +1,115 @@
+import asyncio
+import gc
+
+import anyio
+import pytest
+
+import stopwhen as sw
+from stopwhen._run._blocking import Blocking
+from stopwhen.messages import FunctionCall, RequestUsage
+from support import say
+from support.custom import STYLES
+
+CALL = FunctionCall("1", "{}", "search")
+
+
+async def test_what_each_kind_of_response_counts_as():
+    batches = []
+    async with sw.Run(sw.FunctionalTermination(lambda batch: batches.append([m.type for m in batch])), "go") as run:
+        await run.add_response("hi", thought="hmm")
+        for options in ({}, {"text": "Looking."}, {"handoff_to": "billing"}):
+            await run.add_response(tool_calls=[CALL], **options)
+            await run.add_tool_result("1", "found")
+        await run.add_tool_result("from an earlier run", "found", name="search")
+        await run.add_messages([say()])
+        await run.add_response(tool_calls=[CALL])
+    tools = ["ToolCallRequestEvent", "ToolCallExecutionEvent"]
+    assert batches == [
+        ["TextMessage"],
+        ["ThoughtEvent", "TextMessage"],
+        [*tools, "ToolCallSummaryMessage"],
+        [*tools, "TextMessage"],
+        [*tools, "HandoffMessage"],
+        ["ToolCallExecutionEvent", "TextMessage"],
+        ["ToolCallRequestEvent", "ToolCallSummaryMessage"],
+    ]
+
+
+async def test_a_cut_call_cleans_up_and_ends_the_block_quietly():
+    cleaned = []
+
+    async def hang():
+        try:
+            await asyncio.Event().wait()
+        finally:
+            await asyncio.sleep(0)
+            cleaned.append(True)
+
+    async with sw.Run(sw.TimeoutTermination(0.005)) as run:
+        await run.call(hang)
+    assert run.stopped and cleaned
+    with pytest.raises(RuntimeError, match="not going on"):
+        await run.may_continue()
+
+
+async def test_an_error_at_an_alarm_reaches_the_call():
+    class Faulty(sw.TerminationCondition):
+        mid_turn, checks = True, 0
+
+        def check(self, messages):
+            self.checks += 1
+            self.check_again()
+            if self.checks == 2:
+                raise KeyError("boom")
+
+    with pytest.raises(KeyError, match="boom"):
+        async with sw.Run(Faulty()) as run:
+            await run.call(asyncio.sleep, 3600)
+
+
+async def test_a_run_that_was_dropped_stops_polling():
+    checks = []
+
+    class Polling(sw.TerminationCondition):
+        mid_turn = True
+
+        def check(self, messages):
+            checks.append(True)
+            self.check_again(0.001)
+
+    await sw.Run(Polling()).__aenter__()
+    gc.collect()
+    await asyncio.sleep(0.02)
+    assert len(checks) == 1
+
+
+async def test_a_response_without_usage_warns():
+    with pytest.warns(sw.StopwhenWarning, match="no token usage") as caught:
+        policy = sw.TokenUsageTermination(10)
+        for _ in range(2):
+            async with sw.Run(policy) as run:
+                await run.add_response("hi")
+    assert len(caught) == 1
+
+
+async def test_a_handle_keeps_the_outer_runs_record():
+    with sw.RunHandle() as handle:
+        async with sw.Run(sw.TokenUsageTermination(10)) as outer:
+            async with sw.Run(sw.MaxMessageTermination(1), "go") as inner:
+                assert inner.stopped and handle.last_stop is None
+            await outer.add_response("hi", usage=RequestUsage(5, 5))
+    assert handle.last_stop is outer.last_stop and handle.progress() is None
+
+
+@pytest.mark.parametrize("style", STYLES)
+def test_from_synchronous_code(style):
+    blocking = Blocking(run := sw.Run(style() | sw.TimeoutTermination(60), "go"))
+    assert blocking.wait(run.may_continue())
+    blocking.wait(run.add_response("stop"))
+    assert not blocking.wait(run.may_continue())
+    blocking.close()
+
+
+def test_on_trio_the_error_says_what_to_do():
+    with pytest.raises(RuntimeError, match="needs asyncio"):
+        anyio.run(sw.Run(sw.ExternalTermination()).__aenter__, backend="trio")
