@@ -1,13 +1,14 @@
 PYTHON ?= python3
 UV := .tools/bin/uv
+export PATH := $(PATH):$(CURDIR)/.tools/redis/bin
 
-.PHONY: demo test lint bench stress
+.PHONY: demo test lint bench stress service redis
 
 # For a real model: make demo ARGS="--model gpt-4o-mini"
 demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
 
-test: .venv/ready
+test: .venv/ready redis
 	.venv/bin/python -m pytest $(ARGS)
 
 lint: .venv/ready
@@ -15,14 +16,21 @@ lint: .venv/ready
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict src
 
-bench: .venv/ready
+bench: .venv/ready redis
 	.venv/bin/python benchmarks/checks.py
 	.venv/bin/python benchmarks/supervision.py
 	.venv/bin/python benchmarks/loops.py
 	.venv/bin/python benchmarks/frameworks.py
+	.venv/bin/python benchmarks/redis_budgets.py
 
 stress: .venv/ready
 	STOPWHEN_STRESS_ENDINGS=10000 .venv/bin/python -m pytest tests/supervision/test_stress.py
+
+service: .venv/ready redis
+	.venv/bin/python examples/service/serve.py $(ARGS)
+
+redis: | $(UV)
+	@sh scripts/get-redis.sh .tools/redis
 
 $(UV):
 	$(PYTHON) -m venv .tools

@@ -5,6 +5,8 @@ from ._run._run import Interrupted, Run
 from ._warn import StopwhenWarning
 from .base import AndTerminationCondition, OrTerminationCondition, StopRecord, TerminatedException, TerminationCondition
 from .conditions import (
+    Budget,
+    BudgetTermination,
     CostTermination,
     ExternalTermination,
     FunctionalTermination,
@@ -37,6 +39,8 @@ __all__ = [
     "OrTerminationCondition",
     "StopRecord",
     "StopwhenWarning",
+    "Budget",
+    "BudgetTermination",
     "CostTermination",
     "ExternalTermination",
     "FunctionCallTermination",

@@ -92,6 +92,7 @@ CONDITIONS = {
         [Call("ping")],
         3,
     ),
+    "BudgetTermination": (lambda: sw.BudgetTermination(sw.Budget(200)), [Call("ping")], 2),
     "custom": (SecondPong, [Call("ping")], 2),
 }
 
@@ -110,7 +111,12 @@ def test_the_support_table_lists_every_condition():
     table = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text(encoding="utf-8")
     listed = set(re.findall(r"`(\w+Termination)`", "".join(re.findall(r"^\|.*", table, re.MULTILINE))))
     assert listed >= {name for name in sw.__all__ if name.endswith("Termination")}
-    tested_elsewhere = {"ExternalTermination", "HandoffTermination", "StopMessageTermination"}
+    tested_elsewhere = {
+        "ExternalTermination",
+        "HandoffTermination",
+        "StopMessageTermination",
+        "RedisExternalTermination",
+    }
     assert listed <= CONDITIONS.keys() | tested_elsewhere
 
 

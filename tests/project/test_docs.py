@@ -4,12 +4,14 @@ import ast
 import asyncio
 import inspect
 import re
+from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
 
 import pytest
 
-from support import needs, needs_autogen_07
+from support import NOTHING_MAY_SKIP, needs, needs_autogen_07
+from support.redis_server import BINARY, RedisServer
 
 ROOT = Path(__file__).parents[2]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -18,6 +20,7 @@ REQUIRES = {
     "langchain.md": needs("langchain"),
     "openai-agents.md": needs("agents"),
     "pydantic-ai.md": needs("pydantic_ai"),
+    "budgets.md": pytest.mark.skipif(not BINARY and not NOTHING_MAY_SKIP, reason="needs redis-server"),
     "guide.md": needs("genai_prices"),
 }
 
@@ -26,7 +29,16 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(encoding="utf-8"), re.DOTALL | re.MULTILINE)
 
 
+@pytest.fixture
+def redis_url(page, monkeypatch):
+    with ExitStack() as stack:
+        if "REDIS_URL" in page.read_text(encoding="utf-8"):
+            monkeypatch.setenv("REDIS_URL", stack.enter_context(RedisServer()).url)
+        yield
+
+
 @needs_autogen_07
+@pytest.mark.usefixtures("redis_url")
 @pytest.mark.parametrize(
     "page",
     [pytest.param(page, id=page.name, marks=REQUIRES.get(page.name, ())) for page in PAGES if blocks(page, "python")],
@@ -58,7 +70,17 @@ def test_links_and_make_targets_exist(page):
         assert f"\n{target}:" in (ROOT / "Makefile").read_text()
 
 
-@pytest.mark.parametrize("module", ["stopwhen", "stopwhen.base", "stopwhen.conditions", "stopwhen.messages"])
+@pytest.mark.parametrize(
+    "module",
+    [
+        "stopwhen",
+        "stopwhen.base",
+        "stopwhen.conditions",
+        "stopwhen.messages",
+        "stopwhen.testing",
+        "stopwhen.integrations.redis",
+    ],
+)
 def test_the_reference_names_everything_public(module):
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     assert [name for name in import_module(module).__all__ if not re.search(rf"\b{name}\b", reference)] == []

@@ -1,5 +1,7 @@
 """Message builders and environment marks."""
 
+import asyncio
+import inspect
 import json
 import os
 from importlib import metadata
@@ -55,3 +57,9 @@ async def first_stop(condition, *batches):
         if stop is not None:
             return index, stop.content
     return None
+
+
+async def eventually(is_true):
+    """Poll a plain or async function. The test's timeout is the only limit."""
+    while not (await result if inspect.isawaitable(result := is_true()) else result):
+        await asyncio.sleep(0.005)

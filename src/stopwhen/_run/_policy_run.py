@@ -200,7 +200,7 @@ class PolicyRun:
             return self._judge_in_turn(leaf, batch, within_turn, lock)
         leaf.begun, leaf.state.within_turn = True, within_turn
         verdict = leaf.judge(batch)
-        if verdict is None or isinstance(verdict, StopRecord):
+        if verdict is None or isinstance(verdict, StopRecord) or leaf.keeps_counting:  # a charge must never queue
             return verdict
         # Parallel branches and alarms must not enter one condition twice at once.
         lock = self._locks[leaf] = asyncio.Lock()

@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
 from pydantic import BaseModel, BeforeValidator, ConfigDict, create_model
 
 from .._compat import Component
-from ._condition import TerminationCondition
+from ._condition import TerminationCondition, Verdict
 from ._record import Firing, StopRecord
 
 if TYPE_CHECKING:
@@ -29,7 +29,7 @@ _Self = TypeVar("_Self", bound="BuiltIn")
 PROVIDERS: dict[str, type[BuiltIn]] = {}
 
 
-def _parse_number(value: Any) -> Any:
+def parse_number(value: Any) -> Any:
     """A config may hold "10" for 10, as in AutoGen. The constructor rejects what is no number."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError):
@@ -37,7 +37,7 @@ def _parse_number(value: Any) -> Any:
     return value
 
 
-_Number = Annotated[Any, BeforeValidator(_parse_number)]
+_Number = Annotated[Any, BeforeValidator(parse_number)]
 _CONFIG_TYPES: dict[Any, Any] = {
     int: _Number,
     float: _Number,
@@ -57,7 +57,9 @@ class BuiltIn(TerminationCondition, Component[Any]):
     #: Parameters kept under another name than `_<parameter>`. None marks an alias, which is not kept.
     _stored_as: ClassVar[Mapping[str, str | None]] = {}
     #: Whether the rule may return something to await.
-    _may_wait: ClassVar[bool] = False
+    _may_wait = False
+    #: Whether `_keep_count` must get the messages that come after the rule is no longer asked.
+    _keeps_counting: ClassVar[bool] = False
     #: Attributes that `_copy_from` has dealt with, which `fresh()` leaves alone in a subclass too.
     _kept_in_copies: ClassVar[tuple[str, ...]] = ()
 
@@ -95,6 +97,10 @@ class BuiltIn(TerminationCondition, Component[Any]):
 
     def _stop(self, reason: str, *, limit: Any = None, observed: Any = None, **details: Any) -> StopRecord:
         return StopRecord(reason, self._builtin.__name__, (Firing(self, reason, limit, observed, details),))
+
+    def _keep_count(self, messages: Sequence[Message]) -> Verdict:
+        """Take note of messages without judging them."""
+        return None
 
     def _begin_run(self, *, is_copy: bool) -> None:
         """A run starts. `is_copy` if the run made this copy for itself."""
@@ -140,14 +146,14 @@ class BuiltIn(TerminationCondition, Component[Any]):
             raise NotImplementedError
 
     def _json_arguments(self) -> dict[str, Any]:
-        return {name: _as_json(value) for name, value in self._arguments().items()}
+        return {name: as_json(value) for name, value in self._arguments().items()}
 
     @classmethod
     def _from_config(cls: type[_Self], config: Any) -> _Self:
         return cls(**dict(config))
 
 
-def _as_json(value: Any) -> Any:
+def as_json(value: Any) -> Any:
     if isinstance(value, bool | str) or value is None:
         return value
     if isinstance(value, Integral):
@@ -155,5 +161,5 @@ def _as_json(value: Any) -> Any:
     if isinstance(value, Real | Decimal):
         return "inf" if math.isinf(value) else float(value)  # JSON has no infinity
     if isinstance(value, Mapping):
-        return {key: _as_json(item) for key, item in value.items()}
-    return [_as_json(item) for item in value] if isinstance(value, Iterable) else value
+        return {key: as_json(item) for key, item in value.items()}
+    return [as_json(item) for item in value] if isinstance(value, Iterable) else value

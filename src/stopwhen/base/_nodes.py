@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, cast
 
 from .._compat import AnyCondition
 from ..messages import Message
 from . import _reset
+from ._builtin import BuiltIn
 from ._condition import TerminationCondition, Verdict
 from ._progress import Progress
 from ._record import StopRecord, joined, record_of
@@ -90,11 +91,22 @@ class Leaf(Node):
         )
         self._judge_all = self._call if self._direct is None else self._direct._judge
         self._sources = sources
-        self.judge: Callable[[Sequence[Message]], Verdict] = self._judge_all if sources is None else self._judge_some
+        #: A shared budget must be charged for the whole run, also after it or its branch has fired.
+        self.keeps_counting = bool(getattr(condition, "_keeps_counting", False))
+        self.was_active = self.retired = False
+        plain = sources is None and not self.keeps_counting
+        self.judge: Callable[[Sequence[Message]], Verdict] = self._judge_all if plain else self._judge_with_care
 
-    def _judge_some(self, messages: Sequence[Message]) -> Verdict:
-        admitted = [message for message in messages if message.source in (self._sources or ())]
-        return self._judge_all(admitted) if admitted or self.wants_empty_batches else None
+    def _judge_with_care(self, messages: Sequence[Message]) -> Verdict:
+        if self._sources is not None:
+            messages = [message for message in messages if message.source in self._sources]
+            if not messages and not self.wants_empty_batches:
+                return None
+        return cast("BuiltIn", self.condition)._keep_count(messages) if self.retired else self._judge_all(messages)
+
+    def forget(self) -> None:
+        super().forget()
+        self.was_active = self.retired = False
 
     def progress(self, children: list[Progress]) -> Progress:
         fired = self.record is not None

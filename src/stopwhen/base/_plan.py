@@ -159,7 +159,13 @@ class Plan:
         for node in reversed(self.nodes):
             if node in reachable and node.record is None:
                 reachable.update(node.waiting_on())
-        self.active = [leaf for leaf in self.leaves if leaf in reachable and leaf.record is None]
+        self.active = []
+        for leaf in self.leaves:
+            is_asked = leaf in reachable and leaf.record is None
+            leaf.was_active |= is_asked
+            leaf.retired = leaf.keeps_counting and leaf.was_active and not is_asked
+            if is_asked or leaf.retired:
+                self.active.append(leaf)
         if any(leaf.state.resets for leaf in self.active):
             self._ready = False
 

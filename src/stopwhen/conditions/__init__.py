@@ -2,6 +2,8 @@
 
 from ..base._combinators import QuorumTermination
 from ..base._operators import AndTermination, OrTermination
+from ._account import Budget, BudgetStatus
+from ._budget import BudgetTermination
 from ._counts import MaxMessageTermination
 from ._external import ExternalTermination
 from ._flow import HandoffTermination, SourceMatchTermination, StopMessageTermination, TextMessageTermination
@@ -14,6 +16,9 @@ from ._tools import FunctionCallTermination, MaxToolCallTermination, ToolErrorTe
 
 __all__ = [
     "AndTermination",
+    "Budget",
+    "BudgetStatus",
+    "BudgetTermination",
     "CostTermination",
     "ExternalTermination",
     "FunctionCallTermination",

@@ -1,3 +1,4 @@
+from collections.abc import Iterable
 from functools import cached_property
 from typing import ClassVar
 from weakref import ref
@@ -12,7 +13,7 @@ class Metered(BuiltIn):
 
     mid_turn = True
     _fires_without_messages = False
-    _kept_in_copies = ("_warned",)
+    _kept_in_copies: ClassVar[tuple[str, ...]] = ("_warned",)
     #: So that several limits in one policy give one warning between them.
     _last_warned_about: ClassVar["ref[Message] | None"] = None
 
@@ -37,3 +38,8 @@ class Metered(BuiltIn):
             "calls and may never fire. Make the client report usage (for streamed OpenAI replies, "
             'stream_options={"include_usage": True}), or add a MaxMessageTermination or a TimeoutTermination.'
         )
+
+
+def nearest_to_limit(gauges: Iterable[tuple[float, float | None, str]]) -> tuple[float, float, str]:
+    limited = [(used, limit, unit) for used, limit, unit in gauges if limit is not None]
+    return max(limited, key=lambda gauge: gauge[0] / gauge[1] if gauge[1] else 1)

@@ -4,7 +4,7 @@ from decimal import Decimal
 from .. import _validate
 from ..base import StopRecord
 from ..messages import Message
-from ._metered import Metered
+from ._metered import Metered, nearest_to_limit
 from ._pricing import Pricing, dollars, exact
 
 
@@ -63,8 +63,7 @@ class TokenUsageTermination(Metered, module=__package__):
             (self._prompt_token_count, self._max_prompt_token, "prompt tokens"),
             (self._completion_token_count, self._max_completion_token, "completion tokens"),
         ]
-        limited = [(used, limit, unit) for used, limit, unit in gauges if limit is not None]
-        return max(limited, key=lambda gauge: gauge[0] / gauge[1] if gauge[1] else 1)
+        return nearest_to_limit(gauges)
 
     def _reached(self) -> bool:
         return self._limit_reached() is not None

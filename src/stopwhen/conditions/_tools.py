@@ -11,14 +11,14 @@ from ._tool_results import ToolResults
 class _ToolCondition(BuiltIn):
     mid_turn = True
     _fires_without_messages = False
-    _count = 0
+    _calls = 0
 
     @cached_property
     def _results(self) -> ToolResults:
         return ToolResults()
 
     def _clear(self) -> None:
-        self._count = 0
+        self._calls = 0
         self.__dict__.pop("_results", None)
 
 
@@ -47,17 +47,17 @@ class MaxToolCallTermination(_ToolCondition, module=__package__):
         self._tools = _validate.optional_names("tools", tools)
 
     def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        self._count += sum(self._tools is None or result.name in self._tools for result in self._results.of(messages))
-        if self._count < self._max_calls:
+        self._calls += sum(self._tools is None or result.name in self._tools for result in self._results.of(messages))
+        if self._calls < self._max_calls:
             return None
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"
         reason = (
-            f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {self._count}"
+            f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {self._calls}"
         )
-        return self._stop(reason, limit=self._max_calls, observed=self._count)
+        return self._stop(reason, limit=self._max_calls, observed=self._calls)
 
     def _gauge(self) -> tuple[float, float, str]:
-        return self._count, self._max_calls, "tool calls"
+        return self._calls, self._max_calls, "tool calls"
 
 
 class ToolErrorTermination(_ToolCondition, module=__package__):
@@ -72,13 +72,13 @@ class ToolErrorTermination(_ToolCondition, module=__package__):
         for result in self._results.of(messages):
             if self._tools is not None and result.name not in self._tools:
                 continue
-            self._count = self._count + 1 if result.failed else 0
-            if stop is None and self._count >= self._max_consecutive:
-                reason = f"{self._count} consecutive tool errors, the last from '{result.name}'"
+            self._calls = self._calls + 1 if result.failed else 0
+            if stop is None and self._calls >= self._max_consecutive:
+                reason = f"{self._calls} consecutive tool errors, the last from '{result.name}'"
                 stop = self._stop(
-                    reason, limit=self._max_consecutive, observed=self._count, tool=result.name, error=result.content
+                    reason, limit=self._max_consecutive, observed=self._calls, tool=result.name, error=result.content
                 )
         return stop
 
     def _gauge(self) -> tuple[float, float, str]:
-        return self._count, self._max_consecutive, "errors in a row"
+        return self._calls, self._max_consecutive, "errors in a row"

@@ -1,0 +1,108 @@
+"""A budget check beside a bare INCRBY, the delay of a remote stop, and the overshoot of one shared budget."""
+
+import asyncio
+import multiprocessing
+import statistics
+import sys
+import time
+from concurrent.futures import ProcessPoolExecutor
+from pathlib import Path
+
+from redis.asyncio import Redis
+
+import stopwhen as sw
+from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
+
+sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
+from support import say
+from support.redis_server import RedisServer
+from support.scripted import HANG, agent, build_team
+
+PROCESSES, RUNS, LIMIT = 8, 200, 200_000
+
+
+async def check_cost(client):
+    condition, batch = sw.BudgetTermination(RedisBudget(client, "speed", 10**15)), [say(tokens=(60, 40))]
+
+    async def seconds(call):
+        start = time.perf_counter()
+        for _ in range(300):
+            await call()
+        return (time.perf_counter() - start) / 300
+
+    rounds = [
+        (await seconds(lambda: client.incrby("n", 100)), await seconds(lambda: condition(batch))) for _ in range(15)
+    ]
+    bare, check = (statistics.median(times) for times in zip(*rounds, strict=True))
+    print(f"INCRBY {bare * 1e6:.0f} µs, a check that charges {check * 1e6:.0f} µs: {check / bare:.2f}x (target 2x)")
+
+
+def press(url):
+    async def main():
+        async with Redis.from_url(url) as client:
+            await client.ping()
+            sent = time.monotonic()  # one clock for all processes
+            await request_stop(client, "job")
+        return sent
+
+    return asyncio.run(main())
+
+
+async def remote_stop(client, url, pool):
+    delays = []
+    for _ in range(100):
+        stuck = agent("a", HANG)
+        team = sw.supervise(build_team("round_robin", [stuck], RedisExternalTermination(client, "job")))
+        run = asyncio.ensure_future(team.run(task="go"))
+        await stuck._model_client.hanging.wait()
+        sent = asyncio.wrap_future(pool.submit(press, url))
+        await run
+        returned = time.monotonic()
+        delays.append(returned - await sent)
+    p95 = statistics.quantiles(delays, n=20)[-1]
+    print(f"from another process's request to the run's return: {p95 * 1000:.1f} ms at p95 (target 50 ms)")
+
+
+def spend(url, barrier):
+    async def reply(messages):
+        await asyncio.sleep(0.2)
+        return "more"
+
+    async def main():
+        async with Redis.from_url(url) as client:
+            policy = sw.BudgetTermination(RedisBudget(client, "shared", LIMIT, timeout=30))
+            agents = [agent("a", reply) for _ in range(RUNS // PROCESSES)]
+            teams = [sw.supervise(build_team("round_robin", [member], policy.fresh())) for member in agents]
+            await asyncio.gather(*(team.run(task="go") for team in teams))
+        return sum(member._model_client.started for member in agents)
+
+    barrier.wait()
+    return asyncio.run(main())
+
+
+async def overshoot(client, url, pool, barrier):
+    calls = sum(
+        await asyncio.gather(*(asyncio.wrap_future(pool.submit(spend, url, barrier)) for _ in range(PROCESSES)))
+    )
+    charged = (await RedisBudget(client, "shared", LIMIT).status()).tokens
+    print(
+        f"{PROCESSES} processes, {RUNS} runs, a budget of {LIMIT // 100} calls: {calls} made, "
+        f"{charged // 100} charged, {calls - LIMIT // 100} over (at most {RUNS - 1} can be in flight)"
+    )
+
+
+async def main():
+    spawn = multiprocessing.get_context("spawn")
+    with (
+        RedisServer(durable=False) as server,
+        ProcessPoolExecutor(PROCESSES, spawn) as pool,
+        spawn.Manager() as manager,
+    ):
+        async with Redis.from_url(server.url) as client:
+            await check_cost(client)
+            await remote_stop(client, server.url, pool)
+            await overshoot(client, server.url, pool, manager.Barrier(PROCESSES))
+
+
+if __name__ == "__main__":
+    asyncio.run(main())

@@ -1,0 +1,164 @@
+"""Accounts that outlive a run."""
+
+from __future__ import annotations
+
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass
+from datetime import datetime, timedelta, timezone
+from decimal import Decimal
+from time import time
+from typing import Any, ClassVar
+
+from .. import _validate
+from ._pricing import exact
+
+_SHORTEST_PERIOD, _LONGEST_PERIOD = timedelta(milliseconds=1), timedelta(days=36500)
+
+
+@dataclass(frozen=True)
+class BudgetStatus:
+    """What a budget has spent in its current period, and what is left. None stands for no limit or no period."""
+
+    tokens: int
+    usd: Decimal
+    max_total_token: float | None
+    max_usd: Decimal | None
+    resets_at: datetime | None
+
+    @property
+    def tokens_left(self) -> float | None:
+        return None if self.max_total_token is None else max(0, self.max_total_token - self.tokens)
+
+    @property
+    def usd_left(self) -> Decimal | None:
+        return None if self.max_usd is None else max(Decimal(0), self.max_usd - self.usd)
+
+    @property
+    def is_spent(self) -> bool:
+        return self.tokens_left == 0 or self.usd_left == 0
+
+
+class Unavailable(ConnectionError):
+    """A store could not be asked. The text is safe to show: it holds nothing that the store or its client said."""
+
+
+def checked_limits(
+    max_total_token: float | None, max_usd: float | Decimal | None
+) -> tuple[float | None, Decimal | None]:
+    if max_total_token is None and max_usd is None:
+        raise ValueError("max_total_token and max_usd are both None, so there is no limit. Pass at least one.")
+    usd = None if max_usd is None else exact(_validate.limit("max_usd", max_usd))
+    return _validate.optional_limit("max_total_token", max_total_token), usd
+
+
+class Account(ABC):
+    """What `BudgetTermination` needs of a budget. Its methods are async, so that one kind can replace another."""
+
+    #: How to rebuild each kind of account from a config.
+    _loaders: ClassVar[dict[str, Callable[[Mapping[str, Any]], Account]]] = {}
+
+    def __init__(
+        self, max_total_token: float | None, max_usd: float | Decimal | None, period: timedelta | None
+    ) -> None:
+        self._max_total_token, self._max_usd = checked_limits(max_total_token, max_usd)
+        if period is not None and not isinstance(period, timedelta):
+            raise TypeError(f"period must be a timedelta, got {period!r}. For example: period=timedelta(days=1).")
+        if period is not None and not _SHORTEST_PERIOD <= period <= _LONGEST_PERIOD:
+            raise ValueError(f"period must be from 1 ms to 100 years, got {period!r}. Pass None for no period.")
+        self._period = period
+        self._period_ms = 0 if period is None else period // _SHORTEST_PERIOD
+
+    @abstractmethod
+    async def status(self) -> BudgetStatus:
+        """What is spent and left."""
+
+    @abstractmethod
+    async def set_limits(self, *, max_total_token: float | None = None, max_usd: float | Decimal | None = None) -> None:
+        """Change the limits that are given, and keep the totals."""
+
+    @abstractmethod
+    async def clear(self) -> None:
+        """Set the totals to zero, and keep the limits."""
+
+    async def charge(self, *, tokens: int = 0, usd: float | Decimal = 0) -> BudgetStatus:
+        """Add spending that no run reports, such as a paid tool's."""
+        if _validate.limit("usd", usd) == float("inf"):
+            raise ValueError(f"usd must be finite, got {usd!r}. Pass the amount that was spent.")
+        status = self._charge(_validate.count("tokens", tokens, least=0), exact(usd))
+        return status if isinstance(status, BudgetStatus) else await status
+
+    @abstractmethod
+    def _charge(self, tokens: int, usd: Decimal) -> BudgetStatus | Awaitable[BudgetStatus]:
+        """The charge is safe once this returns, even if the result is never awaited."""
+
+    async def _settle(self) -> None:  # noqa: B027 - only a remote account has anything to do
+        """A run has ended."""
+
+    def _label(self) -> str:
+        return "Budget"
+
+    def _to_config(self) -> dict[str, Any]:
+        raise NotImplementedError(
+            f"Cannot dump {self!r}: it is a live account in this process, and a copy would start from zero. "
+            "Use a RedisBudget, or add the BudgetTermination after loading."
+        )
+
+    def _shown_arguments(self) -> list[str]:
+        usd = None if self._max_usd is None else float(self._max_usd)
+        given = {"max_total_token": self._max_total_token, "max_usd": usd, "period": self._period}
+        return [f"{name}={value!r}" for name, value in given.items() if value is not None]
+
+    def _end_of_period(self, now_ms: int) -> datetime | None:
+        if not self._period_ms:
+            return None
+        return datetime.fromtimestamp((now_ms // self._period_ms + 1) * self._period_ms / 1000, timezone.utc)
+
+    def __deepcopy__(self, memo: object) -> Account:
+        return self  # a copy of a policy spends from the same account
+
+
+class Budget(Account):
+    """A spending account that many runs share, across the tasks and threads of one process.
+
+    With a `period`, the totals start anew at each multiple of it since the Unix epoch: for a day, at midnight UTC.
+    """
+
+    def __init__(
+        self,
+        max_total_token: float | None = None,
+        max_usd: float | Decimal | None = None,
+        *,
+        period: timedelta | None = None,
+    ) -> None:
+        super().__init__(max_total_token, max_usd, period)
+        self._lock = threading.Lock()
+        self._tokens, self._usd = 0, Decimal(0)
+        self._resets_at: datetime | None = None
+
+    async def status(self) -> BudgetStatus:
+        return self._charge(0, Decimal(0))
+
+    async def set_limits(self, *, max_total_token: float | None = None, max_usd: float | Decimal | None = None) -> None:
+        tokens, usd = checked_limits(max_total_token, max_usd)
+        with self._lock:
+            self._max_total_token = self._max_total_token if tokens is None else tokens
+            self._max_usd = self._max_usd if usd is None else usd
+
+    async def clear(self) -> None:
+        with self._lock:
+            self._tokens, self._usd = 0, Decimal(0)
+
+    def _charge(self, tokens: int, usd: Decimal) -> BudgetStatus:
+        with self._lock:
+            resets_at = self._end_of_period(int(time() * 1000))
+            # Only forwards: a clock that is set back must not hand out a second allowance.
+            if resets_at is not None and (self._resets_at is None or resets_at > self._resets_at):
+                self._tokens, self._usd, self._resets_at = 0, Decimal(0), resets_at
+            self._tokens += tokens
+            self._usd += usd
+            return BudgetStatus(self._tokens, self._usd, self._max_total_token, self._max_usd, self._resets_at)
+
+    def __repr__(self) -> str:
+        return f"Budget({', '.join(self._shown_arguments())})"

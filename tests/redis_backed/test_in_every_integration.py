@@ -1,0 +1,59 @@
+import asyncio
+
+import pytest
+from integrations.drivers import MODEL_NAME, Call, Model, installed
+from redis.asyncio import Redis
+
+import stopwhen as sw
+from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
+
+CASES = [pytest.param(kind, mode, id=f"{kind.__name__}-{mode}") for kind in installed() for mode in kind.modes]
+
+
+def ping() -> str:
+    """Answer at once."""
+    return "pong"
+
+
+@pytest.fixture
+async def own_client(server, kind, mode):
+    """A client for the runs alone, because a synchronous entry point uses it on another event loop."""
+    client = Redis.from_url(server.url)
+    yield client
+    writers = [connection._writer for connection in client.connection_pool._available_connections]
+    loop = next((writer._loop for writer in writers if writer), asyncio.get_running_loop())
+    if loop.is_running():
+        await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(client.aclose(), loop))
+    else:
+        await asyncio.to_thread(loop.run_until_complete, client.aclose())
+
+
+@pytest.mark.parametrize(("kind", "mode"), CASES)
+async def test_a_budget_spans_runs(client, own_client, kind, mode):
+    budget = RedisBudget(own_client, "acme", max_usd=0.3, timeout=30)
+    model = Model(Call("ping"), "end", Call("ping"))
+    driver = kind(sw.BudgetTermination(budget, MODEL_NAME, prices={MODEL_NAME: (1000, 1000)}), model, [ping])
+    for calls, stopped in ((2, False), (3, True), (3, True)):
+        with sw.RunHandle() as handle:
+            await driver.run("go", mode)
+        assert (len(model.requests), handle.last_stop is not None) == (calls, stopped)
+    assert (await RedisBudget(client, "acme", 1).status()).tokens == 300
+
+
+@pytest.mark.parametrize(("kind", "mode"), CASES)
+async def test_a_remote_stop(server, own_client, kind, mode):
+    async def press_and_hang(request):
+        other = Redis.from_url(server.url)
+        try:
+            await request_stop(other, "job")
+        finally:
+            await other.aclose()
+        await asyncio.sleep(3600 if mode in kind.cuts_model_in else 0)
+        return Call("ping")
+
+    model = Model(Call("ping"), press_and_hang, "end")
+    driver = kind(RedisExternalTermination(own_client, "job", timeout=30), model, [ping])
+    with sw.RunHandle() as handle:
+        outcome = await driver.run("go", mode)
+        assert handle.last_stop.reason == "External termination requested" and len(model.requests) == 2
+        assert "end" in (await driver.run("again", mode, outcome)).texts and handle.last_stop is None

@@ -1,0 +1,84 @@
+"""What every kind of budget does. A test class inherits these, and gives the fixture `make`."""
+
+from decimal import Decimal
+
+import pytest
+
+import stopwhen as sw
+from stopwhen.messages import RequestUsage
+from stopwhen.testing import replay
+from support import first_stop, say
+
+CALL = say(tokens=(60, 40))
+DIME_A_CALL = {"model": "m", "prices": {"m": (1000, 1000)}}
+
+
+class BudgetContract:
+    async def test_it_outlives_resets_and_copies(self, make):
+        budget = make(max_total_token=300)
+        condition = sw.BudgetTermination(budget)
+        assert await condition([CALL]) is None
+        await condition.reset()
+        assert await condition.fresh()([CALL]) is None
+        status = await budget.status()
+        assert (status.tokens, status.tokens_left, status.usd_left, status.is_spent) == (200, 100, None, False)
+        assert (await condition.check([CALL])).endswith("spent: 300 of 300 tokens")
+        assert (condition.last_stop[condition].observed, condition.progress().used) == (300, 300)
+
+    async def test_money_is_exact(self, make):
+        budget = make(max_usd=1)
+        index, reason = await first_stop(sw.BudgetTermination(budget, **DIME_A_CALL), *[CALL] * 11)
+        assert index == 9 and reason.endswith("spent: $1.00 of $1.00")
+        await budget.charge(usd=1_000_000)
+        assert (await budget.charge(usd=Decimal("1e-12"))).usd == Decimal("1000001.000000000001")
+
+    async def test_raising_the_limit_keeps_the_total_and_clearing_keeps_the_limit(self, make):
+        budget = make(max_total_token=100, max_usd=5)
+        condition = sw.BudgetTermination(budget, **DIME_A_CALL)
+        assert await condition([CALL])
+        await budget.set_limits(max_total_token=250)
+        assert await condition.fresh()([]) is None
+        assert (await budget.status()).tokens_left == 150
+        await budget.clear()
+        status = await budget.status()
+        assert (status.tokens, status.usd, status.max_total_token, status.max_usd) == (0, 0, 250, 5)
+
+    async def test_it_is_charged_after_it_or_its_branch_has_fired(self, make):
+        for build in (
+            lambda spent: spent & sw.TextMentionTermination("end"),
+            lambda spent: (spent | sw.MaxMessageTermination(1)).then(sw.TextMentionTermination("end")),
+        ):
+            budget = make(max_total_token=200)
+            await budget.clear()
+            await first_stop(build(sw.BudgetTermination(budget)), CALL, CALL, CALL, say("end", tokens=(60, 40)))
+            assert (await budget.status()).tokens == 400
+
+    async def test_a_call_in_flight_at_a_stop_is_charged(self, make):
+        budget = make(max_total_token=1000)
+        with sw.RunHandle() as handle:
+            async with sw.Run(sw.BudgetTermination(budget) | sw.MaxMessageTermination(1), "go") as run:
+                handle.stop()
+                await run.add_response("late", usage=RequestUsage(60, 40))
+        assert (await budget.status()).tokens == 100
+
+    async def test_a_run_on_a_spent_budget_makes_no_call(self, make):
+        budget = make(max_total_token=10)
+        await budget.charge(tokens=10)
+        async with sw.Run(sw.BudgetTermination(budget)) as run:
+            assert not await run.may_continue()
+
+    async def test_a_replay_spends_nothing(self, make):
+        budget = make(max_total_token=200)
+        assert replay(sw.BudgetTermination(budget), [CALL] * 5).index == 1
+        assert (await budget.status()).tokens == 0
+
+    async def test_bad_input(self, make):
+        for arguments, text in (
+            ({}, "at least one"),
+            ({"max_usd": -1}, "max_usd"),
+            ({"max_usd": 1, "period": 60}, "timedelta"),
+        ):
+            with pytest.raises((TypeError, ValueError), match=text):
+                make(**arguments)
+        with pytest.raises(ValueError, match="tokens must be 0 or more"):
+            await make(max_usd=1).charge(tokens=-1)
