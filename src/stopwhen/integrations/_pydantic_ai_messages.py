@@ -1,0 +1,118 @@
+"""Pydantic AI's messages, reported to a `Run` in our vocabulary."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import replace
+from typing import Any
+
+from pydantic_ai import RunContext
+from pydantic_ai.exceptions import ModelRetry, ToolFailed, ToolFailedError, ToolRetryError
+from pydantic_ai.messages import (
+    ModelRequest,
+    ModelResponse,
+    NativeToolCallPart,
+    TextContent,
+    ToolCallPart,
+    ToolReturn,
+    ToolReturnPart,
+    UserContent,
+    UserPromptPart,
+)
+
+from .._run._run import Run
+from ..messages import FunctionCall, FunctionExecutionResult, RequestUsage, TextMessage, ToolCallExecutionEvent
+
+_NOT_ERRORS = ("success", "skipped")
+
+
+def without_tool_calls(response: ModelResponse) -> ModelResponse:
+    """What is worth keeping of a cut response. Its tool calls never ran, and their arguments may be cut too."""
+    parts = [part for part in response.parts if not isinstance(part, ToolCallPart | NativeToolCallPart)]
+    return replace(response, parts=parts if response.text else [], state="interrupted")
+
+
+def _user_message(prompts: Iterable[str | Sequence[UserContent]]) -> TextMessage:
+    items = [item for prompt in prompts for item in ([prompt] if isinstance(prompt, str) else prompt)]
+    texts = [item if isinstance(item, str) else item.content for item in items if isinstance(item, str | TextContent)]
+    return TextMessage(source="user", content="\n".join(texts))
+
+
+def _prompts(parts: Iterable[object]) -> list[str | Sequence[UserContent]]:
+    return [part.content for part in parts if isinstance(part, UserPromptPart)]
+
+
+class Reporter:
+    def __init__(self, run: Run) -> None:
+        self.source = "assistant"
+        self._run = run
+        #: The latest response's calls without a result.
+        self._calls: list[FunctionCall] = []
+        self._enqueued: set[str] = set()
+
+    async def task(self, prompt: str | Sequence[UserContent] | None, request: ModelRequest | None) -> None:
+        """Without a prompt, the input is that of the request which ends the history, as UI adapters pass it."""
+        prompts = [prompt] if prompt is not None else _prompts(request.parts if request else ())
+        if prompts:
+            await self._run.add_messages([_user_message(prompts)])
+
+    async def enqueued(self, ctx: RunContext[Any], *, only_asap: bool) -> None:
+        for pending in list(ctx.pending_messages or ()):
+            if pending.enqueue_id not in self._enqueued and (pending.priority == "asap" or not only_asap):
+                self._enqueued.add(pending.enqueue_id)
+                if prompts := _prompts(part for message in pending.messages for part in message.parts):
+                    await self._run.add_messages([_user_message(prompts)])
+
+    async def response(self, response: ModelResponse) -> None:
+        if self._calls:  # another capability rejected the previous response, so they will get no results
+            await self._run.may_continue()
+        calls = [
+            FunctionCall(call.tool_call_id, call.args_as_json_str(), call.tool_name) for call in response.tool_calls
+        ]
+        self._calls = list(calls)
+        await self._run.add_response(
+            response.text,
+            tool_calls=calls,
+            usage=RequestUsage(response.usage.input_tokens, response.usage.output_tokens),
+            model=response.model_name,
+            source=self.source,
+            thought=response.thinking,
+        )
+
+    async def results(self, parts: Iterable[object]) -> None:
+        resumed = []
+        for part in parts:
+            if isinstance(part, ToolReturnPart):
+                text, failed = part.model_response_str(wrap_if_error=False), part.outcome not in _NOT_ERRORS
+                if not await self._result(part.tool_call_id, text, failed):
+                    resumed.append(
+                        FunctionExecutionResult(
+                            call_id=part.tool_call_id, name=part.tool_name, content=text, is_error=failed
+                        )
+                    )
+        if resumed:  # a turn of their own, so that they can stop the run before its first model call
+            await self._run.add_messages([ToolCallExecutionEvent(source=self.source, content=resumed)])
+
+    async def _result(self, call_id: str, text: str, failed: bool) -> bool:
+        """False if the latest response has no such call."""
+        for index, call in enumerate(self._calls):
+            if call.id == call_id:
+                del self._calls[index]
+                await self._run.add_tool_result(call_id, text, is_error=failed)
+                return True
+        return False
+
+    async def watch_tool(self, call: ToolCallPart, execution: Awaitable[Any]) -> Any:
+        """`run_stream` keeps the results of its last response out of every hook's sight, so take them as they come."""
+        try:
+            value = await execution
+        except (ModelRetry, ToolFailed, ToolRetryError, ToolFailedError) as error:
+            await self._result(call.tool_call_id, str(error), True)
+            raise
+        content = value.return_value if isinstance(value, ToolReturn) else value
+        await self._result(call.tool_call_id, ToolReturnPart(call.tool_name, content).model_response_str(), False)
+        return value
+
+    async def streamed_output(self, call_id: str | None) -> None:
+        if call_id is not None:
+            await self._result(call_id, "Final result processed.", False)

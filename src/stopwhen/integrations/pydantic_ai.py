@@ -1,0 +1,259 @@
+"""A policy for Pydantic AI: `Agent(..., capabilities=[TerminationCapability(policy)])`."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+from .._compat import AnyCondition
+from .._run._responses import INTERRUPTED
+from .._run._run import Interrupted, Run
+from .._warn import warn
+from ..base import StopRecord
+from ..base._composite import checked
+from ._extras import requires
+
+with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
+    from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
+    from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
+    from pydantic_ai.exceptions import ToolFailed
+    from pydantic_ai.messages import AgentStreamEvent, ModelResponse, ToolCallPart
+    from pydantic_ai.models import ModelRequestContext
+    from pydantic_ai.output import OutputContext
+    from pydantic_ai.result import FinalResult
+    from pydantic_ai.tools import DeferredToolRequests, ToolDefinition
+    from pydantic_graph import End
+
+    from . import _pydantic_ai_state as state
+    from ._pydantic_ai_messages import Reporter, without_tool_calls
+
+if TYPE_CHECKING:
+    from pydantic_ai.capabilities import AgentNode, NodeResult
+
+__all__ = ["TerminationCapability", "Stopped"]
+
+
+class Stopped(str):
+    """The output of a run that was stopped before it had one. Its text is the reason."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return f"Stopped({super().__repr__()})"
+
+
+class TerminationCapability(AbstractCapability[Any]):
+    """Ends each run gracefully when its own copy of `policy` fires.
+
+    A run that is stopped before it has an output gives `Stopped`, or else `stopped_output(record)`. An agent whose
+    `output_type` has no `str` needs `stopped_output`, and warns at a stop without it.
+    """
+
+    def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None = None) -> None:
+        self._policy = checked("policy", policy)
+        if stopped_output is not None and (not callable(stopped_output) or inspect.iscoroutinefunction(stopped_output)):
+            raise TypeError(
+                f"stopped_output must be a plain function, got {stopped_output!r:.100}. "
+                "Pass one that takes the stop record, such as `lambda stop: None`."
+            )
+        self._stopped_output = stopped_output
+
+    def __repr__(self) -> str:
+        return f"TerminationCapability({self._policy!r})"
+
+    @classmethod
+    def get_serialization_name(cls) -> None:
+        return None  # a policy is not part of an agent spec
+
+    def get_ordering(self) -> CapabilityOrdering:
+        # Next to the model, so that a response which another capability rejects is still counted.
+        return CapabilityOrdering(position="innermost")
+
+    def durable_unsupported_reason(self, spec: object) -> str:
+        return "a policy's clocks, buttons and counts would not be the same on replay"
+
+    async def for_run(self, ctx: RunContext[Any]) -> AbstractCapability[Any]:
+        return _RunHooks(self._policy, stopped_output=self._stopped_output)
+
+
+class _RunHooks(TerminationCapability):
+    """The hooks and state of one run."""
+
+    def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None) -> None:
+        self._policy, self._stopped_output = policy, stopped_output
+        self._run = Run(policy)
+        self._reporter = Reporter(self._run)
+        #: Open while a streamed request waits for its first reader, who then takes over the cutting.
+        self._opening: ExitStack | None = None
+        #: Whether the model's step has begun and not ended. Only `run_stream` calls tools in that time.
+        self._in_model_step = False
+        self._answered = self._cut = False
+        self._output: list[object] = []
+
+    async def wrap_run(
+        self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
+    ) -> AgentRunResult[Any]:
+        self._reporter.source = (ctx.agent and ctx.agent.name) or "assistant"
+        await self._run.__aenter__()
+        failed = True
+        try:
+            result = await handler()
+            failed = False
+            return result
+        finally:
+            await self._run._close(failed=failed)
+
+    async def wrap_model_request(
+        self,
+        ctx: RunContext[Any],
+        *,
+        request_context: ModelRequestContext,
+        handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
+    ) -> ModelResponse:
+        self._in_model_step, self._answered, self._cut = True, False, False
+        if ctx.pending_messages:
+            await self._reporter.enqueued(ctx, only_asap=True)
+        # Asked again, as any time may pass between the steps of `iter`.
+        if await self._run.may_continue():
+            with ExitStack() as opening:
+                opening.enter_context(self._run._running().interrupter.block())
+                self._opening = opening if request_context.streaming else None
+                return await handler(request_context)
+        self._run._running()
+        self._cut = True
+        if not request_context.streaming:
+            raise Interrupted(str(self._run.last_stop))
+        # An exception would reach the stream's reader. `after_node_run` takes this out of the history again.
+        return ModelResponse(parts=[], state="interrupted")
+
+    @property
+    def has_wrap_run_event_stream(self) -> bool:
+        return False  # True would turn every plain request into a streamed one
+
+    async def wrap_run_event_stream(
+        self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterator[AgentStreamEvent]:
+        """Cut a model's stream by ending it, which keeps the text so far and raises nothing in the reader."""
+        opening, self._opening = self._opening, None
+        events = aiter(stream)
+        try:
+            if opening is None or self._cut:
+                async for event in events:
+                    yield event
+                return
+            opening.close()
+            while True:
+                try:
+                    event = await (anext(events) if self._answered else self._run.call(events.__anext__))
+                except StopAsyncIteration:
+                    return
+                except Interrupted:
+                    self._cut = not self._answered
+                    return
+                yield event
+        finally:
+            if hasattr(events, "aclose"):
+                await events.aclose()
+
+    async def after_model_request(
+        self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
+    ) -> ModelResponse:
+        if self._cut:
+            response = without_tool_calls(response)
+            if not response.parts:
+                return response
+        self._answered = True
+        await self._reporter.response(response)
+        return response
+
+    async def wrap_tool_execute(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: dict[str, Any],
+        handler: Callable[[dict[str, Any]], Awaitable[Any]],
+    ) -> Any:
+        if self._in_model_step:
+            return await self._reporter.watch_tool(call, self._execute(handler, args))
+        return await self._execute(handler, args)
+
+    async def _execute(self, handler: Callable[[dict[str, Any]], Awaitable[Any]], args: dict[str, Any]) -> Any:
+        try:
+            return await self._run.call(handler, args)
+        except Interrupted:
+            if not self._run.stopped:
+                raise
+            raise ToolFailed(INTERRUPTED) from None  # unlike ModelRetry, it uses up no retry
+
+    async def wrap_output_process(
+        self,
+        ctx: RunContext[Any],
+        *,
+        output_context: OutputContext,
+        output: Any,
+        handler: Callable[[Any], Awaitable[Any]],
+    ) -> Any:
+        """`run_stream` would pass off a cut response as the output, or raise because it is not valid."""
+        return self._output_of_stop(ctx) if self._cut and not ctx.partial_output else await handler(output)
+
+    wrap_output_validate = wrap_output_process
+
+    async def on_node_run_error(
+        self, ctx: RunContext[Any], *, node: AgentNode[Any], error: Exception
+    ) -> NodeResult[Any]:
+        if self._cut and isinstance(error, Interrupted):
+            return End(FinalResult(self._output_of_stop(ctx)))
+        raise error
+
+    async def after_node_run(
+        self, ctx: RunContext[Any], *, node: AgentNode[Any], result: NodeResult[Any]
+    ) -> NodeResult[Any]:
+        self._in_model_step, self._opening = False, None
+        if isinstance(node, ModelRequestNode):
+            if self._cut:
+                state.drop_empty_response(ctx)
+                result = End(FinalResult(self._output_of_stop(ctx)))
+            elif isinstance(result, CallToolsNode) and not self._answered:  # another capability stood in for the model
+                await self._reporter.response(result.model_response)
+        elif isinstance(node, UserPromptNode):
+            await self._reporter.task(ctx.prompt, result.request if isinstance(result, ModelRequestNode) else None)
+        elif isinstance(node, CallToolsNode):
+            request = result.request if isinstance(result, ModelRequestNode) else ctx.messages[-1]
+            await self._reporter.results(request.parts)
+        elif isinstance(result, End):
+            await self._reporter.streamed_output(result.data.tool_call_id)
+
+        if isinstance(result, ModelRequestNode) and not await self._run.may_continue():
+            state.keep_request(ctx, result.request)
+            result = End(FinalResult(self._output_of_stop(ctx)))
+        if (
+            ctx.pending_messages
+            and isinstance(result, End)
+            and not isinstance(result.data.output, DeferredToolRequests)
+        ):
+            # They would turn the end into another model call.
+            await self._reporter.enqueued(ctx, only_asap=False)
+            if not await self._run.may_continue():
+                state.keep_enqueued(ctx)
+        return result
+
+    def _output_of_stop(self, ctx: RunContext[Any]) -> object:
+        if not self._output:  # several hooks may ask, and the user's function is called once
+            stop = self._run.last_stop
+            assert stop is not None
+            if self._stopped_output is not None:
+                self._output.append(self._stopped_output(stop))
+            else:
+                if not state.may_output_str(ctx):
+                    warn(
+                        f"The run was stopped before it had an output, so its output is Stopped({stop.reason!r}) and "
+                        "not of its output_type. Say what a stopped run gives: "
+                        "TerminationCapability(policy, stopped_output=lambda stop: ...)."
+                    )
+                self._output.append(Stopped(stop.reason))
+        return self._output[0]
