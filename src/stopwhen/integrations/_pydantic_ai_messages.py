@@ -64,6 +64,12 @@ class Reporter:
                     await self._run.add_messages([_user_message(prompts)])
 
     async def response(self, response: ModelResponse) -> None:
+        usage = RequestUsage(response.usage.input_tokens, response.usage.output_tokens)
+        if response.state in ("incomplete", "interrupted") and not (usage.prompt_tokens or usage.completion_tokens):
+            # Usage comes last in a stream, so here its absence is no reason for a spend limit to warn.
+            if response.text:
+                await self._run.add_messages([TextMessage(source=self.source, content=response.text)])
+            return
         if self._calls:  # another capability rejected the previous response, so they will get no results
             await self._run.may_continue()
         calls = [
@@ -73,7 +79,7 @@ class Reporter:
         await self._run.add_response(
             response.text,
             tool_calls=calls,
-            usage=RequestUsage(response.usage.input_tokens, response.usage.output_tokens),
+            usage=usage,
             model=response.model_name,
             source=self.source,
             thought=response.thinking,

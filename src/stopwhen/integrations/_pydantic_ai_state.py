@@ -21,7 +21,7 @@ def _append(ctx: RunContext[Any], message: ModelMessage) -> None:
 
 
 def keep_request(ctx: RunContext[Any], request: ModelRequest) -> None:
-    """A request joins the history only when it is sent, and this one holds the prompt or the last tool results."""
+    """A request joins the history only when it is sent, and this one holds the last tool results."""
     if request.parts:
         request.timestamp = request.timestamp or datetime.now(timezone.utc)
         _append(ctx, request)

@@ -5,7 +5,6 @@ from __future__ import annotations
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
-from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 from .._compat import AnyCondition
@@ -113,10 +112,10 @@ class _RunHooks(TerminationCapability):
         request_context: ModelRequestContext,
         handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
     ) -> ModelResponse:
-        self._in_model_step, self._answered, self._cut = True, False, False
+        self._in_model_step = True
         if ctx.pending_messages:
             await self._reporter.enqueued(ctx, only_asap=True)
-        # Asked again, as any time may pass between the steps of `iter`.
+        # Asked again here, as any time may pass between the steps of `iter`.
         if await self._run.may_continue():
             with ExitStack() as opening:
                 opening.enter_context(self._run._running().interrupter.block())
@@ -133,38 +132,34 @@ class _RunHooks(TerminationCapability):
     def has_wrap_run_event_stream(self) -> bool:
         return False  # True would turn every plain request into a streamed one
 
-    async def wrap_run_event_stream(
+    def wrap_run_event_stream(
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
+    ) -> AsyncIterable[AgentStreamEvent]:
+        opening, self._opening = self._opening, None
+        if opening is None or self._cut:
+            return stream
+        return self._until_cut(aiter(stream), opening)
+
+    async def _until_cut(
+        self, events: AsyncIterator[AgentStreamEvent], opening: ExitStack
     ) -> AsyncIterator[AgentStreamEvent]:
         """Cut a model's stream by ending it, which keeps the text so far and raises nothing in the reader."""
-        opening, self._opening = self._opening, None
-        events = aiter(stream)
-        try:
-            if opening is None or self._cut:
-                async for event in events:
-                    yield event
+        opening.close()
+        while True:
+            try:
+                event = await (anext(events) if self._answered else self._run.call(events.__anext__))
+            except StopAsyncIteration:
                 return
-            opening.close()
-            while True:
-                try:
-                    event = await (anext(events) if self._answered else self._run.call(events.__anext__))
-                except StopAsyncIteration:
-                    return
-                except Interrupted:
-                    self._cut = not self._answered
-                    return
-                yield event
-        finally:
-            if hasattr(events, "aclose"):
-                await events.aclose()
+            except Interrupted:
+                self._cut = not self._answered
+                return
+            yield event
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
         if self._cut:
             response = without_tool_calls(response)
-            if not response.parts:
-                return response
         self._answered = True
         await self._reporter.response(response)
         return response
@@ -213,18 +208,22 @@ class _RunHooks(TerminationCapability):
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: AgentNode[Any], result: NodeResult[Any]
     ) -> NodeResult[Any]:
-        self._in_model_step, self._opening = False, None
+        answered, self._answered, self._in_model_step = self._answered, False, False
+        self._opening = None
         if isinstance(node, ModelRequestNode):
             if self._cut:
                 state.drop_empty_response(ctx)
                 result = End(FinalResult(self._output_of_stop(ctx)))
-            elif isinstance(result, CallToolsNode) and not self._answered:  # another capability stood in for the model
+            elif isinstance(result, CallToolsNode) and not answered:  # another capability stood in for the model
                 await self._reporter.response(result.model_response)
         elif isinstance(node, UserPromptNode):
             await self._reporter.task(ctx.prompt, result.request if isinstance(result, ModelRequestNode) else None)
+            return result  # `ctx.messages` is stale here, so a stop is left to `wrap_model_request`
         elif isinstance(node, CallToolsNode):
-            request = result.request if isinstance(result, ModelRequestNode) else ctx.messages[-1]
-            await self._reporter.results(request.parts)
+            if isinstance(result, ModelRequestNode):
+                await self._reporter.results(result.request.parts)
+            elif ctx.messages[-1].run_id == ctx.run_id:
+                await self._reporter.results(ctx.messages[-1].parts)
         elif isinstance(result, End):
             await self._reporter.streamed_output(result.data.tool_call_id)
 
