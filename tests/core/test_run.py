@@ -113,3 +113,12 @@ def test_from_synchronous_code(style):
 def test_on_trio_the_error_says_what_to_do():
     with pytest.raises(RuntimeError, match="needs asyncio"):
         anyio.run(sw.Run(sw.ExternalTermination()).__aenter__, backend="trio")
+
+
+async def test_after_this_turn_means_now_between_turns():
+    for by_handle in (True, False):
+        button = sw.ExternalTermination()
+        with sw.RunHandle() as handle:
+            async with sw.Run(button, "go") as run:
+                (handle.stop if by_handle else button.set)(after_turn=True)
+                assert not await run.may_continue()

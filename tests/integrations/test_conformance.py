@@ -160,6 +160,7 @@ async def test_a_stop_on_the_input_makes_no_model_call(case):
     first, stop = await agent.run("halt")
     assert agent.calls == 0 and stop
     assert (await agent.run("go", after=first))[1] is None and agent.calls == 1
+    assert "halt" in agent.model.requests[0].texts
 
 
 async def test_one_agent_serves_concurrent_runs(case):

@@ -53,6 +53,8 @@ class PolicyRun:
         self.error: BaseException | None = None
         self.interrupter = Interrupter()
         self.acts_in_mid_turn = any(leaf.mid_turn for leaf in self.plan.leaves)
+        #: Whether a condition might fire on a tool request. No built-in does.
+        self.may_veto = any(leaf.mid_turn and not _is_stock(leaf.condition) for leaf in self.plan.leaves)
         self._on_interrupt, self._original = on_interrupt, original
         self._loop = None if blocking else _running_loop()
         self._builtins = [leaf.condition for leaf in self.plan.leaves if isinstance(leaf.condition, BuiltIn)]
@@ -98,6 +100,10 @@ class PolicyRun:
         await self._ask([(leaf, events) for leaf in self.plan.active if leaf.mid_turn], within_turn=True)
         if may_veto and self.stop is not None and not had_stopped:
             self._interrupt()
+
+    async def between_turns(self) -> None:
+        """Ask whether the next turn may start."""
+        await self._ask([(leaf, ()) for leaf in self.plan.active if leaf.wants_empty_batches], within_turn=False)
 
     def is_interrupted(self) -> bool:
         self._heed_handles(within_turn=True)
@@ -264,3 +270,7 @@ def _running_loop() -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
     except RuntimeError:
         raise RuntimeError("A run needs asyncio. On trio, await the policy yourself after each step.") from None
+
+
+def _is_stock(condition: AnyCondition) -> bool:
+    return isinstance(condition, BuiltIn) and type(condition) is condition._builtin and type(condition).mid_turn

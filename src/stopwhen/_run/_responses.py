@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import itertools
+import os
+import threading
+import uuid
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -24,8 +28,27 @@ from ..messages import (
 INTERRUPTED = "Error: the run was stopped before this tool call finished. It may or may not have taken effect."
 
 
+class _Ids(threading.local):
+    """A message's defaults (a UUID, a deep copy of `{}`) cost more than all of a check."""
+
+    pid = 0
+
+    def next(self) -> str:
+        if self.pid != os.getpid():
+            self.pid, self._prefix, self._numbers = os.getpid(), uuid.uuid4().hex, itertools.count()
+        return f"{self._prefix}-{next(self._numbers)}"
+
+
+_ids = _Ids()
+
+
+def _envelope(source: str, usage: RequestUsage | None = None, model: str | None = None) -> dict[str, Any]:
+    metadata = {} if model is None else {"model": model}
+    return {"id": _ids.next(), "source": source, "models_usage": usage, "metadata": metadata}
+
+
 def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsageEvent:
-    return ModelUsageEvent(source=source, models_usage=usage, metadata={} if model is None else {"model": model})
+    return ModelUsageEvent(**_envelope(source, usage, model))
 
 
 @dataclass(eq=False)
@@ -47,22 +70,19 @@ class Response:
         if self.thought:
             self.events.append(ThoughtEvent(source=self.source, content=self.thought))
 
-    def _spend(self) -> dict[str, Any]:
-        return {"models_usage": self.usage, "metadata": {} if self.model is None else {"model": self.model}}
+    def add_request(self) -> None:
+        fields = _envelope(self.source, self.usage, self.model)
+        self.events.append(ToolCallRequestEvent(content=list(self.calls), **fields))
 
-    def request(self) -> list[Message]:
-        """Add the tool request. Gives the events so far without their usage, which the mid-turn lane gets apart."""
-        bare = ToolCallRequestEvent(source=self.source, content=list(self.calls))
-        shown = [*self.events, bare]
-        self.events.append(bare.model_copy(update=self._spend()))
-        return shown
+    def events_without_usage(self) -> list[Message]:
+        return [event.model_copy(update={"models_usage": None}) for event in self.events]
 
     def ending(self) -> list[Message]:
         """The tool results, and the one chat message that the response counts as."""
-        fields = {"source": self.source, **({} if self.calls else self._spend())}
-        ending: list[Message] = (
-            [ToolCallExecutionEvent(source=self.source, content=self.results)] if self.results else []
-        )
+        fields = _envelope(self.source) if self.calls else _envelope(self.source, self.usage, self.model)
+        ending: list[Message] = []
+        if self.results:
+            ending.append(ToolCallExecutionEvent(content=self.results, **_envelope(self.source)))
         if self.handoff_to is not None:
             content = self.text or f"Transferred to {self.handoff_to}."
             return [*ending, HandoffMessage(content=content, target=self.handoff_to, **fields)]

@@ -106,7 +106,7 @@ class Run:
         if self._open:
             await self._end_open_turns()
         if core.stop is None:
-            await core.observe(())
+            await core.between_turns()
         return core.stop is None
 
     async def call(
@@ -143,13 +143,17 @@ class Run:
             await self._end_turn(response)
             return
         self._open.append(response)
-        events = response.request()
-        if core.acts_in_mid_turn:
+        response.add_request()
+        if core.may_veto:  # apart, because a spent budget lets the tools run and a veto does not
             await core.observe([usage_event(source, response.usage, model)])
-            await core.observe(events, may_veto=True)
+            await core.observe(response.events_without_usage(), may_veto=True)
+        else:
+            await core.observe(response.events)
 
-    async def add_tool_result(self, call_id: str, content: str, *, is_error: bool = False, name: str = "") -> None:
-        """Report a tool's result. `name` is needed only for a call that an earlier run requested."""
+    async def add_tool_result(
+        self, call_id: str, content: str, *, is_error: bool = False, name: str = "", source: str = "assistant"
+    ) -> None:
+        """Report a tool's result. `name` and `source` are needed only for a call that an earlier run requested."""
         core = self._running()
         for response in self._open:
             for index, call in enumerate(response.unanswered):
@@ -164,7 +168,7 @@ class Run:
                         await self._end_turn(response)
                     return
         result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
-        self._strays.append(ToolCallExecutionEvent(source="assistant", content=[result]))
+        self._strays.append(ToolCallExecutionEvent(source=source, content=[result]))
         await core.observe(self._strays[-1:])
 
     async def add_messages(self, messages: Sequence[Message]) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 from types import MemberDescriptorType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
 if TYPE_CHECKING:
     from ._record import StopRecord
@@ -57,5 +58,10 @@ def state_of(condition: Any) -> State:
 
 def filled_slots(condition: object) -> list[MemberDescriptorType]:
     """State that is not in `__dict__`, as with `@dataclass(slots=True)`."""
-    members = (member for kind in type(condition).__mro__ for member in vars(kind).values())
-    return [slot for slot in members if isinstance(slot, MemberDescriptorType) and hasattr(condition, slot.__name__)]
+    return [slot for slot in _slots_of(cast(Hashable, type(condition))) if hasattr(condition, slot.__name__)]
+
+
+@functools.lru_cache(maxsize=512)
+def _slots_of(kind: type) -> tuple[MemberDescriptorType, ...]:
+    members = (member for parent in kind.__mro__ for member in vars(parent).values())
+    return tuple(member for member in members if isinstance(member, MemberDescriptorType))

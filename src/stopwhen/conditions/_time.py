@@ -23,7 +23,7 @@ class TimeoutTermination(BuiltIn, module=__package__):
             self._start_time = now
         elapsed = now - self._start_time
         if elapsed < self._timeout_seconds:
-            if self._stopwhen.waker is not None:
+            if not messages and self._stopwhen.waker is not None:  # a run's start and its alarms bring no messages
                 self._stopwhen.waker(float(self._timeout_seconds) - elapsed)
             return None
         reason = f"Timeout of {self._timeout_seconds} seconds reached"
