@@ -1,0 +1,60 @@
+"""Keeps what a stop left unsent, in the sessions whose history is written by model calls."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agent_framework import Agent, AgentResponse, AgentSession, HistoryProvider, Message, SessionContext
+
+_OWED = "stopwhen_unsent"
+
+
+class History:
+    def __init__(self, agent: Agent[Any], session: AgentSession | None, options: Mapping[str, Any] | None) -> None:
+        self._agent, self._session, self._options = agent, session, options or {}
+        self._owed: list[Message] = []
+        self._service_id = None if session is None else session.service_session_id
+
+    def before_call(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Gives the messages to send, after any that an earlier stop kept from the service."""
+        if self._session is None:
+            return messages
+        self._service_id = self._session.service_session_id
+        if _OWED not in self._session.state:
+            return messages
+        self._owed = self._session.state.pop(_OWED)
+        return [*self._owed, *messages]
+
+    def after_call(self) -> None:
+        self._owed = []
+
+    def after_failure(self) -> None:
+        if self._session is not None and self._owed:
+            self._session.state.setdefault(_OWED, self._owed)
+
+    def forget_cut_call(self) -> None:
+        """A stream names its response in the first update, and the service never finished this one."""
+        if self._session is not None:
+            self._session.service_session_id = self._service_id
+
+    async def keep(self, unsent: Sequence[Message], partial_reply: Sequence[Message]) -> None:
+        """Ordinary history needs no help: the framework writes it when the agent's run ends."""
+        agent, session = self._agent, self._session
+        if session is None:
+            return
+        # Messages with an attribution came from a context provider, which will supply them again.
+        unsent = [message for message in unsent if "_attribution" not in message.additional_properties]
+        providers = [provider for provider in agent.context_providers if isinstance(provider, HistoryProvider)]
+        if session.service_session_id is not None or (self._stores() and not any(p.load_messages for p in providers)):
+            session.state[_OWED] = unsent
+        elif agent.require_per_service_call_history_persistence:
+            context = SessionContext(session_id=session.session_id, input_messages=unsent)
+            context._response = AgentResponse(messages=partial_reply)
+            for provider in reversed(providers):
+                state = session.state.setdefault(provider.source_id, {})
+                await provider.after_run(agent=agent, session=session, context=context, state=state)
+
+    def _stores(self) -> bool:
+        store = self._options.get("store", self._agent.default_options.get("store"))
+        return bool(getattr(self._agent.client, "STORES_BY_DEFAULT", False) if store is None else store)

@@ -1,0 +1,82 @@
+"""Reads Agent Framework's messages in our vocabulary."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable, Iterator, Sequence
+
+from agent_framework import Content, Message, UsageDetails
+
+from ..messages import FunctionCall, RequestUsage
+
+_ANSWERS = ("function_result", "function_approval_response")
+
+
+def contents_of(messages: Iterable[Message], *kinds: str) -> Iterator[Content]:
+    return (content for message in messages for content in message.contents if content.type in kinds)
+
+
+def new_input(messages: Sequence[Message]) -> Sequence[Message]:
+    """What follows the last reply. A caller without a session passes the earlier history too."""
+    start = len(messages)
+    while start and messages[start - 1].role != "assistant":
+        start -= 1
+    return messages[start:]
+
+
+def task_of(messages: Iterable[Message]) -> str | None:
+    """The user's text, or None if the input only answers tool calls."""
+    texts = [
+        message.text
+        for message in messages
+        if message.role == "user" and any(content.type not in _ANSWERS for content in message.contents)
+    ]
+    return "\n".join(texts) if texts else None
+
+
+def answered_calls(messages: Sequence[Message]) -> set[str]:
+    """The ids of the calls that `messages` approve, reject or give the result of."""
+    ids = {(content.function_call or content).call_id for content in contents_of(messages, *_ANSWERS)}
+    return {call_id for call_id in ids if call_id}
+
+
+def calls_of(messages: Iterable[Message]) -> list[FunctionCall]:
+    return [
+        FunctionCall(call.call_id or "", _as_text(call.arguments or "{}"), call.name or "")
+        for call in contents_of(messages, "function_call")
+    ]
+
+
+def text_of(messages: Iterable[Message], kind: str = "text") -> str:
+    return "".join([content.text or "" for content in contents_of(messages, kind)])
+
+
+def result_text(result: Content) -> str:
+    return "" if result.result is None else _as_text(result.result)
+
+
+def usage_of(details: UsageDetails | None) -> RequestUsage:
+    details = details or {}
+    return RequestUsage(details.get("input_token_count") or 0, details.get("output_token_count") or 0)
+
+
+def latest_results(messages: Sequence[Message], call_ids: Iterable[str]) -> list[tuple[Content, str]]:
+    """The results of these calls, each with its tool's name. Reads back only as far as the calls themselves."""
+    wanted = set(call_ids)
+    results: dict[str, Content] = {}
+    names: dict[str, str] = {}
+    for message in reversed(messages):
+        for content in reversed(message.contents):
+            if content.call_id in wanted:
+                if content.type == "function_result":
+                    results.setdefault(content.call_id, content)
+                elif content.type == "function_call":
+                    names[content.call_id] = content.name or ""
+                    wanted.remove(content.call_id)
+        if not wanted:
+            break
+    return [(result, names.get(call_id, "")) for call_id, result in reversed(results.items())]
+
+
+def _as_text(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, default=str)

@@ -1,0 +1,265 @@
+"""One Run across the agents of a group chat or handoff workflow.
+
+The orchestrations have no public hook for a run's start, nor for an end without a canned reply. So this is the one
+module that reaches into their executors.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from agent_framework import (
+    AgentContext,
+    AgentExecutor,
+    AgentExecutorResponse,
+    AgentMiddleware,
+    AgentResponse,
+    Content,
+    Executor,
+    Message,
+    ResponseStream,
+    Workflow,
+    WorkflowContext,
+    WorkflowEvent,
+    WorkflowRunResult,
+)
+from agent_framework_orchestrations import (
+    AgentBasedGroupChatOrchestrator,
+    BaseGroupChatOrchestrator,
+    HandoffAgentExecutor,
+    MagenticOrchestrator,
+)
+from agent_framework_orchestrations._handoff import get_handoff_tool_name
+from agent_framework_orchestrations._orchestration_request_info import AgentApprovalExecutor
+from agent_framework_orchestrations._orchestrator_helpers import clean_conversation_for_handoff
+
+from .._compat import AnyCondition
+from .._run._run import Run
+from .._warn import warn
+from ._agent_framework_messages import answered_calls, new_input, task_of, text_of, usage_of
+from ._agent_framework_turn import Next, Turn, check_watchable, is_watchable
+
+_Context = WorkflowContext[Any, Any]
+
+
+class _NoDecision(BaseException):
+    """The orchestrator's agent was stopped. Not an Exception, which the orchestrator would log and retry."""
+
+
+@dataclass
+class _Progress:
+    """What one run of the workflow has done so far."""
+
+    run: Run
+    #: An earlier run's tool calls that this run's input answers.
+    answers: set[str]
+    #: Whether the policy saw the model responses of the turn that is ending.
+    turn_was_seen: bool = False
+    #: The replies that the workflow has not output.
+    withheld: list[Message] = field(default_factory=list)
+
+
+class Watcher:
+    def __init__(self, workflow: Workflow, policy: AnyCondition) -> None:
+        if not isinstance(workflow, Workflow):
+            fix = "Call .build() first." if hasattr(workflow, "build") else "For an agent, use TerminationMiddleware."
+            raise TypeError(f"workflow must be a Workflow, got {type(workflow).__name__}. {fix}")
+        if "run" in vars(workflow) and isinstance(getattr(workflow.run, "__self__", None), Watcher):
+            raise ValueError(f"workflow {workflow.name!r} already has a policy. Pass one, combined with `|`.")
+        start = workflow.get_start_executor()
+        if isinstance(start, MagenticOrchestrator) or not isinstance(
+            start, BaseGroupChatOrchestrator | HandoffAgentExecutor
+        ):
+            raise ValueError(
+                f"workflow must come from GroupChatBuilder or HandoffBuilder, got one that starts with "
+                f"{type(start).__name__}. Give each of its agents a TerminationMiddleware instead."
+            )
+        self._workflow, self._policy, self._start = workflow, policy, start
+        self._run_workflow: Callable[..., Any] = workflow.run
+        self._cancel_requests = workflow.cancel_pending_requests
+        # A workflow refuses concurrent runs, so one slot is enough.
+        self.progress: _Progress | None = None
+
+    def install(self) -> None:
+        for executor in list(self._executors_with_agents()):
+            vars(executor)["_agent"] = _WatchedAgent(executor._agent, _Member(self, executor))
+        if isinstance(self._start, BaseGroupChatOrchestrator):
+            vars(self._start).update(
+                _handle_messages=functools.partial(self._on_input, self._start, self._start._handle_messages),
+                _handle_response=functools.partial(self._on_reply, self._start, self._start._handle_response),
+            )
+        vars(self._workflow).update(run=self._run, cancel_pending_requests=self._cancel_pending_requests)
+
+    def _executors_with_agents(self) -> Iterator[AgentExecutor | AgentBasedGroupChatOrchestrator]:
+        for outer in self._workflow.get_executors_list():
+            executor = outer.workflow.get_start_executor() if isinstance(outer, AgentApprovalExecutor) else outer
+            if isinstance(executor, HandoffAgentExecutor | AgentBasedGroupChatOrchestrator):
+                check_watchable(executor._agent)
+                yield executor
+            elif isinstance(executor, AgentExecutor) and is_watchable(executor.agent):
+                yield executor
+            elif executor is not self._start:
+                warn(
+                    f"The policy cannot see inside the turns of participant {executor.id!r}: each reply counts as one "
+                    "message, and is not cut. For more, make it an Agent whose client has ChatMiddlewareLayer.",
+                    stacklevel=4,
+                )
+
+    def _run(self, message: Any = None, *, stream: bool = False, **options: Any) -> Any:
+        inner = self._run_workflow(message, stream=stream, **options)
+        responses: Mapping[str, object] = options.get("responses") or {}
+        messages = [*new_input(_messages_in(message)), *_messages_in(list(responses.values()))]
+        if not stream:
+            return self._to_the_end(inner, messages)
+
+        async def events() -> AsyncIterator[WorkflowEvent[Any]]:
+            async with self._running(messages), inner:
+                async for event in inner:
+                    yield event
+
+        return ResponseStream(events(), finalizer=lambda _: inner.get_final_response())
+
+    async def _cancel_pending_requests(self, *arguments: Any, **options: Any) -> WorkflowRunResult:
+        """It resumes the agents without going through `run`."""
+        return await self._to_the_end(self._cancel_requests(*arguments, **options), [])
+
+    async def _to_the_end(
+        self, inner: Coroutine[Any, Any, WorkflowRunResult], messages: list[Message]
+    ) -> WorkflowRunResult:
+        with contextlib.closing(inner):  # never awaited if the policy raises on the input
+            async with self._running(messages) as run:
+                result = await inner
+        if run.stopped:
+            result[:] = [event for event in result if not _is_empty_output(event)]
+        return result
+
+    @contextlib.asynccontextmanager
+    async def _running(self, messages: list[Message]) -> AsyncIterator[Run]:
+        async with Run(self._policy, task_of(messages)) as run:
+            progress = self.progress = _Progress(run, answered_calls(messages))
+            try:
+                yield run
+            finally:
+                if self.progress is progress:  # an abandoned stream may be closed during a later run
+                    self.progress = None
+
+    def current(self) -> _Progress:
+        if self.progress is None:
+            raise RuntimeError("This workflow's executors have a policy, so they run only through its own run().")
+        return self.progress
+
+    async def _on_input(
+        self,
+        orchestrator: BaseGroupChatOrchestrator,
+        handle: Callable[[list[Message], _Context], Awaitable[None]],
+        messages: list[Message],
+        context: _Context,
+    ) -> None:
+        await self._next_round(orchestrator, functools.partial(handle, messages, context), messages, None, context)
+
+    async def _on_reply(
+        self,
+        orchestrator: BaseGroupChatOrchestrator,
+        handle: Callable[[Any, _Context], Awaitable[None]],
+        reply: Any,
+        context: _Context,
+    ) -> None:
+        progress, speaker = self.current(), context.get_source_executor_id()
+        messages = orchestrator._process_participant_response(reply)
+        # A reply that waited for approval was counted in the run that made it.
+        waited = isinstance(self._workflow.executors[speaker], AgentApprovalExecutor)
+        if not progress.turn_was_seen and not waited and not (progress.run.stopped and not messages):
+            details = reply.agent_response.usage_details if isinstance(reply, AgentExecutorResponse) else None
+            await progress.run.add_response(text_of(messages), usage=usage_of(details), source=speaker)
+        progress.turn_was_seen = False
+        if not self._workflow.is_terminal_executor(speaker):
+            progress.withheld += messages
+        news = clean_conversation_for_handoff(messages)
+        await self._next_round(orchestrator, functools.partial(handle, reply, context), news, speaker, context)
+
+    async def _next_round(
+        self,
+        orchestrator: BaseGroupChatOrchestrator,
+        go_on: Next,
+        news: list[Message],
+        speaker: str | None,
+        context: _Context,
+    ) -> None:
+        progress = self.current()
+        if await progress.run.may_continue():
+            with contextlib.suppress(_NoDecision):
+                await go_on()
+                return
+        else:
+            orchestrator._append_messages(news)
+        # The others must hear the last words, or the next run would go on without them.
+        others = [name for name in orchestrator._participant_registry.participants if name != speaker]
+        if news:
+            await orchestrator._broadcast_messages_to_participants(news, context, others)
+        if progress.withheld:
+            response: AgentResponse[Any] = AgentResponse(messages=progress.withheld)
+            for output in response.to_updates() if context.is_streaming() else [response]:
+                await context.yield_output(output)
+
+
+class _Member(AgentMiddleware):
+    """Takes one executor's turns under the workflow's run."""
+
+    def __init__(self, watcher: Watcher, executor: Executor) -> None:
+        self._watcher, self._executor = watcher, executor
+        targets = executor._handoff_targets if isinstance(executor, HandoffAgentExecutor) else ()
+        self._handoffs = {get_handoff_tool_name(target): target for target in targets}
+
+    async def process(self, context: AgentContext, call_next: Next) -> None:
+        progress, executor = self._watcher.current(), self._executor
+        if isinstance(executor, AgentBasedGroupChatOrchestrator):
+            choice = Turn(progress.run, context, usage_only=True)
+            await choice.take(context, call_next)
+            if choice.halted:
+                raise _NoDecision
+            return
+        answers = progress.answers & answered_calls(context.messages)
+        progress.answers -= answers
+        turn = Turn(progress.run, context, answers=answers, handoffs=self._handoffs)
+
+        async def on_end(failed: bool) -> None:
+            progress.turn_was_seen = turn.responses > 0
+            if not failed and progress.run.stopped and isinstance(executor, HandoffAgentExecutor):
+                # With its turns used up, an autonomous agent asks the user like any other, so the chat can go on.
+                executor._autonomous_mode_turns = executor._autonomous_mode_turn_limit
+
+        await turn.take(context, call_next, on_end)
+
+
+class _WatchedAgent:
+    """Stands in for an agent in one executor, so that the agent itself is not changed."""
+
+    def __init__(self, agent: Any, member: _Member) -> None:
+        self._agent, self._member = agent, member
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(object.__getattribute__(self, "_agent"), name)
+
+    def run(self, *arguments: Any, **options: Any) -> Any:
+        options["middleware"] = [*(options.get("middleware") or ()), self._member]
+        return self._agent.run(*arguments, **options)
+
+
+def _messages_in(value: object) -> list[Message]:
+    """The messages in a workflow's input, or in responses to its requests."""
+    if isinstance(value, Message):
+        return [value]
+    if isinstance(value, str | Content):
+        return [Message("user", [value])]
+    if isinstance(value, list | tuple):
+        return [message for item in value for message in _messages_in(item)]
+    return _messages_in(value.messages) if hasattr(value, "messages") else []
+
+
+def _is_empty_output(event: WorkflowEvent[Any]) -> bool:
+    is_output = event.type in ("output", "intermediate")
+    return is_output and isinstance(event.data, AgentResponse) and not event.data.messages

@@ -1,0 +1,49 @@
+"""A policy for Microsoft Agent Framework: middleware for an agent, and one call for a group chat or a handoff."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Callable
+
+from .._compat import AnyCondition
+from .._run._coverage import warn_of_late_limits
+from .._run._run import Run
+from ..base._composite import checked
+from ._extras import requires
+
+with requires("agent-framework", "agent-framework-core", "agent-framework-orchestrations"):
+    from agent_framework import AgentContext, AgentMiddleware, Workflow
+
+    from ._agent_framework_messages import answered_calls, new_input, task_of
+    from ._agent_framework_turn import Turn, check_watchable
+
+__all__ = ["TerminationMiddleware", "with_termination"]
+
+
+class TerminationMiddleware(AgentMiddleware):
+    """Runs each `agent.run(...)` under its own copy of `policy`. Pass it in `Agent(..., middleware=[...])`."""
+
+    def __init__(self, policy: AnyCondition) -> None:
+        self._policy = checked("policy", policy)
+        warn_of_late_limits(policy)
+
+    async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
+        check_watchable(context.agent)
+        messages = new_input(context.messages)
+        run = Run(self._policy, task_of(messages))
+        turn = Turn(run, context, answers=answered_calls(messages))
+        await run.__aenter__()
+        await turn.take(context, call_next, on_end=lambda failed: run._close(failed=failed))
+
+
+def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:
+    """Put each run of a built group chat or handoff workflow under its own copy of `policy`.
+
+    Changes `workflow` and returns it. Its agents are not changed.
+    """
+    # A single agent needs only the core package.
+    with requires("agent-framework", "agent-framework-orchestrations"):
+        from ._agent_framework_workflow import Watcher
+
+    Watcher(workflow, checked("policy", policy)).install()
+    warn_of_late_limits(policy)
+    return workflow
