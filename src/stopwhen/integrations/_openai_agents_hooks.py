@@ -1,0 +1,242 @@
+"""The hooks of one OpenAI Agents SDK run. They feed the policy, and end the run when it says so."""
+
+from __future__ import annotations
+
+import asyncio
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from agents import (
+    Agent,
+    AgentHookContext,
+    AgentsException,
+    FunctionTool,
+    ModelResponse,
+    RunContextWrapper,
+    RunHooks,
+    RunItem,
+    RunResultStreaming,
+    Tool,
+    TResponseInputItem,
+    Usage,
+)
+from agents.lifecycle import RunHooksBase
+
+from .._run._responses import INTERRUPTED, usage_event
+from .._run._run import Run
+from ..messages import HandoffMessage, RequestUsage
+from . import _openai_agents_internals as internals
+from ._openai_agents_items import Turn, as_text, field, model_name
+
+
+class Stopped(AgentsException):
+    """Ends the SDK's loop. It never reaches the caller."""
+
+
+class _InnerUsage(Usage):
+    """An inner agent's share of the run's usage, since parallel ones may have different prices."""
+
+    def __init__(self, total: Usage) -> None:
+        super().__init__()
+        self.total = total
+        self.calls: list[RequestUsage] = []
+
+    def add(self, other: Usage) -> None:
+        super().add(other)
+        self.total.add(other)
+        self.calls.append(RequestUsage(other.input_tokens, other.output_tokens))
+
+
+class _ToolCall:
+    """A tool call in flight."""
+
+    def __init__(self, context: RunContextWrapper[Any], tool: Tool) -> None:
+        self.tool = tool
+        self._span = internals.ToolSpan()
+        self._start = asyncio.get_running_loop().time()
+        self.inner_agent = internals.agent_behind(tool)
+        self.inner_usage: _InnerUsage | None = None
+        if self.inner_agent is not None:
+            # The context is this call's own, and the inner run counts into its `usage`.
+            context.usage = self.inner_usage = _InnerUsage(context.usage)
+
+    def failed(self, result: object) -> bool:
+        if self._span.failed:
+            return True
+        # A timeout leaves no mark but its message, which the user may have chosen.
+        limit = self.tool.timeout_seconds if isinstance(self.tool, FunctionTool) else None
+        return (
+            limit is not None and isinstance(result, str) and asyncio.get_running_loop().time() >= self._start + limit
+        )
+
+
+class Hooks(RunHooks[Any]):
+    """A gentle stop raises `Stopped` before the next model call. A cut cancels `task`.
+
+    It cancels only while a model or tool call is in flight, so never in a session write or an output guardrail.
+    """
+
+    def __init__(self, run: Run, options: Mapping[str, Any], *, can_cut: bool) -> None:
+        own = options.get("hooks")
+        if own is not None and not isinstance(own, RunHooksBase):
+            raise TypeError(f"hooks must be a RunHooks instance, got {own!r}. AgentHooks go in Agent(hooks=...).")
+        self._own: RunHooks[Any] = RunHooks() if own is None else own
+        self._run, self._config, self._can_cut = run, options.get("run_config"), can_cut
+        self._session = options.get("session")
+        self._started = asyncio.Event()
+        self._in_model = False
+        self._in_tools: dict[str, _ToolCall] = {}
+        #: The SDK's loop, and its result if it streams.
+        self.task: asyncio.Task[Any] | None = None
+        self.stream: RunResultStreaming | None = None
+        #: The latest response, until the next model call.
+        self.turn: Turn | None = None
+        self.was_cut = False
+        #: What the SDK lost of `turn` when it was cut.
+        self.lost_items: list[RunItem] = []
+
+    async def start(self) -> None:
+        try:
+            core = self._run._prepare()
+            core._on_interrupt = self._on_interrupt
+            await self._run._start(core)
+        finally:
+            self._started.set()
+
+    async def finish(self) -> None:
+        """Show the policy the end of a turn that was cut, and what unfinished inner agents have spent."""
+        for call in self._in_tools.values():
+            await self._count_inner_agent(call)
+        if self.was_cut and self.turn is not None:
+            for call_id in self._unanswered():
+                _, result, failed = self.turn.finished.get(call_id, (None, INTERRUPTED, True))
+                await self._run.add_tool_result(call_id, as_text(result), is_error=failed)
+
+    async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
+        if self.turn is not None and self._run.stopped and not self._unanswered():
+            raise Stopped
+        await self._own.on_agent_start(context, agent)
+
+    async def on_agent_end(self, context: AgentHookContext[Any], agent: Agent[Any], output: Any) -> None:
+        await self._own.on_agent_end(context, agent, output)
+
+    async def on_llm_start(
+        self,
+        context: RunContextWrapper[Any],
+        agent: Agent[Any],
+        system_prompt: str | None,
+        input_items: list[TResponseInputItem],
+    ) -> None:
+        await self._started.wait()
+        if self.stream is not None and self._session is not None:
+            await internals.save_input(self.stream, self._session)
+        # No hook tells of a call that was refused or had no tool. Its answer is in this request.
+        for call_id in self._unanswered():
+            answers = (item for item in reversed(input_items) if field(item, "call_id") == call_id)
+            output = field(next(answers, None), "output")
+            await self._run.add_tool_result(call_id, as_text(output or ""), is_error=True)
+        self.turn = None
+        if not await self._run.may_continue():
+            raise Stopped
+        self._in_model = True
+        await self._own.on_llm_start(context, agent, system_prompt, input_items)
+
+    async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
+        self._in_model = False
+        if self.was_cut:
+            raise Stopped
+        turn = self.turn = Turn(agent, response)
+        await self._own.on_llm_end(context, agent, response)
+        await self._run.add_response(
+            turn.text,
+            tool_calls=turn.calls,
+            usage=RequestUsage(response.usage.input_tokens, response.usage.output_tokens),
+            model=model_name(agent, self._config),
+            source=agent.name,
+            thought=turn.thought,
+        )
+        for call_id, content, failed in turn.hosted:
+            await self._run.add_tool_result(call_id, content, is_error=failed)
+        if turn.local and self._run._running().is_interrupted():
+            self._give_up_turn()
+            raise Stopped
+        self._end_stream_if_stopped()
+
+    async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
+        await self._started.wait()
+        await self._own.on_tool_start(context, agent, tool)
+        if not self.was_cut:
+            self._in_tools[self._call_id(context, tool)] = _ToolCall(context, tool)
+            if self._run._running().is_interrupted():
+                self._on_interrupt()
+        if self.was_cut:
+            # Wait for the cancellation. An exception would make the SDK save a part of the turn.
+            await asyncio.Event().wait()
+
+    async def on_tool_end(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object) -> None:
+        call_id = self._call_id(context, tool)
+        if not self.was_cut and (call := self._in_tools.pop(call_id, None)) is not None:
+            failed = call.failed(result)
+            if self.turn is not None and call_id in self.turn.local:
+                self.turn.finished[call_id] = (tool, result, failed)
+            if call.inner_usage is not None:
+                context.usage = call.inner_usage.total
+                await self._count_inner_agent(call)
+            await self._run.add_tool_result(call_id, as_text(result), is_error=failed, name=tool.name)
+            self._end_stream_if_stopped()
+        await self._own.on_tool_end(context, agent, tool, result)
+
+    async def on_handoff(self, context: RunContextWrapper[Any], from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
+        await self._started.wait()
+        await self._own.on_handoff(context=context, from_agent=from_agent, to_agent=to_agent)
+        if self.turn is None:  # an earlier run asked for it, and paused for an approval
+            content = f"Transferred to {to_agent.name}."
+            await self._run.add_messages(
+                [HandoffMessage(source=from_agent.name, target=to_agent.name, content=content)]
+            )
+        else:
+            # Only now is it certain: a handoff can fail.
+            for response in self._run._open:
+                response.handoff_to = to_agent.name
+            if (call_id := self.turn.handoff_call()) is not None:
+                await self._run.add_tool_result(call_id, json.dumps({"assistant": to_agent.name}))
+        self._end_stream_if_stopped()
+
+    def _call_id(self, context: RunContextWrapper[Any], tool: Tool) -> str:
+        if isinstance(tool, FunctionTool) or field(tool, "type") == "custom":
+            return str(field(context, "tool_call_id"))
+        return (self.turn and self.turn.next_call_of(tool)) or tool.name
+
+    def _unanswered(self) -> list[str]:
+        return [call.id for response in self._run._open for call in response.unanswered]
+
+    async def _count_inner_agent(self, call: _ToolCall) -> None:
+        if call.inner_agent is not None and call.inner_usage is not None:
+            model = model_name(call.inner_agent, internals.inner_config(call.tool, self._config))
+            events = [usage_event(call.inner_agent.name, usage, model) for usage in call.inner_usage.calls]
+            self._run._strays += events
+            await self._run._running().observe(events)
+
+    def _end_stream_if_stopped(self) -> None:
+        """Before the SDK counts another turn against `max_turns`."""
+        if self.stream is not None and self._run.stopped and not self._unanswered():
+            self.stream.cancel("after_turn")
+
+    def _on_interrupt(self) -> None:
+        in_flight = self._in_model or (self._in_tools and self.turn is not None and self.turn.can_be_cut)
+        if in_flight and self._can_cut and not self.was_cut and self.task is not None and self.task.cancel():
+            self._give_up_turn()
+            if self.stream is not None:
+                internals.cancel_input_guardrails(self.stream)
+
+    def _give_up_turn(self) -> None:
+        self.was_cut = True
+        if self.turn is None:
+            return
+        agent = self.turn.agent
+        # A result that could have been the final output must not get past the output guardrails.
+        guarded = agent.output_guardrails or field(self._config, "output_guardrails")
+        self.lost_items = self.turn.items(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
+        if self.stream is not None:
+            internals.stream_outputs(self.stream, self.lost_items)

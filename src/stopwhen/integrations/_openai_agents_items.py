@@ -1,0 +1,173 @@
+"""The OpenAI Agents SDK's items in our vocabulary, and the items of a turn that was cut."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from agents import (
+    Agent,
+    FunctionTool,
+    Handoff,
+    HandoffCallItem,
+    ItemHelpers,
+    MessageOutputItem,
+    ModelResponse,
+    MultiProvider,
+    OpenAIProvider,
+    ReasoningItem,
+    RunItem,
+    RunState,
+    Tool,
+    ToolCallItem,
+    ToolCallOutputItem,
+)
+from agents.models import get_default_model
+from pydantic_core import to_jsonable_python
+
+from .._run._responses import INTERRUPTED
+from ..messages import FunctionCall
+
+#: Calls that this process answers. The provider has already run any other.
+_LOCAL = {"function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call", "computer_call"}
+_RUN_ITEMS: Mapping[str, Any] = {"message": MessageOutputItem, "reasoning": ReasoningItem}
+_ARGUMENTS = ("arguments", "input", "action", "actions", "operation", "queries", "code")
+
+
+def field(item: object, name: str) -> Any:
+    """Items and configs come as objects or as dicts."""
+    return item.get(name) if isinstance(item, dict) else getattr(item, name, None)
+
+
+def as_text(content: object) -> str:
+    if isinstance(content, str):
+        return content
+    if isinstance(content, list) and content and all(field(part, "type") for part in content):
+        texts = [field(part, "text") or field(part, "refusal") for part in content]
+        if any(texts):
+            return "".join(str(text) for text in texts if text)
+    return str(content)
+
+
+def task_of(input: object) -> str | None:
+    """The user's latest message, if it ends the input. What comes before it is history."""
+    if isinstance(input, RunState):
+        return task_of(input.pending_input) if input.pending_input else None
+    if isinstance(input, str):
+        return input
+    if not isinstance(input, Sequence):
+        raise TypeError(f"input must be a string, a list of items or a RunState, got {input!r:.100}. Pass the text.")
+    last = next((item for item in reversed(input) if field(item, "role") not in ("system", "developer")), None)
+    return _message_text(last) if field(last, "role") == "user" else ""
+
+
+def _message_text(message: object) -> str:
+    content = field(message, "content") or ""
+    if isinstance(content, str):
+        return content
+    return "".join(field(part, "text") or field(part, "refusal") or "" for part in content)
+
+
+def model_name(agent: Agent[Any], run_config: object) -> str | None:
+    """A response does not name its model, so this is the name that the request was made with."""
+    model = field(run_config, "model") or agent.model
+    if model is None:
+        provider = field(run_config, "model_provider")
+        return get_default_model() if isinstance(provider, MultiProvider | OpenAIProvider | None) else None
+    name = model if isinstance(model, str) else getattr(model, "model", None)
+    return name if isinstance(name, str) else None
+
+
+def _handoff_names(agent: Agent[Any]) -> set[str]:
+    return {to.tool_name if isinstance(to, Handoff) else Handoff.default_tool_name(to) for to in agent.handoffs}
+
+
+def _call(item: object, kind: str) -> FunctionCall:
+    arguments = next((value for name in _ARGUMENTS if (value := field(item, name)) is not None), "")
+    if not isinstance(arguments, str):
+        arguments = json.dumps(to_jsonable_python(arguments, exclude_none=True, fallback=str))
+    name = field(item, "name") or kind.removesuffix("_call")
+    return FunctionCall(field(item, "call_id") or field(item, "id") or "", arguments, name)
+
+
+class Turn:
+    """One model response, and what its tools have given so far."""
+
+    def __init__(self, agent: Agent[Any], response: ModelResponse) -> None:
+        self.agent, self.response = agent, response
+        self.calls: list[FunctionCall] = []
+        #: The items of the calls that this process answers, by call id.
+        self.local: dict[str, Any] = {}
+        #: (call id, result, whether it failed) for each call that the provider ran.
+        self.hosted: list[tuple[str, str, bool]] = []
+        #: (tool, result, whether it failed) by call id.
+        self.finished: dict[str, tuple[Tool, object, bool]] = {}
+        texts, thoughts = [], []
+        for item in response.output:
+            kind = field(item, "type")
+            if kind == "message":
+                texts.append(_message_text(item))
+            elif kind == "reasoning":
+                thoughts += [field(part, "text") for part in field(item, "summary") or field(item, "content") or ()]
+            elif kind.endswith("_call"):
+                call = _call(item, kind)
+                self.calls.append(call)
+                if kind in _LOCAL:
+                    self.local[call.id] = item
+                else:
+                    self._ran_at_provider(call.id, item)
+            elif kind.endswith("_call_output") and self.local.pop(field(item, "call_id"), None) is not None:
+                self._ran_at_provider(field(item, "call_id"), item)
+        self.text, self.thought = "\n".join(texts), "\n".join(thoughts)
+
+    def _ran_at_provider(self, call_id: str, item: object) -> None:
+        error, status = field(item, "error"), field(item, "status")
+        result = error or field(item, "output") or field(item, "outputs") or field(item, "results") or status or ""
+        self.hosted.append((call_id, as_text(result), bool(error) or status == "failed"))
+
+    def next_call_of(self, tool: Tool) -> str | None:
+        """Hooks get no call id for shell, patch and computer tools. The calls of each run in order."""
+        kind = "computer_call" if tool.name.startswith("computer") else f"{field(tool, 'type') or tool.name}_call"
+        waiting = (key for key, item in self.local.items() if key not in self.finished and field(item, "type") == kind)
+        return next(waiting, None)
+
+    def handoff_call(self) -> str | None:
+        """The SDK follows the first."""
+        names = _handoff_names(self.agent)
+        return next((call.id for call in self.calls if call.name in names), None)
+
+    @property
+    def can_be_cut(self) -> bool:
+        """Hooks get only the text of a shell, patch or computer result, which is too little to rebuild it from."""
+        return all(field(self.local[key], "type") in ("function_call", "custom_tool_call") for key in self.finished)
+
+    def items(self, *, keep_results: bool) -> list[RunItem]:
+        """The response, and an answer to each of its calls."""
+        if any(field(call, "type") == "computer_call" for call in self.local.values()):
+            return []  # only a screenshot can answer it
+        handoffs = _handoff_names(self.agent)
+        items: list[RunItem] = []
+        for item in self.response.output:
+            kind = field(item, "type")
+            make = _RUN_ITEMS.get(kind, HandoffCallItem if field(item, "name") in handoffs else ToolCallItem)
+            if kind != "mcp_approval_request":  # it would stay unanswered
+                items.append(make(agent=self.agent, raw_item=item))
+        for call_id, call in self.local.items():
+            tool, result, _ = (keep_results and self.finished.get(call_id)) or (None, INTERRUPTED, True)
+            items.append(ToolCallOutputItem(agent=self.agent, raw_item=_answer(call, tool, result), output=result))
+        return items
+
+
+def _answer(call: Any, tool: Tool | None, result: object) -> Any:
+    kind = field(call, "type")
+    if kind == "function_call":
+        if isinstance(tool, FunctionTool) and tool.output_json_schema is not None and not isinstance(result, str):
+            result = json.dumps(to_jsonable_python(result, fallback=str))
+        return ItemHelpers.tool_call_output_item(call, result)
+    answer = {"type": f"{kind}_output", "call_id": field(call, "call_id"), "output": as_text(result)}
+    if kind == "shell_call":
+        answer["output"] = [{"stdout": "", "stderr": result, "outcome": {"type": "exit", "exit_code": 1}}]
+    elif kind == "apply_patch_call":
+        answer["status"] = "failed"
+    return answer

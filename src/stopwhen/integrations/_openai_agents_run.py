@@ -1,0 +1,138 @@
+"""One OpenAI Agents SDK run under a policy, from its start to a result that the conversation can go on from."""
+
+from __future__ import annotations
+
+import asyncio
+import functools
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from agents import Agent, MaxTurnsExceeded, Runner, RunResult, RunResultStreaming, RunState
+
+from .._compat import AnyCondition
+from .._run._run import Run
+from .._warn import warn
+from . import _openai_agents_internals as internals
+from ._openai_agents_hooks import Hooks, Stopped
+from ._openai_agents_items import field, task_of
+
+
+async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResult:
+    run = Run(policy, task_of(input))
+    hooks = Hooks(run, options, can_cut=internals.CAN_CUT_PLAIN_RUNS)
+    if not internals.CAN_CUT_PLAIN_RUNS:
+        warn(
+            "With this version of openai-agents, a deadline or a stop button waits for the call in flight. "
+            "Use run_streamed, or install openai-agents 0.28.",
+            stacklevel=3,
+        )
+
+    async def until_stopped() -> RunResult:
+        try:
+            return await Runner.run(agent, input, **_with_hooks(options, hooks))
+        except (Stopped, MaxTurnsExceeded, asyncio.CancelledError) as error:
+            if not (hooks.was_cut if isinstance(error, asyncio.CancelledError) else run.stopped):
+                raise
+            # Here, because Python 3.10 drops the traceback of a cancellation that leaves its task.
+            return internals.result_so_far(error, options.get("max_turns"))
+
+    await hooks.start()
+    failed = True
+    try:
+        # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
+        task = hooks.task = asyncio.ensure_future(until_stopped())
+        await _settle(task, run)
+        result: RunResult = task.result()
+        await _complete(result, run, hooks, agent, input, options)
+        failed = False
+        return result
+    finally:
+        await run._close(failed=failed)
+
+
+def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResultStreaming:
+    run = Run(policy, task_of(input))
+    hooks = Hooks(run, options, can_cut=True)
+    result = hooks.stream = Runner.run_streamed(agent, input, **_with_hooks(options, hooks))
+    task = hooks.task = result.run_loop_task
+    assert task is not None
+
+    async def watch() -> None:
+        failed = True
+        try:
+            try:
+                await hooks.start()
+            except Exception:
+                await asyncio.gather(task, return_exceptions=True)  # it fails at its first hook, and ends the stream
+                raise
+            await _settle(task, run)
+            if task.cancelled() and hooks.was_cut:
+                internals.forget_cancellation(result)
+            elif not isinstance(task.exception(), Stopped):
+                task.result()
+            await _complete(result, run, hooks, agent, input, options)
+            failed = False
+        finally:
+            await run._close(failed=failed)
+
+    # The stream's reader waits for this task, takes errors from it and cancels it.
+    result.run_loop_task = asyncio.ensure_future(watch())
+    result.run_loop_task.add_done_callback(lambda _: task.cancel())  # it may be cancelled before it starts
+    return result
+
+
+def _with_hooks(options: Mapping[str, Any], hooks: Hooks) -> dict[str, Any]:
+    return {"max_turns": None, **options, "hooks": hooks}
+
+
+async def _settle(task: asyncio.Task[Any], run: Run) -> None:
+    """Wait for the SDK's loop. Raises a cancellation of the caller, or a condition's error as it was raised."""
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        task.cancel()
+        await asyncio.gather(task, return_exceptions=True)
+        raise
+    if not task.cancelled():
+        task.exception()  # or asyncio would log it
+    run._running()
+
+
+async def _complete(
+    result: RunResult | RunResultStreaming,
+    run: Run,
+    hooks: Hooks,
+    agent: Agent[Any],
+    input: object,
+    options: Mapping[str, Any],
+) -> None:
+    """Put back the turn that a cut lost, in the result and the session."""
+    await hooks.finish()
+    turn = hooks.turn
+    if (
+        turn is not None
+        and hooks.lost_items
+        and not any(response is turn.response for response in result.raw_responses)
+        and (isinstance(input, RunState) or _input_was_accepted(result, agent, options))
+    ):
+        known = len(result.to_input_list())
+        internals.add_items(result, hooks.lost_items)
+        result.raw_responses = [*result.raw_responses, turn.response]
+        if options.get("session") is not None:
+            await options["session"].add_items(result.to_input_list()[known:])
+    if run.stopped and result.final_output is None:
+        result.final_output_as = functools.partial(_no_output, str(run.last_stop))  # type: ignore[method-assign]
+
+
+def _input_was_accepted(result: RunResult | RunResultStreaming, agent: Agent[Any], options: Mapping[str, Any]) -> bool:
+    """Input guardrails run beside the first turn, which must not be kept without their verdict."""
+    guardrails = [*agent.input_guardrails, *(field(options.get("run_config"), "input_guardrails") or ())]
+    verdicts = result.input_guardrail_results
+    return len(verdicts) >= len(guardrails) and not any(verdict.output.tripwire_triggered for verdict in verdicts)
+
+
+def _no_output(reason: str, /, cls: object, raise_if_incorrect_type: bool = False) -> NoReturn:
+    raise TypeError(
+        f"The run was stopped before it gave a final output, so there is no {getattr(cls, '__name__', cls)}: {reason}. "
+        "Check `result.final_output is None` first."
+    )

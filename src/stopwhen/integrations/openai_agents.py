@@ -1,0 +1,91 @@
+"""Stop an OpenAI Agents SDK run by a policy: use `TerminationRunner(policy)` in place of `Runner`."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import warnings
+from typing import TYPE_CHECKING, TypeVar
+
+from .._compat import AnyCondition
+from .._run._coverage import warn_of_late_limits
+from ..base._composite import checked
+from ._extras import requires
+
+with requires("openai-agents", "openai-agents"):
+    from agents import Agent, RunResult, RunResultStreaming, RunState, TResponseInputItem
+
+from ._openai_agents_run import run_plain, run_streamed
+
+if TYPE_CHECKING:
+    from agents.run import RunOptions
+    from typing_extensions import Unpack
+
+__all__ = ["TerminationRunner"]
+
+_Context = TypeVar("_Context")
+
+
+class TerminationRunner:
+    """Runs agents as `agents.Runner` does, each run under its own copy of `policy`.
+
+    The methods take what `Runner`'s take, but `max_turns` defaults to None, so that the policy decides. A run that is
+    stopped before its answer has a `final_output` of None, and its `final_output_as` raises TypeError.
+    """
+
+    def __init__(self, policy: AnyCondition) -> None:
+        self._policy = checked("policy", policy)
+        warn_of_late_limits(self._policy)
+
+    async def run(
+        self,
+        starting_agent: Agent[_Context],
+        input: str | list[TResponseInputItem] | RunState[_Context],
+        **options: Unpack[RunOptions[_Context]],
+    ) -> RunResult:
+        """`Runner.run`, under the policy."""
+        return await run_plain(self._policy, starting_agent, input, options)
+
+    def run_streamed(
+        self,
+        starting_agent: Agent[_Context],
+        input: str | list[TResponseInputItem] | RunState[_Context],
+        **options: Unpack[RunOptions[_Context]],
+    ) -> RunResultStreaming:
+        """`Runner.run_streamed`, under the policy. A stop ends the stream."""
+        return run_streamed(self._policy, starting_agent, input, options)
+
+    def run_sync(
+        self,
+        starting_agent: Agent[_Context],
+        input: str | list[TResponseInputItem] | RunState[_Context],
+        **options: Unpack[RunOptions[_Context]],
+    ) -> RunResult:
+        """`Runner.run_sync`, under the policy."""
+        loop = _default_loop()
+        task = loop.create_task(self.run(starting_agent, input, **options))
+        try:
+            return loop.run_until_complete(task)
+        finally:
+            if not task.done():  # as after Ctrl-C
+                task.cancel()
+                loop.run_until_complete(asyncio.wait([task]))
+            loop.run_until_complete(loop.shutdown_asyncgens())
+
+
+def _default_loop() -> asyncio.AbstractEventLoop:
+    """The loop that `Runner.run_sync` uses and leaves open, because sessions and clients stay tied to it."""
+    try:
+        asyncio.get_running_loop()
+    except RuntimeError:
+        pass
+    else:
+        raise RuntimeError("run_sync cannot be called while an event loop is running. Use `await runner.run(...)`.")
+    with warnings.catch_warnings(), contextlib.suppress(RuntimeError):
+        warnings.filterwarnings("ignore", "There is no current event loop", DeprecationWarning)
+        loop = asyncio.get_event_loop()
+        if not loop.is_closed():
+            return loop
+    loop = asyncio.new_event_loop()
+    asyncio.set_event_loop(loop)
+    return loop

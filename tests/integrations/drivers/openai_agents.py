@@ -1,0 +1,98 @@
+import asyncio
+
+import agents
+from openai.types.responses import (
+    Response,
+    ResponseCompletedEvent,
+    ResponseFunctionToolCall,
+    ResponseOutputMessage,
+    ResponseOutputText,
+    ResponseUsage,
+)
+
+from stopwhen.integrations.openai_agents import TerminationRunner
+
+from . import MODEL_NAME, TOKENS, Driver, Outcome, Request
+
+
+def texts_of(items):
+    contents = [item.get("content") or item.get("output") or "" for item in items]
+    return [text if isinstance(text, str) else "".join(part.get("text", "") for part in text) for text in contents]
+
+
+def unanswered_in(items):
+    calls = {item["call_id"] for item in items if item.get("type", "").endswith("_call") and "call_id" in item}
+    return calls - {item["call_id"] for item in items if item.get("type", "").endswith("_call_output")}
+
+
+class ScriptedModel(agents.Model):
+    def __init__(self, script, name=MODEL_NAME):
+        self.script, self.model = script, name
+
+    async def output(self, items):
+        task = next(item["content"] for item in reversed(items) if item.get("role") == "user")
+        reply = await self.script.reply(Request(task, texts_of(items), unanswered_in(items)))
+        output = [
+            ResponseFunctionToolCall(type="function_call", call_id=call.id, name=call.name, arguments="{}")
+            for call in reply.calls
+        ]
+        if reply.text:
+            content = [ResponseOutputText(type="output_text", text=reply.text, annotations=[])]
+            message = ResponseOutputMessage(
+                id="__fake_id__", type="message", role="assistant", status="completed", content=content
+            )
+            output.insert(0, message)
+        return output
+
+    async def get_response(self, system_instructions, input, *args, **kwargs):
+        usage = agents.Usage(requests=1, input_tokens=TOKENS[0], output_tokens=TOKENS[1], total_tokens=sum(TOKENS))
+        return agents.ModelResponse(await self.output(input), usage, None)
+
+    async def stream_response(self, system_instructions, input, *args, **kwargs):
+        blank = agents.Usage()
+        usage = ResponseUsage(
+            input_tokens=TOKENS[0],
+            output_tokens=TOKENS[1],
+            total_tokens=sum(TOKENS),
+            input_tokens_details=blank.input_tokens_details,
+            output_tokens_details=blank.output_tokens_details,
+        )
+        response = Response.model_construct(id="response", output=await self.output(input), usage=usage)
+        yield ResponseCompletedEvent.model_construct(type="response.completed", response=response, sequence_number=0)
+
+
+async def run_in(mode, runner, agent, input, **options):
+    if mode == "plain":
+        return await runner.run(agent, input, **options)
+    if mode == "stream":
+        result = runner.run_streamed(agent, input, **options)
+        async for _ in result.stream_events():
+            pass
+        return result
+
+    def in_thread():
+        loop = asyncio.new_event_loop()  # run_sync leaves the thread's loop open
+        asyncio.set_event_loop(loop)
+        try:
+            return runner.run_sync(agent, input, **options)
+        finally:
+            asyncio.set_event_loop(None)
+            loop.close()
+
+    return await asyncio.to_thread(in_thread)
+
+
+class OpenAIAgents(Driver):
+    def __init__(self, policy, model, tools=()):
+        super().__init__(policy, model, tools)
+        self.runner = agents.Runner if policy is None else TerminationRunner(policy)
+        tools = [agents.function_tool(tool) for tool in tools]
+        self.agent = agents.Agent(name="assistant", model=ScriptedModel(model), tools=tools)
+
+    async def run(self, task, mode, after=None):
+        input = [*after.state, {"role": "user", "content": task}] if after else task
+        items = (await run_in(mode, self.runner, self.agent, input, max_turns=None)).to_input_list()
+        return Outcome(texts_of(items), unanswered_in(items), items)
+
+
+DRIVERS = [OpenAIAgents]
