@@ -3,6 +3,7 @@
 import asyncio
 import subprocess
 import sys
+from types import SimpleNamespace
 
 import pytest
 from pydantic import BaseModel
@@ -18,11 +19,13 @@ from stopwhen.messages import (
     text_of,
 )
 from support import NOTHING_MAY_SKIP
+from support.openai_server import OpenAIServer
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("agents")
 
 import agents
+import openai
 from agents import Agent, GuardrailFunctionOutput, RunConfig, function_tool, testing
 from openai.types import responses
 
@@ -366,17 +369,50 @@ async def test_hosted_calls_and_reasoning_are_reported(mode):
     assert [text_of(m) for m in spy.of(ThoughtEvent | BaseChatMessage)] == ["go", "Hm.", "Wet."]
 
 
-@pytest.mark.parametrize("vetoed", [False, True])
-async def test_a_shell_call(vetoed):
-    ran, spy = [], Spy()
-    call = responses.ResponseFunctionShellToolCall(
-        id="s", call_id="1", type="shell_call", status="completed", action={"commands": ["ls"]}
-    )
-    shell = agents.ShellTool(executor=lambda request: ran.append(True) or "a.txt")
-    agent = Agent("a", model=testing.ScriptedModel([[call]]), tools=[shell])
-    result, stop = await run("plain", spy.condition | (veto() if vetoed else sw.MaxToolCallTermination(1)), agent)
-    assert stop and bool(ran) != vetoed and result.to_input_list()[-1]["type"] == "shell_call_output"
-    assert vetoed or spy.results == {"shell": ("a.txt", False)}
+def built_in(name, work):
+    """A tool that is no function tool, and a call of it."""
+    fields = {"id": "item", "call_id": "1", "status": "completed"}
+    if name == "shell":
+        call = responses.ResponseFunctionShellToolCall(type="shell_call", action={"commands": ["ls"]}, **fields)
+        return agents.ShellTool(executor=work), call
+    if name == "apply_patch":
+        operation = {"type": "delete_file", "path": "a.txt"}
+        call = responses.ResponseApplyPatchToolCall(type="apply_patch_call", operation=operation, **fields)
+        return agents.ApplyPatchTool(editor=SimpleNamespace(delete_file=work)), call
+    call = responses.ResponseCustomToolCall(type="custom_tool_call", call_id="1", name=name, input="x")
+    return agents.CustomTool(name=name, description="", on_invoke_tool=work), call
+
+
+@pytest.mark.parametrize("name", ["shell", "apply_patch", "grammar"])
+@pytest.mark.parametrize("how", ["finished", "veto", "cut"])
+async def test_other_local_tools(name, how):
+    handle, ran, spy = sw.RunHandle(), [], Spy()
+
+    async def work(*arguments):
+        ran.append(True)
+        return await hanging(handle)() if how == "cut" else "done"
+
+    tool, call = built_in(name, work)
+    agent = Agent("a", model=testing.ScriptedModel([[call]]), tools=[tool])
+    policy = spy.condition | (veto() if how == "veto" else sw.MaxToolCallTermination(1))
+    result, stop = await run("plain", policy, agent, handle=handle)
+    assert stop and bool(ran) == (how != "veto") and result.to_input_list()[-1]["type"] == f"{call.type}_output"
+    assert spy.results == {"finished": {name: ("done", False)}, "veto": {}, "cut": {name: (INTERRUPTED, True)}}[how]
+
+
+@pytest.mark.parametrize("mode", ["plain", "stream"])
+async def test_a_cut_closes_a_real_clients_request(mode):
+    handle, spy = sw.RunHandle(), Spy()
+    with OpenAIServer({"tool": "ping"}, "HANG", "end") as server:
+        async with openai.AsyncOpenAI(base_url=server.url, api_key="unused") as client:
+            model = agents.OpenAIChatCompletionsModel("local", client)
+            agent = Agent("a", model=model, tools=[ping], model_settings=agents.ModelSettings(include_usage=True))
+            first = asyncio.ensure_future(run(mode, spy.condition, agent, handle=handle))
+            assert await asyncio.to_thread(server.hanging.wait, 20)
+            handle.stop()
+            result, stop = await first
+            assert stop and spy.spent == [("a", "local")] and await asyncio.to_thread(server.client_left.wait, 20)
+            assert (await run(mode, never(), agent, result.to_input_list()))[0].final_output == "end"
 
 
 async def test_a_list_counts_as_its_last_user_message():
