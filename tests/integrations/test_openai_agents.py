@@ -29,8 +29,8 @@ import openai
 from agents import Agent, GuardrailFunctionOutput, RunConfig, function_tool, testing
 from openai.types import responses
 
-from stopwhen.integrations import _openai_agents_internals as internals
 from stopwhen.integrations.openai_agents import TerminationRunner
+from stopwhen.integrations.openai_agents import _internals as internals
 
 from .drivers import Call, Model, Reply
 from .drivers.openai_agents import ScriptedModel, run_in, texts_of, unanswered_in

@@ -23,7 +23,12 @@ EXPECTED = {
     "swarm_handoff.py": ["Handoff to user from refunds detected.", "Text 'DONE' mentioned"],
 }
 #: One policy in every framework, with a model that polls a tool for ever.
-FRAMEWORKS = {"own_loop.py": "openai", "pydantic_ai_agent.py": "pydantic_ai"}
+FRAMEWORKS = {
+    "own_loop.py": "openai",
+    "microsoft_agent_framework.py": "agent_framework",
+    "openai_agents_sdk.py": "agents",
+    "pydantic_ai_agent.py": "pydantic_ai",
+}
 EXPECTED |= {name: ["Loop detected"] for name in FRAMEWORKS}
 REQUIRES = {name: needs(module, "genai_prices") for name, module in FRAMEWORKS.items()}
 

@@ -154,7 +154,6 @@ class Run:
         self, call_id: str, content: str, *, is_error: bool = False, name: str = "", source: str = "assistant"
     ) -> None:
         """Report a tool's result. `name` and `source` are needed only for a call that an earlier run requested."""
-        core = self._running()
         for response in self._open:
             for index, call in enumerate(response.unanswered):
                 if call.id == call_id:
@@ -168,8 +167,15 @@ class Run:
                         await self._end_turn(response)
                     return
         result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
-        self._strays.append(ToolCallExecutionEvent(source=source, content=[result]))
-        await core.observe(self._strays[-1:])
+        await self._add_stray(ToolCallExecutionEvent(source=source, content=[result]))
+
+    async def add_usage(self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant") -> None:
+        """Report a model call that is no turn of the run, such as a tool's own."""
+        await self._add_stray(usage_event(source, usage, model))
+
+    async def _add_stray(self, event: Message) -> None:
+        self._strays.append(event)
+        await self._running().observe([event])
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
         """Report a whole turn that is already in our vocabulary."""

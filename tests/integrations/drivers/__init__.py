@@ -1,6 +1,7 @@
 """Each module here runs a real framework on a scripted model, behind one interface, for the conformance suite."""
 
 import asyncio
+import atexit
 import itertools
 from dataclasses import dataclass, field
 from importlib import import_module
@@ -96,6 +97,28 @@ class Driver:
     async def run(self, task, mode, after=None):
         """Give an Outcome. `after` is the Outcome whose conversation this run continues."""
         raise NotImplementedError
+
+
+_idle_loops = []
+atexit.register(lambda: [loop.close() for loop in _idle_loops])
+
+
+async def in_thread_with_loop(function):
+    """For a `run_sync` that uses its thread's event loop. Runs in a row get the same one, as in a real thread."""
+
+    def work():
+        try:
+            loop = _idle_loops.pop()
+        except IndexError:
+            loop = asyncio.new_event_loop()
+        asyncio.set_event_loop(loop)
+        try:
+            return function()
+        finally:
+            asyncio.set_event_loop(None)
+            _idle_loops.append(loop)
+
+    return await asyncio.to_thread(work)
 
 
 def installed():

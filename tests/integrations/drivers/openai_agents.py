@@ -1,5 +1,3 @@
-import asyncio
-
 import agents
 from openai.types.responses import (
     Response,
@@ -12,7 +10,7 @@ from openai.types.responses import (
 
 from stopwhen.integrations.openai_agents import TerminationRunner
 
-from . import MODEL_NAME, TOKENS, Driver, Outcome, Request
+from . import MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
 
 
 def texts_of(items):
@@ -70,16 +68,7 @@ async def run_in(mode, runner, agent, input, **options):
             pass
         return result
 
-    def in_thread():
-        loop = asyncio.new_event_loop()  # run_sync leaves the thread's loop open
-        asyncio.set_event_loop(loop)
-        try:
-            return runner.run_sync(agent, input, **options)
-        finally:
-            asyncio.set_event_loop(None)
-            loop.close()
-
-    return await asyncio.to_thread(in_thread)
+    return await in_thread_with_loop(lambda: runner.run_sync(agent, input, **options))
 
 
 class OpenAIAgents(Driver):

@@ -1,4 +1,3 @@
-import asyncio
 import contextlib
 import functools
 import inspect
@@ -10,7 +9,7 @@ from pydantic_ai.usage import RequestUsage, UsageLimits
 
 from stopwhen.integrations.pydantic_ai import TerminationCapability
 
-from . import MODEL_NAME, TOKENS, Driver, Outcome, Request
+from . import MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
 
 MODES = ("plain", "stream", "events", "handler", "iter", "iter_stream", "sync")
 
@@ -91,17 +90,7 @@ async def run_in(mode, agent, task, **options):
                         await drain(None, events)
             result = run.result
     elif mode == "sync":
-
-        def blocking():
-            with contextlib.closing(asyncio.new_event_loop()) as loop:  # run_sync would leave its own unclosed
-                asyncio.set_event_loop(loop)
-                try:
-                    return agent.run_sync(task, **options)
-                finally:
-                    loop.run_until_complete(loop.shutdown_asyncgens())
-                    asyncio.set_event_loop(None)
-
-        result = await asyncio.to_thread(blocking)
+        result = await in_thread_with_loop(lambda: agent.run_sync(task, **options))
     else:
         result = await agent.run(task, event_stream_handler=drain if mode == "handler" else None, **options)
     return result.output, result.all_messages()

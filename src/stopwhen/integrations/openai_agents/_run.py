@@ -9,12 +9,12 @@ from typing import Any, NoReturn
 
 from agents import Agent, MaxTurnsExceeded, Runner, RunResult, RunResultStreaming, RunState
 
-from .._compat import AnyCondition
-from .._run._run import Run
-from .._warn import warn
-from . import _openai_agents_internals as internals
-from ._openai_agents_hooks import Hooks, Stopped
-from ._openai_agents_items import field, task_of
+from ..._compat import AnyCondition
+from ..._run._run import Run
+from ..._warn import warn
+from . import _internals as internals
+from ._hooks import Hooks, Stopped
+from ._items import field, task_of
 
 
 async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResult:

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from agent_framework import Content, Message, UsageDetails
 
-from ..messages import FunctionCall, RequestUsage
+from ...messages import FunctionCall, RequestUsage
 
 _ANSWERS = ("function_result", "function_approval_response")
 

@@ -7,15 +7,15 @@ import contextlib
 import warnings
 from typing import TYPE_CHECKING, TypeVar
 
-from .._compat import AnyCondition
-from .._run._coverage import warn_of_late_limits
-from ..base._composite import checked
-from ._extras import requires
+from ..._compat import AnyCondition
+from ..._run._coverage import warn_of_late_limits
+from ...base._composite import checked
+from .._extras import requires
 
 with requires("openai-agents", "openai-agents"):
     from agents import Agent, RunResult, RunResultStreaming, RunState, TResponseInputItem
 
-from ._openai_agents_run import run_plain, run_streamed
+from ._run import run_plain, run_streamed
 
 if TYPE_CHECKING:
     from agents.run import RunOptions
@@ -70,7 +70,6 @@ class TerminationRunner:
             if not task.done():  # as after Ctrl-C
                 task.cancel()
                 loop.run_until_complete(asyncio.wait([task]))
-            loop.run_until_complete(loop.shutdown_asyncgens())
 
 
 def _default_loop() -> asyncio.AbstractEventLoop:

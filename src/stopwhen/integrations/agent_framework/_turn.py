@@ -28,10 +28,10 @@ from agent_framework import (
     ResponseStream,
 )
 
-from .._run._responses import INTERRUPTED, usage_event
-from .._run._run import Interrupted, Run
-from ._agent_framework_history import History
-from ._agent_framework_messages import calls_of, contents_of, latest_results, result_text, text_of, usage_of
+from ..._run._responses import INTERRUPTED
+from ..._run._run import Interrupted, Run
+from ._history import History
+from ._messages import calls_of, contents_of, latest_results, result_text, text_of, usage_of
 
 Next = Callable[[], Awaitable[None]]
 #: Awaited once when a turn is over, with whether it failed.
@@ -248,9 +248,7 @@ class Turn:
         calls = calls_of(response.messages)
         self._awaited = {call.id for call in calls}
         if self._usage_only:
-            event = usage_event(self._source, usage, model)
-            self._run._strays.append(event)
-            await self._run._running().observe([event])
+            await self._run.add_usage(usage, model=model, source=self._source)
             return
         await self._run.add_response(
             text_of(response.messages),
@@ -272,7 +270,9 @@ class Turn:
             self._messages.append(Message("tool", [result for result, _ in results]))
         for result, name in () if self._usage_only else results:
             failed = result.exception is not None
-            await self._run.add_tool_result(result.call_id or "", result_text(result), is_error=failed, name=name)
+            await self._run.add_tool_result(
+                result.call_id or "", result_text(result), is_error=failed, name=name, source=self._source
+            )
 
     async def around_tool(self, context: FunctionInvocationContext, call_next: Next) -> None:
         call_id = context.metadata["call_id"]

@@ -7,13 +7,14 @@ from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
-from .._compat import AnyCondition
-from .._run._responses import INTERRUPTED
-from .._run._run import Interrupted, Run
-from .._warn import warn
-from ..base import StopRecord
-from ..base._composite import checked
-from ._extras import requires
+from ..._compat import AnyCondition
+from ..._run._coverage import warn_of_late_limits
+from ..._run._responses import INTERRUPTED
+from ..._run._run import Interrupted, Run
+from ..._warn import warn
+from ...base import StopRecord
+from ...base._composite import checked
+from .._extras import requires
 
 with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
@@ -26,8 +27,8 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai.tools import DeferredToolRequests, ToolDefinition
     from pydantic_graph import End
 
-    from . import _pydantic_ai_state as state
-    from ._pydantic_ai_messages import Reporter, without_tool_calls
+    from . import _state as state
+    from ._messages import Reporter, without_tool_calls
 
 if TYPE_CHECKING:
     from pydantic_ai.capabilities import AgentNode, NodeResult
@@ -53,6 +54,7 @@ class TerminationCapability(AbstractCapability[Any]):
 
     def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None = None) -> None:
         self._policy = checked("policy", policy)
+        warn_of_late_limits(policy)
         if stopped_output is not None and (not callable(stopped_output) or inspect.iscoroutinefunction(stopped_output)):
             raise TypeError(
                 f"stopped_output must be a plain function, got {stopped_output!r:.100}. "

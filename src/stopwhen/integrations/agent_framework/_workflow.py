@@ -37,11 +37,11 @@ from agent_framework_orchestrations._handoff import get_handoff_tool_name
 from agent_framework_orchestrations._orchestration_request_info import AgentApprovalExecutor
 from agent_framework_orchestrations._orchestrator_helpers import clean_conversation_for_handoff
 
-from .._compat import AnyCondition
-from .._run._run import Run
-from .._warn import warn
-from ._agent_framework_messages import answered_calls, new_input, task_of, text_of, usage_of
-from ._agent_framework_turn import Next, Turn, check_watchable, is_watchable
+from ..._compat import AnyCondition
+from ..._run._run import Run
+from ..._warn import warn
+from ._messages import answered_calls, new_input, task_of, text_of, usage_of
+from ._turn import Next, Turn, check_watchable, is_watchable
 
 _Context = WorkflowContext[Any, Any]
 

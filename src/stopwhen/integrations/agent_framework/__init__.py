@@ -4,17 +4,17 @@ from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
 
-from .._compat import AnyCondition
-from .._run._coverage import warn_of_late_limits
-from .._run._run import Run
-from ..base._composite import checked
-from ._extras import requires
+from ..._compat import AnyCondition
+from ..._run._coverage import warn_of_late_limits
+from ..._run._run import Run
+from ...base._composite import checked
+from .._extras import requires
 
 with requires("agent-framework", "agent-framework-core", "agent-framework-orchestrations"):
     from agent_framework import AgentContext, AgentMiddleware, Workflow
 
-    from ._agent_framework_messages import answered_calls, new_input, task_of
-    from ._agent_framework_turn import Turn, check_watchable
+    from ._messages import answered_calls, new_input, task_of
+    from ._turn import Turn, check_watchable
 
 __all__ = ["TerminationMiddleware", "with_termination"]
 
@@ -42,7 +42,7 @@ def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:
     """
     # A single agent needs only the core package.
     with requires("agent-framework", "agent-framework-orchestrations"):
-        from ._agent_framework_workflow import Watcher
+        from ._workflow import Watcher
 
     Watcher(workflow, checked("policy", policy)).install()
     warn_of_late_limits(policy)

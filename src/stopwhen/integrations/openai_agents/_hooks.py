@@ -23,11 +23,11 @@ from agents import (
 )
 from agents.lifecycle import RunHooksBase
 
-from .._run._responses import INTERRUPTED, usage_event
-from .._run._run import Run
-from ..messages import HandoffMessage, RequestUsage
-from . import _openai_agents_internals as internals
-from ._openai_agents_items import Turn, as_text, field, model_name
+from ..._run._responses import INTERRUPTED
+from ..._run._run import Run
+from ...messages import HandoffMessage, RequestUsage
+from . import _internals as internals
+from ._items import Turn, as_text, field, model_name
 
 
 class Stopped(AgentsException):
@@ -183,7 +183,9 @@ class Hooks(RunHooks[Any]):
             if call.inner_usage is not None:
                 context.usage = call.inner_usage.total
                 await self._count_inner_agent(call)
-            await self._run.add_tool_result(call_id, as_text(result), is_error=failed, name=tool.name)
+            await self._run.add_tool_result(
+                call_id, as_text(result), is_error=failed, name=tool.name, source=agent.name
+            )
             self._end_stream_if_stopped()
         await self._own.on_tool_end(context, agent, tool, result)
 
@@ -214,9 +216,8 @@ class Hooks(RunHooks[Any]):
     async def _count_inner_agent(self, call: _ToolCall) -> None:
         if call.inner_agent is not None and call.inner_usage is not None:
             model = model_name(call.inner_agent, internals.inner_config(call.tool, self._config))
-            events = [usage_event(call.inner_agent.name, usage, model) for usage in call.inner_usage.calls]
-            self._run._strays += events
-            await self._run._running().observe(events)
+            for usage in call.inner_usage.calls:
+                await self._run.add_usage(usage, model=model, source=call.inner_agent.name)
 
     def _end_stream_if_stopped(self) -> None:
         """Before the SDK counts another turn against `max_turns`."""
