@@ -116,6 +116,7 @@ async def in_thread_with_loop(function):
             return function()
         finally:
             asyncio.set_event_loop(None)
+            loop._asyncgens_shutdown_called = False  # the SDK's own run_sync sets it, and later generators would warn
             _idle_loops.append(loop)
 
     return await asyncio.to_thread(work)
