@@ -1,0 +1,157 @@
+"""The conditional edge for a graph of the user's own."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
+from langchain_core.runnables import Runnable, RunnableConfig
+from langgraph.constants import END
+
+from .._compat import AnyCondition
+from ..base._composite import checked
+from ..messages import TextMessage
+from ._langchain_internals import Invocation, as_router
+from ._langchain_run import GraphRun
+
+
+def unless_stopped(
+    policy: AnyCondition,
+    then: str | Callable[..., Any] | Runnable[Any, Any],
+    *,
+    on_stop: str = END,
+    messages_key: str = "messages",
+) -> Runnable[Any, Any]:
+    """A path for `add_conditional_edges`: to `on_stop` once `policy` has fired, or else to `then`.
+
+    `then` is a node's name or a routing function. A graph's edges that have the same policy object share one run.
+    """
+    checked("policy", policy)
+    if not ((isinstance(then, str) and then) or callable(then) or isinstance(then, Runnable)):
+        raise TypeError(f"then must be a node's name or a routing function, got {then!r}. Pass one, such as 'model'.")
+    if not isinstance(on_stop, str) or not on_stop:
+        raise TypeError(f"on_stop must be a node's name, got {on_stop!r}. Leave it out to end the graph.")
+    if not isinstance(messages_key, str) or not messages_key:
+        raise TypeError(f"messages_key must be a key of the state, got {messages_key!r}. Pass one, such as 'messages'.")
+    return _Edge(policy, then if isinstance(then, str) else as_router(then), on_stop, messages_key)
+
+
+class _Edge(Runnable[Any, Any]):
+    name = "unless_stopped"
+
+    def __init__(self, policy: AnyCondition, then: str | Runnable[Any, Any], on_stop: str, key: str) -> None:
+        self._policy, self._then, self._on_stop, self._key = policy, then, on_stop, key
+
+    def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        invocation, messages = Invocation(config), self._messages(input)
+        run = _EdgeRun.blocking(invocation, (id(self._policy), self._key), self._policy, self._key)
+        if not run.wait(run.may_pass(invocation, messages)):
+            return self._on_stop
+        return self._then if isinstance(self._then, str) else self._then.invoke(input, config)
+
+    async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
+        invocation, messages = Invocation(config), self._messages(input)
+        run = await _EdgeRun.of(invocation, (id(self._policy), self._key), self._policy, self._key)
+        if not await run.may_pass(invocation, messages):
+            return self._on_stop
+        return self._then if isinstance(self._then, str) else await self._then.ainvoke(input, config)
+
+    def _messages(self, state: Any) -> list[Any]:
+        messages = state.get(self._key) if isinstance(state, Mapping) else getattr(state, self._key, None)
+        if not isinstance(messages, list):
+            raise ValueError(
+                f"The state has no list of messages at {self._key!r}, so the policy would see nothing. "
+                "Pass their key as `messages_key`."
+            )
+        return messages
+
+
+class _EdgeRun(GraphRun):
+    """An edge sees its node's messages before they are committed, when they may not have their final ids."""
+
+    def __init__(self, policy: AnyCondition, key: str) -> None:
+        super().__init__(policy, key)
+        #: The committed messages so far. Holding them keeps `id()` unique.
+        self._known: dict[Hashable, object] = {}
+        #: The messages that were reported before they were committed.
+        self._early: Counter[Hashable] = Counter()
+        self._tasks: set[str] = set()
+        self._responded_after_stop = False
+
+    async def begin(self, invocation: Invocation) -> None:
+        history = invocation.committed(self.key)
+        if not invocation.is_resumed:
+            given = convert_to_messages(invocation.given(self.key))
+            if invocation.at_start:
+                self._tasks.add(invocation.task_id)
+                # Those that the thread already has replace their namesakes, and never show up as new.
+                ids = {_identity(message) for message in history}
+                self._early.update(_mark(message) for message in given if message.id not in ids)
+            elif given:
+                history = history[: _end_of(given[-1], history)]
+            await self.add_input(given)
+        self._known = {_identity(message): message for message in history}
+
+    def _unknown(self, messages: Sequence[Any]) -> Sequence[Any]:
+        start = len(messages)
+        while start and _identity(messages[start - 1]) not in self._known:
+            start -= 1
+        return messages[start:]
+
+    async def catch_up(self, messages: Sequence[Any]) -> None:
+        new = self._unknown(messages)
+        self._known.update((_identity(message), message) for message in new)
+        for message in convert_to_messages(new):
+            mark = _mark(message)
+            if self._early[mark]:
+                self._early[mark] -= 1
+            else:
+                await self._add(message)
+
+    async def may_pass(self, invocation: Invocation, messages: Sequence[Any]) -> bool:
+        if self.closed:
+            return False
+        await self.catch_up(invocation.committed(self.key))
+        if invocation.task_id not in self._tasks:
+            self._tasks.add(invocation.task_id)
+            for message in convert_to_messages(self._unknown(messages)):
+                self._early[_mark(message)] += 1
+                await self._add(message)
+        if self.pending:
+            if not self._responded_after_stop and not self.is_interrupted():
+                return True
+            refusals = await self.refuse_pending()
+            self._early.update(_mark(message) for message in refusals)
+            invocation.write(self.key, refusals)
+        return await self.may_continue()
+
+    async def _add(self, message: BaseMessage) -> None:
+        if isinstance(message, ToolMessage):
+            self.expect(message.tool_call_id, message.name or "")
+            await self.add_results([message])
+        elif isinstance(message, AIMessage):
+            if self.pending:  # the graph went on without answering them
+                await self.may_continue()
+            self._responded_after_stop = self.run.stopped
+            await self.add_response(message)
+        elif isinstance(message, HumanMessage):
+            await self.run.add_messages([TextMessage(source=message.name or "user", content=str(message.text))])
+
+
+def _identity(message: object) -> Hashable:
+    return getattr(message, "id", None) or id(message)
+
+
+def _mark(message: BaseMessage) -> Hashable:
+    return message.type, str(message.text), getattr(message, "tool_call_id", None)
+
+
+def _end_of(last_given: BaseMessage, messages: Sequence[Any]) -> int:
+    """Where the input ends in `messages`."""
+    for end in range(len(messages), 0, -1):
+        (message,) = convert_to_messages(messages[end - 1 : end])
+        if message.id == last_given.id if last_given.id else _mark(message) == _mark(last_given):
+            return end
+    return len(messages)
