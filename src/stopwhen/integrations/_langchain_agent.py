@@ -72,7 +72,9 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         await run.after_tool(call[0], result)
         return result
 
-    def wrap_tool_call(self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _ToolResult]) -> _ToolResult:
+    def wrap_tool_call(
+        self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _ToolResult]
+    ) -> _ToolResult:
         run = self._blocking_run(request.runtime.config)
         call = request.tool_call["id"] or "", request.tool_call["name"]
         result = handler(request) if run.wait(run.may_call_tool(*call)) else refusal(*call)

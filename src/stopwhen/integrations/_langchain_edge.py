@@ -87,22 +87,23 @@ class _EdgeRun(GraphRun):
             if invocation.at_start:
                 self._tasks.add(invocation.task_id)
                 # Those that the thread already has replace their namesakes, and never show up as new.
-                ids = {_identity(message) for message in history}
+                ids = {_identity(history, index) for index in range(len(history))}
                 self._early.update(_mark(message) for message in given if message.id not in ids)
             elif given:
                 history = history[: _end_of(given[-1], history)]
             await self.add_input(given)
-        self._known = {_identity(message): message for message in history}
+        self._known = {_identity(history, index): message for index, message in enumerate(history)}
 
     def _unknown(self, messages: Sequence[Any]) -> Sequence[Any]:
         start = len(messages)
-        while start and _identity(messages[start - 1]) not in self._known:
+        while start and _identity(messages, start - 1) not in self._known:
             start -= 1
         return messages[start:]
 
     async def catch_up(self, messages: Sequence[Any]) -> None:
         new = self._unknown(messages)
-        self._known.update((_identity(message), message) for message in new)
+        for index, message in enumerate(new, len(messages) - len(new)):
+            self._known[_identity(messages, index)] = message
         for message in convert_to_messages(new):
             mark = _mark(message)
             if self._early[mark]:
@@ -140,8 +141,9 @@ class _EdgeRun(GraphRun):
             await self.run.add_messages([TextMessage(source=message.name or "user", content=str(message.text))])
 
 
-def _identity(message: object) -> Hashable:
-    return getattr(message, "id", None) or id(message)
+def _identity(messages: Sequence[Any], index: int) -> Hashable:
+    # A plain reducer gives no ids, and lets a node append one object many times.
+    return getattr(messages[index], "id", None) or (index, id(messages[index]))
 
 
 def _mark(message: BaseMessage) -> Hashable:

@@ -18,7 +18,7 @@ from langgraph.types import Command
 
 _GO_TO = "branch:to:"
 _SEND = "__pregel_tasks"
-_USED = ("stack", "input", "channels", "nodes", "tasks", "after_tick")
+_USED = ("stack", "input", "config", "stop", "channels", "nodes", "tasks", "after_tick")
 
 
 def as_router(function: Any) -> Runnable[Any, Any]:
@@ -55,12 +55,22 @@ class Invocation:
 
     @property
     def is_resumed(self) -> bool:
-        given = self._loop.input
-        return given is None or self.answers_interrupt or bool(self._loop.config["configurable"].get("__pregel_resuming"))
+        return self._loop.input is None or isinstance(self._loop.input, Command) or self._is_resumed_by_parent
 
     @property
     def answers_interrupt(self) -> bool:
-        return isinstance(self._loop.input, Command) and self._loop.input.resume is not None
+        given = self._loop.input
+        return given.resume is not None if isinstance(given, Command) else self._is_resumed_by_parent
+
+    @property
+    def _is_resumed_by_parent(self) -> bool:
+        """A resumed subgraph is given its input again, so only its checkpoint tells."""
+        config = self._loop.config
+        began_at_checkpoint = self._loop.stop > config["recursion_limit"]
+        namespace = config["configurable"].get("checkpoint_ns", "")
+        # A namespace with a task's id in it serves one call. Another keeps a conversation over many.
+        resumes = ":" in namespace.rpartition("|")[2] or config["configurable"].get("__pregel_resuming")
+        return bool(namespace and began_at_checkpoint and resumes)
 
     @property
     def task_id(self) -> str:

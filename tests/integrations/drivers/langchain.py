@@ -83,7 +83,6 @@ async def run_graph(graph, given, mode, config=None):
 
 
 class LangChain(Driver):
-    modes = ("plain", "stream", "sync", "sync_stream")
     cuts_model_in = cuts_tool_in = ("plain", "stream")
     checkpointer = None
 
@@ -98,13 +97,14 @@ class LangChain(Driver):
 
     async def run(self, task, mode, after=None):
         thread, history = after.state if after else (str(uuid.uuid4()), [])
+        # The suite has one synchronous mode, so the drivers share `invoke` and `stream` between them.
+        mode = "sync_stream" if mode == "sync" and self.checkpointer else mode
         given = {"messages": [*([] if self.checkpointer else history), {"role": "user", "content": task}]}
         messages = (await run_graph(self.graph, given, mode, {"configurable": {"thread_id": thread}}))["messages"]
         return Outcome([message.content for message in messages], unanswered(messages), (thread, messages))
 
 
 class LangChainThread(LangChain):
-    modes = ("plain", "sync")
     checkpointer = InMemorySaver
 
 
@@ -132,7 +132,6 @@ class LangGraph(LangChain):
 
 
 class LangGraphThread(LangGraph):
-    modes = ("plain", "sync")
     checkpointer = InMemorySaver
 
 
