@@ -324,7 +324,7 @@ async def test_an_edge_without_messages_says_so(run):
 
 
 async def test_a_langgraph_that_cannot_be_followed_says_so(run, monkeypatch):
-    monkeypatch.setattr("stopwhen.integrations._langchain_internals._USED", ["renamed"])
+    monkeypatch.setattr("stopwhen.integrations.langchain._internals._USED", ["renamed"])
     graph, model = agent(sw.MaxMessageTermination(2), "end")
     with pytest.raises(RuntimeError, match="cannot be enforced"):
         await run(graph)

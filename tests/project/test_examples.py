@@ -25,6 +25,7 @@ EXPECTED = {
 #: One policy in every framework, with a model that polls a tool for ever.
 FRAMEWORKS = {
     "own_loop.py": "openai",
+    "langchain_agent.py": "langchain",
     "microsoft_agent_framework.py": "agent_framework",
     "openai_agents_sdk.py": "agents",
     "pydantic_ai_agent.py": "pydantic_ai",

@@ -11,11 +11,11 @@ from langchain_core.runnables import RunnableConfig
 from langgraph.config import get_config
 from langgraph.types import Command, Send
 
-from .._compat import AnyCondition
-from .._run._run import Interrupted
-from ..base._composite import checked
-from ._langchain_internals import Invocation
-from ._langchain_run import GraphRun, after_last_response, refusal
+from ..._compat import AnyCondition
+from ..._run._run import Interrupted
+from ...base._composite import checked
+from ._internals import Invocation
+from ._run import GraphRun, after_last_response, refusal
 
 _ToolResult = ToolMessage | Command[Any]
 

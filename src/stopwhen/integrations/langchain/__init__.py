@@ -1,9 +1,9 @@
 """A policy in a LangChain agent, or on the edges of a LangGraph graph."""
 
-from ._extras import requires
+from .._extras import requires
 
 with requires("langchain", "langchain", "langgraph"):
-    from ._langchain_agent import TerminationMiddleware
-    from ._langchain_edge import unless_stopped
+    from ._agent import TerminationMiddleware
+    from ._edge import unless_stopped
 
 __all__ = ["TerminationMiddleware", "unless_stopped"]

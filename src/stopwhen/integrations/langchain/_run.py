@@ -12,12 +12,12 @@ from typing import Any, Self, TypeVar
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 from langgraph.errors import GraphBubbleUp
 
-from .._compat import AnyCondition
-from .._run._blocking import Blocking
-from .._run._responses import INTERRUPTED
-from .._run._run import Run
-from ..messages import FunctionCall, RequestUsage, TextMessage
-from ._langchain_internals import Invocation
+from ..._compat import AnyCondition
+from ..._run._blocking import Blocking
+from ..._run._responses import INTERRUPTED
+from ..._run._run import Run
+from ...messages import FunctionCall, RequestUsage, TextMessage
+from ._internals import Invocation
 
 _Result = TypeVar("_Result")
 

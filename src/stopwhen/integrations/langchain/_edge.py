@@ -10,11 +10,11 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import END
 
-from .._compat import AnyCondition
-from ..base._composite import checked
-from ..messages import TextMessage
-from ._langchain_internals import Invocation, as_router
-from ._langchain_run import GraphRun
+from ..._compat import AnyCondition
+from ...base._composite import checked
+from ...messages import TextMessage
+from ._internals import Invocation, as_router
+from ._run import GraphRun
 
 
 def unless_stopped(
