@@ -6,6 +6,8 @@ import statistics
 import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
+from datetime import timedelta
+from functools import partial
 from pathlib import Path
 
 from redis.asyncio import Redis
@@ -22,19 +24,27 @@ PROCESSES, RUNS, LIMIT = 8, 200, 200_000
 
 
 async def check_cost(client):
-    condition, batch = sw.BudgetTermination(RedisBudget(client, "speed", 10**15)), [say(tokens=(60, 40))]
+    batch = [say(tokens=(60, 40))]
+    daily = RedisBudget(client, "speed", max_usd=10**6, period=timedelta(days=1))
+    for label, condition in (
+        ("tokens", sw.BudgetTermination(RedisBudget(client, "speed", 10**15))),
+        ("dollars a day, own prices", sw.BudgetTermination(daily, "m", prices={"m": (2.5, 10)})),
+        ("dollars a day, genai-prices", sw.BudgetTermination(daily, "gpt-4o")),
+    ):
+        await compare(label, partial(client.incrby, "n", 100), partial(condition, batch))
 
+
+async def compare(label, incrby, check):
     async def seconds(call):
         start = time.perf_counter()
         for _ in range(300):
             await call()
         return (time.perf_counter() - start) / 300
 
-    rounds = [
-        (await seconds(lambda: client.incrby("n", 100)), await seconds(lambda: condition(batch))) for _ in range(15)
-    ]
-    bare, check = (statistics.median(times) for times in zip(*rounds, strict=True))
-    print(f"INCRBY {bare * 1e6:.0f} µs, a check that charges {check * 1e6:.0f} µs: {check / bare:.2f}x (target 2x)")
+    rounds = [(await seconds(incrby), await seconds(check)) for _ in range(21)]
+    bare = statistics.median(pair[0] for pair in rounds)
+    ratio = statistics.median(pair[1] / pair[0] for pair in rounds)
+    print(f"a check that charges {label}: {ratio:.2f}x an INCRBY of {bare * 1e6:.0f} µs (target 2x)")
 
 
 def press(url):

@@ -79,3 +79,13 @@ async def test_successful_only():
     batches = [tool_use("submit", error=True), *tool_use("submit")]
     assert (await first_stop(sw.FunctionCallTermination("submit"), *batches))[0] == 0
     assert (await first_stop(sw.FunctionCallTermination("submit", successful_only=True), *batches))[0] == 2
+
+
+@needs("genai_prices")
+@pytest.mark.parametrize("model", ["gpt-4o", "claude-sonnet-4-5", "gemini-2.5-pro"])
+@pytest.mark.parametrize("tokens", [(1, 1), (1234, 567), (900_000, 9000)])
+async def test_flat_and_tiered_prices_agree_with_genai_prices(model, tokens):
+    from genai_prices import Usage, calc_price
+
+    expected = calc_price(Usage(input_tokens=tokens[0], output_tokens=tokens[1]), model).total_price
+    assert await spent(sw.CostTermination(1e9, model), say(tokens=tokens)) == float(expected)

@@ -6,7 +6,7 @@ import pytest
 
 import stopwhen as sw
 from stopwhen._run._blocking import Blocking
-from stopwhen.messages import FunctionCall, RequestUsage
+from stopwhen.messages import FunctionCall, RequestUsage, StopMessage
 from support import say
 from support.custom import STYLES
 
@@ -122,3 +122,10 @@ async def test_after_this_turn_means_now_between_turns():
             async with sw.Run(button, "go") as run:
                 (handle.stop if by_handle else button.set)(after_turn=True)
                 assert not await run.may_continue()
+
+
+async def test_handoffs_and_stop_messages():
+    async with sw.Run(sw.HandoffTermination("billing") & sw.StopMessageTermination()) as run:
+        await run.add_response(handoff_to="billing")
+        await run.add_messages([StopMessage(content="enough", source="billing")])
+    assert run.last_stop.reason == "Handoff to billing from assistant detected., Stop message received"

@@ -10,6 +10,7 @@ from autogen_agentchat.ui import Console
 from autogen_core import CancellationToken, SingleThreadedAgentRuntime
 
 import stopwhen as sw
+from stopwhen.messages import StopMessage
 from support.agents import Custom, HangsOnce, diamond, run_until, speakers
 from support.custom import STYLES
 from support.scripted import TEAM_TYPES, Call, Scripted, agent, build_team, manager_script
@@ -196,3 +197,16 @@ async def test_autogens_event_log_still_gets_every_message(caplog):
     with caplog.at_level("INFO", "autogen_core.events"):
         assert speakers(await run_until(team, hang.hanging, button.set)) == ["user", "a"]
     assert any("output_topic" in line and "logged" in line for line in caplog.messages)
+
+
+async def test_handoffs_and_stop_messages():
+    swarm = build_team(
+        "swarm", [agent("a", Call("transfer_to_user"), handoffs=["user"])], sw.HandoffTermination("user")
+    )
+    assert (await sw.supervise(swarm).run(task="go")).stop_reason == "Handoff to user from a detected."
+
+    async def give_up(messages):
+        return StopMessage(content="enough", source="a")
+
+    team = sw.supervise(build_team("round_robin", [Custom("a", give_up)], sw.StopMessageTermination()))
+    assert (await team.run(task="go")).stop_reason == "Stop message received"

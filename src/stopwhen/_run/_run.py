@@ -43,7 +43,7 @@ class Run:
         self._core: PolicyRun | None = None
         self._closed = False
         self._open: list[Response] = []
-        #: Events that belong to no response of this run. They join the next turn's batch.
+        #: Events that belong to no response of this run. They are judged before the next model call.
         self._strays: list[Message] = []
 
     async def __aenter__(self) -> Run:
@@ -103,7 +103,7 @@ class Run:
     async def may_continue(self) -> bool:
         """Whether another model call may start."""
         core = self._running()
-        if self._open:
+        if self._open or self._strays:
             await self._end_open_turns()
         if core.stop is None:
             await core.between_turns()
@@ -185,6 +185,8 @@ class Run:
     async def _end_open_turns(self) -> None:
         while self._open:
             await self._end_turn(self._open.pop(0))
+        if self._strays:
+            await self.add_messages([])
 
     async def _end_turn(self, response: Response) -> None:
         ending = response.ending()

@@ -2,6 +2,7 @@
 
 import functools
 import re
+import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from decimal import Decimal
 from importlib.util import find_spec
@@ -11,6 +12,7 @@ from ..messages import Message
 
 _Price = Callable[[int, int], Decimal]
 _DATE_SUFFIX = re.compile(r"[-@]\d{4}-?\d\d-?\d\d$")
+_MAX_MODELS = 256
 _MILLION = Decimal(1_000_000)
 _OWN_PRICE = "prices={{{model!r}: (input, output)}}, in USD per million tokens"
 
@@ -33,6 +35,7 @@ class Pricing:
         self.models = _validate.optional_mapping("models", models, _validate.text, "{'writer': 'gpt-4o'}")
         self.prices = _validate.optional_mapping("prices", prices, _checked_price, "{'my-model': (2.5, 10)}")
         self._own = {name.lower(): price for name, price in (self.prices or {}).items()}
+        self._found: dict[str, _Price | None] = {}
         if not self._own:
             _require_genai_prices()
         for name in [self.model, *(self.models or {}).values()]:
@@ -56,10 +59,22 @@ class Pricing:
         )
 
     def _price_of(self, model: str) -> _Price | None:
+        try:
+            return self._found[model]
+        except KeyError:
+            if len(self._found) >= _MAX_MODELS:
+                self._found.clear()
+            price = self._found[model] = self._find_price(model)
+            return price
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_found": {}}
+
+    def _find_price(self, model: str) -> _Price | None:
         for _, name in _spellings(model):
             own = self._own.get(name) or self._own.get(_DATE_SUFFIX.sub("", name))
             if own is not None:
-                return functools.partial(_at_own_price, exact(own[0]), exact(own[1]))
+                return functools.partial(_at_rates, exact(own[0]), exact(own[1]))
         return _listed_price(model)
 
     def _unknown(self, model: str) -> ValueError:
@@ -77,7 +92,7 @@ def _checked_price(argument: str, price: Sequence[float]) -> tuple[float, float]
     return price[0], price[1]
 
 
-def _at_own_price(per_input: Decimal, per_output: Decimal, prompt: int, completion: int) -> Decimal:
+def _at_rates(per_input: Decimal, per_output: Decimal, prompt: int, completion: int) -> Decimal:
     return (prompt * per_input + completion * per_output) / _MILLION
 
 
@@ -96,8 +111,19 @@ def _listed_price(model: str) -> _Price | None:
     import genai_prices
 
     def cost(provider: str | None, name: str, prompt: int, completion: int) -> Decimal:
+        rates = flat_rates(provider, name, int(time.time() // 60))
+        return looked_up(provider, name, prompt, completion) if rates is None else _at_rates(*rates, prompt, completion)
+
+    def looked_up(provider: str | None, name: str, prompt: int, completion: int) -> Decimal:
         usage = genai_prices.Usage(input_tokens=prompt, output_tokens=completion)
         return genai_prices.calc_price(usage, name, provider_id=provider).total_price
+
+    @functools.lru_cache(maxsize=1)
+    def flat_rates(provider: str | None, name: str, minute: int) -> tuple[Decimal, Decimal] | None:
+        """A lookup costs more than a Redis round trip. Without tiers or fees, one a minute follows price changes."""
+        rates = looked_up(provider, name, 1, 0) * _MILLION, looked_up(provider, name, 0, 1) * _MILLION
+        huge = 10**8
+        return rates if looked_up(provider, name, huge, huge) == _at_rates(*rates, huge, huge) else None
 
     whole, *split = _spellings(model)
     # A named provider comes first, since one model costs different amounts at different hosts.

@@ -12,6 +12,7 @@ from langgraph.config import get_config
 from langgraph.types import Command, Send
 
 from ..._compat import AnyCondition
+from ..._run._coverage import warn_of_late_limits
 from ..._run._run import Interrupted
 from ...base._composite import checked
 from ._internals import Invocation
@@ -29,6 +30,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     def __init__(self, policy: AnyCondition) -> None:
         super().__init__()
         self._policy = checked("policy", policy)
+        warn_of_late_limits(policy)
 
     async def _run(self, config: RunnableConfig) -> _AgentRun:
         return await _AgentRun.of(Invocation(config), id(self), self._policy)

@@ -33,7 +33,7 @@ class GraphRun:
         #: Sibling tasks can outlive an invocation that failed.
         self.closed = False
         self._answered: set[str] = set()
-        self._has_late_results = self._started = False
+        self._started = False
         self._start_error: Exception | None = None
         self._blocking: Blocking | None = None
         self._thread_lock, self._task_lock = threading.Lock(), asyncio.Lock()
@@ -110,7 +110,6 @@ class GraphRun:
             if not failed:
                 self._unless_failed()
                 await self.catch_up(invocation.committed(self.key))
-                await self._end_turns()
         except BaseException:
             failed = True
             raise
@@ -119,14 +118,8 @@ class GraphRun:
             await self.run._close(failed=failed)
 
     async def may_continue(self) -> bool:
-        await self._end_turns()
-        return await self.run.may_continue()
-
-    async def _end_turns(self) -> None:
         self.pending.clear()
-        if self._has_late_results:
-            self._has_late_results = False
-            await self.run.add_messages([])
+        return await self.run.may_continue()
 
     def is_interrupted(self) -> bool:
         return self.closed or self.run._running().is_interrupted()
@@ -156,7 +149,6 @@ class GraphRun:
         """A resumed run answers calls that an earlier run requested."""
         if call_id not in self._answered and call_id not in self.pending:
             self.pending[call_id] = name
-            self._has_late_results = True
 
     async def add_results(self, messages: Iterable[object], *, failed: bool = False) -> None:
         """Report those of `messages` that answer a pending call."""

@@ -25,8 +25,11 @@ _MAX_CHARGES_PER_CALL = 500
 # KEYS: spent, limits, then a receipt for each charge. ARGV: the period in ms, then tokens and picodollars for each.
 # Amounts stay strings, because Lua's numbers are floats.
 _CHARGE = """
-local clock = redis.call('TIME')
-local now, period = clock[1] * 1000 + math.floor(clock[2] / 1000), tonumber(ARGV[1])
+local now, period = 0, tonumber(ARGV[1])
+if period > 0 then
+  local clock = redis.call('TIME')
+  now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+end
 for i = 3, #KEYS do
   if redis.call('EXISTS', KEYS[i]) == 0 then
     redis.call('HINCRBY', KEYS[1], 'picousd', ARGV[2 * i - 3])

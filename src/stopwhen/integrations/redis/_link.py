@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import asyncio
+import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
-from typing import Any, Literal, TypeVar
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 from urllib.parse import quote
 from weakref import WeakKeyDictionary
 
@@ -32,8 +33,17 @@ _RETRY_PAUSE = 0.05
 
 logger = logging.getLogger("stopwhen")
 _loading_client: ContextVar[Redis | None] = ContextVar("stopwhen_redis_client", default=None)
-#: For each client, the event loop that it is used on, and the slots that all its checks share.
-_slots: WeakKeyDictionary[Redis, tuple[asyncio.AbstractEventLoop, asyncio.Semaphore]] = WeakKeyDictionary()
+
+
+class _Shared(NamedTuple):
+    """What all the checks on one client share."""
+
+    loop: asyncio.AbstractEventLoop
+    slots: asyncio.Semaphore
+    digests: dict[str, str]
+
+
+_clients: WeakKeyDictionary[Redis, _Shared] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -108,8 +118,7 @@ class Link:
             nonlocal problem
             while True:
                 try:
-                    async with self._slot():
-                        return await self.client.execute_command("EVAL", script, len(keys), *keys, *arguments)  # type: ignore[no-untyped-call]
+                    return await self._evaluate(script, len(keys), *keys, *arguments)
                 except exceptions.AuthenticationError:
                     raise
                 except (exceptions.ConnectionError, exceptions.TimeoutError, OSError) as error:
@@ -144,14 +153,24 @@ class Link:
         self._warned = False
         return result
 
-    def _slot(self) -> asyncio.Semaphore:
+    async def _evaluate(self, script: str, *arguments: Any) -> Any:
+        shared, execute = self._shared(), cast(Any, self.client).execute_command
+        async with shared.slots:
+            if script in shared.digests:
+                with suppress(exceptions.NoScriptError):  # the server has restarted
+                    return await execute("EVALSHA", shared.digests[script], *arguments)
+            reply = await execute("EVAL", script, *arguments)
+        shared.digests[script] = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
+        return reply
+
+    def _shared(self) -> _Shared:
         loop = asyncio.get_running_loop()
-        entry = _slots.get(self.client)
-        if entry is None or entry[0] is not loop:
+        shared = _clients.get(self.client)
+        if shared is None or shared.loop is not loop:
             # One connection of a small pool is left for the listener.
             size = min(_MAX_CONNECTIONS, max(1, self.client.connection_pool.max_connections - 1))
-            entry = _slots[self.client] = (loop, asyncio.Semaphore(size))
-        return entry[1]
+            shared = _clients[self.client] = _Shared(loop, asyncio.Semaphore(size), {})
+        return shared
 
     def options(self) -> dict[str, Any]:
         return {"name": self.name, "prefix": self.prefix, "timeout": self.timeout, "on_error": self.on_error}
