@@ -3,7 +3,6 @@
 import asyncio
 from itertools import count
 
-from openai.types.chat import ChatCompletion
 from shared_policy import policy
 
 from stopwhen import Interrupted, Run
@@ -13,11 +12,11 @@ call_ids = count()
 
 
 async def create(model, messages):
-    """Stands in for `AsyncOpenAI().chat.completions.create`."""
+    """Stands in for a POST to /v1/chat/completions."""
     call = {"id": f"call_{next(call_ids)}", "type": "function", "function": {"name": "order_status", "arguments": "{}"}}
     choice = {"index": 0, "finish_reason": "tool_calls", "message": {"role": "assistant", "tool_calls": [call]}}
     usage = {"prompt_tokens": 60, "completion_tokens": 40, "total_tokens": 100}
-    return ChatCompletion(id="1", object="chat.completion", created=0, model=model, choices=[choice], usage=usage)
+    return {"model": model, "choices": [choice], "usage": usage}
 
 
 async def order_status():
@@ -30,13 +29,11 @@ async def main():
     async with Run(policy, task) as run:
         while await run.may_continue():
             response = await run.call(create, model="gpt-4o", messages=history)
-            message = response.choices[0].message
-            history.append(message.model_dump(exclude_none=True))
-            calls = [
-                FunctionCall(call.id, call.function.arguments, call.function.name) for call in message.tool_calls or []
-            ]
-            usage = RequestUsage(response.usage.prompt_tokens, response.usage.completion_tokens)
-            await run.add_response(message.content, tool_calls=calls, usage=usage, model=response.model)
+            message = response["choices"][0]["message"]
+            history.append(message)
+            calls = [FunctionCall(id=call["id"], **call["function"]) for call in message.get("tool_calls", [])]
+            usage = RequestUsage(response["usage"]["prompt_tokens"], response["usage"]["completion_tokens"])
+            await run.add_response(message.get("content"), tool_calls=calls, usage=usage, model=response["model"])
             if not calls:
                 break
             for call in calls:

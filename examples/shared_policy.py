@@ -2,4 +2,6 @@
 
 from stopwhen import CostTermination, KeywordTermination, LoopTermination, TimeoutTermination
 
-policy = KeywordTermination("DONE") | LoopTermination() | CostTermination(0.50, "gpt-4o") | TimeoutTermination(60)
+# With the `cost` extra, `prices` can be left out.
+cost = CostTermination(0.50, "gpt-4o", prices={"gpt-4o": (2.5, 10)})
+policy = KeywordTermination("DONE") | LoopTermination() | cost | TimeoutTermination(60)

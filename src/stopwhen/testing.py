@@ -11,9 +11,8 @@ from ._compat import AnyCondition, autogen_name
 from ._run._policy_run import plan_of
 from ._warn import warn
 from .base import StopRecord
-from .base._builtin import BuiltIn
 from .base._composite import Composite, checked
-from .base._copy import fresh_copy
+from .base._copy import fresh_copy, rehearsing
 from .base._plan import Plan
 from .conditions import TimeoutTermination
 from .messages import Message
@@ -42,7 +41,11 @@ class Replay:
 def replay(policy: AnyCondition, messages: object) -> Replay:
     """Run a copy of `policy` over a `TaskResult`, a list of messages, or their JSON (text, parsed, or a `Path`)."""
     recorded, dated = _transcript.read(messages)
-    plan = plan_of(fresh_copy(checked("policy", policy)))
+    token = rehearsing.set(True)
+    try:
+        plan = plan_of(fresh_copy(checked("policy", policy)))
+    finally:
+        rehearsing.reset(token)
     clock = _RecordedClock()
     for condition in _leaves(plan):
         if isinstance(condition, TimeoutTermination) and dated:
@@ -52,8 +55,6 @@ def replay(policy: AnyCondition, messages: object) -> Replay:
                 "A timeout cannot be replayed here, so it is left out of the result. It needs stopwhen's "
                 "TimeoutTermination, and `created_at` on every message."
             )
-        elif isinstance(condition, BuiltIn):
-            condition._rehearse()
     # A thread of its own lets a plain call work inside a running event loop too.
     with ThreadPoolExecutor(1) as thread:
         stop, index = thread.submit(asyncio.run, _first_stop(plan, recorded, clock if dated else None)).result()

@@ -19,6 +19,8 @@ VERDICTS = [
     "I could not APPROVE before. It is fixed now. APPROVE", "<think>Should I?</think>APPROVE",
     "```\nx = 1\n```\nAPPROVE", '{"verdict": "APPROVE", "score": 9}', "很好，APPROVE。",
     "APPROVE. Anything else?", "No issues so I APPROVE",
+    "My final reply:\nAPPROVE", "Final output: APPROVE", "My decision is to APPROVE.", "```\nx = 1```\nAPPROVE",
+    "I APPROVE this draft after reviewing the changes.", "It strips `<think>` tags now.\nAPPROVE",
 ]  # fmt: skip
 MENTIONS = [
     "NOT APPROVED", "NOT APPROVE", "**NOT** APPROVE", "_not_ APPROVE", "I cannot APPROVE this",
@@ -33,6 +35,9 @@ MENTIONS = [
     "APPROVE is the word I need", "APPROVE: no", "I would APPROVE.", "<think>APPROVE</think>Needs work.",
     "<think>\nAPPROVE", "APPROVE\n</think>\nNeeds work.", "```\nAPPROVE\n```", "```python\nprint(1)\nAPPROVE",
     "~~~\r\nAPPROVE\r\n~~~", "````\n```\nAPPROVE\n```\n````", "",
+    "Fix these two issues before I APPROVE.", "Before I can APPROVE, the tests must pass.", "- [ ] APPROVE",
+    "After you fix the bug, I APPROVE.", "I cannot, in good conscience, APPROVE.", "If v1.2 passes, APPROVE.",
+    "The critic has to answer APPROVE.", "APPROVE: No, the tests fail.", "It sets `status = APPROVE`.",
 ]  # fmt: skip
 
 
@@ -55,6 +60,8 @@ async def test_a_mention_does_not(text):
             "尚未完成",
             "还没有完成。",
             "无法完成",
+            "任务难以完成。",
+            "部分完成。",
             "完成后告诉我",
             "完成了吗？",
             "请回复“完成”",

@@ -64,6 +64,10 @@ PROGRESS = {
     "polling in text": dialogue(
         *(text for i in range(30) for text in ("Status?", f"Build job running, stage compile, {i} files left in queue"))
     ),
+    "polling through old numbers": [f"Done: {i} of 10, left: {10 - i}" for i in range(11)],
+    "code that changes in its operators": [
+        f"```\nif count {sign} limit: return total\n```" for sign in ("<", "<=", ">", ">=", "==")
+    ],
     "paging": [turn(page=page, result="no match") for page in range(30)],
     "a word changed in each draft": dialogue(
         *(

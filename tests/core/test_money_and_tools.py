@@ -89,3 +89,10 @@ async def test_flat_and_tiered_prices_agree_with_genai_prices(model, tokens):
 
     expected = calc_price(Usage(input_tokens=tokens[0], output_tokens=tokens[1]), model).total_price
     assert await spent(sw.CostTermination(1e9, model), say(tokens=tokens)) == float(expected)
+
+
+@needs_metadata
+@pytest.mark.parametrize("reported", ["gpt-4o", "gpt-4o-2024-08-06"])
+async def test_an_own_price_holds_however_the_call_spells_its_model(reported):
+    cost = sw.CostTermination(9999, "openai:gpt-4o", prices={"openai:gpt-4o": (1000, 0)})
+    assert await spent(cost, say(tokens=MILLION_IN, metadata={"model": reported})) == 1000

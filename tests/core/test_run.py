@@ -129,3 +129,10 @@ async def test_handoffs_and_stop_messages():
         await run.add_response(handoff_to="billing")
         await run.add_messages([StopMessage(content="enough", source="billing")])
     assert run.last_stop.reason == "Handoff to billing from assistant detected., Stop message received"
+
+
+@pytest.mark.parametrize("arguments", [{"tool_calls": [{"id": "1"}]}, {"usage": {"prompt_tokens": 1}}])
+async def test_a_providers_own_types_are_refused_at_the_call(arguments):
+    async with sw.Run(sw.ExternalTermination()) as run:
+        with pytest.raises(TypeError, match=f"{next(iter(arguments))} must be"):
+            await run.add_response("hi", **arguments)

@@ -24,14 +24,14 @@ EXPECTED = {
 }
 #: One policy in every framework, with a model that polls a tool for ever.
 FRAMEWORKS = {
-    "own_loop.py": "openai",
+    "own_loop.py": "stopwhen",
     "langchain_agent.py": "langchain",
     "microsoft_agent_framework.py": "agent_framework",
     "openai_agents_sdk.py": "agents",
     "pydantic_ai_agent.py": "pydantic_ai",
 }
 EXPECTED |= {name: ["Loop detected"] for name in FRAMEWORKS}
-REQUIRES = {name: needs(module, "genai_prices") for name, module in FRAMEWORKS.items()}
+REQUIRES = {name: needs(module) for name, module in FRAMEWORKS.items()}
 
 
 def run(name, *arguments):

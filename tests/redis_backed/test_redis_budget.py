@@ -179,3 +179,20 @@ async def test_configs_stored_by_earlier_releases_open_whole(client):
     stored = json.loads((Path(__file__).parents[1] / "data" / "redis_configs_v1.json").read_text())
     with loading_with(client):
         assert [repr(sw.TerminationCondition.load_component(config)) for config in stored.values()] == list(stored)
+
+
+async def test_a_period_ends_during_an_outage_too(server, client, recwarn):
+    budget = RedisBudget(client, "acme", 10, period=timedelta(seconds=0.2), timeout=0.5, on_error="continue")
+    assert (await budget.charge(tokens=10)).is_spent
+    server.kill()
+    assert await sw.BudgetTermination(budget)([]) is None
+
+
+async def test_a_manual_charge_in_an_outage_says_not_to_repeat_it(server, client):
+    budget = RedisBudget(client, "acme", 1000, timeout=0.5)
+    server.kill()
+    with pytest.raises(ConnectionError, match="do not repeat it"):
+        await budget.charge(tokens=100)
+    server.start()
+    await eventually(lambda: len(asyncio.all_tasks()) == 1)
+    assert (await budget.status()).tokens == 100

@@ -107,3 +107,13 @@ async def test_a_run_that_goes_on_hears_a_request_after_the_outage(server, clien
     await request_stop(client, "job", timeout=30)
     assert await run == PRESSED
     assert [warning.category for warning in recwarn] == [sw.StopwhenWarning]
+
+
+async def test_a_request_that_another_run_honoured_first_reaches_a_late_check(client):
+    policy = sw.TextMentionTermination("done").then(RedisExternalTermination(client, "job"))
+    async with sw.Run(policy, "go") as run:
+        await asyncio.sleep(0.05)
+        await request_stop(client, "job")
+        assert await RedisExternalTermination(client, "job")([])
+        await run.add_response("done")
+        assert not await run.may_continue()

@@ -69,8 +69,41 @@ class BudgetContract:
 
     async def test_a_replay_spends_nothing(self, make):
         budget = make(max_total_token=200)
-        assert replay(sw.BudgetTermination(budget), [CALL] * 5).index == 1
+
+        class Wrapper(sw.TerminationCondition):
+            def __init__(self):
+                self.inner = sw.BudgetTermination(budget)
+
+            async def check(self, messages):
+                return await self.inner.check(messages)
+
+        assert replay(Wrapper(), [CALL] * 5).index == 1
+        await budget.set_limits(max_total_token=300)
+        assert replay(sw.BudgetTermination(budget), [CALL] * 5).index == 2
         assert (await budget.status()).tokens == 0
+
+    async def test_one_policy_charges_an_account_once(self, make):
+        budget, text = make(max_total_token=10**6), sw.TextMentionTermination("hello")
+        spent, twin = sw.BudgetTermination(budget), sw.BudgetTermination(budget)
+        for policy in (
+            (text | spent).then(sw.MaxMessageTermination(9) | spent),
+            spent | (text | spent).times(9),
+            spent.only_from("other") | spent.only_from("agent") | twin,
+        ):
+            await budget.clear()
+            assert await first_stop(policy.fresh(), *[CALL] * 4) is None
+            assert (await budget.status()).tokens == 400
+
+    async def test_an_error_costs_no_charge(self, make):
+        budget = make(max_total_token=10**6)
+        for policy in (
+            sw.FunctionalTermination(lambda batch: 1 / 0) | sw.BudgetTermination(budget),
+            sw.BudgetTermination(budget, prices={"another": (1, 1)}),
+        ):
+            with pytest.raises((ZeroDivisionError, ValueError)):
+                async with sw.Run(policy) as run:
+                    await run.add_response("hi", usage=RequestUsage(60, 40))
+        assert (await budget.status()).tokens == 200
 
     async def test_bad_input(self, make):
         for arguments, text in (

@@ -164,7 +164,7 @@ class PolicyRun:
 
     async def _ask(self, asks: Sequence[tuple[Leaf, Sequence[Message]]], *, within_turn: bool) -> None:
         if self.error is not None:
-            return
+            asks = [(leaf, batch) for leaf, batch in asks if leaf.keeps_counting and batch]
         answers: list[tuple[Leaf, Verdict]] = []
         try:
             try:
@@ -191,7 +191,7 @@ class PolicyRun:
         except (asyncio.CancelledError, GeneratorExit):
             raise
         except BaseException as error:
-            self.error = error
+            self.error = self.error or error
             self._interrupt()
             raise
         finally:

@@ -137,6 +137,10 @@ class Run:
     ) -> None:
         """Report a model response. Its turn ends when each of its tool calls has a result."""
         core = self._running()
+        if not all(isinstance(call, FunctionCall) for call in tool_calls):
+            raise TypeError(f"tool_calls must be FunctionCall(id, arguments, name) objects, got {tool_calls!r:.100}.")
+        if usage is not None:
+            _check_usage(usage)
         # Zero rather than None, so that a token or cost limit warns that it is blind.
         response = Response(source, text or "", tool_calls, usage or RequestUsage(0, 0), model, thought, handoff_to)
         if not tool_calls:
@@ -171,6 +175,7 @@ class Run:
 
     async def add_usage(self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant") -> None:
         """Report a model call that is no turn of the run, such as a tool's own."""
+        _check_usage(usage)
         await self._add_stray(usage_event(source, usage, model))
 
     async def _add_stray(self, event: Message) -> None:
@@ -193,3 +198,8 @@ class Run:
         strays, self._strays = self._strays, []
         unobserved = ending if response.calls else [*response.events, *ending]
         await self._running().end_turn([*strays, *response.events, *ending], unobserved)
+
+
+def _check_usage(usage: object) -> None:
+    if not isinstance(usage, RequestUsage):
+        raise TypeError(f"usage must be a RequestUsage(prompt_tokens, completion_tokens), got {usage!r:.100}.")

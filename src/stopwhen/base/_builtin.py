@@ -7,7 +7,7 @@ import copy
 import inspect
 import math
 import typing
-from collections.abc import Iterable, Mapping
+from collections.abc import Hashable, Iterable, Mapping
 from decimal import Decimal
 from numbers import Integral, Real
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, TypeVar
@@ -101,6 +101,10 @@ class BuiltIn(TerminationCondition, Component[Any]):
     def _keep_count(self, messages: Sequence[Message]) -> Verdict:
         """Take note of messages without judging them."""
         return None
+
+    def _account(self) -> Hashable:
+        """What `_keep_count` charges."""
+        return id(self)
 
     def _begin_run(self, *, is_copy: bool) -> None:
         """A run starts. `is_copy` if the run made this copy for itself."""

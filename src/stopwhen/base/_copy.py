@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import types
 from collections import deque
+from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from .._compat import AnyCondition
@@ -23,6 +24,9 @@ _SHARED_PACKAGES = frozenset(
     | {"httpx", "openai", "anthropic", "redis"}
 )
 _SHARED_CLASSES = frozenset({"ChatCompletionClient", "CancellationToken"})
+
+#: True while a replay makes its copy.
+rehearsing: ContextVar[bool] = ContextVar("stopwhen_rehearsing", default=False)
 
 
 def fresh(condition: _Condition) -> _Condition:
@@ -69,6 +73,8 @@ class _Copier:
             done.add("_conditions")
         if isinstance(twin, BuiltIn):
             twin._copy_from(original)
+            if rehearsing.get():
+                twin._rehearse()
             if type(twin) is twin._builtin:
                 return twin
             done.update(twin._kept_in_copies)

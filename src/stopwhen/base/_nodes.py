@@ -94,6 +94,8 @@ class Leaf(Node):
         #: A shared budget must be charged for the whole run, also after it or its branch has fired.
         self.keeps_counting = bool(getattr(condition, "_keeps_counting", False))
         self.was_active = self.retired = False
+        #: Earlier leaves of the plan on the same account. What one of them sees, it charges.
+        self.peers: list[Leaf] = []
         plain = sources is None and not self.keeps_counting
         self.judge: Callable[[Sequence[Message]], Verdict] = self._judge_all if plain else self._judge_with_care
 
@@ -102,7 +104,14 @@ class Leaf(Node):
             messages = [message for message in messages if message.source in self._sources]
             if not messages and not self.wants_empty_batches:
                 return None
+        if self.peers:
+            messages = [m.model_copy(update={"models_usage": None}) if self._peer_charges(m) else m for m in messages]
         return cast("BuiltIn", self.condition)._keep_count(messages) if self.retired else self._judge_all(messages)
+
+    def _peer_charges(self, message: Message) -> bool:
+        return any(
+            peer.was_active and (peer._sources is None or message.source in peer._sources) for peer in self.peers
+        )
 
     def forget(self) -> None:
         super().forget()

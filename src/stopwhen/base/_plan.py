@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Sequence
+from collections.abc import Awaitable, Hashable, Sequence
+from typing import cast
 
 import anyio
 
 from ..messages import Message
 from . import _reset
+from ._builtin import BuiltIn
 from ._condition import Verdict
 from ._fold import fold
 from ._nodes import Leaf, Node
@@ -23,6 +25,14 @@ class Plan:
         self.nodes = nodes
         self.root = nodes[-1]
         self.leaves = [node for node in nodes if isinstance(node, Leaf)]
+        # Accounts are asked first, so that another condition's error cannot cost them a charge.
+        self._asking_order = sorted(self.leaves, key=lambda leaf: not leaf.keeps_counting)
+        accounts: dict[Hashable, list[Leaf]] = {}
+        for leaf in self.leaves:
+            if leaf.keeps_counting:
+                peers = accounts.setdefault(cast("BuiltIn", leaf.condition)._account(), [])
+                leaf.peers = list(peers)
+                peers.append(leaf)
         #: The leaves that see the next batch. It changes only when one fires, which keeps a quiet check cheap.
         self.active: list[Leaf] = []
         self._started = False
@@ -160,7 +170,7 @@ class Plan:
             if node in reachable and node.record is None:
                 reachable.update(node.waiting_on())
         self.active = []
-        for leaf in self.leaves:
+        for leaf in self._asking_order:
             is_asked = leaf in reachable and leaf.record is None
             leaf.was_active |= is_asked
             leaf.retired = leaf.keeps_counting and leaf.was_active and not is_asked

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
@@ -87,7 +87,10 @@ class Account(ABC):
         if _validate.limit("usd", usd) == float("inf"):
             raise ValueError(f"usd must be finite, got {usd!r}. Pass the amount that was spent.")
         status = self._charge(_validate.count("tokens", tokens, least=0), exact(usd))
-        return status if isinstance(status, BudgetStatus) else await status
+        try:
+            return status if isinstance(status, BudgetStatus) else await status
+        except Unavailable as error:
+            raise Unavailable(f"{error}. The charge is kept and will be written, so do not repeat it.") from None
 
     @abstractmethod
     def _charge(self, tokens: int, usd: Decimal) -> BudgetStatus | Awaitable[BudgetStatus]:
@@ -95,6 +98,13 @@ class Account(ABC):
 
     async def _settle(self) -> None:  # noqa: B027 - only a remote account has anything to do
         """A run has ended."""
+
+    def _identity(self) -> Hashable:
+        return id(self)
+
+    def _limits(self) -> tuple[float | None, Decimal | None]:
+        """As last known."""
+        return self._max_total_token, self._max_usd
 
     def _label(self) -> str:
         return "Budget"

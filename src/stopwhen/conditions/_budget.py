@@ -1,7 +1,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Awaitable, Mapping, Sequence
+from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
@@ -42,21 +42,21 @@ class BudgetTermination(Metered, module=__package__):
         self._models, self._prices = (self._pricing.models, self._pricing.prices) if self._pricing else (None, None)
 
     def _charge(self, messages: Sequence[Message]) -> BudgetStatus | Awaitable[BudgetStatus]:
-        tokens, usd = 0, Decimal(0)
-        for message in messages:
-            usage = message.models_usage
-            if usage is None:
-                continue
-            if not (usage.prompt_tokens or usage.completion_tokens):
-                self._warn_of_no_usage(message)
-            if self._pricing is None and self._has_usd_limit():
-                self._pricing = Pricing(None, None, None)  # a limit in dollars was added later
-            tokens += usage.prompt_tokens + usage.completion_tokens
-            usd += self._pricing.cost(message) if self._pricing else 0
-        return self._budget._charge(tokens, usd)
+        spending = [(message, message.models_usage) for message in messages if message.models_usage is not None]
+        tokens, usd = sum(usage.prompt_tokens + usage.completion_tokens for _, usage in spending), Decimal(0)
+        try:
+            for message, usage in spending:
+                if not (usage.prompt_tokens or usage.completion_tokens):
+                    self._warn_of_no_usage(message)
+                if self._pricing is None and self._budget._limits()[1] is not None:
+                    self._pricing = Pricing(None, None, None)  # a limit in dollars was added later
+                usd += self._pricing.cost(message) if self._pricing else 0
+        finally:  # tokens that cannot be priced were spent all the same
+            status = self._budget._charge(tokens, usd)
+        return status
 
-    def _has_usd_limit(self) -> bool:
-        return self._budget._max_usd is not None or (self._status is not None and self._status.max_usd is not None)
+    def _account(self) -> Hashable:
+        return self._budget._identity()
 
     def _rule(self, messages: Sequence[Message]) -> Verdict:
         if messages and self._stopwhen.within_turn and not _has_usage(messages):
@@ -98,7 +98,7 @@ class BudgetTermination(Metered, module=__package__):
         await self._budget._settle()
 
     def _rehearse(self) -> None:
-        self._budget = Budget(self._budget._max_total_token, self._budget._max_usd)
+        self._budget = Budget(*self._budget._limits())
 
     def _json_arguments(self) -> dict[str, Any]:
         return {**super()._json_arguments(), "budget": self._budget._to_config()}

@@ -30,6 +30,9 @@ class _Step(NamedTuple):
     speaker: str | None
     words: frozenset[Hashable]
     pairs: frozenset[int]
+    has_number: bool = False
+    #: A hash of its words without the numbers.
+    wording: int = 0
 
 
 class _Recent:
@@ -58,6 +61,8 @@ class _Recent:
         if last is not None and has_new_number and _overlap(step.words, last.words) >= _OVERLAP_OF_A_POLL:
             return True
         is_revision = last is not None and _overlap(step.pairs, last.pairs) >= _OVERLAP_OF_A_REVISION
+        # Old numbers in a new place: "8 of 10 done, 2 left" after "2 of 10 done, 8 left".
+        is_revision |= last is not None and step.has_number and step.wording == last.wording
         # A person's short "yes, cancel it" moves a run on, though it has no new word.
         if is_revision or step.speaker == "user":
             return bool(new_words or step.pairs.difference(*(earlier.pairs for earlier in self.steps)))
@@ -123,7 +128,9 @@ class LoopTermination(BuiltIn, module=__package__):
 
     def _see_text(self, speaker: str, text: str) -> None:
         words = content_words(text)
-        step = _Step(speaker, frozenset(words), frozenset(map(hash, pairwise(words))))
+        plain = tuple(filter(str.isalpha, words))
+        pairs = frozenset(map(hash, pairwise(words)))
+        step = _Step(speaker, frozenset(words), pairs, len(plain) < len(words), hash(plain))
         if self._recent.is_progress(step):
             self._progress()
         elif text.strip():

@@ -34,7 +34,9 @@ class Pricing:
         self.model = None if model is None else _validate.text("model", model)
         self.models = _validate.optional_mapping("models", models, _validate.text, "{'writer': 'gpt-4o'}")
         self.prices = _validate.optional_mapping("prices", prices, _checked_price, "{'my-model': (2.5, 10)}")
-        self._own = {name.lower(): price for name, price in (self.prices or {}).items()}
+        own = {name.lower(): price for name, price in (self.prices or {}).items()}
+        # A call reports "gpt-4o" where the user may have written "openai:gpt-4o".
+        self._own = {_bare(name): price for name, price in own.items()} | own
         self._found: dict[str, _Price | None] = {}
         if not self._own:
             _require_genai_prices()
@@ -48,6 +50,8 @@ class Pricing:
             return Decimal(0)
         reported = getattr(message, "metadata", {}).get("model")
         configured = (self.models or {}).get(message.source, self.model)
+        if reported and configured and _bare(configured) == reported.lower():
+            reported = configured  # it also names the provider
         price = (reported and self._price_of(reported)) or (configured and self._price_of(configured))
         if price:
             return price(usage.prompt_tokens, usage.completion_tokens)
@@ -94,6 +98,12 @@ def _checked_price(argument: str, price: Sequence[float]) -> tuple[float, float]
 
 def _at_rates(per_input: Decimal, per_output: Decimal, prompt: int, completion: int) -> Decimal:
     return (prompt * per_input + completion * per_output) / _MILLION
+
+
+@functools.lru_cache(maxsize=1024)
+def _bare(model: str) -> str:
+    """Without its provider. The colon in "llama3:8b" starts a tag, not a name."""
+    return re.sub(r"^[a-z_-]+[:/](?=[a-z])(?!latest$)", "", model.lower())
 
 
 def _spellings(model: str) -> Iterator[tuple[str | None, str]]:

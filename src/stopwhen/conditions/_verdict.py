@@ -8,10 +8,10 @@ from ._wording import UNSPACED
 _CONTEXT = 200
 _LETTER = f"[^\\W_{UNSPACED}]"
 
-_THINK_TAG = re.compile(r"<(/?)think(?:ing)?>", re.IGNORECASE)
+_THINK_TAG = re.compile(r"(?<!`)<(/?)think(?:ing)?>", re.IGNORECASE)
 _FENCE = re.compile(r"[ \t>]*(?:[-*+] |\d+[.)] )?(`{3,}(?=[^`]*$)|~{3,}(?=[^~]*$))(.*)")
 
-_SENTENCE_BREAK = re.compile(r"[.!?;。！？；…]|\n")
+_SENTENCE_BREAK = re.compile(r"\.(?!\d)|[!?;。！？；…\n]")
 _CLAUSE_BREAK = re.compile(r"[,:，：、—–|(（]|\s-+\s|\b(?:so|therefore|thus|hence)\b|所以|因此")
 #: From the word to the end of its clause there may be only markup, emoji and a Chinese particle.
 _CLAUSE_END = re.compile(
@@ -23,19 +23,25 @@ _NOT_NOW = re.compile(
     r"\b(?:not|no|never|cannot|cant|dont|wont|nor|neither|unable|without|hardly|almost|nearly|partly|partially|half|yet"
     r"|or|will|would|could|should|might|may|maybe|must|shall|please|awaiting|pending|needs?|can (?:you|we|i)|you can)\b"
     r"|n['’]t\b|['’](?:ll|d)\b"
-    r"|未|没|沒|不|无法|無法|是否|能否|将|將|我会|需要|必须|正在|预计|尽快|(?<![申邀])请|(?:[会要待才快能]|可以|准备|计划)\W*$"
+    r"|未|难以|部分|没|沒|不|无法|無法|是否|能否|将|將|我会|需要|必须|正在|预计|尽快|(?<![申邀])请|(?:[会要待才快能]|可以|准备|计划)\W*$"
 )
 _ASKS_FOR_THE_WORD = re.compile(
     r"(?:\b(?:says?|said|saying|reply|respond|write|type|output|print|return|send|with|word|keyword|for|than|of|from"
     r"|(?<!happy )(?<!glad )(?<!pleased )to)"
     r"(?:\s+(?:the|a|an|your|only|just|exactly|back|following|me|us))*|回复|回答|输出|说)[\s:：\"'`*_“‘「『\[<]*$"
-    r"|^\W*answer\s+\W*$"
+    r"|(?<!final )(?<!my )\banswer\s+[\s\"'`*“‘]*$|\[ \]\W*$|[=]\s*[\"']?$"
 )
-_DENIED_BY_LABEL = re.compile(r"(?:\b(?:not|cannot|never)|n['’]t)[\s:,*_—–-]*$")
-_CONDITION = re.compile(r"\b(?:if|when|once|unless|until|whether|as soon as|provided|assuming)\b|如果|若|一旦|只要")
+_LABELS_THE_VERDICT = re.compile(
+    r"(?:\b(?:my|final) (?:reply|output|word)[\s*]*[:：]|\b(?:decision|verdict) is to)\W*$"
+)
+_DENIED_BY_LABEL = re.compile(r"(?:\b(?:not|cannot|never)|n['’]t)(?:,[^,]*,)?[\s:,*_—–-]*$")
+_CONDITION = re.compile(
+    r"\b(?:if|when|once|unless|until|whether|as soon as|provided|assuming|before (?:i|we)|after you|and then)\b"
+    r"|如果|若|一旦|只要"
+)
 _CONDITION_FOLLOWS = re.compile(
     r"\W*(?:(?:but )?(?:only )?(?:if|when|once|unless|until|after|provided|assuming|pending|as soon as|subject to)\b"
-    r"|or\b|not yet|(?:no|false)\W*$|如果|前提)"
+    r"|or\b|not yet|(?:no|false)\s*(?:,|\W*$)|如果|前提)"
 )
 _QUESTION = re.compile(r"[^.!;。！；\n]*[?？]")
 
@@ -83,7 +89,7 @@ def _without_code(text: str) -> str:
         if fence is None:
             fence = marker[1] if marker else None
             kept.append("." if marker else line)
-        elif marker and marker[1].startswith(fence) and not marker[2].strip():
+        elif line.rstrip().endswith(fence):  # models often close a block on its last line of code
             fence = None
     return "\n".join(kept)
 
@@ -98,13 +104,17 @@ def _is_verdict(text: str, start: int, end: int) -> bool:
     if _CLAUSE_END.match(after):
         hedged = _CONDITION_FOLLOWS.match(rest) or _QUESTION.match(_CLAUSE_BREAK.split(after, maxsplit=1)[0])
     elif _FIRST_PERSON.search(clause):  # "I APPROVE this draft"
-        hedged = _CONDITION.search(rest) or re.search(r"\b(?:after|nothing|none)\b", rest) or _QUESTION.match(after)
+        hedged = (
+            _CONDITION.search(rest)
+            or re.search(r"\b(?:after (?!\w+ing\b)|nothing|none)", rest)
+            or _QUESTION.match(after)
+        )
     else:
         return False
     return not (
         hedged
         or _NOT_NOW.search(clause)
         or _CONDITION.search(sentence)
-        or _ASKS_FOR_THE_WORD.search(sentence)
+        or (_ASKS_FOR_THE_WORD.search(sentence) and not _LABELS_THE_VERDICT.search(sentence))
         or _DENIED_BY_LABEL.search(sentence)
     )

@@ -4,6 +4,7 @@ import re
 
 UNSPACED = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"
 _WORD = re.compile(f"[{UNSPACED}]|[^\\W_{UNSPACED}]+")
+_WORD_OR_OPERATOR = re.compile(f"{_WORD.pattern}|[-+*/%<>=!&|^]+")
 _STEM_LETTERS = 5
 
 _FUNCTION_WORDS = """
@@ -26,8 +27,9 @@ _FILLER = frozenset((_FUNCTION_WORDS + _COURTESIES).split())
 
 def content_words(text: str) -> list[str]:
     """In order, without case, punctuation, filler or word endings. Each character of an unspaced script is a word."""
+    pattern = _WORD_OR_OPERATOR if "```" in text else _WORD  # in code, `>` to `>=` is a change
     return [
         word[:_STEM_LETTERS] if word.isalpha() else word
-        for word in _WORD.findall(text.casefold())
+        for word in pattern.findall(text.casefold())
         if word not in _FILLER
     ]

@@ -10,7 +10,7 @@ from ..._run._run import Run
 from ...base._composite import checked
 from .._extras import requires
 
-with requires("agent-framework", "agent-framework-core", "agent-framework-orchestrations"):
+with requires("agent-framework", "agent-framework-core", "'agent-framework-orchestrations==1.4.*'"):
     from agent_framework import AgentContext, AgentMiddleware, Workflow
 
     from ._messages import answered_calls, new_input, task_of
@@ -41,7 +41,7 @@ def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:
     Changes `workflow` and returns it. Its agents are not changed.
     """
     # A single agent needs only the core package.
-    with requires("agent-framework", "agent-framework-orchestrations"):
+    with requires("agent-framework", "'agent-framework-orchestrations==1.4.*'"):
         from ._workflow import Watcher
 
     Watcher(workflow, checked("policy", policy)).install()

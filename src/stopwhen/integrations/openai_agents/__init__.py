@@ -12,7 +12,7 @@ from ..._run._coverage import warn_of_late_limits
 from ...base._composite import checked
 from .._extras import requires
 
-with requires("openai-agents", "openai-agents"):
+with requires("openai-agents", "'openai-agents==0.28.*'"):
     from agents import Agent, RunResult, RunResultStreaming, RunState, TResponseInputItem
 
 from ._run import run_plain, run_streamed

@@ -5,9 +5,9 @@ import contextlib
 import dataclasses
 import math
 import os
-from collections.abc import Awaitable, Mapping
+from collections.abc import Awaitable, Hashable, Mapping
 from dataclasses import dataclass
-from datetime import timedelta
+from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from typing import Any
 
@@ -96,6 +96,7 @@ class RedisBudget(Account):
         limits = zip(("max_total_token", "max_usd"), checked_limits(max_total_token, max_usd), strict=True)
         fields = [part for name, value in limits if value is not None for part in (name, str(value))]
         await self._link.run(_SET_LIMITS, [f"{self._key}:limits"], fields)
+        await self.status()
 
     async def clear(self) -> None:
         await self.status()
@@ -121,6 +122,8 @@ class RedisBudget(Account):
             self._keep_retrying()
         if status is not None:
             return status
+        if self._known.resets_at is not None and self._known.resets_at <= datetime.now(timezone.utc):
+            self._known = dataclasses.replace(self._known, tokens=0, usd=Decimal(0), resets_at=None)
         tokens, usd = self.unwritten
         return dataclasses.replace(self._known, tokens=self._known.tokens + tokens, usd=self._known.usd + usd)
 
@@ -185,6 +188,12 @@ class RedisBudget(Account):
         tokens, usd = self.unwritten
         return f"{tokens} tokens and {dollars(usd)}"
 
+    def _identity(self) -> Hashable:
+        return id(self._link.client), self._key
+
+    def _limits(self) -> tuple[float | None, Decimal | None]:
+        return self._known.max_total_token, self._known.max_usd
+
     def _label(self) -> str:
         return f"Budget {self._link.name!r}"
 
@@ -201,10 +210,16 @@ class _Check:
     """Awaitable like a coroutine, but free to be dropped: the charge is queued already."""
 
     def __init__(self, budget: RedisBudget) -> None:
-        self._budget = budget
+        self._budget, self._awaited = budget, False
 
     def __await__(self) -> Any:
+        self._awaited = True
         return self._budget._check().__await__()
+
+    def __del__(self) -> None:
+        if not self._awaited:
+            with contextlib.suppress(RuntimeError):  # no event loop, so the next check writes it
+                asyncio.get_running_loop().call_soon(self._budget._keep_retrying)
 
 
 def _in_dollars(picousd: int) -> Decimal:

@@ -2,6 +2,7 @@ from __future__ import annotations
 
 import math
 import os
+import time
 from collections.abc import Sequence
 from typing import Any, ClassVar
 
@@ -19,7 +20,7 @@ from ._listener import Listener, channel
 _REQUEST = """
 if redis.call('HGET', KEYS[1], 'request') ~= ARGV[1] then
   redis.call('DEL', KEYS[1])
-  redis.call('HSET', KEYS[1], 'request', ARGV[1])
+  redis.call('HSET', KEYS[1], 'request', ARGV[1], 'life_ms', ARGV[2])
   redis.call('PEXPIRE', KEYS[1], ARGV[2])
 end
 return redis.call('PUBLISH', ARGV[3], KEYS[1])
@@ -27,9 +28,10 @@ return redis.call('PUBLISH', ARGV[3], KEYS[1])
 # ARGV: the run's id. An honoured request stays, for the other runs that were going on when it was made.
 _CHECK = """
 local request = redis.call('HGET', KEYS[1], 'request')
-if not request then return '- -' end
+if not request then return '- - 0' end
 redis.call('HSETNX', KEYS[1], 'honoured_by', ARGV[1])
-return request .. ' ' .. redis.call('HGET', KEYS[1], 'honoured_by')
+local fields = redis.call('HMGET', KEYS[1], 'honoured_by', 'life_ms')
+return string.format('%s %s %d', request, fields[1], (fields[2] or 0) - redis.call('PTTL', KEYS[1]))
 """
 _NO_REQUEST = "-"
 
@@ -59,6 +61,7 @@ class RedisExternalTermination(BuiltIn, module=__package__):
     _kept_in_copies = ("_link", "_listener")
     _listener: Listener | None = None
     _offline = False
+    _began_at: float | None = None
     _run_id: str | None = None
     #: The request that an earlier run had honoured before this one's first check.
     _old_request: str | None = None
@@ -84,6 +87,7 @@ class RedisExternalTermination(BuiltIn, module=__package__):
     async def _ask(self) -> StopRecord | None:
         link = self._link
         run_id = self._run_id = self._run_id or os.urandom(12).hex()
+        running_ms = 0 if self._began_at is None else (time.monotonic() - self._began_at) * 1000
         consequence = f"A stop request for {link.name!r} will not be seen until Redis is back."
         try:
             reply = await link.run_or_go_on(lambda: link.run(_CHECK, [link.key("stop")], [run_id]), consequence)
@@ -92,20 +96,23 @@ class RedisExternalTermination(BuiltIn, module=__package__):
         if reply is None:
             self.check_again(link.timeout)
             return None
-        request, honoured_by = (as_text(reply) or "").split()
-        if self._old_request is None and honoured_by != run_id:
+        request, honoured_by, age_ms = (as_text(reply) or "").split()
+        # A first check may come late in a run, as in the second half of a `then`.
+        made_in_this_run = int(age_ms) + 1 < running_ms and request != _NO_REQUEST
+        if self._old_request is None and honoured_by != run_id and not made_in_this_run:
             self._old_request = request
         if request in (_NO_REQUEST, self._old_request):
             return None
         return self._stop("External termination requested", observed=link.name)
 
     def _clear(self) -> None:
-        self._run_id = self._old_request = None
+        self._run_id = self._old_request = self._began_at = None
 
     def _copy_from(self, original: RedisExternalTermination) -> None:
         self._listener = None
 
     def _begin_run(self, *, is_copy: bool) -> None:
+        self._began_at = time.monotonic()
         if self._stopwhen.waker is not None:
             self._listener = Listener.join(self._link, self)
 
