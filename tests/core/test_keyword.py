@@ -21,6 +21,7 @@ VERDICTS = [
     "APPROVE. Anything else?", "No issues so I APPROVE",
     "My final reply:\nAPPROVE", "Final output: APPROVE", "My decision is to APPROVE.", "```\nx = 1```\nAPPROVE",
     "I APPROVE this draft after reviewing the changes.", "It strips `<think>` tags now.\nAPPROVE",
+    "Here is what I have to say:\n\nAPPROVE",
 ]  # fmt: skip
 MENTIONS = [
     "NOT APPROVED", "NOT APPROVE", "**NOT** APPROVE", "_not_ APPROVE", "I cannot APPROVE this",
@@ -53,7 +54,18 @@ async def test_a_mention_does_not(text):
 
 @pytest.mark.parametrize(
     ("text", "fires"),
-    [(text, True) for text in ["完成", "任务完成。", "任务已完成，谢谢", "不错，完成了！", "【完成】", "申请完成"]]
+    [
+        (text, True)
+        for text in [
+            "完成",
+            "任务完成。",
+            "任务已完成，谢谢",
+            "不错，完成了！",
+            "【完成】",
+            "申请完成",
+            "我已将任务完成。",
+        ]
+    ]
     + [
         (text, False)
         for text in [
@@ -62,6 +74,7 @@ async def test_a_mention_does_not(text):
             "无法完成",
             "任务难以完成。",
             "部分完成。",
+            "我明天完成。",
             "完成后告诉我",
             "完成了吗？",
             "请回复“完成”",

@@ -35,6 +35,16 @@ LOOPS = {
         3,
         "My pleasure",
     ),
+    "flowery thanks": (
+        dialogue(
+            "Thank you for the fantastic collaboration!",
+            "The pleasure was entirely mine, friend.",
+            "I appreciate your generous spirit.",
+            "Likewise! Wishing you continued success.",
+        ),
+        3,
+        "Likewise",
+    ),
     "same result": ([turn(query="x", call_id=str(i)) for i in range(5)], 3, "tool 'search' gave the same result"),
     "same error": ([turn(result="denied", error=True) for _ in range(5)], 3, "the same error, 'Error: denied'"),
     "argument order": ([turn(a=1, b=2), turn(b=2, a=1)] * 2, 3, "search"),
@@ -68,6 +78,12 @@ PROGRESS = {
     "code that changes in its operators": [
         f"```\nif count {sign} limit: return total\n```" for sign in ("<", "<=", ">", ">=", "==")
     ],
+    "polite work": dialogue(
+        "Thanks! The parser drops trailing commas inside nested arrays.",
+        "Thank you. I rewrote the tokenizer so separators become optional.",
+        "Thanks. Unicode escapes still break surrogate pairs in strings.",
+        "Glad you caught it. Decoding merges both halves before validation.",
+    ),
     "paging": [turn(page=page, result="no match") for page in range(30)],
     "a word changed in each draft": dialogue(
         *(

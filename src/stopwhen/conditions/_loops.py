@@ -17,7 +17,7 @@ from ..messages import (
     text_of,
 )
 from ._tool_results import ToolResult, ToolResults
-from ._wording import content_words
+from ._wording import content_words, is_pleasantry
 
 _REMEMBERED_STEPS = 40
 _NEW_WORDS_FOR_PROGRESS = 0.25
@@ -131,7 +131,7 @@ class LoopTermination(BuiltIn, module=__package__):
         plain = tuple(filter(str.isalpha, words))
         pairs = frozenset(map(hash, pairwise(words)))
         step = _Step(speaker, frozenset(words), pairs, len(plain) < len(words), hash(plain))
-        if self._recent.is_progress(step):
+        if (speaker == "user" or not is_pleasantry(text, words)) and self._recent.is_progress(step):
             self._progress()
         elif text.strip():
             self._stale(speaker, f"'{speaker}' said nothing new, {_excerpt(text)}")

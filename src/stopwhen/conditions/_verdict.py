@@ -23,7 +23,7 @@ _NOT_NOW = re.compile(
     r"\b(?:not|no|never|cannot|cant|dont|wont|nor|neither|unable|without|hardly|almost|nearly|partly|partially|half|yet"
     r"|or|will|would|could|should|might|may|maybe|must|shall|please|awaiting|pending|needs?|can (?:you|we|i)|you can)\b"
     r"|n['’]t\b|['’](?:ll|d)\b"
-    r"|未|难以|部分|没|沒|不|无法|無法|是否|能否|将|將|我会|需要|必须|正在|预计|尽快|(?<![申邀])请|(?:[会要待才快能]|可以|准备|计划)\W*$"
+    r"|未|难以|部分|没|沒|不|无法|無法|是否|能否|(?<![已经])将|將|明天|稍后|我会|需要|必须|正在|预计|尽快|(?<![申邀])请|(?:[会要待才快能]|可以|准备|计划)\W*$"
 )
 _ASKS_FOR_THE_WORD = re.compile(
     r"(?:\b(?:says?|said|saying|reply|respond|write|type|output|print|return|send|with|word|keyword|for|than|of|from"
@@ -32,7 +32,7 @@ _ASKS_FOR_THE_WORD = re.compile(
     r"|(?<!final )(?<!my )\banswer\s+[\s\"'`*“‘]*$|\[ \]\W*$|[=]\s*[\"']?$"
 )
 _LABELS_THE_VERDICT = re.compile(
-    r"(?:\b(?:my|final) (?:reply|output|word)[\s*]*[:：]|\b(?:decision|verdict) is to)\W*$"
+    r"(?:\b(?:my|final) (?:reply|output|word)[\s*]*[:：]|\b(?:decision|verdict) is to|\bi have to say:)\W*$"
 )
 _DENIED_BY_LABEL = re.compile(r"(?:\b(?:not|cannot|never)|n['’]t)(?:,[^,]*,)?[\s:,*_—–-]*$")
 _CONDITION = re.compile(

@@ -6,6 +6,12 @@ UNSPACED = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"
 _WORD = re.compile(f"[{UNSPACED}]|[^\\W_{UNSPACED}]+")
 _WORD_OR_OPERATOR = re.compile(f"{_WORD.pattern}|[-+*/%<>=!&|^]+")
 _STEM_LETTERS = 5
+_WORDS_IN_A_PLEASANTRY = 4
+_PLEASANTRY = re.compile(
+    r"\b(?:thanks?|welcome|pleasure|appreciate|grateful|glad|happy to|likewise|(?:good)?bye|farewell|take care|you too"
+    r"|feel free|all the best|have a \w+ (?:day|one))\b",
+    re.IGNORECASE,
+)
 
 _FUNCTION_WORDS = """
 a about again all also am an and any anything are as at be been but by can could d did do does else
@@ -33,3 +39,8 @@ def content_words(text: str) -> list[str]:
         for word in pattern.findall(text.casefold())
         if word not in _FILLER
     ]
+
+
+def is_pleasantry(text: str, words: list[str]) -> bool:
+    """A few words around a thank-you or a goodbye. They can vary without end, and still say nothing."""
+    return len(words) <= _WORDS_IN_A_PLEASANTRY and all(map(str.isalpha, words)) and bool(_PLEASANTRY.search(text))
