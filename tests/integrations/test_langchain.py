@@ -344,7 +344,10 @@ def test_bad_arguments():
 
 @pytest.mark.parametrize(
     ("missing", "expected"),
-    [(["langchain"], "pip install langchain langgraph"), (["autogen_agentchat", "autogen_core"], "count: 1")],
+    [
+        (["langchain"], "pip install 'langchain>=1.7,<2' 'langgraph==1.3.*'"),
+        (["autogen_agentchat", "autogen_core"], "count: 1"),
+    ],
 )
 def test_without_a_package(missing, expected):
     program = f"""

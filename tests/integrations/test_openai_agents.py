@@ -549,4 +549,4 @@ def python(code):
 
 def test_importing_it_without_the_framework_says_what_to_install():
     done = python("import sys; sys.modules['agents'] = None; import stopwhen.integrations.openai_agents")
-    assert "pip install openai-agents" in done.stderr
+    assert "pip install 'openai-agents==0.28.*'" in done.stderr
