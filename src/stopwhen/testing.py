@@ -12,6 +12,7 @@ from ._run._policy_run import plan_of
 from ._warn import warn
 from .base import StopRecord
 from .base._composite import Composite, checked
+from .base._condition import resolved
 from .base._copy import fresh_copy, rehearsing
 from .base._plan import Plan
 from .conditions import TimeoutTermination
@@ -87,8 +88,7 @@ async def _first_stop(
     for index, batch in _transcript.batches(messages):
         if clock is not None:
             clock.now = batch[-1].created_at.timestamp()
-        verdict = plan.step(batch)
-        stop = verdict if verdict is None or isinstance(verdict, StopRecord) else await verdict
+        stop = await resolved(plan.step(batch))
         if stop is not None:
             return stop, index
     return None, None

@@ -13,7 +13,7 @@ from ..base import StopRecord, _reset
 from ..base._builtin import BuiltIn
 from ..base._compile import compile_tree
 from ..base._composite import Composite
-from ..base._condition import Verdict, already_in_run
+from ..base._condition import Verdict, already_in_run, resolved
 from ..base._nodes import Leaf
 from ..base._plan import Plan
 from ..base._record import ALREADY_TERMINATED
@@ -219,8 +219,7 @@ class PolicyRun:
             if leaf.record is not None:
                 return None
             leaf.begun, leaf.state.within_turn = True, within_turn
-            verdict = leaf.judge(batch)
-            return verdict if verdict is None or isinstance(verdict, StopRecord) else await verdict
+            return await resolved(leaf.judge(batch))
 
     def _take_stock(self) -> None:
         if self.stop is None and self.plan.root.record is not None:

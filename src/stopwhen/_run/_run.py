@@ -184,8 +184,11 @@ class Run:
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
         """Report a whole turn that is already in our vocabulary."""
+        await self._judge_turn(messages, messages)
+
+    async def _judge_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
         strays, self._strays = self._strays, []
-        await self._running().end_turn([*strays, *messages], messages)
+        await self._running().end_turn([*strays, *batch], unobserved)
 
     async def _end_open_turns(self) -> None:
         while self._open:
@@ -195,9 +198,8 @@ class Run:
 
     async def _end_turn(self, response: Response) -> None:
         ending = response.ending()
-        strays, self._strays = self._strays, []
-        unobserved = ending if response.calls else [*response.events, *ending]
-        await self._running().end_turn([*strays, *response.events, *ending], unobserved)
+        batch = [*response.events, *ending]
+        await self._judge_turn(batch, ending if response.calls else batch)
 
 
 def _check_usage(usage: object) -> None:

@@ -30,6 +30,10 @@ class TerminatedException(BaseTerminatedException, RuntimeError):
     """A condition that has fired was called again before `reset()`."""
 
 
+async def resolved(verdict: Verdict) -> StopRecord | None:
+    return verdict if verdict is None or isinstance(verdict, StopRecord) else await verdict
+
+
 def already_in_run(condition: AnyCondition) -> RuntimeError:
     return RuntimeError(
         f"{condition!r:.200} is in use by another run, and the two would mix their counts. "
@@ -101,7 +105,7 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
         if self._has_fired():
             raise self._already_fired()
         record = self._judge(messages)
-        if record is not None and not isinstance(record, StopRecord):
+        if record is not None and not isinstance(record, StopRecord):  # `resolved`, without its coroutine
             record = await record
         if record is None:
             return None
@@ -268,8 +272,6 @@ class TerminationCondition(ConditionBase):  # type: ignore[misc]
         return None if stop is None else stop.content
 
     async def _reason_from_rule(self, messages: Sequence[Message]) -> str | None:
-        record = self._rule(messages)
-        if record is not None and not isinstance(record, StopRecord):
-            record = await record
+        record = await resolved(self._rule(messages))
         self._stopwhen.inherited_stop = record
         return None if record is None else record.reason

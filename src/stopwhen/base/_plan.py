@@ -10,7 +10,7 @@ import anyio
 from ..messages import Message
 from . import _reset
 from ._builtin import BuiltIn
-from ._condition import Verdict
+from ._condition import Verdict, resolved
 from ._fold import fold
 from ._nodes import Leaf, Node
 from ._progress import Progress
@@ -73,8 +73,7 @@ class Plan:
 
     async def _step_after_resets(self, messages: Sequence[Message]) -> StopRecord | None:
         await self.finish_resets()
-        verdict = self.step(messages)
-        return verdict if verdict is None or isinstance(verdict, StopRecord) else await verdict
+        return await resolved(self.step(messages))
 
     async def finish_resets(self) -> None:
         for leaf in self.leaves:
