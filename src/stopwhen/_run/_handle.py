@@ -38,10 +38,6 @@ class RunHandle:
         """Why the latest run was stopped, or None if it was not. A run inside another does not count."""
         return self._last_stop
 
-    @property
-    def stop_requested(self) -> bool:
-        return self._button._setted
-
     def stop(self, *, after_turn: bool = False) -> None:
         """Stop this handle's runs, those to come included. Safe from any thread."""
         self._button.set(after_turn=after_turn)
