@@ -363,3 +363,12 @@ print(policy.last_stop)
 """
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=False)
     assert expected in done.stdout + done.stderr
+
+
+async def test_a_resumed_calls_result_comes_from_the_agent_that_asked(run):
+    policy = sw.FunctionCallTermination("ping").only_from("clerk")
+    review = mw.HumanInTheLoopMiddleware({"ping": True})
+    graph, model = agent(policy, Call("ping"), "end", after=[review], checkpointer=InMemorySaver(), name="clerk")
+    await run(graph)
+    _, stop = await run(graph, Command(resume={"decisions": [{"type": "approve"}]}))
+    assert stop and len(model.requests) == 1

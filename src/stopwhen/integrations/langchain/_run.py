@@ -33,6 +33,8 @@ class GraphRun:
         #: Sibling tasks can outlive an invocation that failed.
         self.closed = False
         self._answered: set[str] = set()
+        #: Who made the calls of an earlier run, which a resumed run answers.
+        self._earlier_source = "assistant"
         self._started = False
         self._start_error: Exception | None = None
         self._blocking: Blocking | None = None
@@ -59,7 +61,7 @@ class GraphRun:
                 stack.push_async_exit(close)
                 try:
                     await self.run.__aenter__()
-                    await self.begin(invocation)
+                    await self._begin(invocation)
                 except Exception as error:
                     self._start_error = error
         return self._unless_failed()
@@ -80,7 +82,7 @@ class GraphRun:
                 invocation.exit_stack.push(close)
                 try:
                     self._blocking = Blocking(self.run)
-                    self.wait(self.begin(invocation))
+                    self.wait(self._begin(invocation))
                 except Exception as error:
                     self._start_error = error
         return self._unless_failed()
@@ -94,6 +96,10 @@ class GraphRun:
     def wait(self, step: Coroutine[Any, Any, _Result]) -> _Result:
         assert self._blocking is not None
         return self._blocking.wait(step)
+
+    async def _begin(self, invocation: Invocation) -> None:
+        self._earlier_source = _last_responder(invocation.committed(self.key))
+        await self.begin(invocation)
 
     async def begin(self, invocation: Invocation) -> None:
         """Report the input."""
@@ -157,7 +163,9 @@ class GraphRun:
                 name = self.pending.pop(message.tool_call_id)
                 self._answered.add(message.tool_call_id)
                 is_error = failed or message.status == "error"
-                await self.run.add_tool_result(message.tool_call_id, str(message.text), is_error=is_error, name=name)
+                await self.run.add_tool_result(
+                    message.tool_call_id, str(message.text), is_error=is_error, name=name, source=self._earlier_source
+                )
 
     async def refuse_pending(self) -> list[ToolMessage]:
         refusals = [refusal(call_id, name) for call_id, name in self.pending.items()]
@@ -174,6 +182,10 @@ def after_last_response(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage
     while start and not isinstance(messages[start - 1], AIMessage):
         start -= 1
     return messages[start:]
+
+
+def _last_responder(messages: Sequence[BaseMessage]) -> str:
+    return next((message.name for message in reversed(messages) if isinstance(message, AIMessage)), None) or "assistant"
 
 
 def _reasoning(message: AIMessage) -> str | None:
