@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from . import _transcript
 from ._compat import AnyCondition, autogen_name
 from ._run._policy_run import plan_of
+from ._usage import cleaned
 from ._warn import warn
 from .base import StopRecord
 from .base._composite import Composite, checked
@@ -60,7 +61,7 @@ def replay(policy: AnyCondition, messages: object) -> Replay:
     with ThreadPoolExecutor(1) as thread:
         stop, index = thread.submit(asyncio.run, _first_stop(plan, recorded, clock if dated else None)).result()
     saved = [] if index is None else recorded[index + 1 :]
-    usages = [message.models_usage for message in saved if message.models_usage is not None]
+    usages = [cleaned(message.models_usage) for message in saved if message.models_usage is not None]
     return Replay(stop, index, len(saved), sum(usage.prompt_tokens + usage.completion_tokens for usage in usages))
 
 

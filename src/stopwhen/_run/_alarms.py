@@ -20,7 +20,7 @@ class Alarms:
         self._ring: WeakMethod[Callable[[Leaf], None]] | None = WeakMethod(ring)
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        self._timers: dict[Leaf, asyncio.TimerHandle] = {}
+        self._timers: dict[Leaf, tuple[float, asyncio.TimerHandle]] = {}
 
     def set(self, leaf: Leaf, after: float) -> None:
         if after == 0 or threading.get_ident() != self._thread:
@@ -36,10 +36,10 @@ class Alarms:
         when = self._loop.time() + after
         timer = self._timers.get(leaf)
         if timer is not None:
-            if timer.when() <= when + _SLACK_SECONDS:
+            if timer[0] <= when + _SLACK_SECONDS:
                 return
-            timer.cancel()
-        self._timers[leaf] = self._loop.call_at(when, self._due, leaf)
+            timer[1].cancel()
+        self._timers[leaf] = when, self._loop.call_at(when, self._due, leaf)
 
     def _due(self, leaf: Leaf) -> None:
         del self._timers[leaf]
@@ -49,6 +49,6 @@ class Alarms:
 
     def cancel(self) -> None:
         self._ring = None
-        for timer in self._timers.values():
+        for _, timer in self._timers.values():
             timer.cancel()
         self._timers.clear()

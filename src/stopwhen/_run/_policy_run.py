@@ -49,7 +49,7 @@ class PolicyRun:
         """`original` is what `policy` was copied from for this run. A `blocking` run has no alarms."""
         self.plan = plan_of(policy)
         self.stop: StopRecord | None = None
-        #: What a condition raised. It also interrupts the run, in case the framework swallows it.
+        #: What a condition raised. It ends the run as a cut does, and whoever drives the run raises it.
         self.error: BaseException | None = None
         self.interrupter = Interrupter()
         self.acts_in_mid_turn = any(leaf.mid_turn for leaf in self.plan.leaves)
@@ -188,12 +188,11 @@ class PolicyRun:
                 started = {leaf for leaf in self.plan.active if not leaf.begun} - waiting_to_begin
                 self._held.update(leaf for leaf in started if not leaf.mid_turn)
             await self.plan.finish_resets()
-        except (asyncio.CancelledError, GeneratorExit):
+        except (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit):
             raise
         except BaseException as error:
             self.error = self.error or error
             self._interrupt()
-            raise
         finally:
             if answers:
                 self._take_stock()
@@ -243,11 +242,7 @@ class PolicyRun:
     async def _check_on_alarm(self, leaf: Leaf) -> None:
         # After a gentle stop, a deadline still cuts whatever is finishing.
         if leaf.record is None and (leaf in self.plan.active or (self.stop is not None and leaf.begun)):
-            try:
-                await self._ask([(leaf, ())], within_turn=True)
-            except BaseException:
-                if self.error is None:
-                    raise
+            await self._ask([(leaf, ())], within_turn=True)
         if leaf.record is not None:
             self._fired_by_alarm.add(leaf)
             if self.stop is not None:

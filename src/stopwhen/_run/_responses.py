@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from .._usage import cleaned
 from ..messages import (
     FunctionCall,
     FunctionExecutionResult,
@@ -24,7 +25,9 @@ from ..messages import (
     ToolCallSummaryMessage,
 )
 
-#: The result of a tool call that was cut, or not started.
+#: The result of a tool call that never started.
+NOT_RUN = "Error: the run was stopped, so this tool call was not run."
+#: The result of a tool call that was cut.
 INTERRUPTED = "Error: the run was stopped before this tool call finished. It may or may not have taken effect."
 
 
@@ -44,7 +47,7 @@ _ids = _Ids()
 
 def _envelope(source: str, usage: RequestUsage | None = None, model: str | None = None) -> dict[str, Any]:
     metadata = {} if model is None else {"model": model}
-    return {"id": _ids.next(), "source": source, "models_usage": usage, "metadata": metadata}
+    return {"id": _ids.next(), "source": source, "models_usage": usage and cleaned(usage), "metadata": metadata}
 
 
 def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsageEvent:

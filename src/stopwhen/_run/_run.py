@@ -19,7 +19,7 @@ from ..messages import (
     ToolCallExecutionEvent,
 )
 from ._policy_run import PolicyRun
-from ._responses import Response, usage_event
+from ._responses import INTERRUPTED, NOT_RUN, Response, usage_event
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -27,6 +27,13 @@ _Result = TypeVar("_Result")
 
 class Interrupted(Exception):
     """`Run.call` was cut, or not started, because of a deadline or a stop button."""
+
+    _started = True
+
+
+def unfinished_result(error: Interrupted) -> str:
+    """What to record for the tool call that `error` ended."""
+    return INTERRUPTED if error._started else NOT_RUN
 
 
 class Run:
@@ -66,6 +73,7 @@ class Run:
             await core.start()
             if self._task is not None:
                 await core.end_turn([self._task], [self._task])
+            self._running()
         except BaseException:
             await self._close(failed=True)
             raise
@@ -76,17 +84,22 @@ class Run:
         try:
             if not failed:
                 await self._end_open_turns()
-                self._running()
+                if self._core.error is not None:
+                    raise self._core.error
         finally:
             self._closed = True
             await self._core.close()
 
-    def _running(self) -> PolicyRun:
+    def _going_on(self) -> PolicyRun:
         if self._core is None or self._closed:
             raise RuntimeError("The run is not going on. Use it inside `async with Run(policy) as run:`.")
-        if self._core.error is not None:
-            raise self._core.error
         return self._core
+
+    def _running(self) -> PolicyRun:
+        core = self._going_on()
+        if core.error is not None:
+            raise core.error
+        return core
 
     @property
     def last_stop(self) -> StopRecord | None:
@@ -107,7 +120,8 @@ class Run:
             await self._end_open_turns()
         if core.stop is None:
             await core.between_turns()
-        return core.stop is None
+        self._running()
+        return not self.stopped
 
     async def call(
         self,
@@ -118,11 +132,14 @@ class Run:
     ) -> _Result:
         """Await a model or tool call that a deadline or a button may cut, which raises `Interrupted`."""
         core = self._running()
-        if not core.is_interrupted():
+        started = not core.is_interrupted()
+        if started:
             with core.interrupter.block():
                 return await function(*args, **kwargs)
         self._running()
-        raise Interrupted(str(core.stop))
+        interrupted = Interrupted(str(core.stop))
+        interrupted._started = started
+        raise interrupted
 
     async def add_response(
         self,
@@ -153,6 +170,7 @@ class Run:
             await core.observe(response.events_without_usage(), may_veto=True)
         else:
             await core.observe(response.events)
+        self._running()
 
     async def add_tool_result(
         self, call_id: str, content: str, *, is_error: bool = False, name: str = "", source: str = "assistant"
@@ -181,6 +199,7 @@ class Run:
     async def _add_stray(self, event: Message) -> None:
         self._strays.append(event)
         await self._running().observe([event])
+        self._running()
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
         """Report a whole turn that is already in our vocabulary."""
@@ -189,6 +208,7 @@ class Run:
     async def _judge_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
         strays, self._strays = self._strays, []
         await self._running().end_turn([*strays, *batch], unobserved)
+        self._running()
 
     async def _end_open_turns(self) -> None:
         while self._open:
@@ -200,6 +220,20 @@ class Run:
         ending = response.ending()
         batch = [*response.events, *ending]
         await self._judge_turn(batch, ending if response.calls else batch)
+
+
+class DrivenRun(Run):
+    """A run inside a framework. A condition's error ends it as a cut does, and is raised only when it closes.
+
+    By then the framework has stored the reply that was paid for. Such a run is `stopped`, and has no `last_stop`.
+    """
+
+    def _running(self) -> PolicyRun:
+        return self._going_on()
+
+    @property
+    def stopped(self) -> bool:
+        return self._core is not None and (self._core.stop is not None or self._core.error is not None)
 
 
 def _check_usage(usage: object) -> None:

@@ -5,6 +5,7 @@ from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
+from .._usage import cleaned
 from ..base import StopRecord
 from ..base._condition import Verdict
 from ..messages import Message
@@ -42,7 +43,7 @@ class BudgetTermination(Metered, module=__package__):
         self._models, self._prices = (self._pricing.models, self._pricing.prices) if self._pricing else (None, None)
 
     def _charge(self, messages: Sequence[Message]) -> BudgetStatus | Awaitable[BudgetStatus]:
-        spending = [(message, message.models_usage) for message in messages if message.models_usage is not None]
+        spending = [(message, cleaned(message.models_usage)) for message in messages if message.models_usage]
         tokens, usd = sum(usage.prompt_tokens + usage.completion_tokens for _, usage in spending), Decimal(0)
         try:
             for message, usage in spending:

@@ -8,6 +8,7 @@ from decimal import Decimal
 from importlib.util import find_spec
 
 from .. import _validate
+from .._usage import cleaned
 from ..messages import Message
 
 _Price = Callable[[int, int], Decimal]
@@ -45,7 +46,7 @@ class Pricing:
                 raise self._unknown(name)
 
     def cost(self, message: Message) -> Decimal:
-        usage = message.models_usage
+        usage = message.models_usage and cleaned(message.models_usage)
         if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
             return Decimal(0)
         reported = getattr(message, "metadata", {}).get("model")

@@ -2,6 +2,7 @@ from collections.abc import Mapping, Sequence
 from decimal import Decimal
 
 from .. import _validate
+from .._usage import cleaned
 from ..base import StopRecord
 from ..messages import Message
 from ._metered import Metered, nearest_to_limit
@@ -31,8 +32,8 @@ class TokenUsageTermination(Metered, module=__package__):
 
     def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
-            usage = message.models_usage
-            if usage is not None:
+            if message.models_usage is not None:
+                usage = cleaned(message.models_usage)
                 total = usage.prompt_tokens + usage.completion_tokens
                 if not total:
                     self._warn_of_no_usage(message)
@@ -95,8 +96,8 @@ class CostTermination(Metered, module=__package__):
 
     def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
-            usage = message.models_usage
-            if usage is not None:
+            if message.models_usage is not None:
+                usage = cleaned(message.models_usage)
                 if not (usage.prompt_tokens or usage.completion_tokens):
                     self._warn_of_no_usage(message)
                 self._spent += self._pricing.cost(message)
