@@ -1,3 +1,4 @@
+import asyncio
 import os
 
 import pytest
@@ -12,6 +13,11 @@ settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, max_examples=150, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+if os.environ.get("STOPWHEN_UVLOOP"):
+    import uvloop
+
+    asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
 collect_ignore = [] if AUTOGEN else ["teams"]
 collect_ignore += [] if AUTOGEN_07 or NOTHING_MAY_SKIP else ["supervision"]
