@@ -9,7 +9,7 @@ demo: .venv-demo/ready
 	.venv-demo/bin/python examples/demo.py $(ARGS)
 
 test: .venv/ready redis
-	.venv/bin/python -m pytest $(ARGS)
+	.venv/bin/python -m pytest -n auto --maxprocesses 4 $(ARGS)
 
 lint: .venv/ready
 	.venv/bin/ruff check .

@@ -11,6 +11,7 @@ from typing import Any
 from pydantic import RootModel, ValidationError
 
 from . import messages as vocabulary
+from ._validate import did_you_mean, shown
 from .messages import BaseAgentEvent, BaseChatMessage, Message, ToolCallExecutionEvent, ToolCallRequestEvent
 
 _TYPES: dict[str, Any] = {
@@ -26,11 +27,13 @@ def read(run: object) -> tuple[list[Message], bool]:
     """The messages, and whether they all say when they were made."""
     if isinstance(run, os.PathLike):
         run = Path(run).read_bytes()
+    elif hasattr(run, "read"):
+        run = run.read()
     if isinstance(run, str | bytes):
         run = _parse(run)
     records = run.get("messages") if isinstance(run, Mapping) else getattr(run, "messages", run)
     if isinstance(records, str | Mapping | BaseChatMessage | BaseAgentEvent) or not isinstance(records, Iterable):
-        raise TypeError(f"messages must be a TaskResult, a list of messages, or their JSON, got {run!r:.100}.")
+        raise TypeError(f"messages must be a TaskResult, a list of messages, or their JSON, got {shown(run)}.")
     listed = list(records)
     dated = all("created_at" in item if isinstance(item, Mapping) else hasattr(item, "created_at") for item in listed)
     read = [_message(item, f"messages[{index}]") for index, item in enumerate(listed)]
@@ -52,6 +55,8 @@ def _parse(data: str | bytes) -> object:
             f"messages is not valid JSON at line {error.lineno}, column {error.colno}: {error.msg}. "
             "Pass JSON text, or a pathlib.Path for a file."
         ) from None
+    except RecursionError:
+        raise ValueError("messages nests its JSON too deeply to be a run. Pass a list of messages.") from None
     if not values:
         raise ValueError("messages is empty text. Pass the JSON of a TaskResult, or of a list of messages.")
     return values if len(values) > 1 or (isinstance(values[0], dict) and "type" in values[0]) else values[0]
@@ -61,15 +66,26 @@ def _message(record: object, position: str) -> Message:
     if isinstance(record, BaseChatMessage | BaseAgentEvent):
         return record
     if not isinstance(record, Mapping):
-        raise ValueError(f"{position} must be a message or its dict, got {record!r:.100}.")
+        raise ValueError(f"{position} must be a message or its dict, got {shown(record)}.")
     fields, name = dict(record), record.get("type")
     if isinstance(name, str) and name.startswith("StructuredMessage"):
         kind = _TYPES["StructuredMessage"][RootModel[Any]]
         fields.pop("format_string", None)
     elif isinstance(name, str) and name in _TYPES:
         kind = _TYPES[name]
+    elif "messages" in record:
+        raise ValueError(f"{position} is a whole run, and replay takes one. Call it for each run, or each line.")
+    elif "role" in record:
+        raise ValueError(
+            f"{position} has the type {shown(name)} and a role, as a provider's message does. "
+            "Pass AutoGen's form, such as TextMessage(source=role, content=text)."
+        )
+    elif hint := did_you_mean(name, _TYPES):
+        raise ValueError(f"{position} has the type {shown(name)}.{hint}")
     else:
-        raise ValueError(f"{position} has the type {name!r}. Use one of {sorted(_TYPES)}, or pass message objects.")
+        raise ValueError(
+            f"{position} has the type {shown(name)}. Use one of {sorted(_TYPES)}, or pass message objects."
+        )
     # Older AutoGen releases did not store these.
     if name == "ToolCallSummaryMessage":
         fields = {"tool_calls": [], "results": [], **fields}

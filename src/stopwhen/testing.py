@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-import asyncio
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Coroutine
 from dataclasses import dataclass
+from typing import Any
 
 from . import _transcript
 from ._compat import AnyCondition, autogen_name
-from ._run._policy_run import plan_of
+from ._run._bridge import inline, on_shared_loop
 from ._usage import cleaned
+from ._validate import condition as checked
 from ._warn import warn
 from .base import StopRecord
-from .base._composite import Composite, checked
-from .base._condition import resolved
+from .base._composite import Composite, own_plan, plan_of
 from .base._copy import fresh_copy, rehearsing
 from .base._plan import Plan
+from .base._record import resolved
 from .conditions import TimeoutTermination
 from .messages import Message
 
@@ -41,7 +42,7 @@ class Replay:
 
 
 def replay(policy: AnyCondition, messages: object) -> Replay:
-    """Run a copy of `policy` over a `TaskResult`, a list of messages, or their JSON (text, parsed, or a `Path`)."""
+    """Run a copy of `policy` over a `TaskResult`, a list of messages, or their JSON (parsed, as text, or a file)."""
     recorded, dated = _transcript.read(messages)
     token = rehearsing.set(True)
     try:
@@ -51,15 +52,13 @@ def replay(policy: AnyCondition, messages: object) -> Replay:
     clock = _RecordedClock()
     for condition in _leaves(plan):
         if isinstance(condition, TimeoutTermination) and dated:
-            condition._clock = clock
-        elif isinstance(condition, TimeoutTermination) or autogen_name(condition) == "TimeoutTermination":
+            condition._stopwhen_clock = clock
+        elif isinstance(condition, TimeoutTermination) or autogen_name(type(condition)) == "TimeoutTermination":
             warn(
                 "A timeout cannot be replayed here, so it is left out of the result. It needs stopwhen's "
                 "TimeoutTermination, and `created_at` on every message."
             )
-    # A thread of its own lets a plain call work inside a running event loop too.
-    with ThreadPoolExecutor(1) as thread:
-        stop, index = thread.submit(asyncio.run, _first_stop(plan, recorded, clock if dated else None)).result()
+    stop, index = inline(_first_stop(plan, recorded, clock if dated else None))
     saved = [] if index is None else recorded[index + 1 :]
     usages = [cleaned(message.models_usage) for message in saved if message.models_usage is not None]
     return Replay(stop, index, len(saved), sum(usage.prompt_tokens + usage.completion_tokens for usage in usages))
@@ -76,20 +75,24 @@ def _leaves(plan: Plan) -> list[AnyCondition]:
     found = []
     for leaf in plan.leaves:
         condition = leaf.condition
-        found += _leaves(condition._own_plan()) if isinstance(condition, Composite) else [condition]
+        found += _leaves(own_plan(condition)) if isinstance(condition, Composite) else [condition]
     return found
+
+
+async def _wait(work: Coroutine[Any, Any, None]) -> None:
+    on_shared_loop(work)
 
 
 async def _first_stop(
     plan: Plan, messages: list[Message], clock: _RecordedClock | None
 ) -> tuple[StopRecord | None, int | None]:
-    await plan.finish_resets()
+    await plan.finish_resets(_wait)
     if plan.is_terminated():
         return plan.stop_before_start(), -1
     for index, batch in _transcript.batches(messages):
         if clock is not None:
             clock.now = batch[-1].created_at.timestamp()
-        stop = await resolved(plan.step(batch))
+        stop = await resolved(plan.step(batch, _wait))
         if stop is not None:
             return stop, index
     return None, None

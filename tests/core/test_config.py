@@ -3,12 +3,14 @@ import sys
 from pathlib import Path
 
 import pytest
+from pydantic import BaseModel, Field
 
 import stopwhen as sw
+from stopwhen.base import Component
 from stopwhen.base._config import MAX_NESTING
 from stopwhen.conditions import OrTermination
 from support import first_stop, say
-from support.custom import ExtendsCall, PlainCheck, WithComponent
+from support.custom import ExtendsCall, PlainCheck, WithComponent, WordConfig
 
 load = sw.TerminationCondition.load_component
 STORED = json.loads((Path(__file__).parents[1] / "data" / "configs_v1.json").read_text(encoding="utf-8"))
@@ -106,3 +108,67 @@ def test_nesting_has_a_stated_limit():
 def test_what_cannot_be_dumped_says_so(condition):
     with pytest.raises(NotImplementedError, match=f"Cannot dump {type(condition).__name__}.*_to_config"):
         (sw.MaxMessageTermination(1) | condition).dump_component()
+
+
+class Child(WithComponent):
+    pass
+
+
+def test_a_class_loads_itself_and_its_subclasses():
+    assert WithComponent.load_component(WithComponent("halt").dump_component()).word == "halt"
+    assert type(WithComponent.load_component(Child().dump_component())) is Child
+    assert type(load(Child().dump_component(), WithComponent)) is Child
+    assert repr(Renamed.load_component(Renamed(2).dump_component())) == "Renamed(2)"
+    with pytest.raises(ValueError, match="Unknown provider"):
+        Renamed.load_component(Child().dump_component())
+
+
+class OwnFormat(PlainCheck):
+    def dump_component(self):
+        return {"kind": "mine"}
+
+
+class OneWay(PlainCheck):
+    def _to_config(self):
+        return WordConfig(word="x")
+
+
+class Mismatched(WithComponent):
+    def _to_config(self):
+        return Awkward(Level=1, cap=None)
+
+
+@pytest.mark.parametrize("kind", [OwnFormat, OneWay, Mismatched])
+def test_what_would_not_load_is_refused_at_the_dump(kind):
+    with pytest.raises((NotImplementedError, ValueError), match=f"Cannot dump {kind.__name__}.*_to_config"):
+        (kind() | sw.MaxMessageTermination(3)).dump_component()
+
+
+class Awkward(BaseModel):
+    level: int = Field(alias="Level")
+    cap: int | None
+    retries: int | None = 3
+
+
+class WithAwkwardConfig(PlainCheck, Component[Awkward]):
+    component_config_schema = Awkward
+
+    def __init__(self, config):
+        self.config = config
+
+    def _to_config(self):
+        return self.config
+
+    @classmethod
+    def _from_config(cls, config):
+        return cls(config)
+
+
+def test_aliases_and_nones_survive_the_trip():
+    config = Awkward(Level=2, cap=None, retries=None)
+    assert through_json(WithAwkwardConfig(config), allow=[WithAwkwardConfig]).config == config
+
+
+def test_prices_may_be_text():
+    loaded = load(leaf("CostTermination", "stopwhen.conditions", max_usd="1.5", prices={"m": ["2.5", "10"]}))
+    assert repr(loaded) == "CostTermination(1.5, prices={'m': (2.5, 10)})"

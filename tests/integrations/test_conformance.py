@@ -280,3 +280,56 @@ async def test_a_mid_turn_condition_can_stop_a_tool_before_it_runs(case):
     veto.mid_turn = True
     agent = Agent(case, veto, Call("delete"), tools=[delete])
     assert (await agent.run())[1] and deleted == [] and agent.calls == 1
+
+
+def refund_into(ledger):
+    def refund() -> str:
+        """Pay."""
+        ledger.append(True)
+        return "refunded"
+
+    return refund
+
+
+@pytest.mark.parametrize("by", ["handle", "button", "deadline", "veto"])
+async def test_no_tool_starts_after_an_urgent_stop_and_the_model_is_told_so(case, by, clock):
+    handle, button, refunds = sw.RunHandle(), sw.ExternalTermination(), []
+    veto = sw.FunctionalTermination(lambda batch: any(isinstance(m, ToolCallRequestEvent) for m in batch))
+    veto.mid_turn = True
+
+    def ask_as_the_stop_comes(request):
+        clock.now += 100 * (by == "deadline")
+        {"handle": handle.stop, "button": button.set}.get(by, int)()
+        return Call("refund")
+
+    policy = veto if by == "veto" else button | sw.TimeoutTermination(60)
+    agent = Agent(case, policy, ask_as_the_stop_comes, "end", tools=[refund_into(refunds)])
+    outcome, stop = await agent.run(handle=handle)
+    assert stop and refunds == []
+    await agent.run("again", after=outcome)
+    told = " ".join(agent.model.requests[-1].texts)
+    assert "may or may not" not in told and (by != "veto" or "not run" in told)
+
+
+@pytest.mark.parametrize("limit", [sw.TokenUsageTermination(100), sw.MaxMessageTermination(2)], ids=repr)
+async def test_the_last_responses_tools_run_after_a_spend_or_count_stop(case, limit):
+    refunds = []
+    agent = Agent(case, limit, Reply(calls=[Call("refund"), Call("refund")]), tools=[refund_into(refunds)])
+    assert (await agent.run())[1] and agent.calls == 1 and len(refunds) == 2
+
+
+async def test_a_reset_that_fails_after_the_run_loses_nothing(case):
+    class Stored(sw.TerminationCondition):
+        used = False
+
+        def check(self, messages):
+            self.used = True
+
+        async def reset(self):
+            await asyncio.sleep(0)
+            if self.used:
+                raise OSError("down")
+
+    with pytest.warns(sw.StopwhenWarning, match="reset"):
+        outcome, _ = await Agent(case, Stored() | sw.MaxMessageTermination(9), "end").run()
+    assert "end" in outcome.texts

@@ -96,9 +96,8 @@ __all__ = [
 ]
 
 
-def autogen_name(condition: object) -> str | None:
-    """The class name if `condition` is one of AutoGen's own (not a user's subclass), else None."""
-    kind = type(condition)
+def autogen_name(kind: type) -> str | None:
+    """The name of a class that is AutoGen's own (not a user's subclass), else None."""
     return kind.__name__ if kind.__module__.startswith("autogen_agentchat.") else None
 
 

@@ -5,50 +5,68 @@ import contextlib
 import math
 import threading
 from collections.abc import Callable
+from contextvars import ContextVar
+from dataclasses import dataclass
+from time import monotonic
 from weakref import WeakMethod
 
 from ..base._nodes import Leaf
 
-_SLACK_SECONDS = 0.001
+#: The leaf whose alarm the running check answers, and the delay that was asked for.
+_ringing: ContextVar[tuple[Leaf, float] | None] = ContextVar("stopwhen_ringing", default=None)
+
+
+@dataclass
+class _Alarm:
+    leaf: Leaf
+    after: float
+    due: float
+    timer: asyncio.Handle
 
 
 class Alarms:
-    """At most one pending alarm for each leaf. `set` is safe from any thread."""
+    """Every request gets its check, and none comes early. `set` is safe from any thread.
+
+    A leaf that answers an alarm by asking for the same delay again is polling. That request takes the place of its last
+    such one, or every message would start another endless chain of checks.
+    """
 
     def __init__(self, ring: Callable[[Leaf], None]) -> None:
         # Weak, so that a run which a framework dropped after an error stops polling.
         self._ring: WeakMethod[Callable[[Leaf], None]] | None = WeakMethod(ring)
         self._loop = asyncio.get_running_loop()
         self._thread = threading.get_ident()
-        self._timers: dict[Leaf, tuple[float, asyncio.TimerHandle]] = {}
+        self._pending: dict[object, _Alarm] = {}
 
     def set(self, leaf: Leaf, after: float) -> None:
+        if after == math.inf:
+            return
+        due = monotonic() + after
+        # Requests for the same millisecond share a check.
+        key = (leaf, "poll", after) if _ringing.get() == (leaf, after) else (leaf, due * 1000 // 1)
         if after == 0 or threading.get_ident() != self._thread:
             # Also wakes a sleeping loop when called from a signal handler.
             with contextlib.suppress(RuntimeError):  # the loop has closed
-                self._loop.call_soon_threadsafe(self._set, leaf, after)
+                self._loop.call_soon_threadsafe(self._set, key, leaf, after, due)
         else:
-            self._set(leaf, after)
+            self._set(key, leaf, after, due)
 
-    def _set(self, leaf: Leaf, after: float) -> None:
-        if self._ring is None or after == math.inf:
-            return
-        when = self._loop.time() + after
-        timer = self._timers.get(leaf)
-        if timer is not None:
-            if timer[0] <= when + _SLACK_SECONDS:
-                return
-            timer[1].cancel()
-        self._timers[leaf] = when, self._loop.call_at(when, self._due, leaf)
+    def _set(self, key: object, leaf: Leaf, after: float, due: float) -> None:
+        if key in self._pending:
+            self._pending[key].due = max(due, self._pending[key].due)
+        elif self._ring is not None:
+            self._pending[key] = _Alarm(leaf, after, due, self._loop.call_later(due - monotonic(), self._due, key))
 
-    def _due(self, leaf: Leaf) -> None:
-        del self._timers[leaf]
-        ring = None if self._ring is None else self._ring()
-        if ring is not None:
-            ring(leaf)
+    def _due(self, key: object) -> None:
+        alarm = self._pending.pop(key)
+        if monotonic() < alarm.due:  # it was put off, or the loop rounds its timers down as uvloop does
+            self._set(key, alarm.leaf, alarm.after, alarm.due)
+        elif self._ring is not None and (ring := self._ring()) is not None:
+            _ringing.set((alarm.leaf, alarm.after))
+            ring(alarm.leaf)
 
     def cancel(self) -> None:
         self._ring = None
-        for _, timer in self._timers.values():
-            timer.cancel()
-        self._timers.clear()
+        for alarm in self._pending.values():
+            alarm.timer.cancel()
+        self._pending.clear()

@@ -14,7 +14,7 @@ def warn_of_late_limits(policy: AnyCondition) -> None:
         if not isinstance(leaf, Leaf) or leaf.mid_turn:
             continue
         condition = leaf.condition
-        name = autogen_name(condition)
+        name = autogen_name(type(condition))
         if name in _EXPECTED_IN_MID_TURN:
             warn(
                 f"AutoGen's own {name} is checked only between replies, so it cannot act on a turn in progress. "

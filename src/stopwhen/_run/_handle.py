@@ -31,7 +31,10 @@ class RunHandle:
         return self
 
     def __exit__(self, *error: object) -> None:
-        entered.set(tuple(handle for handle in entered.get() if handle is not self))
+        handles = list(reversed(entered.get()))
+        if self in handles:
+            handles.remove(self)  # only the innermost entry
+        entered.set(tuple(reversed(handles)))
 
     @property
     def last_stop(self) -> StopRecord | None:
@@ -69,4 +72,4 @@ class RunHandle:
 
     def _verdict(self, *, within_turn: bool) -> StopRecord | None:
         self._button._stopwhen.within_turn = within_turn
-        return self._button._rule(())
+        return self._button._stopwhen_rule(())

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import ParamSpec, TypeVar
 
 from .._compat import AnyCondition
+from .._validate import condition as checked
 from ..base import Progress, StopRecord
-from ..base._composite import checked
+from ..base._condition import require_messages
 from ..base._copy import fresh_copy
 from ..messages import (
     BaseChatMessage,
@@ -28,12 +29,13 @@ _Result = TypeVar("_Result")
 class Interrupted(Exception):
     """`Run.call` was cut, or not started, because of a deadline or a stop button."""
 
-    _started = True
+    #: False if the call never began, so that it cannot have had any effect.
+    started = True
 
 
 def unfinished_result(error: Interrupted) -> str:
     """What to record for the tool call that `error` ended."""
-    return INTERRUPTED if error._started else NOT_RUN
+    return INTERRUPTED if error.started else NOT_RUN
 
 
 class Run:
@@ -88,7 +90,7 @@ class Run:
                     raise self._core.error
         finally:
             self._closed = True
-            await self._core.close()
+            await self._core.close(hurry=failed)
 
     def _going_on(self) -> PolicyRun:
         if self._core is None or self._closed:
@@ -138,7 +140,7 @@ class Run:
                 return await function(*args, **kwargs)
         self._running()
         interrupted = Interrupted(str(core.stop))
-        interrupted._started = started
+        interrupted.started = started
         raise interrupted
 
     async def add_response(
@@ -203,6 +205,7 @@ class Run:
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
         """Report a whole turn that is already in our vocabulary."""
+        require_messages(messages)
         await self._judge_turn(messages, messages)
 
     async def _judge_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:

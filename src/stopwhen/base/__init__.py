@@ -1,11 +1,12 @@
 """The contract, the composites and the stop record. Mirrors `autogen_agentchat.base`."""
 
 from .._compat import Component, ComponentModel
-from ._combinators import OnlyFromTermination as OnlyFromTermination
-from ._combinators import ThenTermination as ThenTermination
-from ._combinators import TimesTermination as TimesTermination
-from ._condition import TerminatedException, TerminationCondition
-from ._operators import AndTerminationCondition, OrTerminationCondition
+from ._adapter import TerminatedException
+from ._composite import AndTerminationCondition, OrTerminationCondition
+from ._composite import OnlyFromTermination as OnlyFromTermination
+from ._composite import ThenTermination as ThenTermination
+from ._composite import TimesTermination as TimesTermination
+from ._condition import TerminationCondition
 from ._progress import Progress
 from ._record import Firing, StopRecord
 

@@ -6,9 +6,11 @@ from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 from .._compat import AnyCondition
-from . import _composite
+from ._adapter import is_opaque, leaf_for
+from ._copy import fresh_copy
 from ._fold import fold
-from ._nodes import Leaf, Node, Quorum
+from ._hooks import CompositeHooks
+from ._nodes import Node, Quorum
 from ._record import operands_of, operator_of
 
 
@@ -29,24 +31,22 @@ def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
     An instance that is shown the same in two branches gets one node. Where it is shown different things, as under two
     `only_from`, each further place gets a copy. `open_root` looks inside a root composite even if it has overrides.
     """
-    from ._copy import fresh_copy
-
     nodes: list[Node] = []
     timelines: dict[Hashable, int] = {}
     placed: set[int] = set()
 
     def places_in(place: _Place) -> Sequence[_Place]:
         condition, timeline, sources = place
-        if not isinstance(condition, _composite.Composite):
+        if not isinstance(condition, CompositeHooks):
             return [_Place(child, timeline, sources) for child in operands_of(condition)]
-        if condition._overridden and not (open_root and condition is root):
+        if is_opaque(condition) and not (open_root and condition is root):
             return ()
-        admitted = condition._admitted_sources()
+        admitted = condition._stopwhen_sources()
         if admitted is not None:
             sources = admitted if sources is None else admitted & sources
         own = timelines.setdefault(place.key(), len(timelines) + 1)
         return [
-            _Place(child, own if condition._has_own_timeline(index) else timeline, sources)
+            _Place(child, own if condition._stopwhen_has_own_timeline(index) else timeline, sources)
             for index, child in enumerate(condition._conditions)
         ]
 
@@ -54,10 +54,10 @@ def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
         condition = place.condition
         node: Node
         if not children:
-            node = Leaf(fresh_copy(condition) if id(condition) in placed else condition, place.sources)
+            node = leaf_for(fresh_copy(condition) if id(condition) in placed else condition, place.sources)
             placed.add(id(condition))
-        elif isinstance(condition, _composite.Composite):
-            node = condition._node(children)
+        elif isinstance(condition, CompositeHooks):
+            node = condition._stopwhen_node(children)
         else:
             node = Quorum(condition, children, 1 if operator_of(condition) == "|" else len(children))
         nodes.append(node)

@@ -1,4 +1,4 @@
-"""What every condition made of other conditions shares."""
+"""Conditions made of other conditions: `|`, `&`, `then`, `times`, `only_from` and the quorum."""
 
 from __future__ import annotations
 
@@ -7,52 +7,25 @@ from typing import Any, ClassVar, TypeVar
 
 from pydantic import BaseModel, create_model
 
+from .. import _validate
 from .._compat import AnyCondition, ComponentModel, autogen_name
 from ..messages import Message
-from . import _compile, _config, _plan, _reset
-from ._builtin import BuiltIn
-from ._condition import Verdict
+from . import _config, _nodes
+from ._adapter import is_opaque
+from ._builtin import BuiltIn, require_own_config
+from ._compile import compile_tree
 from ._fold import fold
-from ._nodes import Node
+from ._hooks import CompositeHooks, children_of
+from ._plan import Plan
 from ._progress import Progress
-from ._record import operands_of, operator_of
+from ._record import Verdict, operands_of, operator_of
+from ._reset import Reset
 
 _Self = TypeVar("_Self", bound="Composite")
 
 
-def checked(argument: str, value: object) -> AnyCondition:
-    if isinstance(value, AnyCondition):
-        return value
-    if isinstance(value, type):
-        fix = f"Create an instance: {value.__name__}(...)."
-    elif isinstance(value, str):
-        fix = f"To stop on a text, use TextMentionTermination({value!r})."
-    elif callable(value):
-        fix = "Wrap a function in FunctionalTermination(...)."
-    else:
-        fix = "Pass a condition, such as MaxMessageTermination(10)."
-    raise TypeError(f"{argument} must be a termination condition, got {value!r}. {fix}")
-
-
-def checked_list(conditions: Iterable[object]) -> tuple[AnyCondition, ...]:
-    if isinstance(conditions, str) or not isinstance(conditions, Iterable):
-        raise TypeError(f"conditions must be a list of conditions, got {conditions!r}. Put them in [...].")
-    listed = tuple(checked(f"conditions[{index}]", condition) for index, condition in enumerate(conditions))
-    if not listed:
-        raise ValueError("conditions is empty, so there is nothing to stop on. Pass at least one condition.")
-    return listed
-
-
-def children_of(condition: AnyCondition) -> Sequence[AnyCondition]:
-    return condition._conditions if isinstance(condition, Composite) else operands_of(condition)
-
-
-class Composite(BuiltIn):
-    _conditions: tuple[AnyCondition, ...]
-    _may_wait = True
-    _compiled: _plan.Plan | None = None
-    #: Whether the repr needs brackets as an operand.
-    _infix: ClassVar[bool] = False
+class Composite(BuiltIn, CompositeHooks):
+    _stopwhen_plan: Plan | None = None
 
     def __init_subclass__(cls, *, module: str | None = None, **kwargs: Any) -> None:
         super().__init_subclass__(module=module, **kwargs)
@@ -62,43 +35,25 @@ class Composite(BuiltIn):
                 schema.__name__, __base__=schema, conditions=(list[ComponentModel], ...)
             )
 
-    @classmethod
-    def _build(cls: type[_Self], conditions: Sequence[AnyCondition], options: dict[str, Any]) -> _Self:
-        expected = sum(name is None for name in cls._stored_as.values())
-        if expected and len(conditions) != expected:
-            raise ValueError(f"{cls.__name__} takes {expected} in `conditions`, got {len(conditions)}.")
-        return cls(*conditions, **options)
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> Verdict:
+        return (self._stopwhen_plan or own_plan(self)).step(messages)
 
-    def _node(self, children: Sequence[Node]) -> Node:
-        raise NotImplementedError
+    def _stopwhen_reached(self) -> bool:
+        return self._terminated or (self._stopwhen_plan or own_plan(self)).is_terminated()
 
-    def _has_own_timeline(self, index: int) -> bool:
-        """Whether that child starts later than this composite, or is reset on its own."""
-        return False
+    def _stopwhen_clear(self) -> Iterable[Reset]:
+        return own_plan(self).reset()
 
-    def _admitted_sources(self) -> frozenset[str] | None:
+    def _stopwhen_copied(self, original: Any) -> None:
+        super()._stopwhen_copied(original)
+        self.__dict__.pop("_stopwhen_plan", None)
+
+    def _stopwhen_expression(self, operands: list[str]) -> str | None:
+        """None for an operator."""
         return None
 
-    def _expression(self, operands: list[str]) -> str:
-        raise NotImplementedError
-
-    def _own_plan(self) -> _plan.Plan:
-        # Compiled on first use, so that building a long chain does not compile every prefix.
-        if self._compiled is None:
-            self._compiled = _plan.Plan(_compile.compile_tree(self, open_root=True))
-        return self._compiled
-
-    def _rule(self, messages: Sequence[Message]) -> Verdict:
-        return (self._compiled or self._own_plan()).step(messages)
-
-    def _reached(self) -> bool:
-        return self._terminated or (self._compiled or self._own_plan()).is_terminated()
-
-    def _clear(self) -> Iterable[_reset.Reset]:
-        return self._own_plan().reset()
-
     def progress(self) -> Progress:
-        return self._own_plan().progress()
+        return own_plan(self).progress()
 
     def __repr__(self) -> str:
         root: AnyCondition = self
@@ -106,28 +61,178 @@ class Composite(BuiltIn):
 
     def _to_config(self) -> BaseModel:
         if not operator_of(self):
-            self._require_own_config(Composite)
+            require_own_config(self, Composite)
         children = [_config.dump_child(child) for child in self._conditions]
-        return self._builtin.component_config_schema.model_construct(conditions=children, **self._json_arguments())
+        schema: type[BaseModel] = self._stopwhen_builtin.component_config_schema
+        return schema.model_construct(conditions=children, **self._stopwhen_json_arguments())
 
     @classmethod
     def _from_config(cls: type[_Self], config: Any) -> _Self:
         options = dict(config)
-        return cls._build([_config.load_child(child) for child in options.pop("conditions")], options)
+        conditions = [_config.load_child(child) for child in options.pop("conditions")]
+        if "conditions" in cls._stopwhen_stored_as:
+            options["conditions"], conditions = conditions, []
+        elif cls._stopwhen_stored_as and len(conditions) != len(cls._stopwhen_stored_as):
+            raise ValueError(
+                f"{cls.__name__} takes {len(cls._stopwhen_stored_as)} in `conditions`, got {len(conditions)}."
+            )
+        return cls(*conditions, **options)
+
+
+def own_plan(composite: Composite) -> Plan:
+    # Compiled on first use, so that building a long chain does not compile every prefix.
+    if composite._stopwhen_plan is None:
+        composite._stopwhen_plan = Plan(compile_tree(composite, open_root=True))
+    return composite._stopwhen_plan
+
+
+def plan_of(policy: AnyCondition) -> Plan:
+    return own_plan(policy) if isinstance(policy, Composite) and not is_opaque(policy) else Plan(compile_tree(policy))
+
+
+class _Operator(Composite):
+    _stopwhen_operator: ClassVar[str]
+
+    def __init__(self, *conditions: AnyCondition) -> None:
+        flat: list[AnyCondition] = []
+        stack = list(reversed(_validate.conditions(conditions)))
+        while stack:
+            condition = stack.pop()
+            if operator_of(condition) != self._stopwhen_operator:
+                flat.append(condition)
+            elif isinstance(condition, _Operator):
+                flat.extend(condition._conditions)
+            else:  # AutoGen's composites nest
+                stack.extend(reversed(operands_of(condition)))
+        self._conditions = tuple(flat)
+
+    def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
+        return _nodes.Quorum(self, children, 1 if self._stopwhen_operator == "|" else len(children))
+
+
+class OrTerminationCondition(_Operator, module="stopwhen.base"):
+    """Fires when any of its conditions does."""
+
+    _stopwhen_operator = "|"
+
+
+class AndTerminationCondition(_Operator, module="stopwhen.base"):
+    """Fires when all of its conditions have, in the same batch or in different ones."""
+
+    _stopwhen_operator = "&"
+
+
+class OrTermination(OrTerminationCondition):
+    """`OrTerminationCondition`, given a list."""
+
+    _stopwhen_operator = "|"
+
+    def __init__(self, conditions: Iterable[AnyCondition]) -> None:
+        super().__init__(*_validate.conditions(conditions))
+
+
+class AndTermination(AndTerminationCondition):
+    """`AndTerminationCondition`, given a list."""
+
+    _stopwhen_operator = "&"
+
+    def __init__(self, conditions: Iterable[AnyCondition]) -> None:
+        super().__init__(*_validate.conditions(conditions))
+
+
+class ThenTermination(Composite, module="stopwhen.base"):
+    """`first.then(second)`: `second` starts with the batch after the one in which `first` fired."""
+
+    _stopwhen_stored_as: ClassVar = {"first": None, "second": None}
+
+    def __init__(self, first: AnyCondition, second: AnyCondition) -> None:
+        self._conditions = (_validate.condition("first", first), _validate.condition("The argument of then()", second))
+
+    def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
+        return _nodes.Then(self, children)
+
+    def _stopwhen_has_own_timeline(self, index: int) -> bool:
+        return index == 1
+
+    def _stopwhen_expression(self, operands: list[str]) -> str:
+        return f"{_bracketed(self._conditions[0], operands[0])}.then({operands[1]})"
+
+
+class TimesTermination(Composite, module="stopwhen.base"):
+    """`condition.times(count)`: its `count`-th firing. It is reset between firings."""
+
+    _stopwhen_stored_as: ClassVar = {"condition": None}
+
+    def __init__(self, condition: AnyCondition, count: int) -> None:
+        self._conditions = (_validate.condition("condition", condition),)
+        self._count = _validate.count("count", count)
+
+    def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
+        return _nodes.Times(self, children, self._count)
+
+    def _stopwhen_has_own_timeline(self, index: int) -> bool:
+        return True
+
+    def _stopwhen_expression(self, operands: list[str]) -> str:
+        return f"{_bracketed(self._conditions[0], operands[0])}.times({self._count})"
+
+
+class OnlyFromTermination(Composite, module="stopwhen.base"):
+    """`condition.only_from(sources)`: it sees only those sources' messages."""
+
+    _stopwhen_stored_as: ClassVar = {"condition": None}
+
+    def __init__(self, condition: AnyCondition, sources: str | Iterable[str]) -> None:
+        self._conditions = (_validate.condition("condition", condition),)
+        self._sources = _validate.names("sources", sources)
+
+    def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
+        return _nodes.OnlyFrom(self, children, self._sources)
+
+    def _stopwhen_sources(self) -> frozenset[str]:
+        return frozenset(self._sources)
+
+    def _stopwhen_expression(self, operands: list[str]) -> str:
+        return f"{_bracketed(self._conditions[0], operands[0])}.only_from({', '.join(map(repr, self._sources))})"
+
+
+class QuorumTermination(Composite, module="stopwhen.conditions"):
+    """Fires once at least `needed` of its conditions have, in the same batch or in different ones."""
+
+    _stopwhen_stored_as: ClassVar = {"conditions": None}
+
+    def __init__(self, needed: int, conditions: Iterable[AnyCondition]) -> None:
+        self._needed = _validate.count("needed", needed)
+        self._conditions = _validate.conditions(conditions)
+        if needed > len(self._conditions):
+            raise ValueError(
+                f"needed is {needed}, but there are only {len(self._conditions)} conditions, so it could never fire. "
+                "Lower it, or add conditions."
+            )
+        if len(set(map(id, self._conditions))) < len(self._conditions):
+            raise ValueError(
+                f"conditions lists one instance twice, which would give it two votes: {self._conditions!r:.200}. "
+                "Make each voter its own, as in `approve.only_from(name)`."
+            )
+
+    def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
+        return _nodes.Quorum(self, children, self._needed)
+
+    def _stopwhen_expression(self, operands: list[str]) -> str:
+        return f"{type(self).__name__}({self._needed}, [{', '.join(operands)}])"
 
 
 def _express(condition: AnyCondition, parts: list[str]) -> str:
     if not parts:
-        name = autogen_name(condition)
+        name = autogen_name(type(condition))
         return repr(condition) if name is None else f"autogen_agentchat.conditions.{name}(...)"
-    if isinstance(condition, Composite) and not condition._infix:
-        return condition._expression(parts)
-    operands = [bracketed(child, part) for child, part in zip(children_of(condition), parts, strict=True)]
+    if isinstance(condition, Composite) and (expression := condition._stopwhen_expression(parts)):
+        return expression
     operator = operator_of(condition)
     if operator is None or len(parts) == 1:
         return f"{type(condition).__name__}({', '.join(parts)})"
-    return f" {operator} ".join(operands)
+    return f" {operator} ".join(map(_bracketed, children_of(condition), parts))
 
 
-def bracketed(condition: AnyCondition, expression: str) -> str:
+def _bracketed(condition: AnyCondition, expression: str) -> str:
     return f"({expression})" if len(operands_of(condition)) > 1 else expression

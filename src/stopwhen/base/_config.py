@@ -3,16 +3,21 @@
 from __future__ import annotations
 
 import inspect
+import os
 from collections.abc import Iterable, Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from typing import Any
 
-from pydantic import ValidationError
+from pydantic import BaseModel, ValidationError
 
 from .._compat import AnyCondition, ComponentModel, autogen_name, load_with_autogen
-from ._builtin import PROVIDERS
+from .._validate import did_you_mean, shown
+from ._hooks import CompositeHooks
 from ._record import operands_of, operator_of
+
+#: The classes that `load_component` may build unasked, by provider.
+PROVIDERS: dict[str, Any] = {}
 
 #: JSON parsers, pydantic's among them, give up at about three times this depth.
 MAX_NESTING = 64
@@ -40,18 +45,47 @@ def _provider_of(kind: Any) -> str:
     return kind.component_provider_override or f"{kind.__module__}.{kind.__qualname__}"
 
 
+def _can_load(kind: type) -> bool:
+    """`Component` brings a `_from_config` that only raises."""
+    builder = getattr(kind, "_from_config", None)
+    is_own = builder is not None and not str(builder.__module__).startswith("autogen_core.")
+    return is_own and hasattr(kind, "component_config_schema")
+
+
+def _has_no_config(kind: type) -> NotImplementedError:
+    return NotImplementedError(
+        f"Cannot dump {kind.__name__}: it does not say what its config is, or how to load it. Give the class "
+        "`component_config_schema`, `_to_config` and `_from_config`."
+    )
+
+
+def _loadable(kind: Any, settings: object) -> dict[str, Any]:
+    if not _can_load(kind) or not isinstance(settings, BaseModel):
+        raise _has_no_config(kind)
+    # AutoGen drops every None, and with it those that are required or that override a default.
+    fields = type(settings).model_fields.items()
+    nones = {name: None for name, field in fields if field.default is not None and getattr(settings, name, 0) is None}
+    for by_alias in (False, True):
+        config = settings.model_dump(exclude_none=True, by_alias=by_alias) | nones
+        try:
+            _validated(kind, config)
+        except ValueError as error:
+            problem = error
+        else:
+            return config
+    raise ValueError(f"Cannot dump {kind.__name__}: what its `_to_config` gives would not load. {problem}")
+
+
 def dump(condition: Any) -> ComponentModel:
-    kind = condition._builtin if operator_of(condition) else type(condition)
+    kind = condition._stopwhen_builtin if operator_of(condition) else type(condition)
     with _nested():
         try:
-            config = condition._to_config().model_dump(exclude_none=True)
+            settings = condition._to_config()
         except NotImplementedError as error:
             if str(error).startswith("Cannot dump"):
                 raise
-            raise NotImplementedError(
-                f"Cannot dump {kind.__name__}: it does not say what its config is. Give the class "
-                "`component_config_schema`, `_to_config` and `_from_config`."
-            ) from None
+            raise _has_no_config(kind) from None
+    config = _loadable(kind, settings)
     provider = _provider_of(kind)
     if "<locals>" in provider:
         raise TypeError(f"Cannot dump {provider}: it is a local class. Define it at module level.")
@@ -68,25 +102,32 @@ def dump(condition: Any) -> ComponentModel:
 
 def dump_child(condition: Any) -> ComponentModel:
     """AutoGen's own conditions are dumped as ours, because its configs lose arguments."""
-    name = autogen_name(condition)
+    name = autogen_name(type(condition))
     if name is None:
-        model: ComponentModel = condition.dump_component()
+        try:
+            model = _as_model(condition.dump_component())
+        except (TypeError, ValueError) as error:
+            if type(condition).dump_component.__module__.startswith(("stopwhen.", "autogen_core.")):
+                raise
+            raise _has_no_config(type(condition)) from error
+        if model.provider == _provider_of(type(condition)) and not _can_load(type(condition)):
+            raise _has_no_config(type(condition))
         return model
     if operator_of(condition):
-        return PROVIDERS[f"stopwhen.base.{name}"](*operands_of(condition)).dump_component()
+        return dump(PROVIDERS[f"stopwhen.base.{name}"](*operands_of(condition)))
     ours = PROVIDERS[f"stopwhen.conditions.{name}"]
     attributes = {key.lstrip("_"): value for key, value in vars(condition).items()}
     attributes.setdefault("text", attributes.get("termination_text"))
-    return ours(**{key: attributes[key] for key in ours._parameters if key in attributes}).dump_component()
+    return dump(ours(**{key: attributes[key] for key in ours._stopwhen_parameters if key in attributes}))
 
 
 def load(model: ComponentModel | dict[str, Any], expected: type, allow: Iterable[type]) -> Any:
     allowed = dict(_allowed.get() or {})
-    if isinstance(allow, str | type):
-        raise TypeError(f"allow must be a list of classes, got {allow!r}. Write allow=[MyCondition].")
-    for kind in allow:
+    if isinstance(allow, str | type) or not isinstance(allow, Iterable):
+        raise TypeError(f"allow must be a list of classes, got {shown(allow)}. Write allow=[MyCondition].")
+    for kind in (*_own_classes(expected), *allow):
         if not (isinstance(kind, type) and issubclass(kind, AnyCondition)):
-            raise TypeError(f"allow must list condition classes, got {kind!r}. Pass the class itself.")
+            raise TypeError(f"allow must list condition classes, got {shown(kind)}. Pass the class itself.")
         allowed[_provider_of(kind)] = kind
     token = _allowed.set(allowed)
     try:
@@ -101,11 +142,27 @@ def load(model: ComponentModel | dict[str, Any], expected: type, allow: Iterable
     return condition
 
 
+def _own_classes(expected: type) -> Iterator[type]:
+    """To name a class of your own is to allow it, and its subclasses."""
+    is_ours = expected.__module__.startswith(("stopwhen.", "autogen_agentchat."))
+    if issubclass(expected, AnyCondition) and not is_ours:
+        yield expected
+        for subclass in expected.__subclasses__():
+            yield from _own_classes(subclass)
+
+
 def _as_model(model: object) -> ComponentModel:
     if isinstance(model, ComponentModel):
         return model
     if not isinstance(model, Mapping):
-        raise TypeError(f"model must be a ComponentModel or a dict, got {model!r:.80}. Parse JSON text first.")
+        if hasattr(model, "read") or isinstance(model, os.PathLike):
+            fix = "Read the file first, with json.load."
+        elif isinstance(model, str | bytes):
+            fix = "Parse JSON text first, with json.loads."
+        else:
+            fix = "Pass what one condition's dump_component() gave."
+        # Only the type: the text of a team's config may hold a key.
+        raise TypeError(f"model must be a ComponentModel or a dict, got a {type(model).__name__}. {fix}")
     _reject_unknown_keys("A component", model, ComponentModel.model_fields)
     try:
         return ComponentModel.model_validate(dict(model))
@@ -124,52 +181,88 @@ def load_child(model: ComponentModel) -> AnyCondition:
         elif allowed is None:  # a team is being loaded, and AutoGen's loader has already taken this config on trust
             condition = load_with_autogen(model)
     if condition is None:
-        raise ValueError(
-            f"Unknown provider {provider!r}. No module is imported because a config names it: "
-            "if the class is yours, pass it as load_component(config, allow=[TheClass])."
-        )
+        raise _unknown_provider(model, [*PROVIDERS, *(allowed or ())])
     return condition
+
+
+def _unknown_provider(model: ComponentModel, known: list[str]) -> ValueError:
+    provider = shown(model.provider)
+    if model.component_type == "team" or "participants" in model.config:
+        return ValueError(
+            f"This is the config of a team, {provider}, not of a condition. "
+            "Pass its config['config']['termination_condition'], or load it with AutoGen's Team.load_component."
+        )
+    if model.component_type not in (None, "termination"):
+        return ValueError(
+            f"{provider} has component_type {shown(model.component_type)}. Pass the config of a condition, "
+            "whose type is 'termination'."
+        )
+    name = model.provider.rpartition(".")[2]
+    if model.provider.startswith("stopwhen.integrations.redis.") and "RedisExternalTermination" not in str(known):
+        return ValueError(f"Load {provider} inside `with stopwhen.integrations.redis.loading_with(client):`.")
+    by_name = {other.rpartition(".")[2]: other for other in known}
+    hint = f" Did you mean {by_name[name]!r}?" if name in by_name else did_you_mean(name, by_name)
+    if hint and model.provider.startswith(("stopwhen.", "autogen_agentchat.", name)):
+        return ValueError(f"Unknown provider {provider}.{hint}")
+    return ValueError(
+        f"Unknown provider {provider}. No module is imported because a config names it: "
+        f"if the class is yours, pass it as load_component(config, allow=[TheClass]).{hint}"
+    )
 
 
 def _build(kind: Any, model: ComponentModel) -> Any:
     name = kind.__name__
     if model.component_type not in (None, kind.component_type):
-        raise ValueError(f"{name} has component_type {model.component_type!r}. It must be {kind.component_type!r}.")
+        raise ValueError(
+            f"{name} has component_type {shown(model.component_type)}. It must be {kind.component_type!r}."
+        )
     version = model.component_version or kind.component_version
     if version > kind.component_version:
         raise ValueError(
-            f"The config of {name} has version {version}, and this release reads up to {kind.component_version}. "
-            "Upgrade the package that defines it."
+            f"The config of {name} has version {shown(version)}, and this release reads up to "
+            f"{kind.component_version}. Upgrade the package that defines it."
         )
-    if not hasattr(kind, "component_config_schema") or not hasattr(kind, "_from_config"):
+    if not _can_load(kind):
         raise TypeError(f"{name} cannot be loaded. Give the class `component_config_schema` and `_from_config`.")
     if version < kind.component_version:
-        return kind._from_config_past_version(model.config, version)
-    schema = kind.component_config_schema
-    config = dict(model.config)
+        with suppress(NotImplementedError):
+            if hasattr(kind, "_from_config_past_version"):
+                return kind._from_config_past_version(model.config, version)
+        raise ValueError(
+            f"The config of {name} has version {shown(version)}, and the class is at {kind.component_version}. "
+            "To read older ones, it needs `_from_config_past_version`."
+        )
+    return kind._from_config(_validated(kind, model.config))
+
+
+def _validated(kind: Any, stored: Mapping[str, Any]) -> Any:
+    name, schema, config = kind.__name__, kind.component_config_schema, dict(stored)
     if schema.model_config.get("extra") != "allow":
-        known = {*schema.model_fields, *(field.alias for field in schema.model_fields.values() if field.alias)}
+        known = {
+            *schema.model_fields,
+            *schema.model_computed_fields,
+            *(field.alias for field in schema.model_fields.values() if field.alias),
+        }
         _reject_unknown_keys(name, config, known)
-    if hasattr(kind, "_own_plan") and isinstance(config.get("conditions"), list):
+    if issubclass(kind, CompositeHooks) and isinstance(config.get("conditions"), list):
         config["conditions"] = [_as_model(child) for child in config["conditions"]]
     try:
-        validated = schema.model_validate(config)
+        return schema.model_validate(config)
     except ValidationError as error:
         raise ValueError(f"Bad config for {name}: {_problems(error)}.") from None
-    return kind._from_config(validated)
 
 
 def _reject_unknown_keys(owner: str, given: Iterable[str], known: Iterable[str]) -> None:
     unknown = [key for key in given if key not in known]
     if unknown:
-        raise ValueError(f"{owner} has no config key {unknown[0]!r}. Remove it, or use one of: {sorted(known)}.")
+        raise ValueError(f"{owner} has no config key {shown(unknown[0])}. Remove it, or use one of: {sorted(known)}.")
 
 
 def _problems(error: ValidationError) -> str:
     problems = {
         str(problem["loc"][0] if problem["loc"] else "config"): (
-            "is missing" if problem["type"] == "missing" else f"is {problem['input']!r:.80} ({problem['msg']})"
+            "is missing" if problem["type"] == "missing" else f"is {shown(problem['input'])} ({problem['msg']})"
         )
-        for problem in error.errors()
+        for problem in error.errors()[:5]
     }
     return "; ".join(f"{key} {problem}" for key, problem in problems.items())

@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import copy
+import functools
 import types
 from collections import deque
+from collections.abc import Callable
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from .._compat import AnyCondition
-from . import _composite
-from ._builtin import BuiltIn
-from ._condition import TerminationCondition
+from ._adapter import is_autogens_button, leaf_for
 from ._fold import fold
-from ._nodes import Leaf
-from ._state import filled_slots, state_of
+from ._hooks import Hooks, children_of
+from ._state import Identity, State, adopt, state_of
 
+_Answer = TypeVar("_Answer")
 _Condition = TypeVar("_Condition", bound=AnyCondition)
 
 # A copy of an event, queue or client would be cut off from whoever holds the other end.
@@ -23,21 +24,36 @@ _SHARED_PACKAGES = frozenset(
     {"asyncio", "_asyncio", "anyio", "trio", "threading", "queue", "multiprocessing", "concurrent", "logging"}
     | {"httpx", "openai", "anthropic", "redis"}
 )
+_IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _SHARED_CLASSES = frozenset({"ChatCompletionClient", "CancellationToken"})
 
 #: True while a replay makes its copy.
 rehearsing: ContextVar[bool] = ContextVar("stopwhen_rehearsing", default=False)
 
 
+def shallow(condition: _Condition) -> _Condition:
+    """`copy.copy`: the twin counts for itself, and belongs to no run."""
+    twin = object.__new__(type(condition))
+    attributes = vars(twin)
+    attributes.update(vars(condition))
+    state = state_of(condition)
+    attributes["_stopwhen"] = State(Identity(state.identity.lineage), state.latch, state.last_stop)
+    if "_stopwhen_state" in attributes:
+        attributes["_stopwhen_state"] = copy.copy(attributes["_stopwhen_state"])
+    for slot in _filled_slots(condition):
+        slot.__set__(twin, slot.__get__(condition))
+    return twin
+
+
 def fresh(condition: _Condition) -> _Condition:
     twin = _Copier(condition).condition(condition)
-    Leaf(twin).reset()
+    leaf_for(twin).reset()
     return cast(_Condition, twin)
 
 
-def fresh_copy(condition: AnyCondition) -> AnyCondition:
+def fresh_copy(condition: Any) -> AnyCondition:
     """`fresh()` for any condition, honouring an override."""
-    return condition.fresh() if isinstance(condition, TerminationCondition) else fresh(condition)
+    return cast(AnyCondition, condition.fresh() if hasattr(type(condition), "_stopwhen_rule") else fresh(condition))
 
 
 class _Copier:
@@ -46,52 +62,59 @@ class _Copier:
         self._memo: dict[int, Any] = {}
 
     def condition(self, condition: AnyCondition) -> AnyCondition:
-        def children_of(part: AnyCondition) -> Any:
-            return () if id(part) in self._memo or self._has_own_fresh(part) else _composite.children_of(part)
+        def parts_to_copy(part: AnyCondition) -> Any:
+            return () if id(part) in self._memo or self._has_own_fresh(part) else children_of(part)
 
-        return fold(condition, children_of, self._copy)
+        return fold(condition, parts_to_copy, self._copy)
 
     def _has_own_fresh(self, condition: AnyCondition) -> bool:
-        own = getattr(type(condition), "fresh", TerminationCondition.fresh)
-        return own is not TerminationCondition.fresh and condition is not self._root
+        return condition is not self._root and _overrides_fresh(type(condition))
 
     def _copy(self, original: Any, children: list[AnyCondition]) -> AnyCondition:
         if id(original) not in self._memo:
             twin = original.fresh() if self._has_own_fresh(original) else self._rebuild(original, children)
-            state_of(twin).lineage = state_of(original).for_copy().lineage
+            if twin is not original:
+                state_of(twin).identity = Identity(state_of(original).identity.lineage)
+                if (
+                    getattr(twin, "mid_turn", False)
+                    or getattr(twin, "_stopwhen_cuts", None)
+                    or is_autogens_button(twin)
+                ):
+                    adopt(original, twin)
             self._memo[id(original)] = twin
         return cast(AnyCondition, self._memo[id(original)])
 
     def _rebuild(self, original: Any, children: list[AnyCondition]) -> AnyCondition:
         twin = self._memo[id(original)] = copy.copy(original)
         attributes = vars(twin)
-        attributes["_stopwhen"] = state_of(original).for_copy()
-        done = {"_stopwhen"}
+        attributes["_stopwhen"] = State(state_of(original).identity)
+        kept: tuple[str, ...] = ()
+        if isinstance(twin, Hooks):
+            twin._stopwhen_copied(original)
+            Hooks._stopwhen_clear(twin)
+            if rehearsing.get():
+                twin._stopwhen_rehearse()
+            kept = twin._stopwhen_shared
         if children:
             attributes["_conditions"] = tuple(children)
-            attributes.pop("_compiled", None)
-            done.add("_conditions")
-        if isinstance(twin, BuiltIn):
-            twin._copy_from(original)
-            if rehearsing.get():
-                twin._rehearse()
-            if type(twin) is twin._builtin:
-                return twin
-            done.update(twin._kept_in_copies)
-        for name in attributes.keys() - done:
-            attributes[name] = self._value(attributes[name])
-        for slot in filled_slots(twin):
-            slot.__set__(twin, self._value(slot.__get__(twin)))
+            kept += ("_conditions",)
+        if type(twin) is not getattr(twin, "_stopwhen_builtin", None):
+            for name in [name for name in attributes if name not in kept and not name.startswith("_stopwhen")]:
+                attributes[name] = self._value(attributes[name])
+            for slot in _filled_slots(twin):
+                slot.__set__(twin, self._value(slot.__get__(twin)))
         return cast(AnyCondition, twin)
 
     def _value(self, value: Any) -> Any:
+        if type(value) in _IMMUTABLE:
+            return value
         if id(value) in self._memo:
             return self._memo[id(value)]
         if isinstance(value, AnyCondition):
             return self.condition(value)
         if isinstance(value, types.MethodType) and id(value.__self__) not in self._memo:
             return value
-        if _is_shared(value):
+        if _is_shared(type(value)):
             return value
         # Item by item, so that one lock in a list does not make the whole list shared.
         if type(value) in (list, dict, deque):
@@ -101,17 +124,38 @@ class _Copier:
             return twin
         if type(value) is tuple:
             return tuple(self._value(item) for item in value)
-        memo = dict(self._memo)  # a failed deepcopy leaves half-built objects in its memo
+        known = len(self._memo)
         try:
-            twin = copy.deepcopy(value, memo)
+            return copy.deepcopy(value, self._memo)
         except Exception:
+            while len(self._memo) > known:  # it has left half-built objects there
+                self._memo.popitem()
             return value
-        self._memo = memo
-        return twin
 
 
-def _is_shared(value: object) -> bool:
+def _by_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
+    return functools.lru_cache(maxsize=512)(function)
+
+
+@_by_class
+def _is_shared(kind: type) -> bool:
     return any(
-        kind.__module__.partition(".")[0] in _SHARED_PACKAGES or kind.__name__ in _SHARED_CLASSES
-        for kind in type(value).__mro__
+        parent.__module__.partition(".")[0] in _SHARED_PACKAGES or parent.__name__ in _SHARED_CLASSES
+        for parent in kind.__mro__
     )
+
+
+@_by_class
+def _overrides_fresh(kind: type) -> bool:
+    return sum("fresh" in vars(parent) for parent in kind.__mro__) > issubclass(kind, Hooks)
+
+
+@_by_class
+def _slots_of(kind: type) -> tuple[types.MemberDescriptorType, ...]:
+    members = (member for parent in kind.__mro__ for member in vars(parent).values())
+    return tuple(member for member in members if isinstance(member, types.MemberDescriptorType))
+
+
+def _filled_slots(condition: object) -> list[types.MemberDescriptorType]:
+    """State that is not in `__dict__`, as with `@dataclass(slots=True)`."""
+    return [slot for slot in _slots_of(type(condition)) if hasattr(condition, slot.__name__)]

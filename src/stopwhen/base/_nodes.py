@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Sequence
-from typing import Any, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any
 
 from .._compat import AnyCondition
 from ..messages import Message
-from . import _reset
-from ._builtin import BuiltIn
-from ._condition import TerminationCondition, Verdict
+from ._fold import fold
 from ._progress import Progress
-from ._record import StopRecord, joined, record_of
+from ._record import ALREADY_TERMINATED, StopRecord, Verdict, joined
+from ._reset import Reset
 from ._state import state_of
 
 
@@ -20,6 +19,7 @@ class Node:
     def __init__(self, condition: AnyCondition, children: Sequence[Node] = ()) -> None:
         self.condition = condition
         self.children = children
+        self.state = state_of(condition)
         self.record: StopRecord | None = None
 
     def waiting_on(self) -> Sequence[Node]:
@@ -39,16 +39,17 @@ class Node:
 
     def publish(self) -> None:
         """Let an inner composite show that it has fired."""
-        if isinstance(self.condition, TerminationCondition) and self.record and self.record.firings:
-            self.condition._latch(self.record)
+        if self.record and self.record.firings:
+            self.state.last_stop = self.record
+            vars(self.condition)["_terminated"] = True
 
     def forget(self) -> None:
         self.record = None
 
     def clear(self) -> None:
         self.forget()
-        if self.children and isinstance(self.condition, TerminationCondition):
-            self.condition._terminated = False
+        if self.children:
+            vars(self.condition).pop("_terminated", None)
 
 
 class Quorum(Node):
@@ -75,29 +76,96 @@ class Quorum(Node):
         return label, len(self.fired), self.needed
 
 
+class OnlyFrom(Quorum):
+    def __init__(self, condition: AnyCondition, children: Sequence[Node], sources: list[str]) -> None:
+        super().__init__(condition, children, 1)
+        self.sources = sources
+
+    def gauge(self) -> tuple[str, int | None, int | None]:
+        return f"only from {', '.join(self.sources)}", None, None
+
+
+class Then(Node):
+    def waiting_on(self) -> Sequence[Node]:
+        return self.children[:1] if self.children[0].record is None else self.children[1:]
+
+    def settle(self) -> None:
+        records = [child.record for child in self.children if child.record is not None]
+        if len(records) == len(self.children):
+            self.record = joined(self.condition, records)
+
+    def gauge(self) -> tuple[str, int | None, int | None]:
+        return "in order", sum(child.record is not None for child in self.children), len(self.children)
+
+
+class Times(Node):
+    def __init__(self, condition: AnyCondition, children: Sequence[Node], needed: int) -> None:
+        super().__init__(condition, children)
+        self.needed = needed
+        self.firings = 0
+
+    def settle(self) -> None:
+        child = self.children[0]
+        if child.record is None or child.record is ALREADY_TERMINATED:
+            self.record = child.record
+            return
+        self.firings += 1
+        if self.firings < self.needed:
+            fold(child, lambda node: node.children, _rearm)
+            return
+        record = joined(self.condition, [child.record])
+        times = "" if self.needed == 1 else f" ({self.needed} times)"
+        self.record = dataclasses.replace(record, reason=record.reason + times)
+
+    def forget(self) -> None:
+        super().forget()
+        self.firings = 0
+
+    def gauge(self) -> tuple[str, int | None, int | None]:
+        return "times", self.firings, self.needed
+
+
+def _rearm(node: Node, _: list[None]) -> None:
+    node.clear()
+    if isinstance(node, Leaf):
+        node.reset()
+
+
 class Leaf(Node):
+    """One condition, whatever style it is written in. The adapter has a kind of leaf for each."""
+
+    #: Whether these are a built-in's as they stand.
+    has_stock_rule = has_stock_reset = False
+    #: Whether it is a deadline or a button.
+    cuts = False
+    is_remote = False
+    fires_unprompted = True
+    #: A shared budget must be charged for the whole run, also after it or its branch has fired.
+    account: Hashable | None = None
+
     def __init__(self, condition: AnyCondition, sources: frozenset[str] | None = None) -> None:
         super().__init__(condition)
-        self.state = state_of(condition)
         self.mid_turn = bool(getattr(condition, "mid_turn", False))
-        self.wants_empty_batches = self.mid_turn and getattr(condition, "_fires_without_messages", True)
+        self.wants_empty_batches = self.mid_turn and self.fires_unprompted
         #: Whether it has been checked by a run since its last reset.
         self.begun = False
-        #: Set if the rule can be called without a coroutine.
-        self._direct = (
-            condition
-            if isinstance(condition, TerminationCondition) and "__call__" not in condition._overridden
-            else None
-        )
-        self._judge_all = self._call if self._direct is None else self._direct._judge
         self._sources = sources
-        #: A shared budget must be charged for the whole run, also after it or its branch has fired.
-        self.keeps_counting = bool(getattr(condition, "_keeps_counting", False))
+        self.keeps_counting = self.account is not None
         self.was_active = self.retired = False
         #: Earlier leaves of the plan on the same account. What one of them sees, it charges.
         self.peers: list[Leaf] = []
-        plain = sources is None and not self.keeps_counting
-        self.judge: Callable[[Sequence[Message]], Verdict] = self._judge_all if plain else self._judge_with_care
+        self._bind()
+
+    def _bind(self) -> None:
+        plain = self._sources is None and not self.keeps_counting
+        self.judge: Callable[[Sequence[Message]], Verdict] = self.rule() if plain else self._judge_with_care
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "judge"}
+
+    def __setstate__(self, attributes: dict[str, Any]) -> None:
+        vars(self).update(attributes)
+        self._bind()
 
     def _judge_with_care(self, messages: Sequence[Message]) -> Verdict:
         if self._sources is not None:
@@ -106,7 +174,7 @@ class Leaf(Node):
                 return None
         if self.peers:
             messages = [m.model_copy(update={"models_usage": None}) if self._peer_charges(m) else m for m in messages]
-        return cast("BuiltIn", self.condition)._keep_count(messages) if self.retired else self._judge_all(messages)
+        return self.charge(messages) if self.retired else self.rule()(messages)
 
     def _peer_charges(self, message: Message) -> bool:
         return any(
@@ -117,36 +185,23 @@ class Leaf(Node):
         super().forget()
         self.was_active = self.retired = False
 
-    def progress(self, children: list[Progress]) -> Progress:
-        fired = self.record is not None
-        if isinstance(self.condition, TerminationCondition):
-            report = self.condition.progress  # a subclass may use this name for something of its own
-            own = report() if callable(report) else TerminationCondition.progress(self.condition)
-            if isinstance(own, Progress):
-                return dataclasses.replace(own, fired=fired)
-        return Progress(self.condition, type(self.condition).__name__, fired)
+    def rule(self) -> Callable[[Sequence[Message]], Verdict]:
+        raise NotImplementedError
 
-    async def _call(self, messages: Sequence[Message]) -> StopRecord | None:
-        stop = await self.condition(messages)
-        if stop is None:
-            return None
-        if isinstance(self.condition, TerminationCondition):
-            return self.state.last_stop
-        return record_of(self.condition, stop.content, stop.source)
+    def charge(self, messages: Sequence[Message]) -> Verdict:
+        return None
 
     def fire(self, record: StopRecord) -> None:
         self.record = record
-        if self._direct is not None:
-            self._direct._latch(record)
 
     def is_terminated(self) -> bool:
-        if isinstance(self.condition, TerminationCondition):
-            return self.condition._has_fired()
-        return not self.state.resets and self.condition.terminated
+        raise NotImplementedError
 
-    def reset(self) -> _reset.Reset:
-        self.begun = False
-        condition: Any = self.condition
-        if isinstance(condition, TerminationCondition):
-            return _reset.all_of([condition.reset()])
-        return _reset.start(type(condition).reset, condition, self.state.resets)
+    def reset(self) -> Reset:
+        raise NotImplementedError
+
+    def begin_run(self, *, is_copy: bool) -> None:
+        pass
+
+    async def end_run(self, *, is_copy: bool) -> None:
+        pass

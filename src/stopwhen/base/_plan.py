@@ -2,21 +2,25 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Hashable, Sequence
-from typing import cast
+from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
+from typing import Any
 
 import anyio
 
 from ..messages import Message
 from . import _reset
-from ._builtin import BuiltIn
-from ._condition import Verdict, resolved
 from ._fold import fold
 from ._nodes import Leaf, Node
 from ._progress import Progress
-from ._record import ALREADY_TERMINATED, Firing, StopRecord
+from ._record import ALREADY_TERMINATED, Firing, StopRecord, Verdict, resolved
 
+#: How the caller waits for users' asynchronous code: it may cut it, or run it in another thread.
+Wait = Callable[[Coroutine[Any, Any, None]], Awaitable[None]]
 _Waiting = list[tuple[Leaf, Awaitable[StopRecord | None]]]
+
+
+def _directly(work: Coroutine[Any, Any, None]) -> Awaitable[None]:
+    return work
 
 
 class Plan:
@@ -30,7 +34,7 @@ class Plan:
         accounts: dict[Hashable, list[Leaf]] = {}
         for leaf in self.leaves:
             if leaf.keeps_counting:
-                peers = accounts.setdefault(cast("BuiltIn", leaf.condition)._account(), [])
+                peers = accounts.setdefault(leaf.account, [])
                 leaf.peers = list(peers)
                 peers.append(leaf)
         #: The leaves that see the next batch. It changes only when one fires, which keeps a quiet check cheap.
@@ -53,10 +57,10 @@ class Plan:
         spent = [Firing(leaf.condition, reason) for leaf in self.leaves if leaf.record is not None]
         return StopRecord(reason, "stopwhen", tuple(spent))
 
-    def step(self, messages: Sequence[Message]) -> Verdict:
+    def step(self, messages: Sequence[Message], wait: Wait = _directly) -> Verdict:
         if not self._ready:
             if any(leaf.state.resets for leaf in self.leaves):
-                return self._step_after_resets(messages)
+                return self._step_after_resets(messages, wait)
             self.start()
         answers = None
         for leaf in self.active:
@@ -69,22 +73,22 @@ class Plan:
                 if answers is None:
                     answers = []
                 answers.append((leaf, verdict))
-        return self.root.record if answers is None else self.conclude(answers)
+        return self.root.record if answers is None else self.conclude(answers, wait)
 
-    async def _step_after_resets(self, messages: Sequence[Message]) -> StopRecord | None:
-        await self.finish_resets()
-        return await resolved(self.step(messages))
+    async def _step_after_resets(self, messages: Sequence[Message], wait: Wait) -> StopRecord | None:
+        await self.finish_resets(wait)
+        return await resolved(self.step(messages, wait))
 
-    async def finish_resets(self) -> None:
-        for leaf in self.leaves:
-            await _reset.finish(leaf.state.resets)
+    async def finish_resets(self, wait: Wait = _directly) -> None:
+        if pending := [reset for leaf in self.leaves for reset in leaf.state.resets]:
+            await wait(_reset.finish(pending))
 
     def start(self) -> None:
         if not self._started:
             self._scan()
         self._started = self._ready = True
 
-    def conclude(self, answers: Sequence[tuple[Leaf, Verdict]]) -> Verdict:
+    def conclude(self, answers: Sequence[tuple[Leaf, Verdict]], wait: Wait = _directly) -> Verdict:
         """Take in what some leaves said about one batch. Those that must wait are awaited concurrently."""
         waiting: _Waiting = []
         for leaf, verdict in answers:
@@ -93,7 +97,7 @@ class Plan:
             elif verdict is not None:
                 waiting.append((leaf, verdict))
         if waiting:
-            return self._conclude_later(waiting)
+            return self._conclude_later(waiting, wait)
         self._settle()
         return self.root.record
 
@@ -104,43 +108,21 @@ class Plan:
                 getattr(verdict, "close", lambda: None)()
         self.conclude([(leaf, verdict) for leaf, verdict in answers if isinstance(verdict, StopRecord)])
 
-    async def _conclude_later(self, waiting: _Waiting) -> StopRecord | None:
-        errors: list[BaseException] = []
-
-        async def hear(leaf: Leaf, pending: Awaitable[StopRecord | None]) -> None:
-            record = await pending
-            if record is not None:
-                leaf.fire(record)
-
-        async def hear_among_others(leaf: Leaf, pending: Awaitable[StopRecord | None]) -> None:
-            try:
-                await hear(leaf, pending)
-            except anyio.get_cancelled_exc_class():
-                raise
-            except BaseException as error:  # callers expect the child's own error, not a group
-                errors.append(error)
-                group.cancel_scope.cancel()
-
+    async def _conclude_later(self, waiting: _Waiting, wait: Wait) -> StopRecord | None:
         try:
-            if len(waiting) == 1:
-                await hear(*waiting[0])
-            else:
-                async with anyio.create_task_group() as group:
-                    for leaf, pending in waiting:
-                        group.start_soon(hear_among_others, leaf, pending)
+            await wait(_hear(*waiting[0]) if len(waiting) == 1 else _hear_all(waiting))
         finally:
             if any(leaf.record is not None for leaf in self.active) or not self._ready:
                 self._settle()
-        if errors:
-            raise errors[0]
         return self.root.record
 
-    def reset(self) -> list[_reset.Reset]:
+    def reset(self, leaves: Iterable[Leaf] | None = None) -> list[_reset.Reset]:
+        """Forget the run. `leaves` are those that are left to reset, if the caller has seen to the others."""
         self._started = self._ready = False
         for node in self.nodes:
             node.clear()
         resets, errors = [], []
-        for leaf in self.leaves:
+        for leaf in self.leaves if leaves is None else leaves:
             try:
                 resets.append(leaf.reset())
             except Exception as error:  # one faulty child must not leave the others fired
@@ -153,7 +135,10 @@ class Plan:
         """Before the first batch, take note of leaves that are terminated already, such as a limit of 0."""
         for node in self.nodes:
             node.forget()
-        for leaf in self.leaves:
+        self.note_terminated(self.leaves)
+
+    def note_terminated(self, leaves: Iterable[Leaf]) -> None:
+        for leaf in leaves:
             if leaf.is_terminated():
                 leaf.record = ALREADY_TERMINATED
         self._settle()
@@ -177,6 +162,31 @@ class Plan:
                 self.active.append(leaf)
         if any(leaf.state.resets for leaf in self.active):
             self._ready = False
+
+
+async def _hear(leaf: Leaf, pending: Awaitable[StopRecord | None]) -> None:
+    record = await pending
+    if record is not None:
+        leaf.fire(record)
+
+
+async def _hear_all(waiting: _Waiting) -> None:
+    errors: list[BaseException] = []
+
+    async def hear_among_others(leaf: Leaf, pending: Awaitable[StopRecord | None]) -> None:
+        try:
+            await _hear(leaf, pending)
+        except anyio.get_cancelled_exc_class():
+            raise
+        except BaseException as error:  # callers expect the child's own error, not a group
+            errors.append(error)
+            group.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as group:
+        for leaf, pending in waiting:
+            group.start_soon(hear_among_others, leaf, pending)
+    if errors:
+        raise errors[0]
 
 
 def _progress_of(node: Node, children: list[Progress]) -> Progress:

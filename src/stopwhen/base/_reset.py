@@ -1,7 +1,7 @@
 """`reset()` that works with or without `await`.
 
-Whatever can be done at once is done at once. What must wait becomes a `Reset`, which runs when it is awaited, or else
-in the background on asyncio, and in any case before the condition's next check.
+A reset either runs whole at once, or is not begun and becomes a `Reset`. That runs when it is awaited, or else in the
+background on asyncio, and in any case before the condition's next check.
 """
 
 from __future__ import annotations
@@ -11,9 +11,9 @@ import contextlib
 import dis
 import functools
 import inspect
-import types
+import re
 from collections.abc import Awaitable, Callable, Coroutine, Generator, Iterable
-from contextvars import ContextVar
+from types import CodeType
 from typing import Any
 
 import anyio
@@ -22,20 +22,17 @@ from .._warn import warn
 
 _background: set[asyncio.Task[None]] = set()
 
-#: True while `start` drives a user's `async def reset` by hand.
-_driving: ContextVar[bool] = ContextVar("stopwhen_driving_reset", default=False)
-_PAUSED = object()
-
 
 class Reset(Coroutine[Any, Any, None]):
-    """What `reset()` returns: a coroutine that nobody has to await."""
+    """What `reset()` returns: a coroutine that nobody has to await. It stays in `pending` until it has succeeded."""
 
-    def __init__(self, work: Callable[[], Awaitable[Any]] | None = None, pending: list[Reset] | None = None) -> None:
-        self._work = work
-        self._pending = pending
-        self._running: anyio.Event | None = None
-        self._driver: Coroutine[Any, Any, None] | None = None
-        self._tried = False
+    _running: anyio.Event | None = None
+    _driver: Coroutine[Any, Any, None] | None = None
+
+    def __init__(
+        self, work: Callable[[], object] | None = None, pending: list[Reset] | None = None, *, tried: bool = False
+    ) -> None:
+        self._work, self._pending, self._tried = work, pending, tried
         if pending is not None:
             pending.append(self)
             with contextlib.suppress(RuntimeError):
@@ -52,13 +49,10 @@ class Reset(Coroutine[Any, Any, None]):
             task.add_done_callback(_background.discard)
 
     async def _finish_quietly(self) -> None:
-        _driving.set(False)
-        with contextlib.suppress(Exception):  # it stays pending, so the next check retries it and raises
+        with contextlib.suppress(Exception):  # the next check retries it, and raises
             await self._finish()
 
     async def _finish(self) -> None:
-        if self._work is not None and _driving.get():
-            await _pause()
         while self._running is not None:
             await self._running.wait()
         if self._work is None:
@@ -66,9 +60,10 @@ class Reset(Coroutine[Any, Any, None]):
         self._tried = True
         running = self._running = anyio.Event()
         try:
-            await self._work()
+            if inspect.isawaitable(rest := self._work()):
+                await rest
             self._work = None
-            if self._pending is not None:
+            if self._pending is not None and self in self._pending:
                 self._pending.remove(self)
         finally:
             self._running = None
@@ -92,6 +87,9 @@ class Reset(Coroutine[Any, Any, None]):
         if self._driver is not None:
             self._driver.close()
 
+    def __getstate__(self) -> dict[str, Any]:
+        return {"_work": self._work, "_pending": self._pending, "_tried": True}
+
     def __del__(self) -> None:
         if self._work is not None and not self._tried and not isinstance(self, _Several):
             warn("An asynchronous reset() never ran: the condition was not checked again. Use `await reset()`.")
@@ -102,8 +100,15 @@ class _Several(Reset):
 
 
 async def finish(resets: Iterable[Reset]) -> None:
+    """Every one gets its turn, and then the first error is raised."""
+    errors = []
     for reset in list(resets):
-        await reset
+        try:
+            await reset
+        except Exception as error:
+            errors.append(error)
+    if errors:
+        raise errors[0]
 
 
 def all_of(resets: Iterable[Reset], pending: list[Reset] | None = None) -> Reset:
@@ -111,57 +116,34 @@ def all_of(resets: Iterable[Reset], pending: list[Reset] | None = None) -> Reset
     return _Several(functools.partial(finish, unfinished), pending) if unfinished else Reset()
 
 
-def start(reset: Callable[..., Any], condition: Any, pending: list[Reset]) -> Reset:
-    """Run a `reset` written by a user or by AutoGen, as far as it goes without waiting."""
-    again = functools.partial(reset, condition)
-    if inspect.iscoroutinefunction(reset) and _may_wait(getattr(reset, "__code__", None)):
-        # Half-running it here would open its timeouts and cancel scopes in a task that may never resume it.
-        return Reset(again, pending)
-    result = again()
+def start(reset: Callable[[], Any], pending: list[Reset], *, may_wait: bool) -> Reset:
+    """Run a `reset` written by a user or by AutoGen, unless it `may_wait`."""
+    if may_wait:
+        return Reset(reset, pending)
+    result = reset()
     if isinstance(result, Reset):
         return all_of([result], pending)
-    if inspect.iscoroutine(result) and not _may_wait(result.cr_code):
-        token = _driving.set(True)
-        try:
-            result = _resumed(result, result.send(None))
-        except StopIteration:
-            return Reset()
-        finally:
-            _driving.reset(token)
-    elif not inspect.isawaitable(result):
-        return Reset()
-    attempts = [result]
-    return Reset(lambda: attempts.pop() if attempts else again(), pending)
+    if inspect.iscoroutine(result) and not awaits_more_than_super(result.cr_code):
+        with contextlib.suppress(StopIteration):
+            result.send(None)
+            result.close()  # a plain `reset` above it returned something to await after all
+            return Reset(reset, pending)
+    elif inspect.isawaitable(result):
+        attempts: list[Awaitable[Any]] = [result]
+        return Reset(lambda: attempts.pop() if attempts else reset(), pending)
+    return Reset()
 
 
 @functools.lru_cache(maxsize=256)
-def _may_wait(code: types.CodeType | None) -> bool:
-    """Whether a coroutine awaits anything but other resets, such as `super().reset()`."""
-    if code is None:
-        return True
-    instructions = list(dis.get_instructions(code))
-    for index, instruction in enumerate(instructions):
-        if instruction.opname in ("GET_AWAITABLE", "GET_AITER"):
-            call = instructions[max(0, index - 3) : index]
-            if not any(step.argval == "reset" for step in call):
-                return True
-    return False
+def awaits_more_than_super(code: CodeType) -> bool:
+    """Whether a coroutine has any `await` but `await super().reset()`.
 
-
-@types.coroutine
-def _pause() -> Generator[Any, None, None]:
-    """Hand a driven reset back to `start` before any real waiting begins."""
-    yield _PAUSED
-
-
-@types.coroutine
-def _resumed(coroutine: Coroutine[Any, Any, Any], yielded: Any) -> Generator[Any, Any, None]:
-    """Go on with a coroutine that has already yielded once."""
-    with contextlib.suppress(StopIteration):
-        while True:
-            try:
-                sent = None if yielded is _PAUSED else (yield yielded)
-            except BaseException as error:
-                yielded = coroutine.throw(error)
-            else:
-                yielded = coroutine.send(sent)
+    Only its code can say. A trial run would open its timeouts in the wrong task, or have to be run again.
+    """
+    steps = " ".join(
+        step.argval if step.argval in ("super", "reset") else step.opname
+        for step in dis.get_instructions(code)
+        if step.opname != "PRECALL"
+    )
+    others = re.sub(r"super (CALL\w*|LOAD_DEREF LOAD_\w+) reset CALL\w* GET_AWAITABLE", "", steps)
+    return "GET_AWAITABLE" in others or "GET_ANEXT" in others

@@ -1,19 +1,23 @@
-"""The library's own state on a condition, kept in one attribute so that it cannot clash with a subclass's."""
+"""The library's bookkeeping on a condition, kept in one attribute so that it cannot clash with a subclass's."""
 
 from __future__ import annotations
 
 import enum
-import functools
-from collections.abc import Callable, Hashable
+import os
+import threading
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from types import MemberDescriptorType
-from typing import TYPE_CHECKING, Any, cast
+from typing import TYPE_CHECKING, Any
+from weakref import WeakValueDictionary, ref
 
 if TYPE_CHECKING:
     from ._record import StopRecord
     from ._reset import Reset
 
 _MAX_LINEAGE = 16
+
+#: Guards `State.copies`, and what is done to all of them. Reentrant, for signal handlers.
+family_lock = threading.RLock()
 
 
 class Latch(enum.Enum):
@@ -22,8 +26,23 @@ class Latch(enum.Enum):
     HELD = enum.auto()  # fired, and only we remember it
 
 
+class Identity:
+    """Finds a condition in the stop record of its copy, in any process."""
+
+    __slots__ = ("lineage",)
+
+    def __init__(self, copy_of: tuple[bytes, ...] = ()) -> None:
+        kept = copy_of if len(copy_of) < _MAX_LINEAGE else copy_of[:1] + copy_of[2:]
+        #: A token for each condition that this one is a copy of, then its own.
+        self.lineage = (*kept, os.urandom(8))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Identity, (self.lineage,)
+
+
 @dataclass(slots=True, eq=False)
 class State:
+    identity: Identity = field(default_factory=Identity)
     latch: Latch = Latch.OPEN
     last_stop: StopRecord | None = None
     #: What the inherited rule said during the current call of an override.
@@ -38,14 +57,16 @@ class State:
     waker: Callable[[float], None] | None = None
     #: Whether the check in progress is one in the middle of a turn.
     within_turn: bool = False
-    #: A token for each condition that this one is a `fresh()` copy of, then its own.
-    lineage: tuple[object, ...] = field(default_factory=lambda: (object(),))
+    #: The conditions that this one is a `fresh()` copy of, the nearest last, and its own such copies.
+    originals: tuple[ref[Any], ...] = ()
+    copies: WeakValueDictionary[int, Any] | None = None
 
-    def for_copy(self) -> State:
-        lineage = (*self.lineage, object())
-        if len(lineage) > _MAX_LINEAGE:
-            lineage = lineage[:1] + lineage[2:]
-        return State(lineage=lineage)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy or a pickle belongs to no run, and is not reached through the original."""
+        return {"identity": self.identity, "latch": self.latch, "last_stop": self.last_stop, "resets": [*self.resets]}
+
+    def __setstate__(self, kept: dict[str, Any]) -> None:
+        State.__init__(self, **kept)
 
 
 def state_of(condition: Any) -> State:
@@ -56,12 +77,21 @@ def state_of(condition: Any) -> State:
     return state
 
 
-def filled_slots(condition: object) -> list[MemberDescriptorType]:
-    """State that is not in `__dict__`, as with `@dataclass(slots=True)`."""
-    return [slot for slot in _slots_of(cast(Hashable, type(condition))) if hasattr(condition, slot.__name__)]
+def adopt(original: Any, twin: Any) -> None:
+    """Let `original`, and whatever it is a copy of, reach `twin`."""
+    originals = [*originals_of(original), original]
+    state_of(twin).originals = tuple(map(ref, originals))
+    with family_lock:
+        for state in map(state_of, originals):
+            if state.copies is None:
+                state.copies = WeakValueDictionary()
+            state.copies[id(twin)] = twin
 
 
-@functools.lru_cache(maxsize=512)
-def _slots_of(kind: type) -> tuple[MemberDescriptorType, ...]:
-    members = (member for parent in kind.__mro__ for member in vars(parent).values())
-    return tuple(member for member in members if isinstance(member, MemberDescriptorType))
+def originals_of(condition: Any) -> list[Any]:
+    return [original for reference in state_of(condition).originals if (original := reference()) is not None]
+
+
+def with_copies(condition: Any) -> list[Any]:
+    with family_lock:
+        return [condition, *(state_of(condition).copies or {}).values()]

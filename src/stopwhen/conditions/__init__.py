@@ -1,7 +1,6 @@
 """The built-in conditions. Mirrors `autogen_agentchat.conditions`."""
 
-from ..base._combinators import QuorumTermination
-from ..base._operators import AndTermination, OrTermination
+from ..base._composite import AndTermination, OrTermination, QuorumTermination
 from ._account import Budget, BudgetStatus
 from ._budget import BudgetTermination
 from ._counts import MaxMessageTermination

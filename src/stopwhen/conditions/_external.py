@@ -1,41 +1,40 @@
-import threading
 from collections.abc import Sequence
-from typing import Any
-from weakref import WeakValueDictionary
+from dataclasses import dataclass
 
 from ..base import StopRecord
-from ..base._builtin import BuiltIn
+from ..base._builtin import BuiltIn, fired, in_state
+from ..base._state import family_lock, originals_of, with_copies
 from ..messages import Message
 
-# One lock for all buttons keeps them free to be copied and pickled. Reentrant, for signal handlers.
-_lock = threading.RLock()
+
+@dataclass
+class _Press:
+    pressed: bool = False
+    after_turn: bool = False
 
 
-class ExternalTermination(BuiltIn, module=__package__):
+class ExternalTermination(BuiltIn, module="stopwhen.conditions"):
     """A stop button. `set()` and `clear()` are safe from any thread.
 
     A `fresh()` copy starts unset. Later calls of `set()` and `clear()` on the original reach its copies too.
     """
 
-    mid_turn = True
-    _kept_in_copies = ("_copies", "_original")
-    _setted = False  # AutoGen's name, which subclasses use
-    _after_turn = False
-    _copies: "WeakValueDictionary[int, ExternalTermination] | None" = None
-    _original: "ExternalTermination | None" = None
+    mid_turn = _stopwhen_cuts = True
+    _stopwhen_state: _Press
+    _setted = in_state("pressed")
 
     def __init__(self) -> None:
         pass
 
     def set(self, *, after_turn: bool = False) -> None:
         """Ask for a stop. A run that can be cut in mid-turn stops at once, unless `after_turn` is true."""
-        with _lock:
-            for button in self._family():
+        with family_lock:
+            for button in with_copies(self):
+                earlier = button._stopwhen_state
                 # A gentler request never softens an urgent one.
-                button._after_turn = after_turn and (button._after_turn or not button._setted)
-                button._setted = True
-                if not after_turn:
-                    button.check_again()
+                button._stopwhen_state = _Press(True, after_turn and (earlier.after_turn or not earlier.pressed))
+                if not after_turn and (waker := button._stopwhen.waker) is not None:
+                    waker(0)
 
     def set_termination(self) -> None:
         """An alias of `set()`."""
@@ -43,40 +42,24 @@ class ExternalTermination(BuiltIn, module=__package__):
 
     def clear(self) -> None:
         """Withdraw a request that has not been honoured yet."""
-        with _lock:
-            for button in self._family():
-                button._clear()
+        with family_lock:
+            for button in with_copies(self):
+                button._stopwhen_clear()
 
-    def _family(self) -> "list[ExternalTermination]":
-        return [self, *(self._copies or {}).values()]
-
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        if not self._setted or (self._after_turn and self._stopwhen.within_turn):
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        press = self._stopwhen_state
+        if not press.pressed or (press.after_turn and self._stopwhen.within_turn):
             return None
-        return self._stop("External termination requested")
-
-    def _clear(self) -> None:
-        self._setted = self._after_turn = False
-
-    def _copy_from(self, original: "ExternalTermination") -> None:
-        self._copies, self._original = None, original
-        with _lock:
-            ancestor: ExternalTermination | None = original
-            while ancestor is not None:
-                if ancestor._copies is None:
-                    ancestor._copies = WeakValueDictionary()
-                ancestor._copies[id(self)] = self
-                ancestor = ancestor._original
+        return fired(self, "External termination requested")
 
     # Only copies run in an integration, so they take over the original's part: honour a waiting request, and use it up.
-    def _begin_run(self, *, is_copy: bool) -> None:
-        with _lock:
-            if is_copy and self._original is not None and self._original._setted:
-                self._after_turn, self._setted = self._original._after_turn, True
+    def _stopwhen_begin(self, *, is_copy: bool) -> None:
+        with family_lock:
+            for original in originals_of(self)[-1:]:
+                if is_copy and original._stopwhen_state.pressed:
+                    self._stopwhen_state = _Press(True, original._stopwhen_state.after_turn)
 
-    async def _end_run(self, *, is_copy: bool) -> None:
-        if is_copy and self._original is not None and self._setted:
-            self._original._clear()
-
-    def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in self._kept_in_copies}
+    async def _stopwhen_end(self, *, is_copy: bool) -> None:
+        for original in originals_of(self)[-1:]:
+            if is_copy and self._stopwhen_state.pressed:
+                original._stopwhen_clear()

@@ -6,58 +6,58 @@ from typing import cast
 from .. import _validate
 from .._kinds import IS_HANDOFF, IS_STOP, IS_TEXT
 from ..base import StopRecord
-from ..base._builtin import BuiltIn
+from ..base._builtin import BuiltIn, fired
 from ..messages import HandoffMessage, Message
 
 
-class StopMessageTermination(BuiltIn, module=__package__):
+class StopMessageTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when an agent sends a StopMessage."""
 
     def __init__(self) -> None:
         pass
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
             if IS_STOP[type(message)]:
-                return self._stop("Stop message received", observed=message.source)
+                return fired(self, "Stop message received", observed=message.source)
         return None
 
 
-class HandoffTermination(BuiltIn, module=__package__):
+class HandoffTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop at a handoff to `target`."""
 
     def __init__(self, target: str) -> None:
         self._target = _validate.text("target", target)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
             if IS_HANDOFF[type(message)] and cast("HandoffMessage", message).target == self._target:
                 reason = f"Handoff to {self._target} from {message.source} detected."
-                return self._stop(reason, observed=self._target, source=message.source)
+                return fired(self, reason, observed=self._target, source=message.source)
         return None
 
 
-class SourceMatchTermination(BuiltIn, module=__package__):
+class SourceMatchTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when one of `sources` has answered."""
 
     def __init__(self, sources: str | Iterable[str]) -> None:
         self._sources = _validate.names("sources", sources)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
             if message.source in self._sources:
-                return self._stop(f"'{message.source}' answered", observed=message.source)
+                return fired(self, f"'{message.source}' answered", observed=message.source)
         return None
 
 
-class TextMessageTermination(BuiltIn, module=__package__):
+class TextMessageTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop at a TextMessage, from `source` or from anyone."""
 
     def __init__(self, source: str | None = None) -> None:
         self._source = None if source is None else _validate.text("source", source)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
             if IS_TEXT[type(message)] and (self._source is None or message.source == self._source):
-                return self._stop(f"Text message received from '{message.source}'", observed=message.source)
+                return fired(self, f"Text message received from '{message.source}'", observed=message.source)
         return None

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from .. import _validate
 from ..base import StopRecord
-from ..base._builtin import BuiltIn
+from ..base._builtin import BuiltIn, fired
 from ..messages import (
     BaseChatMessage,
     CodeExecutionEvent,
@@ -74,24 +74,15 @@ def _overlap(first: frozenset[Hashable], second: frozenset[Hashable]) -> float:
     return shared / (len(first) + len(second) - shared) if shared else 0
 
 
-class LoopTermination(BuiltIn, module=__package__):
-    """Stop a run that has ceased to make progress.
-
-    It takes `repeats` steps in a row that bring nothing new, and one more for each further speaker or tool call.
-    """
-
-    def __init__(self, repeats: int = 3) -> None:
-        self._repeats = _validate.count("repeats", repeats, least=2)
-        self._clear()
-
-    def _clear(self) -> None:
+class _Watch:
+    def __init__(self) -> None:
         self._recent = _Recent()
         self._tools = ToolResults()
         #: The stale steps since the last progress: for each speaker or tool call, what it repeated.
         self._parties: dict[Hashable, str] = {}
         self._stale_steps = 0
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def see(self, messages: Sequence[Message]) -> None:
         used_tools = False
         for message in messages:
             results = self._tools.of([message])
@@ -102,18 +93,9 @@ class LoopTermination(BuiltIn, module=__package__):
                 continue
             elif isinstance(message, BaseChatMessage | CodeGenerationEvent | CodeExecutionEvent):
                 self._see_text(message.source, text_of(message))
-        # Judged at the end of the batch: a turn that found its own way out is not stopped.
-        if self._repetitions() < self._repeats:
-            return None
-        repeated = tuple(self._parties.values())
-        reason = f"Loop detected, no progress in {self._stale_steps} steps: {'; '.join(repeated)}"
-        return self._stop(reason, limit=self._repeats, observed=self._repetitions(), repeated=repeated)
 
-    def _repetitions(self) -> int:
+    def repetitions(self) -> int:
         return self._stale_steps - len(self._parties) + 1 if self._parties else 0
-
-    def _gauge(self) -> tuple[float, float, str]:
-        return self._repetitions(), self._repeats, "repeats"
 
     def _see_tools(self, results: Sequence[ToolResult]) -> None:
         calls = frozenset(hash((result.name, _canonical(result.arguments), result.content)) for result in results)
@@ -148,6 +130,31 @@ class LoopTermination(BuiltIn, module=__package__):
     def _progress(self) -> None:
         self._stale_steps = 0
         self._parties = {}
+
+
+class LoopTermination(BuiltIn, module="stopwhen.conditions"):
+    """Stop a run that has ceased to make progress.
+
+    It takes `repeats` steps in a row that bring nothing new, and one more for each further speaker or tool call.
+    """
+
+    _stopwhen_state: _Watch
+
+    def __init__(self, repeats: int = 3) -> None:
+        self._repeats = _validate.count("repeats", repeats, least=2)
+
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        watch = self._stopwhen_state
+        watch.see(messages)
+        # Judged at the end of the batch: a turn that found its own way out is not stopped.
+        if watch.repetitions() < self._repeats:
+            return None
+        repeated = tuple(watch._parties.values())
+        reason = f"Loop detected, no progress in {watch._stale_steps} steps: {'; '.join(repeated)}"
+        return fired(self, reason, limit=self._repeats, observed=watch.repetitions(), repeated=repeated)
+
+    def _stopwhen_gauge(self) -> tuple[float, float, str]:
+        return self._stopwhen_state.repetitions(), self._repeats, "repeats"
 
 
 def _canonical(arguments: str) -> str:

@@ -1,6 +1,6 @@
 from collections.abc import Iterable
 from functools import cached_property
-from typing import ClassVar
+from typing import Any, ClassVar
 from weakref import ref
 
 from .._warn import warn
@@ -12,27 +12,27 @@ class Metered(BuiltIn):
     """A condition that counts reported usage, and says so when there is none to count."""
 
     mid_turn = True
-    _fires_without_messages = False
-    _kept_in_copies: ClassVar[tuple[str, ...]] = ("_warned",)
+    _stopwhen_fires_unprompted = False
+    _stopwhen_shared: ClassVar[tuple[str, ...]] = ("_stopwhen_warned",)
     #: So that several limits in one policy give one warning between them.
-    _last_warned_about: ClassVar["ref[Message] | None"] = None
+    _stopwhen_last_warned_about: ClassVar["ref[Message] | None"] = None
 
     @cached_property
-    def _warned(self) -> list[bool]:
+    def _stopwhen_warned(self) -> list[bool]:
         """Shared with copies, because each run of an integration has its own."""
         return []
 
-    def _copy_from(self, original: "Metered") -> None:
-        super()._copy_from(original)
-        self._warned = original._warned
+    def _stopwhen_copied(self, original: Any) -> None:
+        super()._stopwhen_copied(original)
+        self._stopwhen_warned = original._stopwhen_warned
 
-    def _warn_of_no_usage(self, message: Message) -> None:
-        if self._warned:
+    def _stopwhen_warn_of_no_usage(self, message: Message) -> None:
+        if self._stopwhen_warned:
             return
-        self._warned.append(True)
-        if Metered._last_warned_about is not None and Metered._last_warned_about() is message:
+        self._stopwhen_warned.append(True)
+        if Metered._stopwhen_last_warned_about is not None and Metered._stopwhen_last_warned_about() is message:
             return
-        Metered._last_warned_about = ref(message)
+        Metered._stopwhen_last_warned_about = ref(message)
         warn(
             f"The model client of '{message.source}' reported no token usage, so token and cost limits cannot see its "
             "calls and may never fire. Make the client report usage (for streamed OpenAI replies, "

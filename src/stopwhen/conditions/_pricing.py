@@ -14,6 +14,7 @@ from ..messages import Message
 _Price = Callable[[int, int], Decimal]
 _DATE_SUFFIX = re.compile(r"[-@]\d{4}-?\d\d-?\d\d$")
 _MAX_MODELS = 256
+_LONGEST_NAME = 256
 _MILLION = Decimal(1_000_000)
 _OWN_PRICE = "prices={{{model!r}: (input, output)}}, in USD per million tokens"
 
@@ -85,15 +86,16 @@ class Pricing:
     def _unknown(self, model: str) -> ValueError:
         hint = "Check the name" if _has_genai_prices() else "Install stopwhen's `cost` extra"
         return ValueError(
-            f"No price is known for the model {model!r}. {hint}, or pass {_OWN_PRICE.format(model=model)}."
+            f"No price is known for the model {_validate.shown(model)}. {hint}, "
+            f"or pass {_OWN_PRICE.format(model=model[:100])}."
         )
 
 
 def _checked_price(argument: str, price: Sequence[float]) -> tuple[float, float]:
     if isinstance(price, str) or not isinstance(price, Sequence) or len(price) != 2:
-        raise TypeError(f"{argument} must be (input, output) in USD per million tokens, got {price!r}.")
+        raise TypeError(f"{argument} must be (input, output) in USD per million tokens, got {_validate.shown(price)}.")
     if any(_validate.limit(argument, part) == float("inf") for part in price):
-        raise ValueError(f"{argument} must be finite, got {price!r}. Pass USD per million tokens.")
+        raise ValueError(f"{argument} must be finite, got {_validate.shown(price)}. Pass USD per million tokens.")
     return price[0], price[1]
 
 
@@ -109,7 +111,7 @@ def _bare(model: str) -> str:
 
 def _spellings(model: str) -> Iterator[tuple[str | None, str]]:
     """(provider, name) for "gpt-4o", "openai:gpt-4o", "openai/gpt-4o" and "openrouter/openai/gpt-4o"."""
-    model = model.strip().lower()
+    model = model.strip().lower()[:_LONGEST_NAME]
     yield None, model
     for separator in re.finditer("[:/]", model):
         yield model[: separator.start()], model[separator.end() :]

@@ -1,20 +1,30 @@
 from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
 from decimal import Decimal
 
 from .. import _validate
 from .._usage import cleaned
 from ..base import StopRecord
+from ..base._builtin import fired, in_state
 from ..messages import Message
 from ._metered import Metered, nearest_to_limit
 from ._pricing import Pricing, dollars, exact
 
 
-class TokenUsageTermination(Metered, module=__package__):
+@dataclass
+class _Tokens:
+    total: int = 0
+    prompt: int = 0
+    completion: int = 0
+
+
+class TokenUsageTermination(Metered, module="stopwhen.conditions"):
     """Stop when the tokens that messages report reach a limit."""
 
-    _total_token_count = 0
-    _prompt_token_count = 0
-    _completion_token_count = 0
+    _stopwhen_state: _Tokens
+    _total_token_count = in_state("total")
+    _prompt_token_count = in_state("prompt")
+    _completion_token_count = in_state("completion")
 
     def __init__(
         self,
@@ -30,57 +40,62 @@ class TokenUsageTermination(Metered, module=__package__):
         self._max_prompt_token = _validate.optional_limit("max_prompt_token", max_prompt_token)
         self._max_completion_token = _validate.optional_limit("max_completion_token", max_completion_token)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        used = self._stopwhen_state
         for message in messages:
             if message.models_usage is not None:
                 usage = cleaned(message.models_usage)
                 total = usage.prompt_tokens + usage.completion_tokens
                 if not total:
-                    self._warn_of_no_usage(message)
-                self._prompt_token_count += usage.prompt_tokens
-                self._completion_token_count += usage.completion_tokens
-                self._total_token_count += total
-        reached = self._limit_reached()
+                    self._stopwhen_warn_of_no_usage(message)
+                used.prompt += usage.prompt_tokens
+                used.completion += usage.completion_tokens
+                used.total += total
+        reached = self._stopwhen_limit_reached()
         if reached is None:
             return None
         reason = (
-            f"Token usage limit reached, total token count: {self._total_token_count}, "
-            f"prompt token count: {self._prompt_token_count}, completion token count: {self._completion_token_count}."
+            f"Token usage limit reached, total token count: {used.total}, "
+            f"prompt token count: {used.prompt}, completion token count: {used.completion}."
         )
-        return self._stop(reason, limit=reached[1], observed=reached[2], argument=reached[0])
+        return fired(self, reason, limit=reached[1], observed=reached[2], argument=reached[0])
 
-    def _limit_reached(self) -> tuple[str, int, int] | None:
-        if self._max_total_token is not None and self._total_token_count >= self._max_total_token:
-            return "max_total_token", self._max_total_token, self._total_token_count
-        if self._max_prompt_token is not None and self._prompt_token_count >= self._max_prompt_token:
-            return "max_prompt_token", self._max_prompt_token, self._prompt_token_count
-        if self._max_completion_token is not None and self._completion_token_count >= self._max_completion_token:
-            return "max_completion_token", self._max_completion_token, self._completion_token_count
+    def _stopwhen_limit_reached(self) -> tuple[str, int, int] | None:
+        used = self._stopwhen_state
+        if self._max_total_token is not None and used.total >= self._max_total_token:
+            return "max_total_token", self._max_total_token, used.total
+        if self._max_prompt_token is not None and used.prompt >= self._max_prompt_token:
+            return "max_prompt_token", self._max_prompt_token, used.prompt
+        if self._max_completion_token is not None and used.completion >= self._max_completion_token:
+            return "max_completion_token", self._max_completion_token, used.completion
         return None
 
-    def _gauge(self) -> tuple[float, float, str]:
+    def _stopwhen_gauge(self) -> tuple[float, float, str]:
+        used = self._stopwhen_state
         gauges = [
-            (self._total_token_count, self._max_total_token, "tokens"),
-            (self._prompt_token_count, self._max_prompt_token, "prompt tokens"),
-            (self._completion_token_count, self._max_completion_token, "completion tokens"),
+            (used.total, self._max_total_token, "tokens"),
+            (used.prompt, self._max_prompt_token, "prompt tokens"),
+            (used.completion, self._max_completion_token, "completion tokens"),
         ]
         return nearest_to_limit(gauges)
 
-    def _reached(self) -> bool:
-        return self._limit_reached() is not None
-
-    def _clear(self) -> None:
-        self._total_token_count = self._prompt_token_count = self._completion_token_count = 0
+    def _stopwhen_reached(self) -> bool:
+        return self._stopwhen_limit_reached() is not None
 
 
-class CostTermination(Metered, module=__package__):
+@dataclass
+class _Spent:
+    usd: Decimal = Decimal(0)
+
+
+class CostTermination(Metered, module="stopwhen.conditions"):
     """Stop when the run's model calls have cost `max_usd`.
 
     A call is priced by its own model where that is known and has a price, else by its agent's entry in `models`, else
     by `model`. `prices` maps a model to (input, output) in USD per million tokens, and overrides genai-prices.
     """
 
-    _spent = Decimal(0)
+    _stopwhen_state: _Spent
 
     def __init__(
         self,
@@ -91,23 +106,20 @@ class CostTermination(Metered, module=__package__):
         prices: Mapping[str, Sequence[float]] | None = None,
     ) -> None:
         self._max_usd = _validate.limit("max_usd", max_usd)
-        self._pricing = Pricing(model, models, prices)
-        self._model, self._models, self._prices = self._pricing.model, self._pricing.models, self._pricing.prices
+        pricing = self._stopwhen_pricing = Pricing(model, models, prices)
+        self._model, self._models, self._prices = pricing.model, pricing.models, pricing.prices
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
             if message.models_usage is not None:
                 usage = cleaned(message.models_usage)
                 if not (usage.prompt_tokens or usage.completion_tokens):
-                    self._warn_of_no_usage(message)
-                self._spent += self._pricing.cost(message)
-        if self._spent < exact(self._max_usd):
+                    self._stopwhen_warn_of_no_usage(message)
+                self._stopwhen_state.usd += self._stopwhen_pricing.cost(message)
+        if self._stopwhen_state.usd < exact(self._max_usd):
             return None
-        reason = f"Cost limit of {dollars(self._max_usd)} reached, spent: {dollars(self._spent)}"
-        return self._stop(reason, limit=self._max_usd, observed=float(self._spent))
+        reason = f"Cost limit of {dollars(self._max_usd)} reached, spent: {dollars(self._stopwhen_state.usd)}"
+        return fired(self, reason, limit=self._max_usd, observed=float(self._stopwhen_state.usd))
 
-    def _gauge(self) -> tuple[float, float, str]:
-        return float(self._spent), float(self._max_usd), "USD"
-
-    def _clear(self) -> None:
-        self._spent = Decimal(0)
+    def _stopwhen_gauge(self) -> tuple[float, float, str]:
+        return float(self._stopwhen_state.usd), float(self._max_usd), "USD"

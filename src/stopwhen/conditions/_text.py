@@ -5,16 +5,16 @@ from typing import ClassVar
 from .. import _validate
 from .._kinds import IS_CHAT
 from ..base import StopRecord
-from ..base._builtin import BuiltIn
+from ..base._builtin import BuiltIn, fired
 from ..base._record import FrozenMapping
 from ..messages import Message, ToolCallSummaryMessage, text_of
 from ._verdict import VerdictFinder
 
 
-class TextMentionTermination(BuiltIn, module=__package__):
+class TextMentionTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when a text appears anywhere in a message or event, as a plain substring."""
 
-    _stored_as: ClassVar = {"text": "_termination_text", "termination_text": None}
+    _stopwhen_stored_as: ClassVar = {"text": "_termination_text", "termination_text": None}
     _sources: list[str] | None = None
 
     def __init__(
@@ -25,7 +25,9 @@ class TextMentionTermination(BuiltIn, module=__package__):
         termination_text: str | None = None,
     ) -> None:
         if text is not None and termination_text is not None:
-            raise TypeError(f"Got both text={text!r} and its alias termination_text={termination_text!r}. Pass one.")
+            raise TypeError(
+                f"Got both text={text!r:.80} and its alias termination_text={termination_text!r:.80}. Pass one."
+            )
         self._termination_text = (
             _validate.text("text", text)
             if termination_text is None
@@ -33,15 +35,15 @@ class TextMentionTermination(BuiltIn, module=__package__):
         )
         self._sources = _validate.optional_names("sources", sources)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         text, sources = self._termination_text, self._sources
         for message in messages:
             if (sources is None or message.source in sources) and text in text_of(message):
-                return self._stop(f"Text '{text}' mentioned", observed=text, source=message.source)
+                return fired(self, f"Text '{text}' mentioned", observed=text, source=message.source)
         return None
 
 
-class KeywordTermination(BuiltIn, module=__package__):
+class KeywordTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when an agent gives one of the words as its verdict, and not when it merely mentions it.
 
     Messages from `user` count only if `sources` names it.
@@ -56,46 +58,44 @@ class KeywordTermination(BuiltIn, module=__package__):
     ) -> None:
         self._keywords = _validate.names("keywords", [*_validate.names("keywords", keywords), *more])
         if any(word != word.strip() for word in self._keywords):
-            raise ValueError(f"keywords must not start or end in white space, got {self._keywords!r}. Strip them.")
+            raise ValueError(
+                f"keywords must not start or end in white space, got {_validate.shown(self._keywords)}. Strip them."
+            )
         self._sources = _validate.optional_names("sources", sources)
         self._ignore_case = _validate.flag("ignore_case", ignore_case)
-        self._finder = VerdictFinder(self._keywords, self._ignore_case)
+        self._stopwhen_finder = VerdictFinder(self._keywords, self._ignore_case)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
             listened_to = message.source != "user" if self._sources is None else message.source in self._sources
             if listened_to and IS_CHAT[type(message)] and not isinstance(message, ToolCallSummaryMessage):
-                word = self._finder.find(text_of(message))
+                word = self._stopwhen_finder.find(text_of(message))
                 if word is not None:
-                    return self._stop(
-                        f"Verdict '{word}' given by '{message.source}'", observed=word, source=message.source
+                    return fired(
+                        self, f"Verdict '{word}' given by '{message.source}'", observed=word, source=message.source
                     )
         return None
 
 
-class RegexTermination(BuiltIn, module=__package__):
+class RegexTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when a regular expression matches anywhere in a message or event."""
 
     def __init__(
         self, pattern: str | re.Pattern[str], sources: str | Iterable[str] | None = None, *, flags: int = 0
     ) -> None:
-        self._flags = int(_validate.count("flags", flags, least=0))
-        if isinstance(pattern, re.Pattern):
-            self._flags = (self._flags | pattern.flags) & ~int(re.UNICODE)
-            pattern = pattern.pattern
-        self._pattern = _validate.text("pattern", pattern)
+        flags = int(_validate.count("flags", flags, least=0))
+        self._stopwhen_regex = _validate.regex("pattern", pattern, flags)
+        self._pattern = self._stopwhen_regex.pattern
+        self._flags = (flags | pattern.flags) & ~int(re.UNICODE) if isinstance(pattern, re.Pattern) else flags
         self._sources = _validate.optional_names("sources", sources)
-        try:
-            self._regex = re.compile(self._pattern, self._flags)
-        except re.error as error:
-            raise ValueError(f"pattern {pattern!r} is not valid: {error}. For literal text, use re.escape.") from None
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
             if (self._sources is None or message.source in self._sources) and (
-                match := self._regex.search(text_of(message))
+                match := self._stopwhen_regex.search(text_of(message))
             ):
-                return self._stop(
+                return fired(
+                    self,
                     f"Pattern '{self._pattern}' matched",
                     observed=match[0],
                     source=message.source,

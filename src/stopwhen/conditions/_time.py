@@ -3,22 +3,22 @@ from time import monotonic
 
 from .. import _validate
 from ..base import StopRecord
-from ..base._builtin import BuiltIn
+from ..base._builtin import BuiltIn, fired
 from ..messages import Message
 
 
-class TimeoutTermination(BuiltIn, module=__package__):
+class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop after `timeout_seconds`. The clock starts at the first check after construction or reset."""
 
-    mid_turn = True
+    mid_turn = _stopwhen_cuts = True
     _start_time: float | None = None
-    _clock: Callable[[], float] | None = None
+    _stopwhen_clock: Callable[[], float] | None = None
 
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = _validate.limit("timeout_seconds", timeout_seconds)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        now = (self._clock or monotonic)()
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        now = (self._stopwhen_clock or monotonic)()
         if self._start_time is None:
             self._start_time = now
         elapsed = now - self._start_time
@@ -27,11 +27,11 @@ class TimeoutTermination(BuiltIn, module=__package__):
                 self._stopwhen.waker(float(self._timeout_seconds) - elapsed)
             return None
         reason = f"Timeout of {self._timeout_seconds} seconds reached"
-        return self._stop(reason, limit=self._timeout_seconds, observed=elapsed)
+        return fired(self, reason, limit=self._timeout_seconds, observed=elapsed)
 
-    def _gauge(self) -> tuple[float, float, str]:
-        elapsed = 0 if self._start_time is None else (self._clock or monotonic)() - self._start_time
+    def _stopwhen_gauge(self) -> tuple[float, float, str]:
+        elapsed = 0 if self._start_time is None else (self._stopwhen_clock or monotonic)() - self._start_time
         return elapsed, self._timeout_seconds, "seconds"
 
-    def _clear(self) -> None:
+    def _stopwhen_clear(self) -> None:
         self._start_time = None

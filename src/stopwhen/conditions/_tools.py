@@ -1,28 +1,26 @@
 from collections.abc import Iterable, Sequence
-from functools import cached_property
+from dataclasses import dataclass, field
 
 from .. import _validate
 from ..base import StopRecord
-from ..base._builtin import BuiltIn
+from ..base._builtin import BuiltIn, fired
 from ..messages import Message
 from ._tool_results import ToolResults
 
 
+@dataclass
+class _Calls:
+    count: int = 0
+    results: ToolResults = field(default_factory=ToolResults)
+
+
 class _ToolCondition(BuiltIn):
     mid_turn = True
-    _fires_without_messages = False
-    _calls = 0
-
-    @cached_property
-    def _results(self) -> ToolResults:
-        return ToolResults()
-
-    def _clear(self) -> None:
-        self._calls = 0
-        self.__dict__.pop("_results", None)
+    _stopwhen_fires_unprompted = False
+    _stopwhen_state: _Calls
 
 
-class FunctionCallTermination(_ToolCondition, module=__package__):
+class FunctionCallTermination(_ToolCondition, module="stopwhen.conditions"):
     """Stop when the tool `function_name` has been executed. With `successful_only`, a failed call is ignored."""
 
     _successful_only = False
@@ -31,54 +29,62 @@ class FunctionCallTermination(_ToolCondition, module=__package__):
         self._function_name = _validate.text("function_name", function_name)
         self._successful_only = _validate.flag("successful_only", successful_only)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        for result in self._results.of(messages):
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        calls = self._stopwhen_state
+        for result in calls.results.of(messages):
             if result.name == self._function_name and not (self._successful_only and result.failed):
                 reason = f"Function '{self._function_name}' was executed."
-                return self._stop(reason, observed=result.name, source=result.source)
+                return fired(self, reason, observed=result.name, source=result.source)
         return None
 
 
-class MaxToolCallTermination(_ToolCondition, module=__package__):
+class MaxToolCallTermination(_ToolCondition, module="stopwhen.conditions"):
     """Stop once `max_calls` tool calls have run, counting all tools or only those in `tools`."""
 
     def __init__(self, max_calls: int, tools: str | Iterable[str] | None = None) -> None:
         self._max_calls = _validate.count("max_calls", max_calls)
         self._tools = _validate.optional_names("tools", tools)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        self._calls += sum(self._tools is None or result.name in self._tools for result in self._results.of(messages))
-        if self._calls < self._max_calls:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        calls = self._stopwhen_state
+        calls.count += sum(self._tools is None or result.name in self._tools for result in calls.results.of(messages))
+        if calls.count < self._max_calls:
             return None
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"
         reason = (
-            f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {self._calls}"
+            f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {calls.count}"
         )
-        return self._stop(reason, limit=self._max_calls, observed=self._calls)
+        return fired(self, reason, limit=self._max_calls, observed=calls.count)
 
-    def _gauge(self) -> tuple[float, float, str]:
-        return self._calls, self._max_calls, "tool calls"
+    def _stopwhen_gauge(self) -> tuple[float, float, str]:
+        return self._stopwhen_state.count, self._max_calls, "tool calls"
 
 
-class ToolErrorTermination(_ToolCondition, module=__package__):
+class ToolErrorTermination(_ToolCondition, module="stopwhen.conditions"):
     """Stop when the last `max_consecutive` tool calls have all failed, counting all tools or only those in `tools`."""
 
     def __init__(self, max_consecutive: int, tools: str | Iterable[str] | None = None) -> None:
         self._max_consecutive = _validate.count("max_consecutive", max_consecutive)
         self._tools = _validate.optional_names("tools", tools)
 
-    def _rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        calls = self._stopwhen_state
         stop = None
-        for result in self._results.of(messages):
+        for result in calls.results.of(messages):
             if self._tools is not None and result.name not in self._tools:
                 continue
-            self._calls = self._calls + 1 if result.failed else 0
-            if stop is None and self._calls >= self._max_consecutive:
-                reason = f"{self._calls} consecutive tool errors, the last from '{result.name}'"
-                stop = self._stop(
-                    reason, limit=self._max_consecutive, observed=self._calls, tool=result.name, error=result.content
+            calls.count = calls.count + 1 if result.failed else 0
+            if stop is None and calls.count >= self._max_consecutive:
+                reason = f"{calls.count} consecutive tool errors, the last from '{result.name}'"
+                stop = fired(
+                    self,
+                    reason,
+                    limit=self._max_consecutive,
+                    observed=calls.count,
+                    tool=result.name,
+                    error=result.content,
                 )
         return stop
 
-    def _gauge(self) -> tuple[float, float, str]:
-        return self._calls, self._max_consecutive, "errors in a row"
+    def _stopwhen_gauge(self) -> tuple[float, float, str]:
+        return self._stopwhen_state.count, self._max_consecutive, "errors in a row"

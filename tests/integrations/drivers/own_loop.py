@@ -5,6 +5,8 @@ from stopwhen.messages import FunctionCall, RequestUsage
 
 from . import MODEL_NAME, TOKENS, Driver, Outcome, Request
 
+NOT_RUN = "Error: not run."
+
 
 class OwnLoop(Driver):
     modes = ("plain",)
@@ -23,7 +25,9 @@ class OwnLoop(Driver):
                 for call in calls:
                     try:
                         content, failed = await run.call(self.use, call.name), False
-                    except (Interrupted, OSError) as error:
+                    except Interrupted as error:
+                        content, failed = NOT_RUN if not error.started else f"Error: {error}", True
+                    except OSError as error:
                         content, failed = f"Error: {error}", True
                     texts.append(content)
                     unanswered.remove(call.id)

@@ -14,7 +14,7 @@ from langgraph.types import Command, Send
 from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
 from ..._run._run import Interrupted
-from ...base._composite import checked
+from ..._validate import condition as checked
 from ._internals import Invocation
 from ._run import GraphRun, after_last_response, refusal
 

@@ -11,7 +11,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import END
 
 from ..._compat import AnyCondition
-from ...base._composite import checked
+from ..._validate import condition as checked
 from ...messages import TextMessage
 from ._internals import Invocation, as_router
 from ._run import GraphRun

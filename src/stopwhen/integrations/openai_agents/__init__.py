@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
-from ...base._composite import checked
+from ..._validate import condition as checked
 from .._extras import requires
 
 with requires("openai-agents", "'openai-agents==0.28.*'"):

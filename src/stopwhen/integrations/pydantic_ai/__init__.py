@@ -11,9 +11,9 @@ from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
 from ..._run._responses import INTERRUPTED
 from ..._run._run import Interrupted, Run
+from ..._validate import condition as checked
 from ..._warn import warn
 from ...base import StopRecord
-from ...base._composite import checked
 from .._extras import requires
 
 with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):

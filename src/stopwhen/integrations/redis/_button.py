@@ -9,8 +9,8 @@ from typing import Any, ClassVar
 from redis.asyncio import Redis
 
 from ...base import StopRecord
-from ...base._builtin import BuiltIn
-from ...base._condition import Verdict
+from ...base._builtin import BuiltIn, fired
+from ...base._record import Verdict
 from ...conditions._account import Unavailable
 from ...messages import Message
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, positive_seconds
@@ -56,15 +56,14 @@ class RedisExternalTermination(BuiltIn, module=__package__):
     """
 
     mid_turn = True
-    _may_wait = True
-    _stored_as: ClassVar = {"client": None}
-    _kept_in_copies = ("_link", "_listener")
-    _listener: Listener | None = None
-    _offline = False
-    _began_at: float | None = None
-    _run_id: str | None = None
+    _stopwhen_is_remote = _stopwhen_cuts = True
+    _stopwhen_stored_as: ClassVar = {"client": None}
+    _stopwhen_listener: Listener | None = None
+    _stopwhen_offline = False
+    _stopwhen_began_at: float | None = None
+    _stopwhen_run_id: str | None = None
     #: The request that an earlier run had honoured before this one's first check.
-    _old_request: str | None = None
+    _stopwhen_old_request: str | None = None
 
     def __init__(
         self,
@@ -75,58 +74,58 @@ class RedisExternalTermination(BuiltIn, module=__package__):
         timeout: float = DEFAULT_TIMEOUT,
         on_error: OnError = "stop",
     ) -> None:
-        self._link = Link(client, name, prefix, timeout, on_error)
+        self._stopwhen_link = Link(client, name, prefix, timeout, on_error)
 
-    def _arguments(self) -> dict[str, Any]:
-        return self._link.options()
+    def _stopwhen_arguments(self) -> dict[str, Any]:
+        return self._stopwhen_link.options()
 
-    def _rule(self, messages: Sequence[Message]) -> Verdict:
+    def _stopwhen_rule(self, messages: Sequence[Message]) -> Verdict:
         # Within a turn, the listener or the next model call brings a check of its own.
-        return None if self._offline or (messages and self._stopwhen.within_turn) else self._ask()
+        return None if self._stopwhen_offline or (messages and self._stopwhen.within_turn) else self._stopwhen_ask()
 
-    async def _ask(self) -> StopRecord | None:
-        link = self._link
-        run_id = self._run_id = self._run_id or os.urandom(12).hex()
-        running_ms = 0 if self._began_at is None else (time.monotonic() - self._began_at) * 1000
+    async def _stopwhen_ask(self) -> StopRecord | None:
+        link = self._stopwhen_link
+        run_id = self._stopwhen_run_id = self._stopwhen_run_id or os.urandom(12).hex()
+        running_ms = 0 if self._stopwhen_began_at is None else (time.monotonic() - self._stopwhen_began_at) * 1000
         consequence = f"A stop request for {link.name!r} will not be seen until Redis is back."
         try:
             reply = await link.run_or_go_on(lambda: link.run(_CHECK, [link.key("stop")], [run_id]), consequence)
         except Unavailable as error:
-            return self._stop(f"Stop requests for {link.name!r} could not be checked: {error}", unavailable=True)
+            return fired(self, f"Stop requests for {link.name!r} could not be checked: {error}", unavailable=True)
         if reply is None:
             self.check_again(link.timeout)
             return None
         request, honoured_by, age_ms = (as_text(reply) or "").split()
         # A first check may come late in a run, as in the second half of a `then`.
         made_in_this_run = int(age_ms) + 1 < running_ms and request != _NO_REQUEST
-        if self._old_request is None and honoured_by != run_id and not made_in_this_run:
-            self._old_request = request
-        if request in (_NO_REQUEST, self._old_request):
+        if self._stopwhen_old_request is None and honoured_by != run_id and not made_in_this_run:
+            self._stopwhen_old_request = request
+        if request in (_NO_REQUEST, self._stopwhen_old_request):
             return None
-        return self._stop("External termination requested", observed=link.name)
+        return fired(self, "External termination requested", observed=link.name)
 
-    def _clear(self) -> None:
-        self._run_id = self._old_request = self._began_at = None
+    def _stopwhen_clear(self) -> None:
+        self._stopwhen_run_id = self._stopwhen_old_request = self._stopwhen_began_at = None
 
-    def _copy_from(self, original: RedisExternalTermination) -> None:
-        self._listener = None
+    def _stopwhen_copied(self, original: RedisExternalTermination) -> None:
+        self._stopwhen_listener = None
 
-    def _begin_run(self, *, is_copy: bool) -> None:
-        self._began_at = time.monotonic()
+    def _stopwhen_begin(self, *, is_copy: bool) -> None:
+        self._stopwhen_began_at = time.monotonic()
         if self._stopwhen.waker is not None:
-            self._listener = Listener.join(self._link, self)
+            self._stopwhen_listener = Listener.join(self._stopwhen_link, self)
 
-    async def _end_run(self, *, is_copy: bool) -> None:
-        listener, self._listener = self._listener, None
+    async def _stopwhen_end(self, *, is_copy: bool) -> None:
+        listener, self._stopwhen_listener = self._stopwhen_listener, None
         if listener is not None:
-            await listener.leave(self._link, self)
+            await listener.leave(self._stopwhen_link, self)
 
-    def _rehearse(self) -> None:
-        self._offline = True
+    def _stopwhen_rehearse(self) -> None:
+        self._stopwhen_offline = True
 
     @classmethod
     def _from_config(cls, config: Any) -> RedisExternalTermination:
         return cls(client_for_loading(), **dict(config))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(['...', repr(self._link.name), *self._link.shown_options()])})"
+        return f"{type(self).__name__}({', '.join(['...', repr(self._stopwhen_link.name), *self._stopwhen_link.shown_options()])})"

@@ -1,0 +1,72 @@
+"""Let synchronous callers use asynchronous conditions. Plain code stays in the caller's thread."""
+
+from __future__ import annotations
+
+import asyncio
+import concurrent.futures
+import contextlib
+import functools
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from typing import Any, TypeVar
+
+_Result = TypeVar("_Result")
+_POLL_SECONDS = 0.01
+_loop_lock = threading.Lock()
+#: On a shared loop's own thread, how many such loops are waiting for its code.
+_here = threading.local()
+
+
+def inline(step: Coroutine[Any, Any, _Result]) -> _Result:
+    """Run a coroutine that does all its waiting through `on_shared_loop`."""
+    try:
+        step.send(None)
+    except StopIteration as done:
+        result: _Result = done.value
+        return result
+    step.close()
+    raise RuntimeError("A step of a synchronous run waited for an event loop.")
+
+
+def on_shared_loop(work: Coroutine[Any, Any, _Result], meanwhile: Callable[[], object] | None = None) -> _Result:
+    """Block until `work` is done, and call `meanwhile` now and then."""
+
+    async def outcome() -> tuple[Any, BaseException | None]:
+        try:
+            return await work, None
+        except BaseException as error:  # in a task, SystemExit would end the loop and not the caller
+            return None, error
+
+    with _loop_lock:
+        loop = _shared_loop(os.getpid(), getattr(_here, "depth", 0))
+    future = asyncio.run_coroutine_threadsafe(outcome(), loop)
+    try:
+        while not concurrent.futures.wait([future], _POLL_SECONDS if meanwhile else None).done:
+            if meanwhile is not None:
+                meanwhile()
+    finally:
+        future.cancel()  # after Ctrl+C
+    result: _Result
+    result, error = future.result()
+    if error is not None:
+        raise error
+    return result
+
+
+@functools.cache
+def _shared_loop(pid: int, depth: int) -> asyncio.AbstractEventLoop:
+    """One for each process, and for good: a client such as Redis's stays tied to the loop that first used it.
+
+    A condition on it that starts a synchronous run of its own gets the next `depth`, or it would wait for itself.
+    """
+    loop = asyncio.new_event_loop()
+
+    def serve() -> None:
+        _here.depth = depth + 1
+        while not loop.is_closed():
+            with contextlib.suppress(KeyboardInterrupt, SystemExit):  # from a task that a condition started
+                loop.run_forever()
+
+    threading.Thread(target=serve, name="stopwhen", daemon=True).start()
+    return loop
