@@ -1,9 +1,14 @@
 import asyncio
 import logging
+from importlib import metadata
+from importlib.util import find_spec
 
 import pytest
 
 from stopwhen.supervision import _patches
+
+# AutoGen's MCP and Anthropic clients need older packages than the other frameworks do.
+collect_ignore = [] if find_spec("mcp") and metadata.version("mcp").startswith("1.") else ["older_clients"]
 
 
 @pytest.fixture(autouse=True)

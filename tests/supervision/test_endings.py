@@ -1,9 +1,13 @@
 import asyncio
 import json
+import os
+import pathlib
+import subprocess
+import sys
 
 import pytest
 from autogen_agentchat import conditions as theirs
-from autogen_agentchat.agents import UserProxyAgent
+from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import TaskResult, Team
 from autogen_agentchat.teams import RoundRobinGroupChat
 from autogen_agentchat.ui import Console
@@ -11,6 +15,7 @@ from autogen_core import CancellationToken, SingleThreadedAgentRuntime
 
 import stopwhen as sw
 from stopwhen.messages import StopMessage
+from support import eventually
 from support.agents import Custom, HangsOnce, diamond, run_until, speakers
 from support.custom import STYLES
 from support.scripted import TEAM_TYPES, Call, Scripted, agent, build_team, manager_script
@@ -171,10 +176,51 @@ async def test_a_limit_of_zero_ends_as_in_a_plain_team():
     assert (await team.run(task="go")).stop_reason == "The group chat has already terminated."
 
 
-def test_a_config_stays_supervised():
-    team = sw.supervise(RoundRobinGroupChat([UserProxyAgent("a")], termination_condition=sw.TimeoutTermination(5)))
-    loaded = Team.load_component(team.dump_component())
-    assert type(loaded) is type(team) and repr(loaded.policy) == "TimeoutTermination(5)"
+@pytest.mark.parametrize("supervised", [False, True])
+@pytest.mark.parametrize("ended", [False, True])
+async def test_a_cancelled_stream_ends_at_once(supervised, ended):
+    sent, token, hang = asyncio.Event(), CancellationToken(), HangsOnce()
+
+    class Wordy(Scripted):
+        async def create_stream(self, messages, **options):
+            for _ in range(50):
+                yield "word"
+            sent.set()
+            yield await self.create(messages)
+
+    worker = AssistantAgent("a", Wordy("done" if ended or not supervised else hang.wait), model_client_stream=True)
+    team = RoundRobinGroupChat([worker], max_turns=1)
+    stream = (sw.supervise(team) if supervised else team).run_stream(task="go", cancellation_token=token)
+    await anext(stream)
+    await sent.wait()
+    if ended:
+        await eventually(lambda: len(asyncio.all_tasks()) == 1)
+    token.cancel()
+    with pytest.raises(asyncio.CancelledError):
+        await anext(stream)
+
+
+async def test_a_failing_cancellation_callback_costs_neither_the_result_nor_later_callbacks(caplog):
+    hang, button, called = HangsOnce(), sw.ExternalTermination(), []
+
+    async def slow(cancellation_token: CancellationToken) -> str:
+        cancellation_token.add_callback(lambda: 1 / 0)
+        cancellation_token.add_callback(lambda: called.append(True))
+        return await hang.wait()
+
+    team = sw.supervise(build_team("round_robin", [agent("a", Call("slow"), tools=[slow])], button))
+    assert (await run_until(team, hang.hanging, button.set)).stop_reason == "External termination requested"
+    assert called and "ZeroDivisionError" in caplog.text
+
+
+def test_exits_leave_as_from_a_plain_team():
+    script = pathlib.Path(__file__).with_name("exits.py")
+    environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}
+    output = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True, check=True)
+    outcomes = json.loads(output.stdout)
+    assert outcomes["supervised"] == outcomes["plain"] == outcomes["under asyncio.run"]
+    assert len(outcomes["plain"]) == 12
+    assert all(outcome.split()[0] == case.split()[0] for case, outcome in outcomes["plain"].items())
 
 
 def test_what_cannot_be_supervised_is_refused_at_once():

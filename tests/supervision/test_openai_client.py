@@ -1,13 +1,16 @@
 import asyncio
+import copy
+import pickle
 
 import pytest
 from autogen_agentchat.agents import AssistantAgent
+from autogen_ext.models.cache import ChatCompletionCache
 from autogen_ext.models.openai import OpenAIChatCompletionClient
 
 import stopwhen as sw
-from support.agents import HangsOnce, run_until, speakers
+from support.agents import HangsOnce, Veto, run_until, speakers, total
 from support.openai_server import OpenAIServer
-from support.scripted import build_team
+from support.scripted import Scripted, build_team
 
 
 def team_on(server, policy, stream, tools=None, **options):
@@ -46,4 +49,118 @@ async def test_a_choice_against_usage_stands_and_warns():
         client, team = team_on(server, policy, stream=True, stream_options={"include_usage": False})
         with pytest.warns(sw.StopwhenWarning, match="no token usage"):
             assert len((await team.run(task="go")).messages) == 4
+        await client.close()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_the_history_of_a_vetoed_call_is_accepted(stream):
+    with OpenAIServer({"tool": "slow"}, "done") as server:
+        client, team = team_on(server, Veto() | sw.TextMentionTermination("done"), stream, [HangsOnce().tool()])
+        assert (await team.run(task="go")).stop_reason == "vetoed"
+        assert (await team.run(task="Leave it.")).messages[-1].content == "done"
+        assert "was not run" in server.requests[-1]["messages"][-2]["content"]
+        await client.close()
+
+
+def asked_for_usage(server):
+    return ["stream_options" in request for request in server.attempts]
+
+
+@pytest.mark.parametrize("status", [400, 422])
+async def test_a_server_that_refuses_to_report_usage_is_asked_once(status):
+    with OpenAIServer("hello", refuse=lambda request: "stream_options" in request and status) as server:
+        client, team = team_on(server, sw.MaxMessageTermination(3), stream=True)
+        for _ in range(2):
+            assert speakers(await team.run(task="go")) == ["user", "a", "a"]
+        assert asked_for_usage(server) == [True, False, False, False, False]
+        await client.close()
+
+
+async def test_a_limit_that_the_refusal_blinds_says_so():
+    with OpenAIServer("hello", refuse=lambda request: "stream_options" in request and 400) as server:
+        client, team = team_on(server, sw.TokenUsageTermination(50) | sw.MaxMessageTermination(4), stream=True)
+        with pytest.warns(sw.StopwhenWarning, match="no token usage"):
+            await team.run(task="go")
+        await client.close()
+
+
+@pytest.mark.parametrize(("status", "attempts"), [(400, [True, False]), (401, [True]), (500, [True])])
+async def test_another_error_is_neither_masked_nor_remembered(status, attempts):
+    with OpenAIServer("hello", refuse=lambda request: status) as server:
+        client, team = team_on(server, sw.MaxMessageTermination(2), stream=True, max_retries=0)
+        with pytest.raises(RuntimeError, match=f"{status}.*refused attempt {len(attempts)}"):
+            await team.run(task="go")
+        server.refuse = lambda request: None
+        await team.run(task="go")
+        assert asked_for_usage(server) == [*attempts, True] and total(team.last_usage) == 100
+        await client.close()
+
+
+class Router(Scripted):
+    def __init__(self, *clients):
+        super().__init__()
+        self.routes = list(clients)
+
+    def create_stream(self, messages, **options):
+        return self.routes[0].create_stream(messages, **options)
+
+
+WRAPPERS = {
+    "cache": ChatCompletionCache,
+    "two caches": lambda client: ChatCompletionCache(ChatCompletionCache(client)),
+    "router outside": lambda client: Router(ChatCompletionCache(client)),
+    "router inside": lambda client: ChatCompletionCache(Router(client)),
+}
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("supervised_first", [False, True])
+async def test_plain_and_supervised_runs_share_a_caches_entries(wrapper, supervised_first):
+    with OpenAIServer("hello") as server:
+        inner = OpenAIChatCompletionClient(model="gpt-4o-2024-08-06", base_url=server.url, api_key="none")
+        client = WRAPPERS[wrapper](inner)
+        for supervised in (supervised_first, not supervised_first):
+            worker = AssistantAgent("a", client, model_client_stream=True)
+            team = build_team("round_robin", [worker], sw.MaxMessageTermination(2))
+            team = sw.supervise(team) if supervised else team
+            assert (await team.run(task="go")).messages[-1].content == "hello"
+            if supervised and supervised_first:
+                assert total(team.last_usage) == 100
+        assert asked_for_usage(server) == [supervised_first]
+        await inner.close()
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy, lambda client: pickle.loads(pickle.dumps(client))])
+async def test_the_client_can_be_copied_during_a_run(duplicate):
+    twins = []
+
+    async def clone() -> str:
+        twins.append(duplicate(client))
+        return "cloned"
+
+    with OpenAIServer({"tool": "clone"}, "hello") as server:
+        client, team = team_on(server, sw.MaxMessageTermination(2), stream=False, tools=[clone])
+        await team.run(task="go")
+        await twins[0].create([])
+        assert (total(client.total_usage()), total(twins[0].total_usage())) == (100, 200)
+        await client.close()
+        await twins[0].close()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+async def test_a_reply_without_a_price_is_kept(stream):
+    with OpenAIServer("paid for") as server:
+        client = OpenAIChatCompletionClient(
+            model="house-7b",
+            base_url=server.url,
+            api_key="none",
+            model_info={**Scripted().model_info, "structured_output": False},
+        )
+        worker, seen = AssistantAgent("a", client, model_client_stream=stream), []
+        with pytest.raises(RuntimeError, match="house-7b"):
+            async for item in sw.supervise(build_team("round_robin", [worker], sw.CostTermination(1))).run_stream(
+                task="go"
+            ):
+                seen.append(item)
+        assert (seen[-1].type, seen[-1].content, len(server.requests)) == ("TextMessage", "paid for", 1)
         await client.close()

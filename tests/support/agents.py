@@ -6,7 +6,8 @@ from autogen_agentchat.agents import BaseChatAgent
 from autogen_agentchat.base import Response
 from autogen_agentchat.teams import DiGraphBuilder, GraphFlow
 
-from stopwhen.messages import BaseChatMessage, HandoffMessage, TextMessage
+from stopwhen import TerminationCondition
+from stopwhen.messages import BaseChatMessage, HandoffMessage, TextMessage, ToolCallRequestEvent
 
 
 class Custom(BaseChatAgent):
@@ -49,6 +50,13 @@ class HangsOnce:
             return await self.wait()
 
         return slow
+
+
+class Veto(TerminationCondition):
+    mid_turn = True
+
+    def check(self, messages):
+        return "vetoed" if any(isinstance(message, ToolCallRequestEvent) for message in messages) else None
 
 
 async def run_until(team, event, action, **options):

@@ -8,10 +8,14 @@ USAGE = {"prompt_tokens": 60, "completion_tokens": 40, "total_tokens": 100}
 
 
 class OpenAIServer(ThreadingHTTPServer):
-    """Steps are text, {"tool": name} or "HANG". The last one repeats. A streamed "HANG" sends one chunk first."""
+    """Steps are text, {"tool": name} or "HANG". The last one repeats. A streamed "HANG" sends one chunk first.
 
-    def __init__(self, *steps):
-        super().__init__(("127.0.0.1", 0), _Handler)
+    `refuse(request)` may give an error status. `attempts` has the refused requests too.
+    """
+
+    def __init__(self, *steps, refuse=lambda request: None, handler=None):
+        super().__init__(("127.0.0.1", 0), handler or Handler)
+        self.refuse, self.attempts = refuse, []
         self.steps, self.requests, self.rejected = steps, [], 0
         self.hanging, self.client_left = threading.Event(), threading.Event()
         self.url = f"http://127.0.0.1:{self.server_port}/v1"
@@ -25,7 +29,7 @@ class OpenAIServer(ThreadingHTTPServer):
         self.server_close()
 
 
-class _Handler(BaseHTTPRequestHandler):
+class Handler(BaseHTTPRequestHandler):
     timeout = 60
 
     def log_message(self, *arguments):
@@ -33,13 +37,31 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        asked = {call["id"] for message in request["messages"] for call in message.get("tool_calls") or []}
-        if asked - {message.get("tool_call_id") for message in request["messages"]}:
+        self.server.attempts.append(request)
+        if status := self.server.refuse(request):
+            return self.send_json(status, {"error": {"message": f"refused attempt {len(self.server.attempts)}"}})
+        if fault := self.fault_in(request):
             self.server.rejected += 1
-            return self.send_json(400, {"error": {"message": "'tool_calls' must be followed by tool messages"}})
+            return self.send_json(400, {"error": {"message": fault}})
         number = len(self.server.requests)
         self.server.requests.append(request)
         step = self.server.steps[min(number, len(self.server.steps) - 1)]
+        return self.answer(request, step, number)
+
+    def fault_in(self, request):
+        waiting = set()
+        for message in request["messages"]:
+            if message["role"] == "tool":
+                if message["tool_call_id"] not in waiting:
+                    return "a tool message must answer a preceding 'tool_calls'"
+                waiting.remove(message["tool_call_id"])
+            elif waiting:
+                break
+            else:
+                waiting = {call["id"] for call in message.get("tool_calls") or []}
+        return "'tool_calls' must be followed by tool messages" if waiting else None
+
+    def answer(self, request, step, number):
         message, finish = {"role": "assistant", "content": step}, "stop"
         if isinstance(step, dict):
             function = {"name": step["tool"], "arguments": "{}"}

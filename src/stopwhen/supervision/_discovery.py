@@ -10,10 +10,11 @@ from collections import deque
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from itertools import islice
+from typing import Any
 
-from autogen_agentchat.agents import SocietyOfMindAgent
 from autogen_agentchat.base import ChatAgent, Team
 from autogen_agentchat.teams import BaseGroupChat
+from autogen_core.code_executor import CodeExecutor
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import ChatCompletionClient
 from autogen_core.tools import BaseTool, Workbench
@@ -34,8 +35,10 @@ class Reach:
     clients: list[ChatCompletionClient] = field(default_factory=list)
     contexts: list[ChatCompletionContext] = field(default_factory=list)
     workbenches: list[Workbench] = field(default_factory=list)
+    tools: list[BaseTool[Any, Any]] = field(default_factory=list)
+    executors: list[CodeExecutor] = field(default_factory=list)
     runner_tools: list[TaskRunnerTool] = field(default_factory=list)
-    societies: list[SocietyOfMindAgent] = field(default_factory=list)
+    agents: list[ChatAgent] = field(default_factory=list)
     #: Not looked into: each is discovered when it runs.
     teams: list[BaseGroupChat] = field(default_factory=list)
 
@@ -49,9 +52,9 @@ def _role(kind: type) -> tuple[str | None, bool, bool]:
         (BaseGroupChat, "teams", False),
         (Workbench, "workbenches", True),
         (TaskRunnerTool, "runner_tools", True),
-        (SocietyOfMindAgent, "societies", True),
-        (ChatAgent, None, True),
-        (BaseTool, None, True),
+        (ChatAgent, "agents", True),
+        (BaseTool, "tools", True),
+        (CodeExecutor, "executors", True),
     ):
         if base in kind.__mro__:
             return name, look_inside, True
@@ -79,7 +82,16 @@ def discover(roots: Iterable[object]) -> Reach:
         steps = 0 if is_anchor else steps + 1
         if look_inside and steps <= _MAX_STEPS:
             queue.extend((part, steps) for part in islice(_parts(item), _MAX_ITEMS))
+        elif name == "clients":
+            queue.extend((inner, 0) for inner in _clients_inside(item))
     return reach
+
+
+def _clients_inside(client: object) -> Iterator[object]:
+    """Those that a cache, a retrying wrapper or a router passes its calls to."""
+    for value in list(getattr(client, "__dict__", {}).values()):
+        parts = _parts(value) if isinstance(value, (dict, *_CONTAINERS)) else (value,)
+        yield from (part for part in parts if _role(type(part))[0] == "clients")  # type: ignore[arg-type]
 
 
 def _parts(item: object) -> Iterator[object]:

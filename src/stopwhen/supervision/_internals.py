@@ -7,7 +7,13 @@ import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, cast
 
-from autogen_agentchat.agents import BaseChatAgent, MessageFilterAgent, SocietyOfMindAgent
+from autogen_agentchat.agents import (
+    AssistantAgent,
+    BaseChatAgent,
+    CodeExecutorAgent,
+    MessageFilterAgent,
+    SocietyOfMindAgent,
+)
 from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team, TerminationCondition
 from autogen_agentchat.teams import BaseGroupChat
 from autogen_agentchat.teams._group_chat._events import (
@@ -33,11 +39,14 @@ from autogen_core import (
     trace_invoke_agent_span,
 )
 from autogen_core.model_context import ChatCompletionContext
-from autogen_core.models import LLMMessage
+from autogen_core.models import ChatCompletionClient, LLMMessage
 
 from ..messages import BaseChatMessage, Message, StopMessage
 
 __all__ = ["TaskRunnerTool"]
+
+#: These end the event loop at once.
+EXITS = (KeyboardInterrupt, SystemExit)
 
 _MANAGERS = (
     RoundRobinGroupChatManager,
@@ -49,7 +58,7 @@ _MANAGERS = (
 
 
 def require_supervisable(team: Any) -> None:
-    if not isinstance(team, BaseGroupChat) or not issubclass(team._base_group_chat_manager_class, _MANAGERS):
+    if BaseGroupChat not in type(team).__mro__ or not issubclass(team._base_group_chat_manager_class, _MANAGERS):
         raise TypeError(
             f"team must be a RoundRobinGroupChat, SelectorGroupChat, Swarm, MagenticOneGroupChat or GraphFlow, got "
             f"{team!r}. To supervise one agent, wrap it: RoundRobinGroupChat([agent], termination_condition=...)."
@@ -86,8 +95,38 @@ def restarts_on_every_task(team: object) -> bool:
     return getattr(team, "_base_group_chat_manager_class", None) is MagenticOneOrchestrator
 
 
-def inner_team_of(society_of_mind: Any) -> Team:
-    return cast(Team, society_of_mind._team)
+def inner_team_of(agent: object) -> Team | None:
+    return agent._team if isinstance(agent, SocietyOfMindAgent) else None
+
+
+def is_stock(agent: object) -> bool:
+    """Whether the agent starts its tools only through workbenches, tools and executors, as AutoGen's own do."""
+    return type(agent) in (AssistantAgent, CodeExecutorAgent)
+
+
+def runs_code(agent: object) -> bool:
+    return isinstance(agent, CodeExecutorAgent)
+
+
+def thinks_with_claude(agent: object) -> bool:
+    thinking = _create_args(getattr(agent, "_model_client", None)).get("thinking")
+    return isinstance(thinking, dict) and thinking.get("type") != "disabled"
+
+
+async def mcp_session_of(workbench: Any) -> object | None:
+    """Starts the session if need be, as the workbench's next call would."""
+    if not _is_a(workbench, "McpWorkbench") or not hasattr(workbench, "_actor"):
+        return None
+    if workbench._actor is None:
+        await workbench.start()
+    return cast(object, workbench._actor)
+
+
+def _is_a(item: object, class_name: str) -> bool:
+    """For the classes of autogen_ext, which may not be installed."""
+    return any(
+        kind.__name__ == class_name and kind.__module__.startswith("autogen_ext.") for kind in type(item).__mro__
+    )
 
 
 def runner_name(tool: TaskRunnerTool) -> str:
@@ -109,8 +148,9 @@ def own_context(agent: Any) -> ChatCompletionContext | None:
 
 
 def _create_args(client: Any) -> dict[str, Any]:
-    inner = getattr(client, "client", None)  # ChatCompletionCache
-    return getattr(client, "_create_args", None) or getattr(inner, "_create_args", None) or {}
+    while not hasattr(client, "_create_args") and isinstance(getattr(client, "client", None), ChatCompletionClient):
+        client = client.client  # ChatCompletionCache
+    return getattr(client, "_create_args", None) or {}
 
 
 def model_name(client: object, options: dict[str, Any]) -> str | None:
@@ -118,14 +158,11 @@ def model_name(client: object, options: dict[str, Any]) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def asking_for_stream_usage(client: object, options: dict[str, Any]) -> dict[str, Any]:
-    """OpenAI reports a stream's usage only on request. A choice that the user made stands."""
-    kinds = (*type(client).__mro__, *type(getattr(client, "client", None)).__mro__)
-    extra = options.get("extra_create_args") or {}
-    chosen = "stream_options" in extra or "stream_options" in _create_args(client) or "include_usage" in options
-    if chosen or not any(kind.__name__ == "BaseOpenAIChatCompletionClient" for kind in kinds):
-        return options
-    return {**options, "extra_create_args": {**extra, "stream_options": {"include_usage": True}}}
+def omits_stream_usage(client: object, options: dict[str, Any]) -> bool:
+    """Whether this is OpenAI's client, and the user has made no choice for or against a stream's usage."""
+    if not _is_a(client, "BaseOpenAIChatCompletionClient") or options.get("include_usage") is not None:
+        return False
+    return "stream_options" not in {**_create_args(client), **(options.get("extra_create_args") or {})}
 
 
 def inside_a_team() -> bool:
@@ -136,8 +173,10 @@ def inside_a_team() -> bool:
     return True
 
 
-def as_team_error(error: BaseException) -> RuntimeError:
+def as_team_error(error: BaseException) -> BaseException:
     """The error that a plain team gives its caller."""
+    if isinstance(error, EXITS):
+        return error
     wrapped = RuntimeError(str(SerializableException.from_exception(cast(Exception, error))))
     wrapped.__cause__ = error
     return wrapped
@@ -282,6 +321,8 @@ class Harness:
                     raise
             except BaseException as error:
                 self._driver.fail(error if is_start else as_team_error(error))
+                if isinstance(error, EXITS) and not is_start:  # at the start, AutoGen hands them to the caller
+                    raise
 
         def on_message(message: Any, ctx: MessageContext) -> Any:
             moves_on = type(message) in (GroupChatStart, GroupChatAgentResponse, GroupChatTeamResponse)

@@ -12,6 +12,7 @@ from autogen_core.models import CreateResult
 
 from .._run._responses import usage_event
 from ..messages import Message
+from ._mending import ToolLog
 from ._usage import Unreported
 
 if TYPE_CHECKING:
@@ -24,12 +25,15 @@ acting_agent: ContextVar[str | None] = ContextVar("stopwhen_acting_agent", defau
 _enclosing_calls: ContextVar[tuple[object, ...]] = ContextVar("stopwhen_enclosing_calls", default=())
 
 
+#: A press or a due deadline reaches its run through the event loop: a wake-up, a timer, a task, and the check.
+_LOOP_STEPS_OF_AN_ALARM = 5
+
+
 def current_scope() -> Scope | None:
     scope = current.get()
-    # A long-lived task may have been started in a run that is over.
-    if scope is not None and scope.run.finished and asyncio.current_task() not in scope.run.stragglers:
-        return None
-    return scope
+    if scope is None or not scope.run.over or asyncio.current_task() in scope.run.stragglers:
+        return scope
+    return next(scope.live(), None)  # a long-lived task has outlived the run that started it
 
 
 class Scope:
@@ -43,12 +47,17 @@ class Scope:
         self.inner_runs: set[TeamRun] = set()
         self.makes_model_calls = False
         self.ran_inner_team = False
-        #: The ids of the tool calls that models asked for here.
-        self.requested_calls: set[str] = set()
+        self.tools = ToolLog()
+        #: While a model's response is on its way to the agent's context and stream.
+        self.storing: asyncio.Future[None] | None = None
         self._in_flight: set[object] = set()
         self._waiting_for_quiet: list[asyncio.Event] = []
         #: This scope, then the turn that its team runs in, and so on outwards.
-        self.chain: tuple[Scope, ...] = (self, *(run.parent.chain if run.parent else ()))
+        self.chain: tuple[Scope, ...] = (self, *(run.parent.live() if run.parent else ()))
+
+    def live(self, *, outer_only: bool = False) -> Iterator[Scope]:
+        """The chain, without the runs that this work has outlived."""
+        return (scope for scope in self.chain[outer_only:] if not scope.run.over)
 
     def cut(self) -> None:
         self.is_cut = True
@@ -60,7 +69,15 @@ class Scope:
         return self.run.cuttable()
 
     def _supervising(self) -> Iterator[Scope]:
-        return (scope for scope in self.chain if scope.run.policy is not None)
+        return (scope for scope in self.live() if scope.run.policy is not None)
+
+    def _is_stopping(self) -> bool:
+        return self.run.stopping
+
+    def response_stored(self) -> None:
+        if self.storing is not None:
+            self.storing.set_result(None)
+            self.storing = None
 
     def refuse_if_cut(self) -> None:
         if self.is_cut:
@@ -87,35 +104,53 @@ class Scope:
 
     async def refuse_if_stopping(self) -> None:
         """Start nothing new in a run that is stopping: cut the turn, once its other calls have finished."""
-        for scope in reversed(self.chain):
-            if scope.is_cut or scope.run.stopping:
+        for scope in reversed(list(self.live())):
+            if scope.is_cut or scope._is_stopping():
                 self._land(_enclosing_calls.get())
                 if scope._in_flight and not scope.is_cut:
                     scope._waiting_for_quiet.append(quiet := asyncio.Event())
                     with self.cuttable():
                         await quiet.wait()
-                scope.cut()
-                raise asyncio.CancelledError
+                if not scope.run.over:
+                    scope.cut()
+                    raise asyncio.CancelledError
+        self.refuse_if_cut()
 
     async def before_model_call(self) -> None:
-        for scope in self.chain:
+        self.response_stored()
+        for scope in self.live():
             scope.makes_model_calls = True
-            if scope.run.policy is not None and not scope.run.stopping:
-                await scope.run.policy.observe(())
+            if not scope.run.stopping:
+                await scope.run.observe(())
         await self.refuse_if_stopping()
+
+    async def before_tool_call(self, call_id: str | None) -> None:
+        """A gentle stop lets the tool start. A cut does not, nor one that is still on its way."""
+        self.response_stored()
+        if call_id is not None:
+            self.tools.started.setdefault(call_id, False)
+        with self.cuttable():
+            for _ in range(_LOOP_STEPS_OF_AN_ALARM):
+                await asyncio.sleep(0)
+        if any(scope.run.policy is not None and scope.run.policy.is_interrupted() for scope in self.live()):
+            raise asyncio.CancelledError
+        self.refuse_if_cut()
+        if call_id is not None:
+            for scope in self.chain:
+                scope.tools.started[call_id] = True
 
     async def after_model_call(self, result: CreateResult, model: str | None) -> None:
         source, usage = acting_agent.get() or self.name, result.usage
+        self.storing = self.storing or asyncio.get_running_loop().create_future()
         if isinstance(result.content, list):
-            self.requested_calls.update(call.id for call in result.content)
+            self.tools.requested.update(call.id for call in result.content)
         for scope in self._supervising():
             scope.run.count(usage)
             if self is not self.run.manager:  # no message ever reports a manager's calls
                 scope.unreported.add(source, usage, model)
         for scope in self._supervising():
-            policy = scope.run.policy
-            if policy is not None and policy.acts_in_mid_turn:
-                await policy.observe([usage_event(source, usage, model)])
+            if scope.run.policy is not None and scope.run.policy.acts_in_mid_turn:
+                await scope.run.observe([usage_event(source, usage, model)])
 
     def counted_once(self, message: Message) -> Message:
         """The message as the mid-turn lane sees it: without the usage that it has seen already."""

@@ -28,11 +28,21 @@ class SupervisedTeam(Team, Component[_Config]):
 
     component_config_schema = _Config
     component_provider_override = "stopwhen.supervision.SupervisedTeam"
+    component_label = "SupervisedTeam"
+    component_description = __doc__
 
     def __init__(self, team: Team) -> None:
         _require_supervisable(team, set())
         self._team = cast(BaseGroupChat, team)
         self._latest: TeamRun | None = None
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type[Any]:
+        # For `isinstance`, which is how `load_component` decides whether TeamTool or the team's class may have it.
+        return type(self._team) if "_team" in vars(self) else type(self)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return object.__new__, (type(self),), {**vars(self), "_latest": None}  # a run holds tasks
 
     @property
     def name(self) -> str:

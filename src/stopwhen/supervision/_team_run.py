@@ -13,8 +13,9 @@ from autogen_agentchat.base import TaskResult
 from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import CancellationToken
 
-from .._run._interrupt import Interrupter
+from .._run._interrupt import GRACE_SECONDS, Interrupter
 from .._run._policy_run import PolicyRun
+from .._usage import cleaned
 from .._warn import warn
 from ..base._record import ALREADY_TERMINATED, as_message
 from ..conditions import ExternalTermination
@@ -51,16 +52,22 @@ class TeamRun:
         self.usage = RequestUsage(0, 0)
         self.unreported_usage: list[Message] = []
         self.stragglers: set[asyncio.Task[Any]] = set()
+        #: From here on, a job that the run started is on its own. The policy is reset next.
+        self.over = False
         self.finished = self.abandoned = False
         self._stubborn: list[str] = []
         self._error: BaseException | None = None
         self._interrupter = Interrupter()
-        self._turns: set[Turn] = set()
+        #: A turn that has ended is kept alive by its background jobs.
+        self.turns: weakref.WeakSet[Turn] = weakref.WeakSet()
+        self._checks: set[asyncio.Future[None]] = set()
+        self._late_checks = Interrupter()
         self._reaches: dict[str, Reach] = {}
-        self._patches = Patches()
+        self.patches = Patches()
         self._output: asyncio.Queue[Message | None] | None = None
         self._result: TaskResult | None = None
-        self._cancel_with(options.pop("cancellation_token", None))
+        self._token: CancellationToken | None = options.pop("cancellation_token", None)
+        self._cancel_with(self._token)
         active_runs[team] = self
         if self.parent is not None:
             self.parent.inner_runs.add(self)
@@ -78,7 +85,13 @@ class TeamRun:
     async def stream(self) -> _Stream:
         output = self._output = asyncio.Queue()
         try:
-            while (message := await output.get()) is not None:
+            while True:
+                message = await output.get()
+                if self._token is not None and self._token.is_cancelled():  # whatever the reader's backlog
+                    self.fail(asyncio.CancelledError())
+                    break
+                if message is None:
+                    break
                 yield message
         finally:
             await self._abandon_if_running()
@@ -125,23 +138,50 @@ class TeamRun:
     def stopping(self) -> bool:
         return self._interrupter.interrupted or (self.policy is not None and self.policy.stop is not None)
 
+    @property
+    def condition_failed(self) -> bool:
+        return self.policy is not None and self.policy.error is not None
+
     def cut(self) -> None:
-        self._interrupter.interrupt()
-        for scope in (self.manager, *self._turns):
-            scope.cut()
+        if not self.finished:
+            self._interrupter.interrupt()
+            for scope in (self.manager, *self.turns):
+                if not scope.is_cut:
+                    scope.cut()
 
     def fail(self, error: BaseException) -> None:
         self._error = self._error or error
         self.cut()
 
+    async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
+        """Show events to the mid-turn lane."""
+        if self.policy is None or self.over:
+            return
+        self._checks.add(check := self.task.get_loop().create_future())
+        try:
+            with self._late_checks.block():
+                await self.policy.observe(events, may_veto=may_veto)
+        finally:
+            self._checks.discard(check)
+            check.set_result(None)
+
+    async def _end_checks(self) -> None:
+        """A background job may be in a check. A charge gets a moment to land, and the job goes on either way."""
+        if self._checks:
+            await asyncio.wait(self._checks, timeout=GRACE_SECONDS)
+        if self._checks:
+            self._late_checks.interrupt()
+            await asyncio.wait(self._checks, timeout=GRACE_SECONDS)
+
     def count(self, usage: RequestUsage) -> None:
+        usage = cleaned(usage)
         self.usage.prompt_tokens += usage.prompt_tokens
         self.usage.completion_tokens += usage.completion_tokens
 
     def give_up_on(self, name: str, tasks: set[asyncio.Task[Any]]) -> None:
         if tasks:
             self.stragglers |= tasks
-            self.manager.chain[-1].run._stubborn.append(name)
+            [self.manager, *self.manager.live()][-1].run._stubborn.append(name)
 
     @contextlib.contextmanager
     def cuttable(self) -> Iterator[None]:
@@ -165,9 +205,8 @@ class TeamRun:
             if name not in self._reaches:
                 self._reaches[name] = self._meter([seat.participant])
             turn = Turn(self, seat, self._reaches[name])
-            self._turns.add(turn)
+            self.turns.add(turn)
             await turn.take()
-            self._turns.discard(turn)
         except Exception as error:
             self.fail(_internals.as_team_error(error))
 
@@ -183,11 +222,11 @@ class TeamRun:
 
     def _meter(self, roots: list[object]) -> Reach:
         reach = discover(roots)
-        _meters.install(self._patches, reach)
+        _meters.install(self.patches, reach)
         for team in reach.teams:
-            if team not in (scope.run._team for scope in self.manager.chain):
+            if team not in (scope.run._team for scope in self.manager.live()):
                 _internals.require_supervisable(team)
-                self._patches.wrap(team, "run_stream", _as_inner_run)
+                self.patches.wrap(team, "run_stream", _as_inner_run)
         return reach
 
     async def _drive(self, open_stream: Callable[[], _Stream]) -> None:
@@ -197,6 +236,8 @@ class TeamRun:
             try:
                 await self._run_team(open_stream)
             finally:
+                self.over = True
+                await self._end_checks()
                 if self.policy is not None:
                     await self.policy.close()
                 elif self._condition is not None:
@@ -237,7 +278,7 @@ class TeamRun:
     def _release(self) -> None:
         if self.finished:
             return
-        self.finished = True
+        self.over = self.finished = True
         del active_runs[self._team]
         if self.policy is not None:
             self.policy.release()
@@ -245,21 +286,18 @@ class TeamRun:
             self.parent.inner_runs.discard(self)
         self._emit(None)
         if self.stragglers:  # their model calls must go on being refused
-            asyncio.gather(*self.stragglers, return_exceptions=True).add_done_callback(lambda _: self._patches.remove())
+            asyncio.gather(*self.stragglers, return_exceptions=True).add_done_callback(lambda _: self.patches.remove())
         else:
-            self._patches.remove()
+            self.patches.remove()
 
 
-def _as_inner_run(team: BaseGroupChat, original: Callable[..., _Stream]) -> Callable[..., _Stream]:
-    async def inner_run(options: dict[str, Any]) -> _Stream:
+def _as_inner_run(team: BaseGroupChat, original: Callable[..., _Stream], /, **options: Any) -> _Stream:
+    async def inner_run() -> _Stream:
         run = TeamRun(team, original, options, supervised=False)
         async with contextlib.aclosing(run.stream()) as items:
             async for item in items:
                 yield item
 
-    def run_stream(**options: Any) -> _Stream:
-        scope = _scope.current_scope()
-        is_ours_to_drive = scope is not None and scope.run._team is not team
-        return inner_run(options) if is_ours_to_drive else original(**options)
-
-    return run_stream
+    scope = _scope.current_scope()
+    is_ours_to_drive = scope is not None and scope.run._team is not team
+    return inner_run() if is_ours_to_drive else original(**options)

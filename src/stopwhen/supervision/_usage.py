@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from .._run._responses import usage_event
+from .._usage import cleaned
 from ..messages import Message, RequestUsage
 
 
@@ -22,11 +23,13 @@ class Unreported:
                 del self._calls[index]
                 return None
         if not self._calls:
-            return usage
+            return cleaned(usage)
         # The agent copied or added up the usage of its calls.
+        usage = cleaned(usage)
         prompt, completion = usage.prompt_tokens, usage.completion_tokens
         calls, self._calls = self._calls, []
-        for source, counted, model in calls:
+        for source, reported, model in calls:
+            counted = cleaned(reported)
             left = RequestUsage(max(0, counted.prompt_tokens - prompt), max(0, counted.completion_tokens - completion))
             prompt, completion = max(0, prompt - counted.prompt_tokens), max(0, completion - counted.completion_tokens)
             if left.prompt_tokens or left.completion_tokens:
