@@ -2,6 +2,7 @@ import asyncio
 import copy
 import pickle
 
+import openai
 import pytest
 from autogen_agentchat.agents import AssistantAgent
 from autogen_ext.models.cache import ChatCompletionCache
@@ -163,4 +164,27 @@ async def test_a_reply_without_a_price_is_kept(stream):
             ):
                 seen.append(item)
         assert (seen[-1].type, seen[-1].content, len(server.requests)) == ("TextMessage", "paid for", 1)
+        await client.close()
+
+
+@pytest.mark.parametrize("steps", range(8))
+async def test_a_stream_that_is_cut_as_it_opens_is_closed(steps):
+    handle, responses = sw.RunHandle(), []
+
+    def stop_after(steps):
+        if steps:
+            asyncio.get_running_loop().call_soon(stop_after, steps - 1)
+        else:
+            handle.stop()
+
+    async def on_response(response):
+        responses.append(response)
+        stop_after(steps)
+
+    with OpenAIServer("HANG") as server, handle:
+        http = openai.DefaultAsyncHttpxClient(event_hooks={"response": [on_response]})
+        client, team = team_on(server, None, stream=True, http_client=http)
+        await team.run(task="go")
+        assert [response.is_closed for response in responses] == [True]
+        assert await asyncio.to_thread(server.client_left.wait, 60)
         await client.close()

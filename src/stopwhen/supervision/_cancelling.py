@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Awaitable, Callable
 from typing import Any
@@ -12,6 +13,10 @@ from autogen_core import CancellationToken
 
 class TurnToken(CancellationToken):
     """One callback's error neither ends the run nor keeps the later callbacks from being called."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._streams: list[Any] = []
 
     def add_callback(self, callback: Callable[[], Any]) -> None:
         def guarded() -> None:
@@ -26,7 +31,20 @@ class TurnToken(CancellationToken):
         # McpWorkbench links a coroutine, which ends with the task that awaits it.
         if hasattr(future, "cancel"):
             self.add_callback(lambda: future.cancel())
+            future.add_done_callback(self._note_stream)
         return future
+
+    def _note_stream(self, future: asyncio.Future[Any]) -> None:
+        if not future.cancelled() and future.exception() is None:
+            kind = type(future.result())
+            if kind.__name__ == "AsyncStream" and kind.__module__.startswith(("openai.", "anthropic.")):
+                self._streams.append(future.result())
+
+    async def close_streams(self) -> None:
+        """AutoGen's clients leave a stream open, and the provider writing, if the cut falls between two reads."""
+        for stream in self._streams:
+            with contextlib.suppress(Exception):  # the connection is given up either way
+                await stream.close()
 
 
 async def shielded_mcp_command(actor: object, call: Callable[..., Awaitable[Any]], /, *args: Any, **kwargs: Any) -> Any:

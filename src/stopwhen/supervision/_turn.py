@@ -69,6 +69,7 @@ class Turn(_scope.Scope):
             if self._reply is not None and not task.done():
                 await asyncio.wait([task], timeout=GRACE_SECONDS)  # some agents tidy up after replying
             await self._wind_down()
+            await self._token.close_streams()
         if self._reply is None:
             await self._mend()
         else:
