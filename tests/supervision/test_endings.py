@@ -213,6 +213,23 @@ async def test_a_failing_cancellation_callback_costs_neither_the_result_nor_late
     assert called and "ZeroDivisionError" in caplog.text
 
 
+@pytest.mark.parametrize("during", ["turn", "reset"])
+async def test_a_cancel_does_not_wait_for_a_hung_reset(during):
+    in_turn, in_reset, token = HangsOnce(), HangsOnce(), CancellationToken()
+
+    class Stuck(sw.TerminationCondition):
+        def check(self, messages):
+            return None
+
+        async def reset(self):
+            await in_reset.wait()
+
+    team = build_team("round_robin", [agent("a", in_turn.wait if during == "turn" else "ok")], Stuck(), max_turns=1)
+    hanging = (in_turn if during == "turn" else in_reset).hanging
+    with pytest.warns(sw.StopwhenWarning, match="did not return in time"), pytest.raises(asyncio.CancelledError):
+        await run_until(sw.supervise(team), hanging, token.cancel, cancellation_token=token)
+
+
 def test_exits_leave_as_from_a_plain_team():
     script = pathlib.Path(__file__).with_name("exits.py")
     environment = {**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)}

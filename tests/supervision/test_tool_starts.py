@@ -39,7 +39,7 @@ class Bench:
     def __init__(self, how=None):
         self.how, self.refunds = how, 0
         self.button, self.handle, self.flag = sw.ExternalTermination(), sw.RunHandle(), Flag()
-        self.policy = self.button | self.flag
+        self.policy = self.flag if how == "check_again" else self.button
         if how == "deadline":
             self.policy |= sw.TimeoutTermination(0.3)
 
@@ -108,6 +108,27 @@ async def test_no_tool_starts_that_a_custom_agent_calls_itself(how, stream):
         return await tool.run_json({}, CancellationToken())
 
     await bench.run(Custom("a", reply))
+    assert bench.refunds == 0
+
+
+@pytest.mark.parametrize("how", ["button", "handle"])
+async def test_no_tool_starts_after_its_sibling_stopped_the_run(how):
+    bench = Bench(how)
+
+    async def halt() -> str:
+        bench.stop()
+        return "halted"
+
+    worker = agent("a", [Call("halt"), Call("refund")], tools=[halt, bench.refund])
+    await bench.run(worker, bench.button)
+    assert bench.refunds == 0 and NOT_RUN in (await results_in(worker))[1]
+
+
+async def test_no_tool_starts_after_a_cancel():
+    bench, token = Bench(), CancellationToken()
+    worker = agent("a", lambda messages: token.cancel() or Call("refund"), tools=[bench.refund])
+    with pytest.raises(asyncio.CancelledError):
+        await sw.supervise(RoundRobinGroupChat([worker])).run(task="go", cancellation_token=token)
     assert bench.refunds == 0
 
 

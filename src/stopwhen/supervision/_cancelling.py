@@ -29,7 +29,7 @@ class TurnToken(CancellationToken):
 
     def link_future(self, future: asyncio.Future[Any]) -> asyncio.Future[Any]:
         # McpWorkbench links a coroutine, which ends with the task that awaits it.
-        if hasattr(future, "cancel"):
+        if hasattr(future, "add_done_callback"):
             self.add_callback(lambda: future.cancel())
             future.add_done_callback(self._note_stream)
         return future
@@ -37,7 +37,7 @@ class TurnToken(CancellationToken):
     def _note_stream(self, future: asyncio.Future[Any]) -> None:
         if not future.cancelled() and future.exception() is None:
             kind = type(future.result())
-            if kind.__name__ == "AsyncStream" and kind.__module__.startswith(("openai.", "anthropic.")):
+            if kind.__name__ == "AsyncStream" and kind.__module__.partition(".")[0] in ("openai", "anthropic"):
                 self._streams.append(future.result())
 
     async def close_streams(self) -> None:

@@ -22,6 +22,8 @@ class ToolLog:
     def __init__(self) -> None:
         self.requested: set[str] = set()
         self.started: dict[str, bool] = {}
+        #: The calls that got past their workbench, and into the tool itself.
+        self.entered: set[str | None] = set()
         #: Results that the agent has not reported yet.
         self.results: dict[str, FunctionExecutionResult] = {}
 

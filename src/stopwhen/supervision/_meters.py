@@ -132,8 +132,10 @@ async def _call_tool_stream(scope: Scope, workbench: Any, original: Any, args: A
 
 
 async def _before_tool(scope: Scope, call_id: str | None) -> None:
-    if not scope.tools.started.get(call_id or ""):  # or else a workbench has just let it start
-        await scope.before_tool_call(call_id)
+    if call_id is not None and call_id not in scope.tools.entered:
+        scope.tools.started[call_id] = False  # a workbench starts its tool a step of the event loop later
+    await scope.before_tool_call(call_id)
+    scope.tools.entered.add(call_id)
 
 
 async def _run_tool(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:

@@ -25,7 +25,7 @@ acting_agent: ContextVar[str | None] = ContextVar("stopwhen_acting_agent", defau
 _enclosing_calls: ContextVar[tuple[object, ...]] = ContextVar("stopwhen_enclosing_calls", default=())
 
 
-#: A press or a due deadline reaches its run through the event loop: a wake-up, a timer, a task, and the check.
+#: A custom condition's `check_again()` reaches its run through the event loop: a wake-up, a timer, a task, and the check.
 _LOOP_STEPS_OF_AN_ALARM = 5
 
 
@@ -129,11 +129,12 @@ class Scope:
         self.response_stored()
         if call_id is not None:
             self.tools.started.setdefault(call_id, False)
-        with self.cuttable():
-            for _ in range(_LOOP_STEPS_OF_AN_ALARM):
-                await asyncio.sleep(0)
-        if any(scope.run.policy is not None and scope.run.policy.is_interrupted() for scope in self.live()):
-            raise asyncio.CancelledError
+        if any(scope.run.policy is not None and scope.run.policy.may_veto for scope in self.live()):
+            with self.cuttable():
+                for _ in range(_LOOP_STEPS_OF_AN_ALARM):
+                    await asyncio.sleep(0)
+        for scope in self.live():
+            scope.run.cut_if_due()
         self.refuse_if_cut()
         if call_id is not None:
             for scope in self.chain:

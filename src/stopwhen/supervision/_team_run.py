@@ -145,9 +145,18 @@ class TeamRun:
     def cut(self) -> None:
         if not self.finished:
             self._interrupter.interrupt()
+            if self.over and self.policy is not None:  # a slow reset is not waited for
+                self.policy.interrupter.interrupt()
             for scope in (self.manager, *self.turns):
                 if not scope.is_cut:
                     scope.cut()
+
+    def cut_if_due(self) -> None:
+        """Do not wait for word of a cancel, a button or a deadline to come through the event loop."""
+        if self._token is not None and self._token.is_cancelled():
+            self.fail(asyncio.CancelledError())
+        elif self.policy is not None and self.policy.is_interrupted():
+            self.cut()
 
     def fail(self, error: BaseException) -> None:
         self._error = self._error or error
@@ -239,7 +248,7 @@ class TeamRun:
                 self.over = True
                 await self._end_checks()
                 if self.policy is not None:
-                    await self.policy.close()
+                    await self.policy.close(hurry=self._interrupter.interrupted)
                 elif self._condition is not None:
                     await self._condition.reset()
         except BaseException as error:
