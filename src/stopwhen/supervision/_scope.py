@@ -25,7 +25,7 @@ acting_agent: ContextVar[str | None] = ContextVar("stopwhen_acting_agent", defau
 _enclosing_calls: ContextVar[tuple[object, ...]] = ContextVar("stopwhen_enclosing_calls", default=())
 
 
-#: A custom condition's `check_again()` reaches its run through the event loop: a wake-up, a timer, a task, and the check.
+#: A custom condition's `check_again()` reaches its run through the event loop: a wake-up, a timer, a task.
 _LOOP_STEPS_OF_AN_ALARM = 5
 
 
