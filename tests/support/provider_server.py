@@ -10,6 +10,7 @@ import json
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from itertools import pairwise
 
 APIS = ("anthropic", "responses", "chat")
 _SOURCE = "https://example.com/found"
@@ -93,7 +94,7 @@ class _Handler(BaseHTTPRequestHandler):
         body, events = _RENDER[api](reply, number, reply.model or request["model"])
         if api == "responses":
             ids = [item["id"] for item in body["output"]]
-            server.follower.update({a: b for a, b in zip(ids, ids[1:], strict=False) if a.startswith("rs_")})
+            server.follower.update({a: b for a, b in pairwise(ids) if a.startswith("rs_")})
             if reply.hang_after is None or reply.hang_after >= len(events):
                 server.stored[body["id"]] = _items(request, server) + body["output"]
         with suppress(ConnectionError):
