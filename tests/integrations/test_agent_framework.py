@@ -1,7 +1,9 @@
 """What is particular to Microsoft Agent Framework. Only the model is scripted."""
 
 import asyncio
+import copy
 import json
+import pickle
 import subprocess
 import sys
 import warnings
@@ -10,8 +12,8 @@ import pytest
 from pydantic import BaseModel
 
 import stopwhen as sw
-from stopwhen._run._responses import INTERRUPTED
-from stopwhen.messages import BaseChatMessage, HandoffMessage, ToolCallExecutionEvent, text_of
+from stopwhen._run._responses import INTERRUPTED, NOT_RUN
+from stopwhen.messages import BaseChatMessage, HandoffMessage, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
 from support import NOTHING_MAY_SKIP
 
 if not NOTHING_MAY_SKIP:
@@ -111,7 +113,8 @@ def choose(name):
 
 
 def leftovers():
-    timers = [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()]
+    scheduled = getattr(asyncio.get_running_loop(), "_scheduled", ())  # uvloop does not show its timers
+    timers = [timer for timer in scheduled if not timer.cancelled()]
     return [*timers, *(asyncio.all_tasks() - {asyncio.current_task()})]
 
 
@@ -131,6 +134,13 @@ class HungStream(Client):
             await asyncio.Event().wait()
         finally:
             self.closed = True
+
+
+class Delegating(Client):
+    async def contents(self, messages, options):
+        (call,) = await super().contents(messages, options)
+        call.arguments = '{"task": "help"}'
+        return [call]
 
 
 class Service(Client):
@@ -192,9 +202,9 @@ async def test_a_hung_stream_is_cut_and_its_half_call_is_answered(history):
         async for _ in stream:
             asyncio.get_running_loop().call_soon(handle.stop)
     response = await stream.get_final_response()
-    assert handle.last_stop and worker.client.closed and texts_of(response.messages) == ["Let me", INTERRUPTED]
+    assert handle.last_stop and worker.client.closed and texts_of(response.messages) == ["Let me", NOT_RUN]
     await run(worker, "stream", "again", session=session)
-    assert requests(worker)[-1].texts == ["first", "Let me", INTERRUPTED, "again"]
+    assert requests(worker)[-1].texts == ["first", "Let me", NOT_RUN, "again"]
 
 
 @pytest.mark.parametrize("where", ["between", "model", "tool", "input"])
@@ -262,6 +272,129 @@ async def test_an_approved_call_is_reported_in_the_run_that_makes_it(mode, histo
     assert requests(worker)[-1].texts == ["go", "paid", "again"]
 
 
+def payment():
+    paid = []
+    return af.tool(lambda: paid.append(1) or "paid", name="pay", approval_mode="always_require"), paid
+
+
+@pytest.mark.parametrize("button", ["handle", "condition"])
+async def test_a_tool_that_is_approved_after_a_stop_is_not_run(mode, history, button):
+    handle, condition, (pay, paid) = sw.RunHandle(), sw.ExternalTermination(), payment()
+    worker = agent("worker", Call("pay"), "end", policy=condition, tools=[pay], **history)
+    session = worker.create_session()
+    response, _ = await run(worker, mode, "go", session=session)
+    (handle.stop if button == "handle" else condition.set)()
+    approval = af.Message("user", [response.user_input_requests[0].to_function_approval_response(True)])
+    assert (await run(worker, mode, approval, session=session, handle=handle))[1] and not paid
+    worker.middleware = [TerminationMiddleware(sw.MaxMessageTermination(9))]
+    await run(worker, mode, "again", session=session)
+    assert requests(worker)[-1].texts == ["go", NOT_RUN, "again"]
+
+
+@pytest.mark.parametrize("name", ["ping", "pay"])
+@pytest.mark.parametrize("client", [Client, Service])
+async def test_a_vetoed_call_is_not_run_nor_put_up_for_approval(mode, history, name, client):
+    veto = sw.FunctionalTermination(lambda batch: any(isinstance(event, ToolCallRequestEvent) for event in batch))
+    veto.mid_turn = True
+    worker = agent("worker", Call(name), "end", policy=veto, tools=[payment()[0]], client=client, **history)
+    session = worker.create_session()
+    response, stop = await run(worker, mode, "go", session=session)
+    assert stop and texts_of(response.messages) == [NOT_RUN] and not response.user_input_requests
+    await run(worker, mode, "again", session=session)
+    assert requests(worker)[-1].texts == ["go", NOT_RUN, "again"]
+
+
+async def test_a_tool_that_middleware_holds_until_after_a_stop_is_not_run(mode):
+    @af.function_middleware
+    async def ask_a_person(context, call_next):
+        handle.stop()
+        await call_next()
+
+    handle = sw.RunHandle()
+    worker = agent("worker", Call("ping"), policy=sw.MaxMessageTermination(9), middleware=[ask_a_person])
+    assert texts_of((await run(worker, mode, "go", handle=handle))[0].messages) == [NOT_RUN]
+
+
+async def test_a_conditions_error_comes_after_the_reply_is_streamed():
+    error, streamed = KeyError("boom"), ""
+
+    def check(batch):
+        if any(message.source == "worker" for message in batch):
+            raise error
+
+    with pytest.raises(KeyError) as raised:
+        async for update in agent("worker", "paid for", policy=sw.FunctionalTermination(check)).run("go", stream=True):
+            streamed += update.text
+    assert raised.value is error and streamed == "paid for"
+
+
+@pytest.mark.parametrize("own_policy", [None, sw.MaxMessageTermination(9)])
+async def test_a_job_that_a_tool_starts_outlives_the_run(mode, own_policy):
+    jobs, waiting, over = [], asyncio.Event(), asyncio.Event()
+
+    async def wait(request):
+        waiting.set()
+        await over.wait()
+        return "finished"
+
+    async def start() -> str:
+        """Run the agent that is the caller's tool once more, in the background."""
+        jobs.append(asyncio.ensure_future(helper.run("work")))
+        await waiting.wait()
+        return "started"
+
+    seen, watch = spy()
+    helper = agent("helper", Call("start"), wait, "found", policy=own_policy, tools=[start])
+    policy = watch | sw.MaxMessageTermination(2)
+    boss = agent("boss", Call("helper"), policy=policy, tools=[helper.as_tool()], client=Delegating)
+    response, stop = await run(boss, mode, "go")
+    before = list(seen)
+    over.set()
+    assert (await jobs[0]).text == "finished" and stop and texts_of(response.messages) == ["found"] and seen == before
+
+
+class Echo(Client):
+    """Holds nothing that cannot be pickled."""
+
+    def __init__(self):
+        super().__init__(None)
+
+    async def contents(self, messages, options):
+        if messages[-1].text == "copy":
+            return [af.Content.from_function_call("1", "duplicate", arguments="{}")]
+        return [af.Content.from_text("echo")]
+
+
+@pytest.mark.parametrize("kind", ["agent", "group"])
+@pytest.mark.parametrize("twin_of", [copy.deepcopy, lambda value: pickle.loads(pickle.dumps(value))])
+async def test_an_agent_can_be_copied_during_and_after_a_run(mode, kind, twin_of):
+    twins, policy = [], sw.MaxMessageTermination(2) | sw.TimeoutTermination(600)
+
+    async def duplicate() -> str:
+        """Copy the agent, with its client and middleware."""
+        twins.append(twin_of(worker))
+        return "copied"
+
+    worker = af.Agent(Echo(), name="worker", middleware=[TerminationMiddleware(policy)] if kind == "agent" else [])
+    runnable = worker if kind == "agent" else with_termination(group(worker).build(), policy)
+    await run(runnable, mode, "copy", tools=[duplicate])
+    outcomes = [await run(twin, mode, "go") for twin in (*twins, twin_of(worker))]
+    assert [(response.text, bool(stop)) for response, stop in outcomes] == [("echo", kind == "agent")] * 2
+
+
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("in_group", [False, True])
+def test_an_exit_in_a_check_stays_what_it_is(mode, kind, in_group):
+    def check(batch):
+        if any(message.source == "worker" for message in batch):
+            raise kind
+
+    policy = sw.FunctionalTermination(check)
+    worker = agent("worker", Call("ping"), policy=None if in_group else policy)
+    with pytest.raises(kind):
+        asyncio.run(finish(with_termination(group(worker).build(), policy) if in_group else worker, mode, "go"))
+
+
 async def test_the_users_middleware_still_works(mode):
     log = []
 
@@ -309,12 +442,6 @@ async def test_a_stop_ends_middleware_that_loops_for_ever(mode):
 
 
 async def test_an_agent_used_as_a_tool_spends_the_runs_tokens_and_stops_with_it(mode):
-    class Delegating(Client):
-        async def contents(self, messages, options):
-            (call,) = await super().contents(messages, options)
-            call.arguments = '{"task": "help"}'
-            return [call]
-
     seen, watch = spy()
     helper = agent("helper", "found", Call("ping"), Call("ping"), "alone")
     policy = watch | sw.TokenUsageTermination(500)
@@ -512,7 +639,7 @@ class TestNothingIsLeftBehind:
             async with runnable.run("go", stream=True) as stream:
                 async for item in stream:
                     if getattr(getattr(item, "data", item), "text", None):
-                        assert leftovers()
+                        assert handle.progress() is not None
                         break
         for _ in range(10):  # as above
             await asyncio.sleep(0)

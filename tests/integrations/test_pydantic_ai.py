@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import copy
+import pickle
 import subprocess
 import sys
 import threading
@@ -11,7 +13,7 @@ import pytest
 from pydantic import BaseModel
 
 import stopwhen as sw
-from stopwhen._run._responses import INTERRUPTED
+from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from stopwhen.messages import BaseChatMessage, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
 from support import NOTHING_MAY_SKIP
 
@@ -20,6 +22,7 @@ if not NOTHING_MAY_SKIP:
 
 from pydantic_ai import (
     Agent,
+    CallDeferred,
     DeferredToolRequests,
     DeferredToolResults,
     ModelRetry,
@@ -28,6 +31,7 @@ from pydantic_ai import (
     TextOutput,
     Tool,
     ToolFailed,
+    capture_run_messages,
 )
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import (
@@ -362,12 +366,127 @@ def test_run_stream_sync():
             asyncio.set_event_loop(None)
 
 
-async def test_a_veto_holds_after_text(mode):
-    veto = sw.FunctionalTermination(lambda batch: any(isinstance(message, ToolCallRequestEvent) for message in batch))
-    veto.mid_turn = True
-    setup = Setup(veto, ["Let me see.", call("ping")])
+def veto():
+    condition = sw.FunctionalTermination(lambda batch: any(isinstance(event, ToolCallRequestEvent) for event in batch))
+    condition.mid_turn = True
+    return condition
+
+
+def with_approval(policy, *replies, tools=()):
+    paid = []
+    pay = Tool(lambda: paid.append(1) or "paid", name="pay", requires_approval=True)
+    return Setup(policy, *replies, tools=[pay, *tools], output_type=[str, DeferredToolRequests]), paid
+
+
+@pytest.mark.parametrize("button", ["handle", "condition"])
+async def test_a_tool_that_is_approved_after_a_stop_is_not_run(mode, button):
+    condition = sw.ExternalTermination()
+    setup, paid = with_approval(condition, [call("pay")])
+    answers = DeferredToolResults(approvals={(await setup.run(mode)).approvals[0].tool_call_id: True})
+    with sw.RunHandle() as handle:
+        (handle.stop if button == "handle" else condition.set)()
+        output = await setup.run(mode, None, message_history=setup.messages, deferred_tool_results=answers)
+    assert output == PRESSED and not paid and texts_of(setup.messages) == ["go", NOT_RUN]
+
+
+async def test_a_vetoed_call_is_not_put_up_for_approval(mode):
+    setup, _ = with_approval(veto(), [call("pay")])
+    assert isinstance(await setup.run(mode), Stopped) and texts_of(setup.messages) == ["go", NOT_RUN]
+
+
+async def test_a_cut_leaves_no_call_deferred(mode):
+    launched = asyncio.Event()
+
+    async def launch():
+        launched.set()
+        raise CallDeferred
+
+    async def slow():
+        await launched.wait()
+        await setup.press_and_hang()
+
+    setup, _ = with_approval(None, [call("slow"), call("pay"), call("launch")], tools=[slow, launch])
+    assert await setup.run(mode) == PRESSED
+    returns = {part.tool_name: part.content for part in parts_of(setup.messages, ToolReturnPart)}
+    assert returns == {"slow": INTERRUPTED, "pay": NOT_RUN, "launch": INTERRUPTED}
+
+
+async def test_after_a_spend_stop_tools_run_and_may_still_be_approved(mode):
+    setup, _ = with_approval(sw.TokenUsageTermination(1), [call("ping"), call("pay")], tools=[ping])
+    assert (await setup.run(mode)).approvals and setup.stop and texts_of(setup.messages) == ["go", "pong"]
+
+
+@pytest.mark.parametrize("stopped_output", [None, lambda stop: pytest.fail("there was no stop")])
+async def test_a_conditions_error_comes_after_the_history_and_gives_no_output(mode, stopped_output):
+    error = KeyError("boom")
+
+    def check(batch):
+        if any(isinstance(event, ToolCallExecutionEvent) for event in batch):
+            raise error
+
+    setup = Setup(sw.FunctionalTermination(check), [call("ping")], output_type=Invoice, stopped_output=stopped_output)
+    with capture_run_messages() as messages, pytest.raises(KeyError) as raised:
+        await setup.run(mode)
+    assert raised.value is error and texts_of(messages) == ["go", "pong"] and setup.handle.last_stop is None
+
+
+@pytest.mark.parametrize("tokens", [(59.5, 0), (-500, 60)])
+async def test_odd_usage_counts_as_whole_tokens_from_zero(mode, tokens, monkeypatch):
+    monkeypatch.setattr("integrations.drivers.pydantic_ai.TOKENS", tokens)
+    setup = Setup(sw.TokenUsageTermination(120), [call("ping")])
+    assert isinstance(await setup.run(mode), Stopped) and setup.calls == 2
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "sync"])
+@pytest.mark.parametrize("own_policy", [False, True])
+async def test_a_job_that_a_tool_starts_outlives_the_run(mode, own_policy):
+    jobs, waiting, over = [], asyncio.Event(), asyncio.Event()
+
+    async def wait():
+        waiting.set()
+        await over.wait()
+
+    async def start():
+        jobs.append(asyncio.ensure_future(job.run("work")))
+        await waiting.wait()
+
+    worker = Setup(sw.MaxMessageTermination(9), [wait, call("ping")], ["finished"])
+    job = worker.agent if own_policy else Agent(worker.agent.model, tools=[ping])
+    setup = Setup(sw.MaxMessageTermination(2), [call("start")], tools=[start])
     await setup.run(mode)
-    assert texts_of(setup.messages) == ["go", "Let me see.", INTERRUPTED]
+    seen, stop = list(setup.seen), setup.stop
+    over.set()
+    assert (await jobs[0]).output == "finished" and setup.seen == seen and stop and setup.handle.last_stop is stop
+
+
+async def test_the_capability_can_be_copied_during_a_run():
+    copies = []
+
+    async def duplicate():
+        copies.extend([copy.deepcopy(capability), pickle.loads(pickle.dumps(capability))])
+
+    capability = TerminationCapability(sw.MaxMessageTermination(2) | sw.TimeoutTermination(600))
+    await Agent("test", tools=[duplicate], capabilities=[capability]).run("go")
+    outputs = [(await Agent("test", tools=[ping], capabilities=[twin]).run("go")).output for twin in copies]
+    assert [type(output) for output in outputs] == [Stopped, Stopped]
+
+
+@pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "sync"])
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+def test_an_exit_in_a_check_stays_what_it_is(mode, kind):
+    def check(batch):
+        if any(message.source == "clerk" for message in batch):
+            raise kind
+
+    setup = Setup(sw.FunctionalTermination(check), ["end"])
+    with pytest.raises(kind):
+        asyncio.run(setup.run(mode))
+
+
+async def test_a_veto_holds_after_text(mode):
+    setup = Setup(veto(), ["Let me see.", call("ping")])
+    await setup.run(mode)
+    assert texts_of(setup.messages) == ["go", "Let me see.", NOT_RUN]
 
 
 async def test_a_stopped_conversation_goes_on(mode):
@@ -467,7 +586,7 @@ async def test_no_timer_or_task_is_left(mode, where, ending):
     (outcome,) = await asyncio.gather(run, return_exceptions=True)
     assert isinstance(outcome, {"error": KeyError, "cancel": asyncio.CancelledError, "stop": Stopped}[ending])
     assert asyncio.all_tasks() == before and setup.handle.progress() is None
-    assert [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()] == []
+    assert [timer for timer in getattr(asyncio.get_running_loop(), "_scheduled", ()) if not timer.cancelled()] == []
 
 
 async def test_leaving_iter_early_ends_the_run():

@@ -6,8 +6,8 @@ from collections.abc import Awaitable, Callable
 
 from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
-from ..._run._run import Run
-from ..._validate import condition as checked
+from ..._run._run import DrivenRun
+
 from .._extras import requires
 
 with requires("agent-framework", "agent-framework-core", "'agent-framework-orchestrations==1.4.*'"):
@@ -29,7 +29,7 @@ class TerminationMiddleware(AgentMiddleware):
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
         check_watchable(context.agent)
         messages = new_input(context.messages)
-        run = Run(self._policy, task_of(messages))
+        run = DrivenRun(self._policy, task_of(messages))
         turn = Turn(run, context, answers=answered_calls(messages))
         await run.__aenter__()
         await turn.take(context, call_next, on_end=lambda failed: run._close(failed=failed))

@@ -40,10 +40,22 @@ def answered_calls(messages: Sequence[Message]) -> set[str]:
     return {call_id for call_id in ids if call_id}
 
 
+def is_local_call(content: Content) -> bool:
+    """False for a tool that the provider runs itself."""
+    return content.type == "function_call" and not content.informational_only
+
+
+def open_calls(messages: Sequence[Message]) -> list[Content]:
+    answered = {result.call_id for result in contents_of(messages, "function_result")}
+    calls = contents_of(messages, "function_call")
+    return [call for call in calls if is_local_call(call) and call.call_id not in answered]
+
+
 def calls_of(messages: Iterable[Message]) -> list[FunctionCall]:
     return [
         FunctionCall(call.call_id or "", _as_text(call.arguments or "{}"), call.name or "")
         for call in contents_of(messages, "function_call")
+        if is_local_call(call)
     ]
 
 

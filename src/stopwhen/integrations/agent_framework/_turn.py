@@ -28,10 +28,11 @@ from agent_framework import (
     ResponseStream,
 )
 
-from ..._run._responses import INTERRUPTED
-from ..._run._run import Interrupted, Run
+from ..._run._responses import INTERRUPTED, NOT_RUN
+from ..._run._run import Interrupted, Run, unfinished_result
+from ._cut import trim
 from ._history import History
-from ._messages import calls_of, contents_of, latest_results, result_text, text_of, usage_of
+from ._messages import calls_of, latest_results, open_calls, result_text, text_of, usage_of
 
 Next = Callable[[], Awaitable[None]]
 #: Awaited once when a turn is over, with whether it failed.
@@ -59,6 +60,18 @@ class _Restarted(Exception):
     """Other middleware ran a stopped agent again, and might do so for ever."""
 
 
+class Transient:
+    """Middleware of one run. Agents and clients cache their last middleware, and a copy must not take the run along."""
+
+    def __reduce__(self) -> tuple[type[_Idle], tuple[()]]:
+        return _Idle, ()
+
+
+class _Idle(AgentMiddleware):
+    async def process(self, context: AgentContext, call_next: Next) -> None:
+        await call_next()
+
+
 class Turn:
     """With `usage_only` the policy sees the agent's tokens, and none of its messages."""
 
@@ -84,6 +97,8 @@ class Turn:
         self._messages: list[Message] = []
         self._refused: ChatContext | None = None
         self._partial_reply: list[Message] = []
+        #: What the agent has streamed of the latest model call.
+        self._streamed: list[AgentResponseUpdate] = []
         self._cut_tool = False
         self.responses = 0
 
@@ -144,6 +159,7 @@ class Turn:
                 try:
                     async with inner:
                         async for update in inner:
+                            self._streamed.append(update)
                             yield update
                         final = await inner.get_final_response()
                 except _Restarted:
@@ -183,6 +199,7 @@ class Turn:
                     context.result = self._model_stream(context, context.result)
                 elif context.result is not None:
                     await self._report_response(context, context.result)
+                    self._skip_tools(context.result)
                 return
         except Interrupted:
             if not self._run.stopped:
@@ -211,7 +228,7 @@ class Turn:
 
         async def updates() -> AsyncIterator[ChatResponseUpdate]:
             nonlocal final
-            sent = []
+            sent, self._streamed = [], []
             try:
                 async with inner:
                     while (update := await self._run.call(_next_update, inner)) is not None:
@@ -223,13 +240,14 @@ class Turn:
                     raise
             if final is not None:
                 await self._report_response(context, final)
-                return
-            final = self._refuse(context)
-            self._partial_reply = ChatResponse.from_updates(sent).messages
-            # The calls that were already streamed go into the history, so they need answers.
-            answers = [_interrupted(c.call_id, c.id) for c in contents_of(self._partial_reply, "function_call")]
-            self._partial_reply += [Message("tool", answers)] if answers else []
-            self._messages += self._partial_reply
+                answers = self._skip_tools(final)
+            else:
+                final = self._refuse(context)
+                trim(sent)
+                trim(self._streamed)
+                self._partial_reply = ChatResponse.from_updates(sent).messages
+                answers = _answer_as_not_run(self._partial_reply)
+                self._messages += self._partial_reply
             if answers:
                 yield ChatResponseUpdate(role="tool", contents=answers)
 
@@ -260,6 +278,14 @@ class Turn:
             handoff_to=next((self._handoffs[call.name] for call in calls if call.name in self._handoffs), None),
         )
 
+    def _skip_tools(self, response: ChatResponse[Any]) -> list[Content]:
+        """After a cut or a veto, answer the calls here. The tool loop would put some of them up for approval."""
+        if not self._run._going_on().is_interrupted():
+            return []
+        answers = _answer_as_not_run(response.messages)
+        self._cut_tool |= bool(answers)
+        return answers
+
     async def _report_results(self, messages: Sequence[Message]) -> None:
         """From the messages, because function middleware misses unknown tools and what other middleware answers."""
         if not self._awaited:
@@ -279,22 +305,21 @@ class Turn:
         self._awaited.add(call_id)  # new if it waited for an approval in an earlier run
         delegate = getattr(context.function, "_wrapped_agent", None)
         try:
-            if delegate is None or not is_watchable(delegate):
-                await self._run.call(call_next)
-                return
-            with _AgentAsTool(self._run).watching(delegate) as watcher:
+            with _AgentAsTool(self._run).watching(delegate if is_watchable(delegate) else None) as watcher:
                 await self._run.call(call_next)
             if not watcher.halted:
                 return
-        except Interrupted:
+            text = INTERRUPTED
+        except Interrupted as error:
             if not self._run.stopped:
                 raise
+            text = unfinished_result(error)
         self._cut_tool, context.result = True, None
         # The only way to give an error result its own text.
-        raise MiddlewareTermination(result=_interrupted(call_id, context.metadata.get("function_call_occurrence_id")))
+        raise MiddlewareTermination(result=_failure(text, call_id, context.metadata.get("function_call_occurrence_id")))
 
 
-class _ModelHook(ChatMiddleware):
+class _ModelHook(Transient, ChatMiddleware):
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
 
@@ -302,7 +327,7 @@ class _ModelHook(ChatMiddleware):
         await self._turn.around_model(context, call_next)
 
 
-class _ToolHook(FunctionMiddleware):
+class _ToolHook(Transient, FunctionMiddleware):
     def __init__(self, turn: Turn) -> None:
         self._turn = turn
 
@@ -310,7 +335,7 @@ class _ToolHook(FunctionMiddleware):
         await self._turn.around_tool(context, call_next)
 
 
-class _AgentAsTool(AgentMiddleware):
+class _AgentAsTool(Transient, AgentMiddleware):
     """Counts the tokens of one call of `agent.as_tool()`. Other uses of the agent meanwhile pass through."""
 
     _current: ContextVar[_AgentAsTool | None] = ContextVar("stopwhen_agent_as_tool", default=None)
@@ -325,16 +350,19 @@ class _AgentAsTool(AgentMiddleware):
         return self._turn is not None and self._turn.halted
 
     @contextlib.contextmanager
-    def watching(self, agent: Agent[Any]) -> Iterator[_AgentAsTool]:
+    def watching(self, agent: Agent[Any] | None) -> Iterator[_AgentAsTool]:
+        """Entered for every tool, so that a job which an agent's tool starts is not taken for that agent's call."""
         # The tool takes no middleware for its run, so this one joins the agent's for the length of the call.
-        with self._lock:
-            agent.middleware = [*(agent.middleware or ()), self]
+        if agent is not None:
+            with self._lock:
+                agent.middleware = [*(agent.middleware or ()), self]
         token = self._current.set(self)
         try:
             yield self
         finally:
-            with self._lock:
-                agent.middleware = [other for other in agent.middleware or () if other is not self] or None
+            if agent is not None:
+                with self._lock:
+                    agent.middleware = [other for other in agent.middleware or () if other is not self] or None
             self._current.reset(token)
 
     async def process(self, context: AgentContext, call_next: Next) -> None:
@@ -345,8 +373,15 @@ class _AgentAsTool(AgentMiddleware):
         await self._turn.take(context, call_next)
 
 
-def _interrupted(call_id: str | None, occurrence_id: str | None) -> Content:
-    return Content.from_function_result(call_id or "", id=occurrence_id, result=INTERRUPTED, exception="Interrupted")
+def _failure(text: str, call_id: str | None, occurrence_id: str | None) -> Content:
+    return Content.from_function_result(call_id or "", id=occurrence_id, result=text, exception="Interrupted")
+
+
+def _answer_as_not_run(reply: list[Message]) -> list[Content]:
+    answers = [_failure(NOT_RUN, call.call_id, call.id) for call in open_calls(reply)]
+    if answers:
+        reply.append(Message("tool", answers))
+    return answers
 
 
 async def _next_update(stream: AsyncIterator[ChatResponseUpdate]) -> ChatResponseUpdate | None:

@@ -38,10 +38,10 @@ from agent_framework_orchestrations._orchestration_request_info import AgentAppr
 from agent_framework_orchestrations._orchestrator_helpers import clean_conversation_for_handoff
 
 from ..._compat import AnyCondition
-from ..._run._run import Run
+from ..._run._run import DrivenRun, Run
 from ..._warn import warn
 from ._messages import answered_calls, new_input, task_of, text_of, usage_of
-from ._turn import Next, Turn, check_watchable, is_watchable
+from ._turn import Next, Transient, Turn, check_watchable, is_watchable
 
 _Context = WorkflowContext[Any, Any]
 
@@ -130,7 +130,7 @@ class Watcher:
     async def _to_the_end(
         self, inner: Coroutine[Any, Any, WorkflowRunResult], messages: list[Message]
     ) -> WorkflowRunResult:
-        with contextlib.closing(inner):  # never awaited if the policy raises on the input
+        with contextlib.closing(inner):  # never awaited if the run cannot start
             async with self._running(messages) as run:
                 result = await inner
         if run.stopped:
@@ -139,7 +139,7 @@ class Watcher:
 
     @contextlib.asynccontextmanager
     async def _running(self, messages: list[Message]) -> AsyncIterator[Run]:
-        async with Run(self._policy, task_of(messages)) as run:
+        async with DrivenRun(self._policy, task_of(messages)) as run:
             progress = self.progress = _Progress(run, answered_calls(messages))
             try:
                 yield run
@@ -206,7 +206,7 @@ class Watcher:
                 await context.yield_output(output)
 
 
-class _Member(AgentMiddleware):
+class _Member(Transient, AgentMiddleware):
     """Takes one executor's turns under the workflow's run."""
 
     def __init__(self, watcher: Watcher, executor: Executor) -> None:

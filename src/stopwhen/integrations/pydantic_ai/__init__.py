@@ -9,9 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
-from ..._run._responses import INTERRUPTED
-from ..._run._run import Interrupted, Run
-from ..._validate import condition as checked
+from ..._run._responses import INTERRUPTED, NOT_RUN
+from ..._run._run import DrivenRun, Interrupted, unfinished_result
 from ..._warn import warn
 from ...base import StopRecord
 from .._extras import requires
@@ -20,7 +19,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.exceptions import ToolFailed
-    from pydantic_ai.messages import AgentStreamEvent, ModelResponse, ToolCallPart
+    from pydantic_ai.messages import AgentStreamEvent, ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart
     from pydantic_ai.models import ModelRequestContext
     from pydantic_ai.output import OutputContext
     from pydantic_ai.result import FinalResult
@@ -28,7 +27,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_graph import End
 
     from . import _state as state
-    from ._messages import Reporter, without_tool_calls
+    from ._messages import Reporter, trim_earlier_cut, trimmed
 
 if TYPE_CHECKING:
     from pydantic_ai.capabilities import AgentNode, NodeResult
@@ -85,13 +84,14 @@ class _RunHooks(TerminationCapability):
 
     def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None) -> None:
         self._policy, self._stopped_output = policy, stopped_output
-        self._run = Run(policy)
+        self._run = DrivenRun(policy)
         self._reporter = Reporter(self._run)
         #: Open while a streamed request waits for its first reader, who then takes over the cutting.
         self._opening: ExitStack | None = None
         #: Whether the model's step has begun and not ended. Only `run_stream` calls tools in that time.
         self._in_model_step = False
         self._answered = self._cut = False
+        self._started: set[str] = set()
         self._output: list[object] = []
 
     async def wrap_run(
@@ -115,6 +115,7 @@ class _RunHooks(TerminationCapability):
         handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
     ) -> ModelResponse:
         self._in_model_step = True
+        trim_earlier_cut(request_context.messages)
         if ctx.pending_messages:
             await self._reporter.enqueued(ctx, only_asap=True)
         # Asked again here, as any time may pass between the steps of `iter`.
@@ -123,7 +124,6 @@ class _RunHooks(TerminationCapability):
                 opening.enter_context(self._run._running().interrupter.block())
                 self._opening = opening if request_context.streaming else None
                 return await handler(request_context)
-        self._run._running()
         self._cut = True
         if not request_context.streaming:
             raise Interrupted(str(self._run.last_stop))
@@ -161,7 +161,7 @@ class _RunHooks(TerminationCapability):
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
         if self._cut:
-            response = without_tool_calls(response)
+            response = trimmed(response)
         self._answered = True
         await self._reporter.response(response)
         return response
@@ -175,6 +175,8 @@ class _RunHooks(TerminationCapability):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
+        if not self._run._going_on().is_interrupted():
+            self._started.add(call.tool_call_id)
         if self._in_model_step:
             return await self._reporter.watch_tool(call, self._execute(handler, args))
         return await self._execute(handler, args)
@@ -182,10 +184,10 @@ class _RunHooks(TerminationCapability):
     async def _execute(self, handler: Callable[[dict[str, Any]], Awaitable[Any]], args: dict[str, Any]) -> Any:
         try:
             return await self._run.call(handler, args)
-        except Interrupted:
+        except Interrupted as error:
             if not self._run.stopped:
                 raise
-            raise ToolFailed(INTERRUPTED) from None  # unlike ModelRetry, it uses up no retry
+            raise ToolFailed(unfinished_result(error)) from None  # unlike ModelRetry, it uses up no retry
 
     async def wrap_output_process(
         self,
@@ -222,6 +224,7 @@ class _RunHooks(TerminationCapability):
             await self._reporter.task(ctx.prompt, result.request if isinstance(result, ModelRequestNode) else None)
             return result  # `ctx.messages` is stale here, so a stop is left to `wrap_model_request`
         elif isinstance(node, CallToolsNode):
+            result = self._without_deferred_calls(ctx, result)
             if isinstance(result, ModelRequestNode):
                 await self._reporter.results(result.request.parts)
             elif ctx.messages[-1].run_id == ctx.run_id:
@@ -243,7 +246,24 @@ class _RunHooks(TerminationCapability):
                 state.keep_enqueued(ctx)
         return result
 
+    def _without_deferred_calls(self, ctx: RunContext[Any], result: NodeResult[Any]) -> NodeResult[Any]:
+        """After a cut or a veto, no call is left for the caller to approve or run."""
+        requests = result.data.output if isinstance(result, End) else None
+        if not isinstance(requests, DeferredToolRequests) or not self._run._going_on().is_interrupted():
+            return result
+        started = {call.tool_call_id for call in requests.calls} & self._started
+        parts = [
+            ToolReturnPart(
+                call.tool_name, INTERRUPTED if call.tool_call_id in started else NOT_RUN, call.tool_call_id, outcome="failed"
+            )
+            for call in (*requests.approvals, *requests.calls)
+        ]
+        state.keep_request(ctx, ModelRequest(parts))
+        return End(FinalResult(self._output_of_stop(ctx)))
+
     def _output_of_stop(self, ctx: RunContext[Any]) -> object:
+        if (error := self._run._going_on().error) is not None:
+            raise error  # the history is whole by now, and `run_stream` must not hand over a made-up output
         if not self._output:  # several hooks may ask, and the user's function is called once
             stop = self._run.last_stop
             assert stop is not None

@@ -9,10 +9,15 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelRetry, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import (
+    ModelMessage,
     ModelRequest,
     ModelResponse,
+    ModelResponsePart,
     NativeToolCallPart,
+    NativeToolReturnPart,
     TextContent,
+    TextPart,
+    ThinkingPart,
     ToolCallPart,
     ToolReturn,
     ToolReturnPart,
@@ -26,10 +31,31 @@ from ...messages import FunctionCall, FunctionExecutionResult, RequestUsage, Tex
 _NOT_ERRORS = ("success", "skipped")
 
 
-def without_tool_calls(response: ModelResponse) -> ModelResponse:
-    """What is worth keeping of a cut response. Its tool calls never ran, and their arguments may be cut too."""
-    parts = [part for part in response.parts if not isinstance(part, ToolCallPart | NativeToolCallPart)]
-    return replace(response, parts=parts if response.text else [], state="interrupted")
+def trimmed(response: ModelResponse, *, keep_calls: bool = False) -> ModelResponse:
+    """A cut response as a provider accepts it in a history: its text, and the whole parts that led up to it."""
+    returned = {part.tool_call_id for part in response.parts if isinstance(part, NativeToolReturnPart)}
+    parts: list[ModelResponsePart] = []
+    keep = False
+    for part in reversed(response.parts):
+        if isinstance(part, TextPart):
+            keep = bool(part.content.strip())
+        elif isinstance(part, ToolCallPart):
+            keep = keep_calls
+        elif isinstance(part, NativeToolCallPart | NativeToolReturnPart):
+            keep = bool(parts) and part.tool_call_id in returned
+        elif not isinstance(part, ThinkingPart):  # thinking stays or goes with the part after it
+            keep = bool((response.text or "").strip())
+        if keep:
+            parts.insert(0, part)
+    # Without its id, nobody asks the provider to go on from a response that it never finished.
+    return replace(response, parts=parts, state="interrupted", provider_response_id=None)
+
+
+def trim_earlier_cut(history: Sequence[ModelMessage]) -> None:
+    """`run_stream` records a cut final response where no hook reaches it, so that falls to the next run."""
+    last = next((message for message in reversed(history) if isinstance(message, ModelResponse)), None)
+    if last is not None and last.state == "incomplete":
+        vars(last).update(vars(trimmed(last, keep_calls=True)))
 
 
 def _user_message(prompts: Iterable[str | Sequence[UserContent]]) -> TextMessage:

@@ -1,0 +1,55 @@
+"""The providers' own clients for a `ProviderServer`, and a reply with every kind of block to cut."""
+
+import contextlib
+
+import anthropic
+import openai
+
+from support.provider_server import Reply, call, search, think
+
+RICH = (think(), search(), think(), "One. Two.", think(), search(), think(), "Three.", think(), call("work", job="a"))
+
+
+def cuts(api):
+    """The rich reply, hanging at each of its events in turn."""
+    return [Reply(*RICH, hang_after=count) for count in range(len(Reply(*RICH).events(api)))]
+
+
+def text_sent(reply, api):
+    deltas = {
+        "anthropic": lambda event: event.get("delta", {}).get("text"),
+        "responses": lambda event: event["type"] == "response.output_text.delta" and event["delta"],
+        "chat": lambda event: event["choices"] and event["choices"][0]["delta"].get("content"),
+    }
+    return "".join(deltas[api](event) or "" for event in reply.events(api)[: reply.hang_after])
+
+
+@contextlib.asynccontextmanager
+async def sdk_client(api, server, on_hang=None):
+    """`on_hang` is called when the client has read all of a stream that hangs, and waits for more."""
+
+    async def watch(response):
+        limit, read = server.steps[min(len(server.requests), len(server.steps)) - 1].hang_after, response.aiter_bytes
+
+        async def chunks():
+            received = b""
+            async with contextlib.aclosing(read()) as source:
+                while True:
+                    if received.count(b"\n\n") == limit:
+                        on_hang()
+                    if (chunk := await anext(source, None)) is None:
+                        return
+                    received += chunk
+                    yield chunk
+
+        if limit is not None and response.is_success:
+            response.aiter_bytes = chunks
+
+    sdk, kind, url = (
+        (anthropic, anthropic.AsyncAnthropic, server.root)
+        if api == "anthropic"
+        else (openai, openai.AsyncOpenAI, server.url)
+    )
+    http = sdk.DefaultAsyncHttpxClient(event_hooks={"response": [watch]}, verify=False)  # loading certificates is slow
+    async with kind(api_key="unused", base_url=url, max_retries=0, http_client=http) as client:
+        yield client
