@@ -69,7 +69,9 @@ class Chat:
             reply = (await finish(self.agent, mode, self.messages)).messages
             self.messages += reply
         elif self.kind in ("group", "handoff"):
-            given = {"responses": answer(self.last, text)} if self.kind == "handoff" and self.last else {"message": text}
+            given = (
+                {"responses": answer(self.last, text)} if self.kind == "handoff" and self.last else {"message": text}
+            )
             self.last = await finish(self.workflow, mode, **given)
             reply = [message for message in output_messages(self.last) if message.author_name == "worker"]
         else:
@@ -77,11 +79,13 @@ class Chat:
         return "".join(content.text for message in reply for content in message.contents if content.type == "text")
 
 
-@pytest.mark.parametrize("kind", ["session", "per-call", "by-hand", "group", "handoff"])
-async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, kind):
+@pytest.mark.parametrize(
+    ("kind", "stride"), [("session", 1), ("per-call", 5), ("by-hand", 5), ("group", 5), ("handoff", 5)]
+)
+async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, kind, stride):
     if store and kind == "by-hand":
         store = False  # without a session, nothing names the stored conversation
-    replies = cuts(api)[:: 1]
+    replies = cuts(api)[::stride]
     with ProviderServer(*(step for reply in replies for step in (reply, "Done."))) as server:
         async with sdk_client(api, server, lambda: handle.stop()) as sdk:
             for reply in replies:

@@ -391,7 +391,9 @@ async def test_a_tool_that_is_approved_after_a_stop_is_not_run(mode, button):
 
 async def test_a_vetoed_call_is_not_put_up_for_approval(mode):
     setup, _ = with_approval(veto(), [call("pay")])
-    assert isinstance(await setup.run(mode), Stopped) and texts_of(setup.messages) == ["go", NOT_RUN]
+    output = await setup.run(mode)
+    assert output == (DeferredToolRequests() if mode == "stream" else setup.stop.reason)
+    assert texts_of(setup.messages) == ["go", NOT_RUN]
 
 
 async def test_a_cut_leaves_no_call_deferred(mode):
@@ -406,7 +408,7 @@ async def test_a_cut_leaves_no_call_deferred(mode):
         await setup.press_and_hang()
 
     setup, _ = with_approval(None, [call("slow"), call("pay"), call("launch")], tools=[slow, launch])
-    assert await setup.run(mode) == PRESSED
+    assert await setup.run(mode) == (DeferredToolRequests() if mode == "stream" else PRESSED)
     returns = {part.tool_name: part.content for part in parts_of(setup.messages, ToolReturnPart)}
     assert returns == {"slow": INTERRUPTED, "pay": NOT_RUN, "launch": INTERRUPTED}
 
@@ -416,18 +418,25 @@ async def test_after_a_spend_stop_tools_run_and_may_still_be_approved(mode):
     assert (await setup.run(mode)).approvals and setup.stop and texts_of(setup.messages) == ["go", "pong"]
 
 
-@pytest.mark.parametrize("stopped_output", [None, lambda stop: pytest.fail("there was no stop")])
-async def test_a_conditions_error_comes_after_the_history_and_gives_no_output(mode, stopped_output):
+@pytest.mark.parametrize(
+    ("text", "options"),
+    [
+        (["Let me see."], {}),
+        ([], {"output_type": Invoice}),
+        ([], {"stopped_output": lambda stop: pytest.fail("there was no stop")}),
+    ],
+)
+async def test_a_conditions_error_comes_after_the_history_and_gives_no_output(mode, text, options):
     error = KeyError("boom")
 
     def check(batch):
         if any(isinstance(event, ToolCallExecutionEvent) for event in batch):
             raise error
 
-    setup = Setup(sw.FunctionalTermination(check), [call("ping")], output_type=Invoice, stopped_output=stopped_output)
+    setup = Setup(sw.FunctionalTermination(check), [*text, call("ping")], **options)
     with capture_run_messages() as messages, pytest.raises(KeyError) as raised:
         await setup.run(mode)
-    assert raised.value is error and texts_of(messages) == ["go", "pong"] and setup.handle.last_stop is None
+    assert raised.value is error and texts_of(messages) == ["go", *text, "pong"] and setup.handle.last_stop is None
 
 
 @pytest.mark.parametrize("tokens", [(59.5, 0), (-500, 60)])

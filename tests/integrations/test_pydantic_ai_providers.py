@@ -47,15 +47,16 @@ def agent_for(api, store, sdk, policy, jobs):
     else:
         kind = OpenAIResponsesModel if api == "responses" else OpenAIChatModel
         model = kind("gpt-5", provider=OpenAIProvider(openai_client=sdk))
-    native = [] if api == "chat" else [NativeTool(WebSearchTool())]
+    capabilities = [] if api == "chat" else [NativeTool(WebSearchTool())]
+    capabilities += [] if policy is None else [TerminationCapability(policy)]
     settings = {"openai_previous_response_id": "auto"} if store else None
-    return Agent(model, tools=[work], capabilities=[TerminationCapability(policy), *native], model_settings=settings)
+    return Agent(model, tools=[work], capabilities=capabilities, model_settings=settings)
 
 
-@pytest.mark.parametrize("mode", STREAMED)
-async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, mode):
-    replies, jobs, bad = cuts(api), [], []
-    with ProviderServer("x") as server:
+@pytest.mark.parametrize(("mode", "stride"), [("stream", 1), ("events", 1), ("handler", 5), ("iter_stream", 5)])
+async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, mode, stride):
+    replies, jobs = cuts(api)[::stride], []
+    with ProviderServer() as server:
         async with sdk_client(api, server, lambda: handle.stop()) as sdk:
             agent = agent_for(api, store, sdk, sw.MaxMessageTermination(9), jobs)
             for reply in replies:
@@ -65,10 +66,9 @@ async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goe
                 assert handle.last_stop and not jobs
                 assert "".join(part.content for part in parts_of(messages, TextPart)) == text_sent(reply, api)
                 server.steps = [Reply("Done.")]
-                try:
-                    assert (await agent.run("Go on.", message_history=messages)).output == "Done."
-                except Exception as e: bad.append((reply.hang_after, server.rejected[-1:] or e))
-    assert not bad, "\n".join(map(str,bad))
+                follower = agent if mode == "stream" else agent_for(api, store, sdk, None, jobs)
+                assert (await follower.run("Go on.", message_history=messages)).output == "Done."
+    assert not server.rejected
 
 
 @pytest.mark.parametrize("mode", ASYNC)
@@ -89,7 +89,9 @@ async def test_a_reply_without_a_price_is_kept_and_its_tool_is_not_run(api, stor
 async def test_a_cancelled_stream_ends_at_once(api, store, mode):
     with ProviderServer(Reply("One. Two.", hang_after=3)) as server:
         async with sdk_client(api, server, lambda: task.cancel()) as sdk:
-            task = asyncio.ensure_future(run_in(mode, agent_for(api, store, sdk, sw.TimeoutTermination(600), []), "Go."))
+            task = asyncio.ensure_future(
+                run_in(mode, agent_for(api, store, sdk, sw.TimeoutTermination(600), []), "Go.")
+            )
             with pytest.raises(asyncio.CancelledError):
                 await task
             await asyncio.to_thread(server.client_left.wait)

@@ -19,7 +19,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
     from pydantic_ai.exceptions import ToolFailed
-    from pydantic_ai.messages import AgentStreamEvent, ModelRequest, ModelResponse, ToolCallPart, ToolReturnPart
+    from pydantic_ai.messages import AgentStreamEvent, ModelRequest, ModelResponse, ToolCallPart
     from pydantic_ai.models import ModelRequestContext
     from pydantic_ai.output import OutputContext
     from pydantic_ai.result import FinalResult
@@ -27,7 +27,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_graph import End
 
     from . import _state as state
-    from ._messages import Reporter, trim_earlier_cut, trimmed
+    from ._messages import Reporter, failure, trim_earlier_cut, trimmed
 
 if TYPE_CHECKING:
     from pydantic_ai.capabilities import AgentNode, NodeResult
@@ -91,7 +91,10 @@ class _RunHooks(TerminationCapability):
         #: Whether the model's step has begun and not ended. Only `run_stream` calls tools in that time.
         self._in_model_step = False
         self._answered = self._cut = False
+        #: The ids of the calls whose tools were entered.
         self._started: set[str] = set()
+        #: The latest step's context. That of `wrap_run` has stale messages.
+        self._latest: RunContext[Any] | None = None
         self._output: list[object] = []
 
     async def wrap_run(
@@ -105,7 +108,12 @@ class _RunHooks(TerminationCapability):
             failed = False
             return result
         finally:
-            await self._run._close(failed=failed)
+            core = self._run._going_on()
+            try:
+                await self._run._close(failed=failed)
+            finally:
+                if core.error is not None and self._latest is not None:
+                    state.keep_request(self._latest, self._reporter.missing_results(self._latest.messages))
 
     async def wrap_model_request(
         self,
@@ -213,7 +221,7 @@ class _RunHooks(TerminationCapability):
         self, ctx: RunContext[Any], *, node: AgentNode[Any], result: NodeResult[Any]
     ) -> NodeResult[Any]:
         answered, self._answered, self._in_model_step = self._answered, False, False
-        self._opening = None
+        self._opening, self._latest = None, ctx
         if isinstance(node, ModelRequestNode):
             if self._cut:
                 state.drop_empty_response(ctx)
@@ -231,6 +239,7 @@ class _RunHooks(TerminationCapability):
                 await self._reporter.results(ctx.messages[-1].parts)
         elif isinstance(result, End):
             await self._reporter.streamed_output(result.data.tool_call_id)
+            result = self._without_deferred_calls(ctx, result)
 
         if isinstance(result, ModelRequestNode) and not await self._run.may_continue():
             state.keep_request(ctx, result.request)
@@ -251,14 +260,12 @@ class _RunHooks(TerminationCapability):
         requests = result.data.output if isinstance(result, End) else None
         if not isinstance(requests, DeferredToolRequests) or not self._run._going_on().is_interrupted():
             return result
-        started = {call.tool_call_id for call in requests.calls} & self._started
-        parts = [
-            ToolReturnPart(
-                call.tool_name, INTERRUPTED if call.tool_call_id in started else NOT_RUN, call.tool_call_id, outcome="failed"
-            )
-            for call in (*requests.approvals, *requests.calls)
+        parts = [failure(call, NOT_RUN) for call in requests.approvals]
+        parts += [
+            failure(call, INTERRUPTED if call.tool_call_id in self._started else NOT_RUN) for call in requests.calls
         ]
         state.keep_request(ctx, ModelRequest(parts))
+        requests.approvals, requests.calls = [], []  # `run_stream` gives its caller this very object
         return End(FinalResult(self._output_of_stop(ctx)))
 
     def _output_of_stop(self, ctx: RunContext[Any]) -> object:

@@ -25,6 +25,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from ..._run._responses import NOT_RUN
 from ..._run._run import Run
 from ...messages import FunctionCall, FunctionExecutionResult, RequestUsage, TextMessage, ToolCallExecutionEvent
 
@@ -58,6 +59,10 @@ def trim_earlier_cut(history: Sequence[ModelMessage]) -> None:
         vars(last).update(vars(trimmed(last, keep_calls=True)))
 
 
+def failure(call: ToolCallPart, text: str) -> ToolReturnPart:
+    return ToolReturnPart(call.tool_name, text, call.tool_call_id, outcome="failed")
+
+
 def _user_message(prompts: Iterable[str | Sequence[UserContent]]) -> TextMessage:
     items = [item for prompt in prompts for item in ([prompt] if isinstance(prompt, str) else prompt)]
     texts = [item if isinstance(item, str) else item.content for item in items if isinstance(item, str | TextContent)]
@@ -74,6 +79,8 @@ class Reporter:
         self._run = run
         #: The latest response's calls without a result.
         self._calls: list[FunctionCall] = []
+        #: The results of its other calls.
+        self._answers: dict[str, ToolReturnPart] = {}
         self._enqueued: set[str] = set()
 
     async def task(self, prompt: str | Sequence[UserContent] | None, request: ModelRequest | None) -> None:
@@ -101,7 +108,7 @@ class Reporter:
         calls = [
             FunctionCall(call.tool_call_id, call.args_as_json_str(), call.tool_name) for call in response.tool_calls
         ]
-        self._calls = list(calls)
+        self._calls, self._answers = list(calls), {}
         await self._run.add_response(
             response.text,
             tool_calls=calls,
@@ -130,6 +137,9 @@ class Reporter:
         for index, call in enumerate(self._calls):
             if call.id == call_id:
                 del self._calls[index]
+                self._answers[call_id] = ToolReturnPart(
+                    call.name, text, call_id, outcome="failed" if failed else "success"
+                )
                 await self._run.add_tool_result(call_id, text, is_error=failed)
                 return True
         return False
@@ -144,6 +154,11 @@ class Reporter:
         content = value.return_value if isinstance(value, ToolReturn) else value
         await self._result(call.tool_call_id, ToolReturnPart(call.tool_name, content).model_response_str(), False)
         return value
+
+    def missing_results(self, history: Sequence[ModelMessage]) -> ModelRequest:
+        """`run_stream` puts the results of its last response only in its result, which an error takes away."""
+        calls = history[-1].tool_calls if history and isinstance(history[-1], ModelResponse) else []
+        return ModelRequest([self._answers.get(call.tool_call_id) or failure(call, NOT_RUN) for call in calls])
 
     async def streamed_output(self, call_id: str | None) -> None:
         if call_id is not None:
