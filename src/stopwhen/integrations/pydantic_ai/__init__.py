@@ -265,7 +265,7 @@ class _RunHooks(TerminationCapability):
             failure(call, INTERRUPTED if call.tool_call_id in self._started else NOT_RUN) for call in requests.calls
         ]
         state.keep_request(ctx, ModelRequest(parts))
-        requests.approvals, requests.calls = [], []  # `run_stream` gives its caller this very object
+        vars(requests).update(vars(DeferredToolRequests()))  # `run_stream` gives its caller this very object
         return End(FinalResult(self._output_of_stop(ctx)))
 
     def _output_of_stop(self, ctx: RunContext[Any]) -> object:
