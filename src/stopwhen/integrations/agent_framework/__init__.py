@@ -7,7 +7,7 @@ from collections.abc import Awaitable, Callable
 from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
 from ..._run._run import DrivenRun
-
+from ..._validate import condition as checked
 from .._extras import requires
 
 with requires("agent-framework", "agent-framework-core", "'agent-framework-orchestrations==1.4.*'"):

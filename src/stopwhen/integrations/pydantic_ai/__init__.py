@@ -11,6 +11,7 @@ from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
 from ..._run._responses import INTERRUPTED, NOT_RUN
 from ..._run._run import DrivenRun, Interrupted, unfinished_result
+from ..._validate import condition as checked
 from ..._warn import warn
 from ...base import StopRecord
 from .._extras import requires
