@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import copy
+import gc
 import pickle
 import subprocess
 import sys
@@ -482,6 +483,7 @@ async def test_the_capability_can_be_copied_during_a_run():
 
 @pytest.mark.parametrize("mode", [mode for mode in MODES if mode != "sync"])
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.filterwarnings("ignore:coroutine '_GraphIterator")  # the exit ends the loop under the framework's tasks
 def test_an_exit_in_a_check_stays_what_it_is(mode, kind):
     def check(batch):
         if any(message.source == "clerk" for message in batch):
@@ -490,6 +492,7 @@ def test_an_exit_in_a_check_stays_what_it_is(mode, kind):
     setup = Setup(sw.FunctionalTermination(check), ["end"])
     with pytest.raises(kind):
         asyncio.run(setup.run(mode))
+    gc.collect()
 
 
 async def test_a_veto_holds_after_text(mode):
