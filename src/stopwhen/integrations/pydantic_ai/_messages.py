@@ -9,10 +9,15 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelRetry, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import (
+    ModelMessage,
     ModelRequest,
     ModelResponse,
+    ModelResponsePart,
     NativeToolCallPart,
+    NativeToolReturnPart,
     TextContent,
+    TextPart,
+    ThinkingPart,
     ToolCallPart,
     ToolReturn,
     ToolReturnPart,
@@ -20,16 +25,42 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from ..._run._responses import NOT_RUN
 from ..._run._run import Run
 from ...messages import FunctionCall, FunctionExecutionResult, RequestUsage, TextMessage, ToolCallExecutionEvent
 
 _NOT_ERRORS = ("success", "skipped")
 
 
-def without_tool_calls(response: ModelResponse) -> ModelResponse:
-    """What is worth keeping of a cut response. Its tool calls never ran, and their arguments may be cut too."""
-    parts = [part for part in response.parts if not isinstance(part, ToolCallPart | NativeToolCallPart)]
-    return replace(response, parts=parts if response.text else [], state="interrupted")
+def trimmed(response: ModelResponse, *, keep_calls: bool = False) -> ModelResponse:
+    """A cut response as a provider accepts it in a history: its text, and the whole parts that led up to it."""
+    returned = {part.tool_call_id for part in response.parts if isinstance(part, NativeToolReturnPart)}
+    parts: list[ModelResponsePart] = []
+    keep = False
+    for part in reversed(response.parts):
+        if isinstance(part, TextPart):
+            keep = bool(part.content.strip())
+        elif isinstance(part, ToolCallPart):
+            keep = keep_calls
+        elif isinstance(part, NativeToolCallPart | NativeToolReturnPart):
+            keep = bool(parts) and part.tool_call_id in returned
+        elif not isinstance(part, ThinkingPart):  # thinking stays or goes with the part after it
+            keep = bool((response.text or "").strip())
+        if keep:
+            parts.insert(0, part)
+    # Without its id, nobody asks the provider to go on from a response that it never finished.
+    return replace(response, parts=parts, state="interrupted", provider_response_id=None)
+
+
+def trim_earlier_cut(history: Sequence[ModelMessage]) -> None:
+    """`run_stream` records a cut final response where no hook reaches it, so that falls to the next run."""
+    last = next((message for message in reversed(history) if isinstance(message, ModelResponse)), None)
+    if last is not None and last.state == "incomplete":
+        vars(last).update(vars(trimmed(last, keep_calls=True)))
+
+
+def failure(call: ToolCallPart, text: str) -> ToolReturnPart:
+    return ToolReturnPart(call.tool_name, text, call.tool_call_id, outcome="failed")
 
 
 def _user_message(prompts: Iterable[str | Sequence[UserContent]]) -> TextMessage:
@@ -48,6 +79,8 @@ class Reporter:
         self._run = run
         #: The latest response's calls without a result.
         self._calls: list[FunctionCall] = []
+        #: The results of its other calls.
+        self._answers: dict[str, ToolReturnPart] = {}
         self._enqueued: set[str] = set()
 
     async def task(self, prompt: str | Sequence[UserContent] | None, request: ModelRequest | None) -> None:
@@ -75,7 +108,7 @@ class Reporter:
         calls = [
             FunctionCall(call.tool_call_id, call.args_as_json_str(), call.tool_name) for call in response.tool_calls
         ]
-        self._calls = list(calls)
+        self._calls, self._answers = list(calls), {}
         await self._run.add_response(
             response.text,
             tool_calls=calls,
@@ -104,6 +137,9 @@ class Reporter:
         for index, call in enumerate(self._calls):
             if call.id == call_id:
                 del self._calls[index]
+                self._answers[call_id] = ToolReturnPart(
+                    call.name, text, call_id, outcome="failed" if failed else "success"
+                )
                 await self._run.add_tool_result(call_id, text, is_error=failed)
                 return True
         return False
@@ -118,6 +154,11 @@ class Reporter:
         content = value.return_value if isinstance(value, ToolReturn) else value
         await self._result(call.tool_call_id, ToolReturnPart(call.tool_name, content).model_response_str(), False)
         return value
+
+    def missing_results(self, history: Sequence[ModelMessage]) -> ModelRequest:
+        """`run_stream` puts the results of its last response only in its result, which an error takes away."""
+        calls = history[-1].tool_calls if history and isinstance(history[-1], ModelResponse) else []
+        return ModelRequest([self._answers.get(call.tool_call_id) or failure(call, NOT_RUN) for call in calls])
 
     async def streamed_output(self, call_id: str | None) -> None:
         if call_id is not None:
