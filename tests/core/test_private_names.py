@@ -37,8 +37,8 @@ KINDS = {
     sw.StopMessageTermination: {},
     sw.HandoffTermination: {"target": "user"},
 }
-EVERYDAY = """_judge _rule _clear _gauge _reached _latch _has_fired _already_fired _overridden _stop _state _check _reset
-_arguments _parameters _builtin _account _charge _verdict _results _calls _pricing _compiled _node
+EVERYDAY = """_judge _rule _clear _gauge _reached _latch _has_fired _already_fired _overridden _stop _state _check
+_reset _arguments _parameters _builtin _account _charge _verdict _results _calls _pricing _compiled _node
 _build _original"""
 
 

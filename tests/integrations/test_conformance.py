@@ -291,7 +291,7 @@ def refund_into(ledger):
     return refund
 
 
-@pytest.mark.parametrize("by", ["handle", "button", "deadline", "veto"])
+@pytest.mark.parametrize("by", ["handle", "button", "deadline", "veto", "spend and veto"])
 async def test_no_tool_starts_after_an_urgent_stop_and_the_model_is_told_so(case, by, clock):
     handle, button, refunds = sw.RunHandle(), sw.ExternalTermination(), []
     veto = sw.FunctionalTermination(lambda batch: any(isinstance(m, ToolCallRequestEvent) for m in batch))
@@ -302,13 +302,14 @@ async def test_no_tool_starts_after_an_urgent_stop_and_the_model_is_told_so(case
         {"handle": handle.stop, "button": button.set}.get(by, int)()
         return Call("refund")
 
-    policy = veto if by == "veto" else button | sw.TimeoutTermination(60)
+    vetoes = {"veto": veto, "spend and veto": sw.TokenUsageTermination(100) | veto}
+    policy = vetoes.get(by, button | sw.TimeoutTermination(60))
     agent = Agent(case, policy, ask_as_the_stop_comes, "end", tools=[refund_into(refunds)])
     outcome, stop = await agent.run(handle=handle)
     assert stop and refunds == []
     await agent.run("again", after=outcome)
     told = " ".join(agent.model.requests[-1].texts)
-    assert "may or may not" not in told and (by != "veto" or "not run" in told)
+    assert "may or may not" not in told and (by not in vetoes or "not run" in told)
 
 
 @pytest.mark.parametrize("limit", [sw.TokenUsageTermination(100), sw.MaxMessageTermination(2)], ids=repr)

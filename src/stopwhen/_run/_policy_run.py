@@ -49,7 +49,7 @@ class PolicyRun:
         self.interrupter = Interrupter()
         self.acts_in_mid_turn = any(leaf.mid_turn for leaf in self.plan.leaves)
         #: Whether a condition might fire on a tool request. No built-in does.
-        self.may_veto = any(leaf.mid_turn and not _is_stock(leaf) for leaf in self.plan.leaves)
+        self.may_veto = any(map(_may_veto, self.plan.leaves))
         self._on_interrupt, self._original = on_interrupt, original
         self._loop = None if blocking else _running_loop()
         self._cutters = [leaf for leaf in self.plan.leaves if leaf.cuts and leaf.mid_turn]
@@ -102,8 +102,12 @@ class PolicyRun:
         With `may_veto`, the events announce work, and a stop that they cause interrupts so that it never starts.
         """
         had_stopped = self.stop is not None
-        await self._ask([(leaf, events) for leaf in self.plan.active if leaf.mid_turn], within_turn=True)
-        if may_veto and self.stop is not None and not had_stopped:
+        leaves = [leaf for leaf in self.plan.active if leaf.mid_turn]
+        # A spent budget lets the tools run, but must not silence the condition that forbids them.
+        late = [leaf for leaf in self.plan.decisive() if _may_veto(leaf)] if may_veto and had_stopped else []
+        late = [leaf for leaf in late if leaf.record is None and leaf not in leaves]
+        await self._ask([(leaf, events) for leaf in (*leaves, *late)], within_turn=True)
+        if may_veto and (any(leaf.record for leaf in late) if had_stopped else self.stop is not None):
             self._interrupt()
 
     async def between_turns(self) -> None:
@@ -342,6 +346,6 @@ def _running_loop() -> asyncio.AbstractEventLoop:
         raise RuntimeError("A run needs asyncio. On trio, await the policy yourself after each step.") from None
 
 
-def _is_stock(leaf: Leaf) -> bool:
-    """Whether it is one of our own mid-turn rules. A `FunctionalTermination` may be given `mid_turn`."""
-    return leaf.has_stock_rule and bool(getattr(type(leaf.condition), "mid_turn", False))
+def _may_veto(leaf: Leaf) -> bool:
+    """None of our own mid-turn rules does. A `FunctionalTermination` may be given `mid_turn`."""
+    return leaf.mid_turn and not (leaf.has_stock_rule and getattr(type(leaf.condition), "mid_turn", False))

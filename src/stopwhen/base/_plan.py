@@ -10,7 +10,7 @@ import anyio
 from ..messages import Message
 from . import _reset
 from ._fold import fold
-from ._nodes import Leaf, Node
+from ._nodes import Leaf, Node, Quorum
 from ._progress import Progress
 from ._record import ALREADY_TERMINATED, Firing, StopRecord, Verdict, resolved
 
@@ -50,6 +50,14 @@ class Plan:
     def progress(self) -> Progress:
         self.is_terminated()
         return fold(self.root, lambda node: node.children, _progress_of)
+
+    def decisive(self) -> list[Leaf]:
+        """The leaves that would stop the run alone."""
+        found = {self.root}
+        for node in reversed(self.nodes):
+            if node in found and isinstance(node, Quorum) and node.needed == 1:
+                found.update(node.children)
+        return [leaf for leaf in self.leaves if leaf in found]
 
     def stop_before_start(self) -> StopRecord:
         """The record for a root that was terminated before its first batch, as with a limit of 0."""
