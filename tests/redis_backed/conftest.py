@@ -4,7 +4,7 @@ import os
 import pytest
 from redis.asyncio import Redis
 
-from support.redis_server import BINARY, PASSWORD, RedisServer
+from support.redis_server import BINARY, PASSWORD, RedisServer, Relay
 
 
 @pytest.fixture
@@ -23,3 +23,16 @@ async def client(server, caplog):
     await connected.aclose()
     assert asyncio.all_tasks() == {asyncio.current_task()}
     assert PASSWORD not in "".join(record.getMessage() for record in caplog.get_records("call"))
+
+
+@pytest.fixture
+async def relay(server, client):
+    async with Relay(server) as running:
+        yield running
+
+
+@pytest.fixture
+async def far_client(relay):
+    connected = Redis.from_url(relay.url)
+    yield connected
+    await connected.aclose()

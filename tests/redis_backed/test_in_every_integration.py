@@ -6,6 +6,7 @@ from redis.asyncio import Redis
 
 import stopwhen as sw
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
+from support import eventually
 
 CASES = [pytest.param(kind, mode, id=f"{kind.__name__}-{mode}") for kind in installed() for mode in kind.modes]
 
@@ -57,3 +58,31 @@ async def test_a_remote_stop(server, own_client, kind, mode):
         outcome = await driver.run("go", mode)
         assert handle.last_stop.reason == "External termination requested" and len(model.requests) == 2
         assert "end" in (await driver.run("again", mode, outcome)).texts and handle.last_stop is None
+
+
+@pytest.mark.parametrize(("kind", "mode"), [case for case in CASES if case.values[1] in case.values[0].cuts_model_in])
+async def test_a_hung_server_holds_up_no_button(server, client, own_client, kind, mode):
+    budgets, button = [RedisBudget(own_client, name, 1000, timeout=3600) for name in "ab"], sw.ExternalTermination()
+
+    async def freeze(request):
+        server.freeze()
+        return Call("ping")
+
+    async def press_once_charged():
+        await eventually(lambda: budgets[0].unwritten[0])
+        button.set()
+
+    policy = button | RedisExternalTermination(own_client, "job", timeout=3600)
+    driver = kind(policy | sw.BudgetTermination(budgets[0]) | sw.BudgetTermination(budgets[1]), Model(freeze), [ping])
+    with sw.RunHandle() as handle:
+        await asyncio.gather(driver.run("go", mode), press_once_charged())
+    assert handle.last_stop.reason == "External termination requested"
+    assert [budget.unwritten for budget in budgets] == [(100, 0)] * 2
+    server.thaw()
+    if mode == "sync":  # the client's event loop may run only during a run
+        await kind(sw.BudgetTermination(budgets[0]) | sw.BudgetTermination(budgets[1]), Model("end"), []).run(
+            "go", mode
+        )
+    await eventually(lambda: not any(budget.unwritten[0] for budget in budgets) and len(asyncio.all_tasks()) == 1)
+    spent = 200 if mode == "sync" else 100
+    assert [(await RedisBudget(client, name, 1).status()).tokens for name in "ab"] == [spent] * 2

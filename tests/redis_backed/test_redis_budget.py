@@ -1,5 +1,7 @@
 import asyncio
+import copy
 import json
+import pickle
 from datetime import timedelta
 from decimal import Decimal
 from functools import partial
@@ -10,7 +12,7 @@ import redis
 from redis.asyncio import Redis
 
 import stopwhen as sw
-from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, loading_with
+from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, loading_with, request_stop
 from stopwhen.messages import RequestUsage
 from support import eventually
 from support.budget_contract import CALL, BudgetContract
@@ -196,3 +198,36 @@ async def test_a_manual_charge_in_an_outage_says_not_to_repeat_it(server, client
     server.start()
     await eventually(lambda: len(asyncio.all_tasks()) == 1)
     assert (await budget.status()).tokens == 100
+
+
+async def test_each_period_starts_from_zero(client):
+    budget, first = RedisBudget(client, "acme", 10**9, period=timedelta(milliseconds=10), timeout=30), {}
+    while len(first) < 50:
+        status = await budget.charge(tokens=1)
+        first.setdefault(status.resets_at, status.tokens)
+    assert max(first.values()) == 1
+
+
+@pytest.mark.parametrize("duplicate", [copy.copy, copy.deepcopy])
+async def test_a_copy_made_during_a_run_shares_the_account_and_the_name(client, duplicate):
+    budget, twins = RedisBudget(client, "acme", 1000, timeout=30), []
+
+    class Copying(RedisExternalTermination):
+        async def check(self, messages):
+            twins.append(duplicate(self))
+            return await super().check(messages)
+
+    async with sw.Run(Copying(client, "job", timeout=30) | sw.BudgetTermination(budget), "go"):
+        spend = duplicate(sw.BudgetTermination(duplicate(budget)))
+    async with sw.Run(twins[0] | spend) as run:
+        await run.add_response("hi", usage=RequestUsage(60, 40))
+        await request_stop(client, "job")
+        await run.call(asyncio.Event().wait)
+    assert run.last_stop.reason == "External termination requested" and (await budget.status()).tokens == 100
+
+
+async def test_pickling_says_what_to_do_instead(client):
+    for live in (sw.BudgetTermination(RedisBudget(client, "acme", 1)), RedisExternalTermination(client, "job")):
+        with pytest.raises(TypeError, match="dump_component") as caught:
+            pickle.dumps(live | sw.MaxMessageTermination(1))
+        assert PASSWORD not in str(caught.value)

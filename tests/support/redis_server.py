@@ -1,6 +1,7 @@
 """A real redis-server on a Unix socket of its own, and other processes that use it."""
 
 import asyncio
+import contextlib
 import os
 import shutil
 import signal
@@ -70,3 +71,43 @@ class RedisServer:
         )
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout
+
+
+class Relay:
+    """An address in front of `server`, which may be replaced. What passes takes `delay` seconds each way."""
+
+    def __init__(self, server, delay=0):
+        self.server, self.delay, self.path = server, delay, f"{server.folder}/relay"
+        self.url = f"unix://:{PASSWORD}@{self.path}"
+        self.round_trips = 0
+        #: While these are clear, requests and answers are held.
+        self.asking, self.answering = asyncio.Event(), asyncio.Event()
+        self._handlers = []
+
+    async def __aenter__(self):
+        self.asking.set()
+        self.answering.set()
+        self._listening = await asyncio.start_unix_server(self._handle, self.path)
+        return self
+
+    async def __aexit__(self, *error):
+        self._listening.close()
+        self.asking.set()
+        self.answering.set()
+        await asyncio.gather(*self._handlers)
+
+    async def _handle(self, reader, writer):
+        self._handlers.append(asyncio.current_task())
+        upstream = await asyncio.open_unix_connection(self.server.socket)
+        await asyncio.gather(
+            self._pipe(reader, upstream[1], self.asking), self._pipe(upstream[0], writer, self.answering)
+        )
+
+    async def _pipe(self, reader, writer, gate):
+        with contextlib.suppress(OSError):
+            while data := await reader.read(1 << 20):
+                self.round_trips += gate is self.asking and b"EVAL" in data
+                await asyncio.sleep(self.delay)
+                await gate.wait()
+                writer.write(data)
+        writer.close()

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
 from time import time
-from typing import Any, ClassVar
+from typing import Any, ClassVar, NoReturn
 
 from .. import _validate
 from ._pricing import exact
@@ -42,6 +42,10 @@ class BudgetStatus:
 
 class Unavailable(ConnectionError):
     """A store could not be asked. The text is safe to show: it holds nothing that the store or its client said."""
+
+
+class Dropped(Unavailable):
+    """A store can never take a charge, so the account has not kept it."""
 
 
 def checked_limits(
@@ -89,6 +93,8 @@ class Account(ABC):
         status = self._charge(_validate.count("tokens", tokens, least=0), exact(usd))
         try:
             return status if isinstance(status, BudgetStatus) else await status
+        except Dropped:
+            raise
         except Unavailable as error:
             raise Unavailable(f"{error}. The charge is kept and will be written, so do not repeat it.") from None
 
@@ -125,8 +131,17 @@ class Account(ABC):
             return None
         return datetime.fromtimestamp((now_ms // self._period_ms + 1) * self._period_ms / 1000, timezone.utc)
 
+    def __copy__(self) -> Account:
+        return self
+
     def __deepcopy__(self, memo: object) -> Account:
         return self  # a copy of a policy spends from the same account
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"Cannot pickle {self!r}: it is a live account. To share one between processes, build a RedisBudget of the "
+            "same name in each, or send its policy's `dump_component()`."
+        )
 
 
 class Budget(Account):

@@ -3,9 +3,10 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import dataclasses
+import itertools
 import math
 import os
-from collections.abc import Awaitable, Hashable, Mapping
+from collections.abc import Awaitable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone
 from decimal import Decimal
@@ -14,36 +15,67 @@ from typing import Any
 from redis.asyncio import Redis
 
 from ...base._builtin import as_json, parse_number
-from ...conditions._account import Account, BudgetStatus, Unavailable, checked_limits
+from ...conditions._account import Account, BudgetStatus, Dropped, Unavailable, checked_limits
 from ...conditions._pricing import dollars
+from ._line import ON_THE_PRIMARY, TRY_AGAIN, Line, in_our_words
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, logger
 
 _PICO = 12
 _RETRY_SECONDS = 0.5
+_SETTLE_POLL_SECONDS = 0.01
 _MAX_CHARGES_PER_CALL = 500
 
 # KEYS: spent, limits, then a receipt for each charge. ARGV: the period in ms, then tokens and picodollars for each.
-# Amounts stay strings, because Lua's numbers are floats.
-_CHARGE = """
-local now, period = 0, tonumber(ARGV[1])
+# Gives a line of totals, then a line for each charge that was refused. Amounts stay strings: Lua's numbers are floats.
+_CHARGE = f"""
+local limits = redis.call('HMGET', KEYS[2], 'max_total_token', 'max_usd')
+local now, period, ttl, ends, over = 0, tonumber(ARGV[1]), 0, 0, false
 if period > 0 then
   local clock = redis.call('TIME')
   now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-end
-for i = 3, #KEYS do
-  if redis.call('EXISTS', KEYS[i]) == 0 then
-    redis.call('HINCRBY', KEYS[1], 'picousd', ARGV[2 * i - 3])
-    redis.call('HINCRBY', KEYS[1], 'tokens', ARGV[2 * i - 4])
-    redis.call('SET', KEYS[i], 1, 'EX', 86400)
+  ttl, ends = redis.call('PTTL', KEYS[1]), now - now % period + period
+  -- A key outlives its expiry time by a moment.
+  over = ttl >= 0 and now % period + ttl < math.min(period / 2, 1000)
+  if over and #KEYS > 2 then
+    redis.call('PEXPIREAT', KEYS[1], 1)
+    ttl, over = -2, false
   end
 end
-local spent = redis.call('HMGET', KEYS[1], 'tokens', 'picousd')
-if period > 0 and #KEYS > 2 and redis.call('PTTL', KEYS[1]) == -1 then
-  redis.call('PEXPIREAT', KEYS[1], string.format('%d', (math.floor(now / period) + 1) * period))
+
+local refusal
+local function did(...)
+  local reply = redis.pcall(...)
+  refusal = type(reply) == 'table' and reply.err
+  return not refusal
 end
-local limits = redis.call('HMGET', KEYS[2], 'max_total_token', 'max_usd')
-return string.format('%d %s %s %s %s', now, spent[1] or 0, spent[2] or 0, limits[1] or '-', limits[2] or '-')
+local function take_back(field, amount)
+  if amount ~= '0' then redis.call('HINCRBY', KEYS[1], field, '-' .. amount) end
+end
+-- Redis rolls nothing back.
+local function charged(receipt, tokens, picousd)
+  if not did('HINCRBY', KEYS[1], 'picousd', picousd) then return false end
+  if did('HINCRBY', KEYS[1], 'tokens', tokens) then
+    local expires = ttl >= 0 or did('PEXPIREAT', KEYS[1], string.format('%d', ends))
+    if expires and did('SET', receipt, '1', 'EX', '86400') then return true end
+    take_back('tokens', tokens)
+  end
+  take_back('picousd', picousd)
+  return false
+end
+
+local refused = ''
+for i = 3, #KEYS do
+  if redis.call('EXISTS', KEYS[i]) == 0 and not charged(KEYS[i], ARGV[2 * i - 4], ARGV[2 * i - 3]) then
+    for code in string.gmatch('{" ".join(TRY_AGAIN)}', '%S+') do
+      if string.find(refusal, code) then return redis.error_reply(refusal) end
+    end
+    refused = refused .. string.char(10) .. (i - 3) .. ' ' .. refusal
+  end
+end
+local spent = over and {{}} or redis.call('HMGET', KEYS[1], 'tokens', 'picousd')
+return string.format('%d %s %s %s %s', now, spent[1] or 0, spent[2] or 0, limits[1] or '-', limits[2] or '-') .. refused
 """
+_READ_THE_PRIMARY = ON_THE_PRIMARY + _CHARGE
 _SET_LIMITS = "return redis.call('HSET', KEYS[1], unpack(ARGV))"
 _CLEAR = "return redis.call('DEL', KEYS[1])"
 
@@ -55,14 +87,16 @@ class _Charge:
     tokens: int
     picousd: int
     receipt: str
-    sending: bool = False
+    #: Whether the check that made it is waiting for it.
+    attended: bool = False
+    refusal: Unavailable | None = None
 
 
 class RedisBudget(Account):
     """A `Budget` that every process with the same `name` and `period` shares.
 
-    A check ends within `timeout` seconds. If Redis has not answered by then, the run stops, or with
-    `on_error="continue"` goes on with a warning. Either way the charge is kept, and written when Redis is back.
+    If Redis answers nothing for `timeout` seconds, or refuses a charge, the run stops, or with `on_error="continue"`
+    goes on with a warning. Either way the charge is kept, and written when Redis takes it.
     """
 
     def __init__(
@@ -80,16 +114,19 @@ class RedisBudget(Account):
         self._link = Link(client, name, prefix, timeout, on_error)
         super().__init__(max_total_token, max_usd, period)
         self._key = f"{self._link.key('budget')}:{self._period_ms}"
-        self._unwritten: list[_Charge] = []
+        self._unwritten: set[_Charge] = set()
+        #: Of those, the ones that go with the next exchange, and the ones that only `status` offers again.
+        self._queued: dict[_Charge, None] = {}
+        self._refused: set[_Charge] = set()
         self._known = BudgetStatus(0, Decimal(0), self._max_total_token, self._max_usd, None)
         self._retry: asyncio.Task[None] | None = None
 
     async def status(self) -> BudgetStatus:
         """Writes any charges that are waiting, then reads. Raises ConnectionError if Redis is unavailable."""
-        status = await self._exchange()
-        while any(not charge.sending for charge in self._unwritten):
-            status = await self._exchange()
-        return status
+        self._queued.update(dict.fromkeys(self._refused))
+        for _ in range(math.ceil(len(self._queued) / _MAX_CHARGES_PER_CALL) or 1):
+            await self._exchange()
+        return self._known
 
     async def set_limits(self, *, max_total_token: float | None = None, max_usd: float | Decimal | None = None) -> None:
         """Stores the limits in Redis, where they override the constructor's in every process."""
@@ -101,70 +138,115 @@ class RedisBudget(Account):
     async def clear(self) -> None:
         await self.status()
         await self._link.run(_CLEAR, [f"{self._key}:spent"], [])
+        for charge in list(self._refused):
+            self._forget(charge)
 
     @property
     def unwritten(self) -> tuple[int, Decimal]:
         """The tokens and dollars of the charges that Redis has not confirmed."""
-        picousd = sum(charge.picousd for charge in self._unwritten)
-        return sum(charge.tokens for charge in self._unwritten), _in_dollars(picousd)
+        return _total(self._unwritten)
 
     def _charge(self, tokens: int, usd: Decimal) -> Awaitable[BudgetStatus]:
+        charge = _Charge(tokens, math.ceil(usd.scaleb(_PICO)), f"{self._key}:charge:{os.urandom(12).hex()}")
         if tokens or usd:
-            receipt = f"{self._key}:charge:{os.urandom(12).hex()}"
-            self._unwritten.append(_Charge(tokens, math.ceil(usd.scaleb(_PICO)), receipt))
-        return _Check(self)
+            self._unwritten.add(charge)
+            self._queued[charge] = None
+        return _Check(self, charge)
 
-    async def _check(self) -> BudgetStatus:
+    async def _check(self, charge: _Charge) -> BudgetStatus:
         consequence = f"{self._label()} now sees only this process's spending, which is written when Redis is back."
+        charge.attended = True
         try:
-            status = await self._link.run_or_go_on(self._exchange, consequence)
+            status = await self._link.run_or_go_on(lambda: self._write(charge), consequence)
         finally:
+            charge.attended = False
             self._keep_retrying()
         if status is not None:
-            return status
+            return _plus(status, self._refused) if self._refused else status
         if self._known.resets_at is not None and self._known.resets_at <= datetime.now(timezone.utc):
             self._known = dataclasses.replace(self._known, tokens=0, usd=Decimal(0), resets_at=None)
-        tokens, usd = self.unwritten
-        return dataclasses.replace(self._known, tokens=self._known.tokens + tokens, usd=self._known.usd + usd)
+        return _plus(self._known, self._unwritten)
 
-    async def _exchange(self) -> BudgetStatus:
-        charges = [charge for charge in self._unwritten if not charge.sending][:_MAX_CHARGES_PER_CALL]
+    async def _write(self, charge: _Charge) -> BudgetStatus:
+        """Other charges go along, but their refusal does not fail this one."""
+        await self._exchange(_CHARGE if self._queued else _READ_THE_PRIMARY)
+        while charge in self._queued:
+            await self._exchange()
+        if charge.refusal is not None:
+            raise type(charge.refusal)(*charge.refusal.args)  # the kept one must not hold this run's frames
+        return self._known
+
+    async def _exchange(self, script: str = _CHARGE) -> None:
+        charges = list(itertools.islice(self._queued, _MAX_CHARGES_PER_CALL))
         keys, arguments = [f"{self._key}:spent", f"{self._key}:limits"], [self._period_ms]
         for charge in charges:
-            charge.sending = True
+            del self._queued[charge]
             keys.append(charge.receipt)
             arguments += (charge.tokens, charge.picousd)
         try:
-            reply = await self._link.run(_CHARGE, keys, arguments)
-        finally:
-            for charge in charges:
-                charge.sending = False
-        for charge in charges:
-            self._unwritten.remove(charge)
-        now, tokens, picousd, max_tokens, max_usd = (as_text(reply) or "").split()
-        self._known = BudgetStatus(
-            int(tokens),
-            _in_dollars(int(picousd)),
-            self._max_total_token if max_tokens == "-" else parse_number(max_tokens),
-            self._max_usd if max_usd == "-" else Decimal(max_usd),
-            self._end_of_period(int(now)),
-        )
-        return self._known
+            reply = await self._link.run(script, keys, arguments, see_through=bool(charges))
+        except BaseException:
+            self._queued.update((charge, None) for charge in charges if charge in self._unwritten)
+            raise
+        totals, *lines = (as_text(reply) or "").split("\n")
+        refusals = dict(line.partition(" ")[::2] for line in lines)
+        for index, charge in enumerate(charges):
+            if refusals and str(index) in refusals:
+                self._note_refusal(charge, refusals[str(index)])
+            else:
+                charge.refusal = None
+                self._forget(charge)
+        try:
+            now, tokens, picousd, max_tokens, max_usd = totals.split()
+            self._known = BudgetStatus(
+                int(tokens),
+                _in_dollars(int(picousd)),
+                self._max_total_token if max_tokens == "-" else _stored_number(max_tokens),
+                self._max_usd if max_usd == "-" else Decimal(max_usd),
+                self._end_of_period(int(now)),
+            )
+        except (ValueError, ArithmeticError):
+            raise Unavailable("Redis is unavailable (a key holds something else)") from None
+
+    def _note_refusal(self, charge: _Charge, said: str) -> None:
+        if charge not in self._unwritten:
+            return
+        refused = f"Redis refused a charge of {_as_words([charge])}"
+        if "overflow" in said or "out of range" in said:
+            charge.refusal = Dropped(f"{refused}, which is dropped: the total would be too large to store")
+            logger.error("%s: %s.", self._label(), charge.refusal)
+            self._forget(charge)
+        elif charge not in self._refused:
+            charge.refusal = Unavailable(f"{refused} ({in_our_words(said, 'an error in a command')})")
+            logger.warning("%s: %s. It is kept until Redis takes it.", self._label(), charge.refusal)
+            self._refused.add(charge)
+
+    def _forget(self, charge: _Charge) -> None:
+        self._unwritten.discard(charge)
+        self._refused.discard(charge)
+        self._queued.pop(charge, None)
 
     def _keep_retrying(self) -> None:
-        if self._retry is None and any(not charge.sending for charge in self._unwritten):
+        if self._retry is None and (self._queued or self._refused):
             if self._link.is_down:
-                logger.warning("%s has %s to write when Redis is back.", self._label(), self._unwritten_text())
-            self._retry = asyncio.ensure_future(self._write_when_possible())
+                self._log_backlog()
+            self._retry = asyncio.ensure_future(self._write_when_possible(logged=self._link.is_down))
             self._retry.add_done_callback(self._retry_ended)
             _retries.add(self._retry)
 
-    async def _write_when_possible(self) -> None:
-        while self._unwritten:
-            with contextlib.suppress(Unavailable):
+    async def _write_when_possible(self, *, logged: bool) -> None:
+        while self._queued or self._refused:
+            try:
                 await self.status()
-            if self._unwritten:
+            except Unavailable:
+                if not logged:
+                    logged = True
+                    self._log_backlog()
+            if self._link.is_down or self._refused:
                 await asyncio.sleep(_RETRY_SECONDS)
+
+    def _log_backlog(self) -> None:
+        logger.warning("%s has %s to write when Redis is back.", self._label(), _as_words(self._unwritten))
 
     def _retry_ended(self, task: asyncio.Task[None]) -> None:
         _retries.discard(task)
@@ -176,17 +258,21 @@ class RedisBudget(Account):
                 "%s could not write %s before the event loop ended. Unless this object is used again, "
                 "add them with `await budget.charge(...)`.",
                 self._label(),
-                self._unwritten_text(),
+                _as_words(self._unwritten),
             )
 
     async def _settle(self) -> None:
+        """Wait for the charges whose checks were cut, but only while Redis answers: a stop must not be late."""
+        left = [charge for charge in self._unwritten if not charge.attended]
+        while left and not (self._link.is_down or self._refused or Line.of(self._link.client).seems_hung):
+            self._keep_retrying()
+            if self._retry is None:  # another run's check has taken them along
+                await asyncio.sleep(_SETTLE_POLL_SECONDS)
+            else:
+                await asyncio.wait([self._retry], timeout=_SETTLE_POLL_SECONDS)
+            while left and left[-1] not in self._unwritten:
+                left.pop()
         self._keep_retrying()
-        if self._retry is not None and not self._link.is_down:
-            await asyncio.wait([self._retry], timeout=self._link.timeout)
-
-    def _unwritten_text(self) -> str:
-        tokens, usd = self.unwritten
-        return f"{tokens} tokens and {dollars(usd)}"
 
     def _identity(self) -> Hashable:
         return id(self._link.client), self._key
@@ -209,12 +295,12 @@ class RedisBudget(Account):
 class _Check:
     """Awaitable like a coroutine, but free to be dropped: the charge is queued already."""
 
-    def __init__(self, budget: RedisBudget) -> None:
-        self._budget, self._awaited = budget, False
+    def __init__(self, budget: RedisBudget, charge: _Charge) -> None:
+        self._budget, self._charge, self._awaited = budget, charge, False
 
     def __await__(self) -> Any:
         self._awaited = True
-        return self._budget._check().__await__()
+        return self._budget._check(self._charge).__await__()
 
     def __del__(self) -> None:
         if not self._awaited:
@@ -224,6 +310,24 @@ class _Check:
 
 def _in_dollars(picousd: int) -> Decimal:
     return Decimal(picousd) / Decimal(10**_PICO)
+
+
+def _stored_number(text: str) -> float:
+    return int(text) if text.isdigit() else float(text)
+
+
+def _total(charges: Collection[_Charge]) -> tuple[int, Decimal]:
+    return sum(charge.tokens for charge in charges), _in_dollars(sum(charge.picousd for charge in charges))
+
+
+def _plus(status: BudgetStatus, charges: Collection[_Charge]) -> BudgetStatus:
+    tokens, usd = _total(charges)
+    return dataclasses.replace(status, tokens=status.tokens + tokens, usd=status.usd + usd)
+
+
+def _as_words(charges: Collection[_Charge]) -> str:
+    tokens, usd = _total(charges)
+    return f"{tokens} tokens and {dollars(usd)}"
 
 
 def _load(config: Mapping[str, Any]) -> RedisBudget:

@@ -1,9 +1,11 @@
 from __future__ import annotations
 
+import functools
 import math
 import os
 import time
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any, ClassVar
 
 from redis.asyncio import Redis
@@ -13,6 +15,7 @@ from ...base._builtin import BuiltIn, fired
 from ...base._record import Verdict
 from ...conditions._account import Unavailable
 from ...messages import Message
+from ._line import ON_THE_PRIMARY
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, positive_seconds
 from ._listener import Listener, channel
 
@@ -26,7 +29,7 @@ end
 return redis.call('PUBLISH', ARGV[3], KEYS[1])
 """
 # ARGV: the run's id. An honoured request stays, for the other runs that were going on when it was made.
-_CHECK = """
+_CHECK = f"""{ON_THE_PRIMARY}
 local request = redis.call('HGET', KEYS[1], 'request')
 if not request then return '- - 0' end
 redis.call('HSETNX', KEYS[1], 'honoured_by', ARGV[1])
@@ -34,6 +37,7 @@ local fields = redis.call('HMGET', KEYS[1], 'honoured_by', 'life_ms')
 return string.format('%s %s %d', request, fields[1], (fields[2] or 0) - redis.call('PTTL', KEYS[1]))
 """
 _NO_REQUEST = "-"
+_REMEMBERED_REQUESTS = 1024
 
 
 async def request_stop(
@@ -48,11 +52,21 @@ async def request_stop(
     await link.run(_REQUEST, [link.key("stop")], [os.urandom(12).hex(), life, channel(link)])
 
 
+@dataclass
+class _Sighting:
+    #: The request had been made by this time on our clock. Each answer that shows it may move that back.
+    made_by: float = math.inf
+
+
+@functools.lru_cache(_REMEMBERED_REQUESTS)
+def _sighting(request: str) -> _Sighting:
+    return _Sighting()
+
+
 class RedisExternalTermination(BuiltIn, module=__package__):
     """A stop button that any process presses with `await request_stop(client, name)`.
 
-    A check ends within `timeout` seconds. If Redis has not answered by then, the run stops, or with
-    `on_error="continue"` goes on with a warning.
+    If Redis answers nothing for `timeout` seconds, the run stops, or with `on_error="continue"` goes on with a warning.
     """
 
     mid_turn = True
@@ -85,35 +99,46 @@ class RedisExternalTermination(BuiltIn, module=__package__):
 
     async def _stopwhen_ask(self) -> StopRecord | None:
         link = self._stopwhen_link
-        run_id = self._stopwhen_run_id = self._stopwhen_run_id or os.urandom(12).hex()
-        running_ms = 0 if self._stopwhen_began_at is None else (time.monotonic() - self._stopwhen_began_at) * 1000
         consequence = f"A stop request for {link.name!r} will not be seen until Redis is back."
         try:
-            reply = await link.run_or_go_on(lambda: link.run(_CHECK, [link.key("stop")], [run_id]), consequence)
+            pressed = await link.run_or_go_on(self._stopwhen_is_pressed, consequence)
         except Unavailable as error:
             return fired(self, f"Stop requests for {link.name!r} could not be checked: {error}", unavailable=True)
-        if reply is None:
+        if pressed is None:
             self.check_again(link.timeout)
-            return None
-        request, honoured_by, age_ms = (as_text(reply) or "").split()
-        # A first check may come late in a run, as in the second half of a `then`.
-        made_in_this_run = int(age_ms) + 1 < running_ms and request != _NO_REQUEST
-        if self._stopwhen_old_request is None and honoured_by != run_id and not made_in_this_run:
-            self._stopwhen_old_request = request
-        if request in (_NO_REQUEST, self._stopwhen_old_request):
-            return None
-        return fired(self, "External termination requested", observed=link.name)
+        return fired(self, "External termination requested", observed=link.name) if pressed else None
+
+    async def _stopwhen_is_pressed(self) -> bool:
+        run_id = self._stopwhen_run_id = self._stopwhen_run_id or os.urandom(12).hex()
+        began_at = self._stopwhen_began_at = self._stopwhen_began_at or time.monotonic()
+        # An answer that was slow leaves in doubt whether the request or the run came first. Then a second one is
+        # asked for, and what doubt remains is settled for the stop.
+        for _ in range(2):
+            asked_at = time.monotonic()
+            reply = await self._stopwhen_link.run(_CHECK, [self._stopwhen_link.key("stop")], [run_id])
+            request, honoured_by, age_ms = (as_text(reply) or "").split()
+            if request == _NO_REQUEST:
+                self._stopwhen_old_request = request
+                return False
+            age, seen = int(age_ms) / 1000, _sighting(request)
+            seen.made_by = min(seen.made_by, time.monotonic() - max(0, age - 0.001))  # Redis counts whole ms
+            if self._stopwhen_old_request is not None or honoured_by == run_id:
+                return request != self._stopwhen_old_request
+            if seen.made_by <= began_at:
+                self._stopwhen_old_request = request
+                return False
+            if asked_at - age > began_at:
+                break
+        return True
 
     def _stopwhen_clear(self) -> None:
         self._stopwhen_run_id = self._stopwhen_old_request = self._stopwhen_began_at = None
 
-    def _stopwhen_copied(self, original: RedisExternalTermination) -> None:
-        self._stopwhen_listener = None
-
     def _stopwhen_begin(self, *, is_copy: bool) -> None:
+        # A copy that was made during a run holds that run's values.
+        self._stopwhen_clear()
         self._stopwhen_began_at = time.monotonic()
-        if self._stopwhen.waker is not None:
-            self._stopwhen_listener = Listener.join(self._stopwhen_link, self)
+        self._stopwhen_listener = None if self._stopwhen.waker is None else Listener.join(self._stopwhen_link, self)
 
     async def _stopwhen_end(self, *, is_copy: bool) -> None:
         listener, self._stopwhen_listener = self._stopwhen_listener, None

@@ -1,25 +1,21 @@
-"""Talk to Redis within a time limit, over few connections, without ever repeating what it or its client said."""
+"""What a budget or a button holds of Redis: a client, a name, and what to do in an outage."""
 
 from __future__ import annotations
 
-import asyncio
-import hashlib
 import logging
 import time
 from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, Literal, NamedTuple, TypeVar, cast
+from typing import Any, Literal, NoReturn, TypeVar
 from urllib.parse import quote
-from weakref import WeakKeyDictionary
 
-from redis import exceptions
 from redis.asyncio import Redis
 
 from ... import _validate
-from ..._run._interrupt import Interrupter
 from ..._warn import warn
 from ...conditions._account import Unavailable
+from ._line import Line
 
 _Result = TypeVar("_Result")
 OnError = Literal["stop", "continue"]
@@ -27,23 +23,9 @@ OnError = Literal["stop", "continue"]
 FORMAT = "v1"
 DEFAULT_PREFIX = "stopwhen"
 DEFAULT_TIMEOUT = 2.0
-FAILURES = (exceptions.RedisError, OSError, asyncio.TimeoutError)
-_MAX_CONNECTIONS = 8
-_RETRY_PAUSE = 0.05
 
 logger = logging.getLogger("stopwhen")
 _loading_client: ContextVar[Redis | None] = ContextVar("stopwhen_redis_client", default=None)
-
-
-class _Shared(NamedTuple):
-    """What all the checks on one client share."""
-
-    loop: asyncio.AbstractEventLoop
-    slots: asyncio.Semaphore
-    digests: dict[str, str]
-
-
-_clients: WeakKeyDictionary[Redis, _Shared] = WeakKeyDictionary()
 
 
 @contextmanager
@@ -66,18 +48,6 @@ def client_for_loading() -> Redis:
     return client
 
 
-async def within(seconds: float, work: Callable[[], Awaitable[_Result]]) -> _Result:
-    """`asyncio.wait_for` without its task, and firm with code that swallows one cancellation."""
-    interrupter = Interrupter()
-    timer = asyncio.get_running_loop().call_later(seconds, interrupter.interrupt)
-    try:
-        with interrupter.block():
-            return await work()
-    finally:
-        timer.cancel()
-    raise asyncio.TimeoutError
-
-
 class Link:
     def __init__(self, client: Redis, name: str, prefix: str, timeout: float, on_error: OnError) -> None:
         if not isinstance(client, Redis):
@@ -90,6 +60,7 @@ class Link:
         self.client = client
         self.name = _validate.text("name", name)
         self.prefix = _validate.text("prefix", prefix)
+        self.prefix.encode()  # or it would fail a batch that other runs share
         self.timeout = positive_seconds("timeout", timeout)
         if on_error not in ("stop", "continue"):
             raise ValueError(f"on_error must be 'stop' or 'continue', got {on_error!r}.")
@@ -110,32 +81,15 @@ class Link:
         recent = self._failed_at is not None and time.monotonic() - self._failed_at < self.timeout
         return recent and self.on_error == "continue"
 
-    async def run(self, script: str, keys: list[str], arguments: list[Any]) -> Any:
-        """One round trip. Every script is safe to run twice, so a lost connection is retried until the timeout."""
-        problem = "no answer"
-
-        async def attempt() -> Any:
-            nonlocal problem
-            while True:
-                try:
-                    return await self._evaluate(script, len(keys), *keys, *arguments)
-                except exceptions.AuthenticationError:
-                    raise
-                except (exceptions.ConnectionError, exceptions.TimeoutError, OSError) as error:
-                    problem = type(error).__name__
-                await asyncio.sleep(_RETRY_PAUSE)
-
+    async def run(self, script: str, keys: list[str], arguments: list[Any], *, see_through: bool = False) -> Any:
+        line = Line.of(self.client)
         try:
-            reply = await within(self.timeout, attempt)
-        except asyncio.TimeoutError:
-            problem = f"{problem} for {self.timeout:g} s"
-        except FAILURES as error:
-            problem = type(error).__name__
-        else:
-            self._failed_at = None
-            return reply
-        self._failed_at = time.monotonic()
-        raise Unavailable(f"Redis is unavailable ({problem})")
+            reply = await line.run(script, (len(keys), *keys, *arguments), self.timeout, see_through=see_through)
+        except Unavailable:
+            self._failed_at = time.monotonic()
+            raise
+        self._failed_at = None
+        return reply
 
     async def run_or_go_on(self, work: Callable[[], Awaitable[_Result]], consequence: str) -> _Result | None:
         """Apply `on_error`: raise, or give None with one warning for each outage."""
@@ -153,25 +107,6 @@ class Link:
         self._warned = False
         return result
 
-    async def _evaluate(self, script: str, *arguments: Any) -> Any:
-        shared, execute = self._shared(), cast(Any, self.client).execute_command
-        async with shared.slots:
-            if script in shared.digests:
-                with suppress(exceptions.NoScriptError):  # the server has restarted
-                    return await execute("EVALSHA", shared.digests[script], *arguments)
-            reply = await execute("EVAL", script, *arguments)
-        shared.digests[script] = hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
-        return reply
-
-    def _shared(self) -> _Shared:
-        loop = asyncio.get_running_loop()
-        shared = _clients.get(self.client)
-        if shared is None or shared.loop is not loop:
-            # One connection of a small pool is left for the listener.
-            size = min(_MAX_CONNECTIONS, max(1, self.client.connection_pool.max_connections - 1))
-            shared = _clients[self.client] = _Shared(loop, asyncio.Semaphore(size), {})
-        return shared
-
     def options(self) -> dict[str, Any]:
         return {"name": self.name, "prefix": self.prefix, "timeout": self.timeout, "on_error": self.on_error}
 
@@ -181,6 +116,12 @@ class Link:
 
     def __deepcopy__(self, memo: object) -> Link:
         return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            f"Cannot pickle the Redis condition for {self.name!r}: its client is live, and may hold a password. "
+            "Send `policy.dump_component()`, and load it inside `with loading_with(client):`."
+        )
 
 
 def positive_seconds(argument: str, value: float) -> float:

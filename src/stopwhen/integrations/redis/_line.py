@@ -1,0 +1,205 @@
+"""Send the scripts of all the runs on a client in batches, in order, over one connection at a time."""
+
+from __future__ import annotations
+
+import asyncio
+import contextvars
+import functools
+import hashlib
+import inspect
+import itertools
+import math
+import re
+from dataclasses import dataclass
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from redis import exceptions
+from redis.asyncio import Redis
+
+from ..._run._interrupt import Interrupter
+from ...conditions._account import Unavailable
+
+_MAX_BATCH = 1000
+_RETRY_PAUSE = 0.05
+_TICK = 0.01
+#: While other code holds the event loop, no answer can be read. At most this much of such a stall counts.
+_LONGEST_TICK = 0.025
+#: A connection is given up when a request times out after this much silence, though others would wait longer.
+_DEAD_AFTER = 1.0
+
+#: The errors of a server that is not the primary, or not ready. The address may lead to another one by now.
+TRY_AGAIN = ("READONLY", "MASTERDOWN", "NOREPLICAS", "TRYAGAIN", "BUSY")
+# A former primary would answer a read from stale keys. This write changes nothing, and a replica refuses it.
+ON_THE_PRIMARY = """
+local probe = redis.pcall('HDEL', KEYS[1], '')
+if type(probe) == 'table' and string.find(probe.err, 'READONLY') then return probe end"""
+_REFUSALS = {
+    "OOM|OutOfMemory": "out of memory",
+    "NoPermission|NOPERM|ACL|user executing the script": "not permitted",
+    "WRONGTYPE|hash value is not": "a key holds something else",
+    "MISCONF": "it cannot write to its disk",
+}
+
+_lines: WeakKeyDictionary[Redis, Line] = WeakKeyDictionary()
+
+
+def in_our_words(said: str, otherwise: str) -> str:
+    """What Redis or its client says may hold a password."""
+    return next((words for pattern, words in _REFUSALS.items() if re.search(pattern, said)), otherwise)
+
+
+@dataclass(eq=False, slots=True)
+class _Request:
+    script: str
+    arguments: tuple[Any, ...]
+    timeout: float
+    since: float
+    reply: asyncio.Future[Any]
+    turned_away: bool = False
+
+
+class Line:
+    """Every script is safe to run twice, so it is sent until it is answered or its time is up.
+
+    Only silence uses up that time. A wait behind requests that are being answered does not.
+    """
+
+    @staticmethod
+    def of(client: Redis) -> Line:
+        loop, line = asyncio.get_running_loop(), _lines.get(client)
+        if line is None or line._loop is not loop:
+            line = _lines[client] = Line(client.connection_pool, loop)
+        return line
+
+    def __init__(self, pool: Any, loop: asyncio.AbstractEventLoop) -> None:
+        self._pool, self._loop = pool, loop
+        # redis-py needs a command's name before 5.3, and warns of one from then on.
+        name = inspect.signature(pool.get_connection).parameters.get("command_name")
+        self._command_name = ("EVALSHA",) if name is not None and name.default is name.empty else ()
+        self._requests: dict[_Request, None] = {}
+        self._loaded: set[str] = set()
+        self._sender: asyncio.Task[None] | None = None
+        self._attempt = Interrupter()
+        self._problem: str | None = None
+        self._round_trip = math.inf
+        self._ticking = False
+        #: Seconds spent waiting for Redis, and their count at the last answer and at the start of this attempt.
+        self._waited = self._answered_at = self._attempted_at = 0.0
+
+    @property
+    def seems_hung(self) -> bool:
+        """A guess, long before any timeout. It allows for the round trips that open a connection."""
+        usual = 0 if self._round_trip == math.inf else self._round_trip
+        return self._waited - self._answered_at > 0.2 + 5 * usual
+
+    async def run(self, script: str, arguments: tuple[Any, ...], timeout: float, *, see_through: bool) -> Any:
+        """With `see_through`, the script stays on its way when the caller is cancelled."""
+        request = _Request(script, arguments, timeout, self._waited, self._loop.create_future())
+        self._requests[request] = None
+        if self._sender is None or self._sender.done():  # it serves every run, so it takes the context of none
+            self._sender = contextvars.Context().run(self._loop.create_task, self._send_all())
+        if not self._ticking:
+            self._tick_later()
+        try:
+            return await request.reply
+        except asyncio.CancelledError:
+            if request in self._requests and not see_through:
+                del self._requests[request]
+                if not self._requests:
+                    self._attempt.interrupt()
+            raise
+
+    async def _send_all(self) -> None:
+        while self._requests:
+            self._attempt, self._attempted_at = Interrupter(), self._waited
+            with self._attempt.block():
+                try:
+                    if await self._exchange():
+                        continue
+                except exceptions.AuthenticationError as error:
+                    self._fail_all(_unavailable(type(error).__name__))
+                except (exceptions.ConnectionError, exceptions.TimeoutError, OSError, asyncio.TimeoutError) as error:
+                    self._problem = type(error).__name__
+                except exceptions.RedisError as error:
+                    self._fail_all(_unavailable(type(error).__name__))
+                except Exception as error:
+                    self._fail_all(error)
+                if self._requests:
+                    await asyncio.sleep(_RETRY_PAUSE)
+
+    async def _exchange(self) -> bool:
+        """One round trip. Gives whether the connection is fit for the next."""
+        connection, fit = await self._pool.get_connection(*self._command_name), False
+        try:
+            batch, sent_at = list(itertools.islice(self._requests, _MAX_BATCH)), self._loop.time()
+            await connection.send_packed_command(connection.pack_commands(map(self._command, batch)))
+            turned_away = False
+            for request in batch:
+                try:
+                    reply = await connection.read_response()
+                except exceptions.NoScriptError:  # the server has restarted
+                    self._loaded.discard(request.script)
+                    continue
+                except exceptions.ResponseError as error:
+                    kind = type(error).__name__
+                    if any(code in f"{kind.upper()} {error}" for code in TRY_AGAIN):
+                        self._problem, request.turned_away, turned_away = kind, True, True
+                        continue
+                    reply = _unavailable(in_our_words(f"{kind} {error}", kind))
+                self._answered_at, self._problem = self._waited, None
+                self._round_trip = min(self._round_trip, self._loop.time() - sent_at)
+                self._end(request, reply)
+            fit = not turned_away
+            return fit
+        finally:
+            try:
+                if not fit:
+                    await connection.disconnect(nowait=True)
+            finally:
+                await self._pool.release(connection)
+
+    def _command(self, request: _Request) -> tuple[Any, ...]:
+        if request.script in self._loaded:
+            return b"EVALSHA", _digest(request.script), *request.arguments
+        self._loaded.add(request.script)
+        return b"EVAL", request.script, *request.arguments
+
+    def _end(self, request: _Request, outcome: Any) -> None:
+        self._requests.pop(request, None)
+        if not request.reply.done():
+            (request.reply.set_exception if isinstance(outcome, Exception) else request.reply.set_result)(outcome)
+
+    def _fail_all(self, error: Exception) -> None:
+        for request in list(self._requests):
+            self._end(request, error)
+
+    def _tick_later(self) -> None:
+        self._ticking = True
+        self._loop.call_later(_TICK, self._tick, self._loop.time(), context=contextvars.Context())
+
+    def _tick(self, last: float) -> None:
+        self._ticking = False
+        if not self._requests:
+            return
+        self._waited += min(self._loop.time() - last, _LONGEST_TICK)
+        silence = self._waited - self._answered_at
+        overdue = [
+            request
+            for request in self._requests
+            if (request.turned_away or silence >= request.timeout) and self._waited - request.since >= request.timeout
+        ]
+        for request in overdue:
+            self._end(request, _unavailable(f"{self._problem or 'no answer'} for {request.timeout:g} s"))
+        if overdue and (not self._requests or min(silence, self._waited - self._attempted_at) >= _DEAD_AFTER):
+            self._attempt.interrupt()
+        self._tick_later()
+
+
+def _unavailable(problem: str) -> Unavailable:
+    return Unavailable(f"Redis is unavailable ({problem})")
+
+
+@functools.cache
+def _digest(script: str) -> bytes:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest().encode()
