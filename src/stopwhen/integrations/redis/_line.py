@@ -52,7 +52,7 @@ def in_our_words(said: str, otherwise: str) -> str:
 @dataclass(eq=False, slots=True)
 class _Request:
     script: str
-    arguments: tuple[Any, ...]
+    arguments: list[bytes]
     timeout: float
     since: float
     reply: asyncio.Future[Any]
@@ -77,6 +77,7 @@ class Line:
         # redis-py needs a command's name before 5.3, and warns of one from then on.
         name = inspect.signature(pool.get_connection).parameters.get("command_name")
         self._command_name = ("EVALSHA",) if name is not None and name.default is name.empty else ()
+        self._encoding: str = pool.get_encoder().encoding
         self._requests: dict[_Request, None] = {}
         self._loaded: set[str] = set()
         self._sender: asyncio.Task[None] | None = None
@@ -95,7 +96,8 @@ class Line:
 
     async def run(self, script: str, arguments: tuple[Any, ...], timeout: float, *, see_through: bool) -> Any:
         """With `see_through`, the script stays on its way when the caller is cancelled."""
-        request = _Request(script, arguments, timeout, self._waited, self._loop.create_future())
+        encoded = [str(argument).encode(self._encoding) for argument in arguments]
+        request = _Request(script, encoded, timeout, self._waited, self._loop.create_future())
         self._requests[request] = None
         if self._sender is None or self._sender.done():  # it serves every run, so it takes the context of none
             self._sender = contextvars.Context().run(self._loop.create_task, self._send_all())
@@ -133,7 +135,7 @@ class Line:
         connection, fit = await self._pool.get_connection(*self._command_name), False
         try:
             batch, sent_at = list(itertools.islice(self._requests, _MAX_BATCH)), self._loop.time()
-            await connection.send_packed_command(connection.pack_commands(map(self._command, batch)))
+            await connection.send_packed_command(b"".join(map(self._command, batch)))
             turned_away = False
             for request in batch:
                 try:
@@ -159,11 +161,14 @@ class Line:
             finally:
                 await self._pool.release(connection)
 
-    def _command(self, request: _Request) -> tuple[Any, ...]:
+    def _command(self, request: _Request) -> bytes:
+        """In Redis's wire format. redis-py's packer is a measurable part of a check's cost."""
         if request.script in self._loaded:
-            return b"EVALSHA", _digest(request.script), *request.arguments
-        self._loaded.add(request.script)
-        return b"EVAL", request.script, *request.arguments
+            parts = [b"EVALSHA", _digest(request.script), *request.arguments]
+        else:
+            parts = [b"EVAL", request.script.encode(), *request.arguments]
+            self._loaded.add(request.script)
+        return b"*%d\r\n%b" % (len(parts), b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]))
 
     def _end(self, request: _Request, outcome: Any) -> None:
         self._requests.pop(request, None)

@@ -60,7 +60,6 @@ class Link:
         self.client = client
         self.name = _validate.text("name", name)
         self.prefix = _validate.text("prefix", prefix)
-        self.prefix.encode()  # or it would fail a batch that other runs share
         self.timeout = positive_seconds("timeout", timeout)
         if on_error not in ("stop", "continue"):
             raise ValueError(f"on_error must be 'stop' or 'continue', got {on_error!r}.")
