@@ -153,4 +153,5 @@ class RedisExternalTermination(BuiltIn, module=__package__):
         return cls(client_for_loading(), **dict(config))
 
     def __repr__(self) -> str:
-        return f"{type(self).__name__}({', '.join(['...', repr(self._stopwhen_link.name), *self._stopwhen_link.shown_options()])})"
+        link = self._stopwhen_link
+        return f"{type(self).__name__}({', '.join(['...', repr(link.name), *link.shown_options()])})"
