@@ -1,7 +1,9 @@
 """What is particular to LangChain and LangGraph. Only the model is scripted."""
 
 import asyncio
+import copy
 import operator
+import pickle
 import subprocess
 import sys
 from typing import Annotated, TypedDict
@@ -10,6 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 import stopwhen as sw
+from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from stopwhen.messages import BaseChatMessage, ThoughtEvent, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
 from support import NOTHING_MAY_SKIP
 
@@ -26,12 +29,12 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.errors import GraphRecursionError
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
-from langgraph.types import Command
+from langgraph.types import Command, interrupt
 
 from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
 
 from .drivers import Call, Model, Reply
-from .drivers.langchain import Scripted, run_graph, unanswered
+from .drivers.langchain import LangChainThread, LangGraphThread, Scripted, run_graph, unanswered
 
 GO = {"messages": "go"}
 THREAD = {"configurable": {"thread_id": "1"}}
@@ -81,10 +84,10 @@ def kinds(state):
 
 @pytest.fixture(params=["plain", "stream", "sync", "sync_stream"])
 def run(request):
-    async def run(graph, given=GO, **config):
-        with sw.RunHandle() as handle:
+    async def run(graph, given=GO, handle=None, **config):
+        with handle or sw.RunHandle() as entered:
             state = await run_graph(graph, given, request.param, THREAD | config)
-        return state, handle.last_stop
+        return state, entered.last_stop
 
     return run
 
@@ -135,7 +138,7 @@ async def test_a_vetoed_call_is_not_offered_for_review(run):
     review = mw.HumanInTheLoopMiddleware({"ping": True})
     graph, _ = agent(veto(), Call("ping"), after=[review], checkpointer=InMemorySaver())
     state, stop = await run(graph)
-    assert stop and state["messages"][-1].status == "error" and graph.get_state(THREAD).next == ()
+    assert stop and state["messages"][-1].content == NOT_RUN and graph.get_state(THREAD).next == ()
 
 
 class Answer(BaseModel):
@@ -247,7 +250,7 @@ async def test_a_cut_keeps_the_results_of_parallel_calls():
     graph, _ = agent(sw.MaxMessageTermination(9), Reply(calls=[Call("quick"), Call("hang")]), tools=[quick, hang])
     with handle:
         state = await graph.ainvoke(GO)
-    assert [message.status for message in state["messages"][2:]] == ["success", "error"]
+    assert [(m.status, m.content) for m in state["messages"][2:]] == [("success", "quick"), ("error", INTERRUPTED)]
 
 
 @pytest.mark.parametrize("ending", ["error", "recursion", "cancel", "abandon"])
@@ -275,7 +278,8 @@ async def test_no_ending_leaves_a_timer_or_task(ending):
     assert isinstance(outcome, expected.get(ending, type(None)))
     await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
     assert handle.progress() is None
-    assert [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()] == []
+    timers = getattr(asyncio.get_running_loop(), "_scheduled", ())  # uvloop does not show them
+    assert [timer for timer in timers if not timer.cancelled()] == []
 
 
 async def test_reasoning_is_a_thought_and_not_text():
@@ -372,3 +376,185 @@ async def test_a_resumed_calls_result_comes_from_the_agent_that_asked(run):
     await run(graph)
     _, stop = await run(graph, Command(resume={"decisions": [{"type": "approve"}]}))
     assert stop and len(model.requests) == 1
+
+
+def texts(state):
+    return [message.content for message in state["messages"]]
+
+
+@pytest.fixture(params=[LangChainThread, LangGraphThread], ids=["middleware", "edges"])
+def build(request):
+    def build(policy, *steps, tools=(ping,)):
+        driver = request.param(policy, Model(*steps), tools)
+        return driver.graph, driver.model
+
+    return build
+
+
+@pytest.mark.parametrize("by", ["handle", "button", "deadline", "nothing"])
+@pytest.mark.parametrize("pause", ["review", "breakpoint", "tool", "edge"])
+async def test_a_call_that_was_approved_after_a_stop_does_not_start(run, pause, by):
+    handle, button, refunds = sw.RunHandle(), sw.ExternalTermination(), []
+    saver, model = InMemorySaver(), Scripted(script=Model(Call("refund"), "end"))
+
+    def refund() -> str:
+        """Refund."""
+        if pause == "tool":
+            interrupt("Sure?")
+        refunds.append(True)
+        return "refunded"
+
+    def graph_with(policy):
+        if pause != "edge":
+            review = [mw.HumanInTheLoopMiddleware({"refund": True})] if pause == "review" else []
+            options = {"interrupt_before": ["tools"] if pause == "breakpoint" else None, "checkpointer": saver}
+            return create_agent(model, [refund], middleware=[TerminationMiddleware(policy), *review], **options)
+        builder = StateGraph(MessagesState).add_node("tools", ToolNode([refund]))
+        builder.add_node("model", lambda state: {"messages": [model.invoke(state["messages"])]})
+        builder.add_node("review", lambda state: interrupt("Sure?") and {})
+        builder.add_conditional_edges("model", tools_condition, {"tools": "review", END: END})
+        for source, target in [(START, "model"), ("review", "tools"), ("tools", "model")]:
+            builder.add_conditional_edges(source, unless_stopped(policy, target), [target, END])
+        return builder.compile(saver)
+
+    await run(graph_with(button))
+    {"handle": handle.stop, "button": button.set}.get(by, int)()
+    graph = graph_with(sw.TimeoutTermination(0) if by == "deadline" else button)
+    answer = None if pause == "breakpoint" else Command(resume={"decisions": [{"type": "approve"}]})
+    state, stop = await run(graph, answer, handle)
+    if by == "nothing":
+        assert stop is None and texts(state) == ["go", "", "refunded", "end"]
+    else:
+        assert stop and not refunds and texts(state) == ["go", "", INTERRUPTED if pause == "tool" else NOT_RUN]
+        assert texts((await run(graph_with(sw.MaxMessageTermination(9))))[0])[3:] == ["go", "end"] and not refunds
+
+
+@pytest.mark.parametrize("by", ["button", "deadline", "veto", "tokens", "after_turn"])
+async def test_which_stops_let_the_last_responses_tools_run(run, build, by, clock):
+    button = sw.ExternalTermination()
+
+    def reply(request):
+        if by in ("button", "after_turn"):
+            button.set(after_turn=by == "after_turn")
+        clock.now += 3600 * (by == "deadline")
+        return Call("ping")
+
+    policy = sw.TokenUsageTermination(100) | button | sw.TimeoutTermination(3600)
+    state, stop = await run(build(veto() if by == "veto" else policy, reply)[0])
+    assert stop and texts(state) == ["go", "", "pong" if by in ("tokens", "after_turn") else NOT_RUN]
+
+
+@pytest.mark.parametrize("by", ["button", "deadline"])
+async def test_a_queued_tool_does_not_start_after_a_stop(run, by, clock):
+    button, started = sw.ExternalTermination(), []
+
+    def press() -> str:
+        """Stop the run."""
+        started.append(True)
+        clock.now += 3600 * (by == "deadline")
+        return button.set() if by == "button" else "late"
+
+    graph, _ = agent(button | sw.TimeoutTermination(3600), Reply(calls=[Call("press")] * 2), tools=[press])
+    state, stop = await run(graph, max_concurrency=1)
+    assert stop and len(started) == 1 and texts(state)[-1] == NOT_RUN
+
+
+@pytest.mark.parametrize("reply", ["paid", Reply("paid", [Call("ping")])], ids=["answer", "call"])
+@pytest.mark.parametrize("method", ["stream", "astream"])
+@pytest.mark.parametrize("durability", ["sync", "async", "exit"])
+async def test_a_paid_reply_is_kept_when_a_condition_raises(build, reply, method, durability):
+    error, parts = KeyError("boom"), []
+
+    def faulty(batch):
+        if any(message.models_usage for message in batch):
+            raise error
+
+    condition = sw.FunctionalTermination(faulty)
+    condition.mid_turn = True
+    graph, model = build(condition, reply)
+    stream = getattr(graph, method)(GO, THREAD, stream_mode=["updates", "values"], durability=durability)
+    with pytest.raises(KeyError) as caught:
+        if method == "stream":
+            await asyncio.to_thread(parts.extend, stream)
+        else:
+            async for part in stream:
+                parts.append(part)
+    kept, last = ["go", "paid", *([] if reply == "paid" else [NOT_RUN])], dict(parts)
+    assert caught.value is error and len(model.requests) == 1
+    assert texts(graph.get_state(THREAD).values) == texts(last["values"]) == kept and "paid" in str(last["updates"])
+    assert graph.get_state(THREAD).next == ()
+
+
+@pytest.mark.parametrize("usage", [{"input_tokens": None, "output_tokens": -5}, {"input_tokens": 0.5}, {}, None])
+async def test_odd_usage_harms_nothing(run, usage):
+    spy, reply = Spy(), AIMessage("end")
+    reply.usage_metadata = usage
+    graph = create_agent(GenericFakeChatModel(messages=iter([reply]), disable_streaming=True), middleware=[TerminationMiddleware(spy.policy)])
+    assert texts((await run(graph))[0]) == ["go", "end"]
+    counted = spy.seen[-1].models_usage
+    assert (counted.prompt_tokens, counted.completion_tokens) == (usage == {"input_tokens": 0.5}, 0)
+
+
+@pytest.mark.parametrize("method", ["invoke", "ainvoke"])
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("at", ["user", "assistant"])
+def test_ctrl_c_and_exit_in_a_check_stay_what_they_are(build, method, kind, at):
+    def leave(batch):
+        if batch[-1].source == at:
+            raise kind
+
+    graph, model = build(sw.FunctionalTermination(leave), Call("ping"))
+    with sw.RunHandle() as handle, pytest.raises(kind):
+        graph.invoke(GO, THREAD) if method == "invoke" else asyncio.run(graph.ainvoke(GO, THREAD))
+    assert len(model.requests) == (at == "assistant") and handle.last_stop is None
+
+
+@pytest.mark.parametrize("mode", ["plain", "stream"])
+@pytest.mark.parametrize("has_policy", [False, True])
+@pytest.mark.parametrize("begins", ["in the run", "after it"])
+async def test_a_background_job_outlives_the_run(build, mode, has_policy, begins):
+    begun, over, jobs, spy = asyncio.Event(), asyncio.Event(), [], Spy()
+
+    async def wait(request):
+        begun.set()
+        await over.wait()
+        return Call("ping")
+
+    async def job():
+        if begins == "after it":
+            await wait(None)
+        inner, _ = build(sw.MaxMessageTermination(3) if has_policy else None, wait, Call("ping"), "end")
+        return await inner.ainvoke({"messages": "job"}, {"configurable": {"thread_id": "job"}})
+
+    async def launch() -> str:
+        """Start a job."""
+        jobs.append(asyncio.ensure_future(job()))
+        await begun.wait()
+        return "launched"
+
+    policy = spy.policy | sw.MaxMessageTermination(2)
+    graph, _ = build(policy, Call("launch"), tools=[launch])
+    await run_graph(graph, GO, mode, THREAD)
+    seen, stop = list(spy.seen), policy.last_stop
+    over.set()
+    assert texts(await jobs[0]) == ["job", "", "pong", "", "pong", *([] if has_policy else ["end"])]
+    assert stop and policy.last_stop is stop and spy.seen == seen
+    assert texts(graph.get_state(THREAD).values) == ["go", "", "launched"]
+
+
+async def test_copies_during_and_after_a_run(run):
+    policy, copies = sw.MaxMessageTermination(2) | sw.TimeoutTermination(60) | sw.ExternalTermination(), []
+    parts = TerminationMiddleware(policy), unless_stopped(policy, "model")
+
+    def take_copies() -> str:
+        """Copy."""
+        copies.extend([copy.deepcopy(parts), pickle.loads(pickle.dumps(parts))])
+        return "copied"
+
+    graph = create_agent(Scripted(script=Model(Call("take_copies"))), [take_copies], middleware=parts[:1])
+    state, _ = await run(graph)
+    take_copies()
+    assert len(copies) == 4 and pickle.loads(pickle.dumps(state)) == state
+    for middleware, _ in copies:
+        twin = create_agent(Scripted(script=Model(Call("ping"))), [ping], middleware=[middleware])
+        assert texts((await run(twin))[0]) == ["go", "", "pong"]

@@ -1,6 +1,9 @@
 """What is particular to the OpenAI Agents SDK. Only the model is scripted."""
 
 import asyncio
+import contextlib
+import copy
+import pickle
 import subprocess
 import sys
 from types import SimpleNamespace
@@ -9,7 +12,7 @@ import pytest
 from pydantic import BaseModel
 
 import stopwhen as sw
-from stopwhen._run._responses import INTERRUPTED
+from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from stopwhen.messages import (
     BaseChatMessage,
     HandoffMessage,
@@ -110,7 +113,8 @@ async def assert_nothing_is_left():
     for _ in range(20):
         await asyncio.sleep(0)
     assert asyncio.all_tasks() == {asyncio.current_task()}
-    assert [timer for timer in asyncio.get_running_loop()._scheduled if not timer.cancelled()] == []
+    timers = getattr(asyncio.get_running_loop(), "_scheduled", ())  # uvloop does not show them
+    assert [timer for timer in timers if not timer.cancelled()] == []
 
 
 async def test_a_handoff_stops_before_its_target_starts(mode, session):
@@ -168,7 +172,7 @@ async def test_the_users_hooks_get_what_they_get_from_runner(mode):
         ("input", ["first"]),
         ("count", ["first", "", "pong"]),
         ("model", ["first", "", "pong"]),
-        ("veto", ["first", "", INTERRUPTED]),
+        ("veto", ["first", "", NOT_RUN]),
         ("tool", ["first", "", "pong", "Wait.", "", "", "pong", INTERRUPTED]),
     ],
 )
@@ -222,7 +226,7 @@ async def test_a_queued_tool_does_not_start_after_the_button(mode):
     agent = agent_of(Reply(calls=[Call("press"), Call("press")]), tools=[function_tool(press)])
     config = RunConfig(tool_execution=agents.ToolExecutionConfig(max_function_tool_concurrency=1))
     result, _ = await run(mode, never(), agent, handle=handle, run_config=config)
-    assert len(started) == 1 and texts_of(result.to_input_list())[-1] == INTERRUPTED
+    assert len(started) == 1 and texts_of(result.to_input_list())[-1] == NOT_RUN
 
 
 @pytest.mark.parametrize("policy", [lambda: sw.MaxMessageTermination(2), veto], ids=["stop", "cut"])
@@ -369,18 +373,24 @@ async def test_hosted_calls_and_reasoning_are_reported(mode):
     assert [text_of(m) for m in spy.of(ThoughtEvent | BaseChatMessage)] == ["go", "Hm.", "Wet."]
 
 
-def built_in(name, work):
-    """A tool that is no function tool, and a call of it."""
-    fields = {"id": "item", "call_id": "1", "status": "completed"}
+def built_in(name, work, call_id="1", **options):
+    """A tool of some kind, and a call of it."""
+    fields = {"id": f"item_{call_id}", "call_id": call_id, "status": "completed"}
+    if name == "function":
+
+        async def function() -> str:
+            return await work()
+
+        return function_tool(function, **options), testing.function_call(name, {}, call_id=call_id)
     if name == "shell":
         call = responses.ResponseFunctionShellToolCall(type="shell_call", action={"commands": ["ls"]}, **fields)
-        return agents.ShellTool(executor=work), call
+        return agents.ShellTool(executor=work, **options), call
     if name == "apply_patch":
         operation = {"type": "delete_file", "path": "a.txt"}
         call = responses.ResponseApplyPatchToolCall(type="apply_patch_call", operation=operation, **fields)
-        return agents.ApplyPatchTool(editor=SimpleNamespace(delete_file=work)), call
-    call = responses.ResponseCustomToolCall(type="custom_tool_call", call_id="1", name=name, input="x")
-    return agents.CustomTool(name=name, description="", on_invoke_tool=work), call
+        return agents.ApplyPatchTool(editor=SimpleNamespace(delete_file=work), **options), call
+    call = responses.ResponseCustomToolCall(type="custom_tool_call", call_id=call_id, name=name, input="x")
+    return agents.CustomTool(name=name, description="", on_invoke_tool=work, **options), call
 
 
 @pytest.mark.parametrize("name", ["shell", "apply_patch", "grammar"])
@@ -398,6 +408,327 @@ async def test_other_local_tools(name, how):
     result, stop = await run("plain", policy, agent, handle=handle)
     assert stop and bool(ran) == (how != "veto") and result.to_input_list()[-1]["type"] == f"{call.type}_output"
     assert spy.results == {"finished": {name: ("done", False)}, "veto": {}, "cut": {name: (INTERRUPTED, True)}}[how]
+
+
+KINDS = ["function", "shell", "apply_patch", "grammar"]
+DONE = testing.assistant_message("end")
+
+
+class Outputs(ScriptedModel):
+    """Gives each list of output items in turn."""
+
+    def __init__(self, *outputs):
+        self.outputs, self.requests, self.model = outputs, [], "gpt-4o"
+
+    async def output(self, items):
+        assert not unanswered_in(items)
+        self.requests.append(items)
+        return list(self.outputs[len(self.requests) - 1])
+
+
+def answers(items):
+    """The text of each answer, by the id of its call."""
+    found = [item for item in items if item.get("type", "").endswith("_call_output")]
+    assert len(found) == len({item["call_id"] for item in found})
+    outputs = {item["call_id"]: item["output"] for item in found}
+    return {key: out[0]["stdout"] + out[0]["stderr"] if isinstance(out, list) else out for key, out in outputs.items()}
+
+
+def approved(result):
+    state = result.to_state()
+    for item in result.interruptions:
+        state.approve(item)
+    return state
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("by", ["handle", "button", "deadline", "cut"])
+async def test_a_stop_bars_or_cuts_a_call_that_was_approved_meanwhile(mode, session, name, by):
+    handle, button, ran = sw.RunHandle(), sw.ExternalTermination(), []
+
+    async def work(*arguments):
+        ran.append(True)
+        return await hanging(handle)()
+
+    tool, call = built_in(name, work, needs_approval=True)
+    model = Outputs([testing.function_call("ping", {}, call_id="0"), call], [DONE], [DONE])
+    agent = Agent("a", model=model, tools=[ping, tool])
+    paused, _ = await run(mode, button, agent, session=session)
+    if by in ("handle", "button"):
+        handle.stop() if by == "handle" else button.set()
+    policy = sw.TimeoutTermination(0) if by == "deadline" else button
+    result, stop = await run(mode, policy, agent, approved(paused), handle, session=session)
+    assert stop and not result.interruptions and len(model.requests) == len(result.raw_responses) == 1
+    assert answers(result.to_input_list()) == {"0": "pong", "1": INTERRUPTED if by == "cut" else NOT_RUN}
+    assert await session.get_items() == result.to_input_list() == result.to_input_list(mode="normalized")
+
+    restored = await agents.RunState.from_string(agent, result.to_state().to_string())
+    assert (await run(mode, never(), agent, restored))[0].final_output == "end"
+    assert (await run(mode, never(), agent, "again", session=session))[0].final_output == "end"
+    assert all(answers(request) == answers(result.to_input_list()) for request in model.requests[1:])
+    assert len(ran) == (by == "cut")
+
+
+@pytest.mark.parametrize("name", KINDS)
+@pytest.mark.parametrize("resumed", [False, True])
+async def test_a_cut_tells_finished_cut_and_waiting_calls_apart(mode, session, name, resumed):
+    handle, ran = sw.RunHandle(), []
+
+    async def work(*arguments):
+        ran.append(True)
+        return "done" if len(ran) == 1 else await hanging(handle)()
+
+    tools, output = zip(*(built_in(name, work, key, needs_approval=resumed) for key in "123"), strict=True)
+    agent, input = Agent("a", model=Outputs(output), tools=[tools[0]]), "go"
+    config = RunConfig(tool_execution=agents.ToolExecutionConfig(max_function_tool_concurrency=1))
+    if resumed:
+        input = approved((await run(mode, never(), agent, session=session))[0])
+    result, stop = await run(mode, never(), agent, input, handle, session=session, run_config=config)
+    assert stop and len(ran) == 2
+    assert answers(result.to_input_list()) == {"1": "done", "2": INTERRUPTED, "3": NOT_RUN}
+    assert await session.get_items() == result.to_input_list() == result.to_input_list(mode="normalized")
+
+
+async def test_a_rejected_shell_call_does_not_get_its_neighbours_result(mode):
+    handle = sw.RunHandle()
+    tools, output = zip(*(built_in("shell", hanging(handle), key, needs_approval=True) for key in "12"), strict=True)
+    agent = Agent("a", model=Outputs(output), tools=[tools[0]])
+    paused, _ = await run(mode, never(), agent)
+    state = paused.to_state()
+    state.reject(paused.interruptions[0])
+    state.approve(paused.interruptions[1])
+    result, _ = await run(mode, never(), agent, state, handle)
+    assert answers(result.to_input_list()) == {"1": NOT_RUN, "2": INTERRUPTED}
+
+
+@pytest.mark.parametrize("second", ["computer", "function"])
+async def test_a_computer_does_nothing_after_the_button(mode, second):
+    handle, typed = sw.RunHandle(), []
+
+    class Screen(agents.AsyncComputer):
+        async def screenshot(self):
+            return "AAAA"
+
+        async def type(self, text):
+            typed.append(text)
+            if second == "computer":
+                handle.stop()
+
+        click = double_click = scroll = wait = move = keypress = drag = None
+
+    def typing(key):
+        fields = {"id": key, "call_id": key, "status": "completed", "pending_safety_checks": []}
+        return responses.ResponseComputerToolCall(type="computer_call", action={"type": "type", "text": key}, **fields)
+
+    tool, call = built_in("function", hanging(handle), "2")
+    model = Outputs([typing("1"), typing("2") if second == "computer" else call])
+    result, stop = await run(mode, never(), Agent("a", model=model, tools=[agents.ComputerTool(Screen()), tool]), handle=handle)
+    screenshot = {"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}
+    assert stop and typed == ["1"]
+    assert answers(result.to_input_list()) == ({} if second == "computer" else {"1": screenshot, "2": INTERRUPTED})
+
+
+@pytest.mark.parametrize("when", ["in the pause", "in the pause, for always", "before the pause"])
+async def test_a_hosted_mcp_call_is_refused_after_a_stop(mode, session, when):
+    fields = {"id": "mcp", "name": "refund", "arguments": "{}", "server_label": "shop"}
+    request = responses.response_output_item.McpApprovalRequest(type="mcp_approval_request", **fields)
+    model = Outputs([responses.ResponseReasoningItem(id="r", type="reasoning", summary=[]), request], [DONE])
+    tool = agents.HostedMCPTool({"type": "mcp", "server_label": "shop", "server_url": "https://example.com"})
+    agent, handle, input = Agent("a", model=model, tools=[tool]), sw.RunHandle(), "go"
+
+    class Press(agents.RunHooks):
+        async def on_llm_end(self, *arguments):
+            handle.stop()
+
+    if when != "before the pause":
+        paused, _ = await run(mode, never(), agent, session=session)
+        input = paused.to_state()
+        input.approve(paused.interruptions[0], always_approve="always" in when)
+        handle.stop()
+    result, stop = await run(mode, never(), agent, input, handle, session=session, hooks=Press())
+    assert stop and not result.interruptions and len(model.requests) == 1
+    await run(mode, never(), agent, "again", session=session)
+    _, thought, asked, answer, _ = model.requests[1]
+    assert (thought["id"], asked["id"], answer["approve"], answer["reason"]) == ("r", "mcp", False, NOT_RUN)
+
+
+async def test_an_inner_agents_approved_call_is_barred_too(mode):
+    handle = sw.RunHandle()
+    tool, call = built_in("function", pytest.fail, needs_approval=True)
+    inner = Agent("inner", model=Outputs([call]), tools=[tool])
+    agent = agent_of(Call("ask"), tools=[inner.as_tool("ask", "", parameters=NoArguments)])
+    paused, _ = await run(mode, never(), agent)
+    handle.stop()
+    result, stop = await run(mode, never(), agent, approved(paused), handle)
+    assert stop and list(answers(result.to_input_list()).values()) == [INTERRUPTED]  # the inner agent had begun
+
+
+async def test_a_barred_turn_that_output_guardrails_hold_back_stays_out_of_the_session(mode, session):
+    handle = sw.RunHandle()
+    tool, call = built_in("function", pytest.fail, needs_approval=True)
+    fields = {"output_guardrails": [agents.OutputGuardrail(trip)], "tool_use_behavior": "stop_on_first_tool"}
+    agent = Agent("a", model=Outputs([call]), tools=[tool], **fields)
+    paused, _ = await run(mode, never(), agent, session=session)
+    handle.stop()
+    result, _ = await run(mode, never(), agent, approved(paused), handle, session=session)
+    assert answers(result.to_input_list()) == {"1": NOT_RUN} and texts_of(await session.get_items()) == ["go"]
+
+
+async def test_input_that_was_added_in_the_pause_outlasts_a_stop(mode):
+    handle = sw.RunHandle()
+    tool, call = built_in("function", pytest.fail, needs_approval=True)
+    agent = Agent("a", model=Outputs([call], [DONE]), tools=[tool])
+    state = approved((await run(mode, never(), agent))[0])
+    state.add_input("and hurry")
+    handle.stop()
+    result, _ = await run(mode, never(), agent, state, handle)
+    await run(mode, never(), agent, result.to_state())
+    assert texts_of(agent.model.requests[1]) == ["go", "", NOT_RUN, "and hurry"]
+
+
+@pytest.mark.parametrize("where", ["model", "guardrail", "hook"])
+@pytest.mark.parametrize("by", ["button", "deadline"])
+async def test_no_tool_starts_after_a_stop_whose_alarm_has_not_rung(mode, where, by, clock):
+    button = sw.ExternalTermination()
+
+    def stop_if(here):
+        if here == where and by == "button":
+            button.set()
+        elif here == where:
+            clock.now += 3600
+
+    class Own(agents.RunHooks):
+        async def on_tool_start(self, *arguments):
+            stop_if("hook")
+
+    allow = agents.tool_input_guardrail(lambda data: stop_if("guardrail") or agents.ToolGuardrailFunctionOutput.allow())
+    tool, _ = built_in("function", pytest.fail, tool_input_guardrails=[allow])
+    agent = agent_of(lambda request: stop_if("model") or Call("function"), tools=[tool])
+    policy = button | sw.TimeoutTermination(3600) | sw.TokenUsageTermination(100)
+    result, stop = await run(mode, policy, agent, hooks=Own())
+    assert stop and texts_of(result.to_input_list()) == ["go", "", NOT_RUN]
+
+
+@pytest.mark.parametrize("reply", ["paid", Reply("paid", [Call("ping")])], ids=["answer", "call"])
+async def test_a_paid_reply_is_kept_when_a_condition_raises(mode, session, reply):
+    error, streamed = KeyError("boom"), []
+
+    def faulty(batch):
+        if any(message.models_usage for message in batch):
+            raise error
+
+    condition = sw.FunctionalTermination(faulty)
+    condition.mid_turn = True
+    runner, agent = TerminationRunner(condition), agent_of(reply)
+    with pytest.raises(KeyError) as caught:
+        if mode == "stream":
+            result = runner.run_streamed(agent, "go", session=session)
+            await asyncio.wait([result.run_loop_task])  # the slowest of readers
+            async for event in result.stream_events():
+                streamed += [event.item.to_input_item()] if event.type == "run_item_stream_event" else []
+        else:
+            await run_in(mode, runner, agent, "go", session=session)
+    kept = ["paid"] if reply == "paid" else ["paid", "", NOT_RUN]
+    assert caught.value is error and calls(agent) == 1 and texts_of(await session.get_items()) == ["go", *kept]
+    assert texts_of(streamed) == (kept if mode == "stream" else [])
+
+
+@pytest.mark.parametrize("also_stopped", [False, True])
+async def test_a_cancelled_stream_gives_no_more_events(also_stopped):
+    in_flight = asyncio.Event()
+
+    async def slow() -> str:
+        in_flight.set()
+        await asyncio.Event().wait()
+
+    agent = agent_of(Call("ping"), Call("ping"), Call("slow"), tools=[function_tool(slow)])
+    with sw.RunHandle() as handle:
+        result = TerminationRunner(never()).run_streamed(agent, "go")
+    events = result.stream_events()
+    await anext(events)
+    await in_flight.wait()
+    if also_stopped:
+        handle.stop()
+    result.cancel()
+    await asyncio.sleep(0)
+    assert [event async for event in events] == []
+    await assert_nothing_is_left()
+
+
+@pytest.mark.parametrize("method", ["run", "run_streamed", "run_sync"])
+@pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
+@pytest.mark.parametrize("at", ["user", "assistant"])
+def test_ctrl_c_and_exit_in_a_check_stay_what_they_are(method, kind, at):
+    def leave(batch):
+        if batch[-1].source == at:
+            raise kind
+
+    runner, agent = TerminationRunner(sw.FunctionalTermination(leave)), agent_of(Call("ping"))
+    with sw.RunHandle() as handle, pytest.raises(kind):
+        if method == "run_sync":
+            with contextlib.closing(asyncio.new_event_loop()) as loop:
+                asyncio.set_event_loop(loop)
+                try:
+                    runner.run_sync(agent, "go")
+                finally:
+                    asyncio.set_event_loop(None)
+                    assert not asyncio.all_tasks(loop)
+        else:
+            asyncio.run(run_in("plain" if method == "run" else "stream", runner, agent, "go"))
+    assert calls(agent) == (at == "assistant") and handle.last_stop is None
+
+
+@pytest.mark.parametrize("mode", ["plain", "stream"])
+@pytest.mark.parametrize("has_policy", [False, True])
+@pytest.mark.parametrize("begins", ["in the run", "after it"])
+async def test_a_background_job_outlives_the_run(mode, has_policy, begins):
+    begun, over, jobs, spy = asyncio.Event(), asyncio.Event(), [], Spy()
+
+    async def wait(request):
+        begun.set()
+        await over.wait()
+        return Call("ping")
+
+    async def job():
+        if begins == "after it":
+            await wait(None)
+        runner = TerminationRunner(sw.MaxMessageTermination(3)) if has_policy else agents.Runner
+        return await run_in(mode, runner, agent_of(wait, Call("ping"), "end"), "job")
+
+    async def launch() -> str:
+        jobs.append(asyncio.ensure_future(job()))
+        await begun.wait()
+        return "launched"
+
+    policy = spy.condition | sw.MaxMessageTermination(2)
+    result, stop = await run(mode, policy, agent_of(Call("launch"), tools=[function_tool(launch)]))
+    seen = list(spy.seen)
+    over.set()
+    assert texts_of((await jobs[0]).to_input_list()) == ["job", "", "pong", "", "pong", *([] if has_policy else ["end"])]
+    assert spy.seen == seen and policy.last_stop is stop and result.context_wrapper.usage.requests == 1
+
+
+async def test_copies_during_and_after_a_run(mode):
+    policy, copies = sw.MaxMessageTermination(2) | sw.TimeoutTermination(60) | sw.ExternalTermination(), []
+    runner = TerminationRunner(policy)
+
+    def take_copies(usage):
+        copies.extend([copy.deepcopy((runner, usage)), pickle.loads(pickle.dumps((runner, usage)))])
+
+    class Own(agents.AgentHooks):
+        async def on_llm_end(self, context, agent, response):
+            take_copies(context.usage)
+
+    inner = agent_of("found", name="inner", hooks=Own())
+    agent = agent_of(Call("ask"), tools=[inner.as_tool("ask", "", parameters=NoArguments)])
+    result = await run_in(mode, runner, agent, "go")
+    take_copies(result.context_wrapper.usage)
+    assert len(copies) == 4 and texts_of(result.to_input_list())[-1] == "found"
+    if mode != "stream":  # whose result holds tasks, without us too
+        assert copy.deepcopy(result).to_input_list() == result.to_input_list()
+    for twin, usage in copies:
+        assert usage.total_tokens > 0
+        assert texts_of((await run_in(mode, twin, agent_of(Call("ping")), "go")).to_input_list()) == ["go", "", "pong"]
 
 
 @pytest.mark.parametrize("mode", ["plain", "stream"])

@@ -13,7 +13,8 @@ from langgraph.types import Command, Send
 
 from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
-from ..._run._run import Interrupted
+from ..._run._responses import INTERRUPTED, NOT_RUN
+from ..._run._run import Interrupted, unfinished_result
 from ..._validate import condition as checked
 from ._internals import Invocation
 from ._run import GraphRun, after_last_response, refusal
@@ -66,11 +67,11 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         run = await self._run(request.runtime.config)
         call = request.tool_call["id"] or "", request.tool_call["name"]
         try:
-            result = await run.run.call(handler, request) if await run.may_call_tool(*call) else refusal(*call)
-        except Interrupted:
+            result = await run.run.call(handler, request) if await run.may_call_tool(*call) else _refuse(request)
+        except Interrupted as error:
             if not run.run.stopped:
                 raise
-            result = refusal(*call)
+            result = _refuse(request, unfinished_result(error))
         await run.after_tool(call[0], result)
         return result
 
@@ -79,7 +80,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> _ToolResult:
         run = self._blocking_run(request.runtime.config)
         call = request.tool_call["id"] or "", request.tool_call["name"]
-        result = handler(request) if run.wait(run.may_call_tool(*call)) else refusal(*call)
+        result = handler(request) if run.wait(run.may_call_tool(*call)) else _refuse(request)
         run.wait(run.after_tool(call[0], result))
         return result
 
@@ -127,7 +128,7 @@ class _AgentRun(GraphRun):
                 await self.add_response(message)
         # LangChain answers a call of the `response_format` tool itself, and does not mark a failure as one.
         await self.add_results(response.result, failed=response.structured_response is None)
-        if self.pending and self.is_interrupted():
+        if self.pending and not await self.may_start_tool():
             # Answered here, so that an interrupt and its resumption cannot run them after all.
             self._skips_after_model = True
             return ModelResponse([*response.result, *await self.refuse_pending()], response.structured_response)
@@ -135,7 +136,7 @@ class _AgentRun(GraphRun):
 
     async def may_call_tool(self, call_id: str, name: str) -> bool:
         self.expect(call_id, name)
-        return not self.is_interrupted()
+        return await self.may_start_tool()
 
     async def after_tool(self, call_id: str, result: object) -> None:
         messages: list[Any] = []
@@ -155,6 +156,12 @@ class _AgentRun(GraphRun):
             for response in self.run._open:
                 if any(call.id == call_id for call in response.unanswered):
                     response.handoff_to = targets[0].node if isinstance(targets[0], Send) else str(targets[0])
+
+
+def _refuse(request: ToolCallRequest, result: str = NOT_RUN) -> ToolMessage:
+    if Invocation(request.runtime.config).task_was_paused:  # the tool has run as far as its `interrupt()`
+        result = INTERRUPTED
+    return refusal(request.tool_call["id"] or "", request.tool_call["name"], result)
 
 
 def _messages_in(command: Command[Any]) -> list[Any]:

@@ -14,7 +14,7 @@ from ..._compat import AnyCondition
 from ..._validate import condition as checked
 from ...messages import TextMessage
 from ._internals import Invocation, as_router
-from ._run import GraphRun
+from ._run import GraphRun, after_last_response, names_by_id
 
 
 def unless_stopped(
@@ -92,7 +92,20 @@ class _EdgeRun(GraphRun):
             elif given:
                 history = history[: _end_of(given[-1], history)]
             await self.add_input(given)
+        else:
+            self._expect_unanswered(convert_to_messages(history))
         self._known = {_identity(history, index): message for index, message in enumerate(history)}
+
+    def _expect_unanswered(self, history: Sequence[BaseMessage]) -> None:
+        """The calls that the graph paused before, as for an approval."""
+        after = after_last_response(history)
+        response = history[-len(after) - 1] if len(after) < len(history) else None
+        if isinstance(response, AIMessage):
+            self.pending, self.invalid = names_by_id(response.tool_calls), names_by_id(response.invalid_tool_calls)
+            for message in after:
+                if isinstance(message, ToolMessage):
+                    self.pending.pop(message.tool_call_id, None)
+                    self.invalid.pop(message.tool_call_id, None)
 
     def _unknown(self, messages: Sequence[Any]) -> Sequence[Any]:
         start = len(messages)
@@ -121,15 +134,18 @@ class _EdgeRun(GraphRun):
                 self._early[_mark(message)] += 1
                 await self._add(message)
         if self.pending:
-            if not self._responded_after_stop and not self.is_interrupted():
+            if not self._responded_after_stop and await self.may_start_tool():
                 return True
-            refusals = await self.refuse_pending()
+        elif await self.may_continue():
+            return True
+        if refusals := await self.refuse_pending():
             self._early.update(_mark(message) for message in refusals)
             invocation.write(self.key, refusals)
-        return await self.may_continue()
+        return False
 
     async def _add(self, message: BaseMessage) -> None:
         if isinstance(message, ToolMessage):
+            self.invalid.pop(message.tool_call_id, None)
             self.expect(message.tool_call_id, message.name or "")
             await self.add_results([message])
         elif isinstance(message, AIMessage):

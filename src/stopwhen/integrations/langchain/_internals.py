@@ -18,7 +18,7 @@ from langgraph.types import Command
 
 _GO_TO = "branch:to:"
 _SEND = "__pregel_tasks"
-_USED = ("stack", "input", "config", "stop", "channels", "nodes", "tasks", "after_tick")
+_USED = ("stack", "input", "config", "stop", "channels", "nodes", "tasks", "tick", "after_tick", "checkpoint_pending_writes")
 
 
 def as_router(function: Any) -> Runnable[Any, Any]:
@@ -77,6 +77,11 @@ class Invocation:
         return str(self._conf["__pregel_task_id"])
 
     @property
+    def task_was_paused(self) -> bool:
+        """Whether this task ran before, and called `interrupt()`."""
+        return any(write[:2] == (self.task_id, "__interrupt__") for write in self._loop.checkpoint_pending_writes)
+
+    @property
     def at_start(self) -> bool:
         return bool(self._config.get("metadata", {}).get("langgraph_node") == START)
 
@@ -93,6 +98,22 @@ class Invocation:
 
     def write(self, key: str, value: object) -> None:
         self._conf["__pregel_send"]([(key, value)])
+
+    def finish_stream_if(self, will_raise: Callable[[], bool]) -> None:
+        """A stream gets a step's values in the next step or after a clean exit, so add an empty step before an error."""
+        loop, tick = self._loop, self._loop.tick
+
+        def tick_or_flush() -> bool:
+            if tick():
+                return True
+            if loop.tasks or not will_raise():
+                return False
+            loop.tick = loop.after_tick = lambda: False
+            return True
+
+        loop.tick = tick_or_flush
+        for name in ("tick", "after_tick"):
+            loop.stack.callback(vars(loop).pop, name, None)
 
     def leave_agent_when(self, stopped: Callable[[], bool], at_once: Callable[[], bool]) -> None:
         """Turn each way back to the model into `jump_to: "end"` once `stopped()`, and every way if `at_once()`."""

@@ -9,14 +9,15 @@ from collections.abc import Coroutine, Hashable, Iterable, Sequence
 from contextlib import AsyncExitStack
 from typing import Any, Self, TypeVar
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, InvalidToolCall, ToolCall, ToolMessage
 from langgraph.errors import GraphBubbleUp
 
 from ..._compat import AnyCondition
 from ..._run._blocking import Blocking
-from ..._run._responses import INTERRUPTED
-from ..._run._run import Run
+from ..._run._responses import NOT_RUN
+from ..._run._run import DrivenRun
 from ...messages import FunctionCall, RequestUsage, TextMessage
+from .._tools import may_start_tool
 from ._internals import Invocation
 
 _Result = TypeVar("_Result")
@@ -26,10 +27,12 @@ class GraphRun:
     """Starts at the first hook of an invocation and ends with it. Synchronous hooks pass its steps to `wait`."""
 
     def __init__(self, policy: AnyCondition, key: str) -> None:
-        self.run = Run(policy)
+        self.run = DrivenRun(policy)
         self.key = key
         #: The name of each tool call that has no result yet, by id.
         self.pending: dict[str, str] = {}
+        #: The same for calls whose arguments could not be parsed. No tool runs for them, but they need an answer too.
+        self.invalid: dict[str, str] = {}
         #: Sibling tasks can outlive an invocation that failed.
         self.closed = False
         self._answered: set[str] = set()
@@ -99,6 +102,7 @@ class GraphRun:
 
     async def _begin(self, invocation: Invocation) -> None:
         self._earlier_source = _last_responder(invocation.committed(self.key))
+        invocation.finish_stream_if(lambda: self.run.stopped and self.run.last_stop is None)
         await self.begin(invocation)
 
     async def begin(self, invocation: Invocation) -> None:
@@ -127,8 +131,8 @@ class GraphRun:
         self.pending.clear()
         return await self.run.may_continue()
 
-    def is_interrupted(self) -> bool:
-        return self.closed or self.run._running().is_interrupted()
+    async def may_start_tool(self) -> bool:
+        return not self.closed and await may_start_tool(self.run)
 
     async def add_input(self, messages: Sequence[BaseMessage]) -> None:
         """Whatever precedes the last human message is history."""
@@ -141,11 +145,12 @@ class GraphRun:
             for call in message.tool_calls
         ]
         self.pending, self._answered = {call.id: call.name for call in calls}, set()
+        self.invalid = names_by_id(message.invalid_tool_calls)
         usage, details = message.usage_metadata, message.response_metadata
         await self.run.add_response(
             str(message.text),
             tool_calls=calls,
-            usage=RequestUsage(usage["input_tokens"], usage["output_tokens"]) if usage else None,
+            usage=RequestUsage(usage.get("input_tokens", 0), usage.get("output_tokens", 0)) if usage else None,
             model=details.get("model_name") or details.get("model"),
             source=message.name or "assistant",
             thought=_reasoning(message),
@@ -168,13 +173,18 @@ class GraphRun:
                 )
 
     async def refuse_pending(self) -> list[ToolMessage]:
-        refusals = [refusal(call_id, name) for call_id, name in self.pending.items()]
+        refusals = [refusal(call_id, name) for call_id, name in (self.pending | self.invalid).items()]
+        self.invalid = {}
         await self.add_results(refusals)
         return refusals
 
 
-def refusal(call_id: str, name: str) -> ToolMessage:
-    return ToolMessage(INTERRUPTED, tool_call_id=call_id, name=name, status="error")
+def refusal(call_id: str, name: str, result: str = NOT_RUN) -> ToolMessage:
+    return ToolMessage(result, tool_call_id=call_id, name=name, status="error")
+
+
+def names_by_id(calls: Iterable[ToolCall | InvalidToolCall]) -> dict[str, str]:
+    return {call["id"]: call["name"] or "" for call in calls if call["id"]}
 
 
 def after_last_response(messages: Sequence[BaseMessage]) -> Sequence[BaseMessage]:

@@ -17,15 +17,17 @@ from agents import (
     RunHooks,
     RunItem,
     RunResultStreaming,
+    RunState,
     Tool,
     TResponseInputItem,
     Usage,
 )
 from agents.lifecycle import RunHooksBase
 
-from ..._run._responses import INTERRUPTED
+from ..._run._responses import NOT_RUN
 from ..._run._run import Run
 from ...messages import HandoffMessage, RequestUsage
+from .._tools import may_start_tool
 from . import _internals as internals
 from ._items import Turn, as_text, field, model_name
 
@@ -77,11 +79,12 @@ class Hooks(RunHooks[Any]):
     It cancels only while a model or tool call is in flight, so never in a session write or an output guardrail.
     """
 
-    def __init__(self, run: Run, options: Mapping[str, Any], *, can_cut: bool) -> None:
+    def __init__(self, run: Run, input: object, options: Mapping[str, Any], *, can_cut: bool) -> None:
         own = options.get("hooks")
         if own is not None and not isinstance(own, RunHooksBase):
             raise TypeError(f"hooks must be a RunHooks instance, got {own!r}. AgentHooks go in Agent(hooks=...).")
         self._own: RunHooks[Any] = RunHooks() if own is None else own
+        self._has_own_hooks = own is not None
         self._run, self._config, self._can_cut = run, options.get("run_config"), can_cut
         self._session = options.get("session")
         self._started = asyncio.Event()
@@ -93,14 +96,23 @@ class Hooks(RunHooks[Any]):
         #: The latest response, until the next model call.
         self.turn: Turn | None = None
         self.was_cut = False
-        #: What the SDK lost of `turn` when it was cut.
-        self.lost_items: list[RunItem] = []
+        #: The answers to the calls of `turn`, once it is cut.
+        self.answers: list[RunItem] = []
+        #: Set while `turn` is one that an earlier run paused for an approval.
+        self.pause: internals.Pause | None = None
+        if isinstance(input, RunState) and input.get_interruptions():
+            pause = self.pause = internals.Pause(input)
+            turn = self.turn = Turn(pause.agent, pause.response)
+            turn.leave_out_answered(pause.items)
+            turn.started = {call_id for call_id in turn.local if internals.has_begun(pause.context, call_id)}
 
     async def start(self) -> None:
         try:
             core = self._run._prepare()
             core._on_interrupt = self._on_interrupt
             await self._run._start(core)
+            if self.pause is not None and not await may_start_tool(self._run):
+                _withdraw_hosted_approvals(self.pause)
         finally:
             self._started.set()
 
@@ -110,11 +122,16 @@ class Hooks(RunHooks[Any]):
             await self._count_inner_agent(call)
         if self.was_cut and self.turn is not None:
             for call_id in self._unanswered():
-                _, result, failed = self.turn.finished.get(call_id, (None, INTERRUPTED, True))
+                _, result, failed = self.turn.outcome(call_id)
                 await self._run.add_tool_result(call_id, as_text(result), is_error=failed)
 
+    async def close(self, *, failed: bool) -> None:
+        """Raises a condition's error, unless the run has `failed` for another reason."""
+        self._in_tools.clear()  # a tool that outlives the run reports to nobody
+        await self._run._close(failed=failed)
+
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
-        if self.turn is not None and self._run.stopped and not self._unanswered():
+        if self.turn is not None and self.pause is None and self._run.stopped and not self._unanswered():
             raise Stopped
         await self._own.on_agent_start(context, agent)
 
@@ -136,7 +153,7 @@ class Hooks(RunHooks[Any]):
             answers = (item for item in reversed(input_items) if field(item, "call_id") == call_id)
             output = field(next(answers, None), "output")
             await self._run.add_tool_result(call_id, as_text(output or ""), is_error=True)
-        self.turn = None
+        self.turn = self.pause = None
         if not await self._run.may_continue():
             raise Stopped
         self._in_model = True
@@ -158,20 +175,29 @@ class Hooks(RunHooks[Any]):
         )
         for call_id, content, failed in turn.hosted:
             await self._run.add_tool_result(call_id, content, is_error=failed)
-        if turn.local and self._run._running().is_interrupted():
+        if (turn.local or turn.approvals) and not await may_start_tool(self._run):
             self._give_up_turn()
             raise Stopped
         self._end_stream_if_stopped()
 
     async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
         await self._started.wait()
+        await self._wait_for_cut_if_barred()
         await self._own.on_tool_start(context, agent, tool)
-        if not self.was_cut:
-            self._in_tools[self._call_id(context, tool)] = _ToolCall(context, tool)
-            if self._run._running().is_interrupted():
-                self._on_interrupt()
-        if self.was_cut:
-            # Wait for the cancellation. An exception would make the SDK save a part of the turn.
+        if self._has_own_hooks:  # they may have taken a while
+            await self._wait_for_cut_if_barred()
+        call_id = self._call_id(context, tool)
+        self._in_tools[call_id] = _ToolCall(context, tool)
+        if self.turn is not None:
+            self.turn.started.add(call_id)
+
+    async def _wait_for_cut_if_barred(self) -> None:
+        if self.was_cut or not await may_start_tool(self._run):
+            if not self._can_cut:
+                self._give_up_turn()
+                raise Stopped
+            self._cut()
+            # An exception would make the SDK save a part of the turn.
             await asyncio.Event().wait()
 
     async def on_tool_end(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object) -> None:
@@ -192,7 +218,7 @@ class Hooks(RunHooks[Any]):
     async def on_handoff(self, context: RunContextWrapper[Any], from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
         await self._started.wait()
         await self._own.on_handoff(context=context, from_agent=from_agent, to_agent=to_agent)
-        if self.turn is None:  # an earlier run asked for it, and paused for an approval
+        if self.turn is None or self.pause is not None:  # an earlier run asked for it
             content = f"Transferred to {to_agent.name}."
             await self._run.add_messages(
                 [HandoffMessage(source=from_agent.name, target=to_agent.name, content=content)]
@@ -208,7 +234,11 @@ class Hooks(RunHooks[Any]):
     def _call_id(self, context: RunContextWrapper[Any], tool: Tool) -> str:
         if isinstance(tool, FunctionTool) or field(tool, "type") == "custom":
             return str(field(context, "tool_call_id"))
-        return (self.turn and self.turn.next_call_of(tool)) or tool.name
+        # Hooks get no id for the other kinds, and are not told of a call that is rejected or waits for approval.
+        for call_id in self.turn.unfinished_calls_of(tool) if self.turn is not None else ():
+            if internals.has_begun(context, call_id) and context.is_tool_approved(tool.name, call_id) is not False:
+                return call_id
+        return tool.name
 
     def _unanswered(self) -> list[str]:
         return [call.id for response in self._run._open for call in response.unanswered]
@@ -225,8 +255,11 @@ class Hooks(RunHooks[Any]):
             self.stream.cancel("after_turn")
 
     def _on_interrupt(self) -> None:
-        in_flight = self._in_model or (self._in_tools and self.turn is not None and self.turn.can_be_cut)
-        if in_flight and self._can_cut and not self.was_cut and self.task is not None and self.task.cancel():
+        if self._can_cut and (self._in_model or (self._in_tools and self.turn is not None)):
+            self._cut()
+
+    def _cut(self) -> None:
+        if not self.was_cut and self.task is not None and self.task.cancel():
             self._give_up_turn()
             if self.stream is not None:
                 internals.cancel_input_guardrails(self.stream)
@@ -238,6 +271,14 @@ class Hooks(RunHooks[Any]):
         agent = self.turn.agent
         # A result that could have been the final output must not get past the output guardrails.
         guarded = agent.output_guardrails or field(self._config, "output_guardrails")
-        self.lost_items = self.turn.items(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
+        self.answers = self.turn.answers(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
         if self.stream is not None:
-            internals.stream_outputs(self.stream, self.lost_items)
+            internals.stream_outputs(self.stream, self.answers)
+
+
+def _withdraw_hosted_approvals(pause: internals.Pause) -> None:
+    """No hook tells of them, and the provider would run the call at the conversation's next request."""
+    for item in pause.state.get_interruptions():
+        if field(item.raw_item, "type") == "mcp_approval_request":
+            if pause.context.get_approval_status(item.name or "", field(item.raw_item, "id"), existing_pending=item):
+                pause.state.reject(item, rejection_message=NOT_RUN)

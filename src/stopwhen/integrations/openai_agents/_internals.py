@@ -7,7 +7,19 @@ import traceback
 from collections.abc import Sequence
 from typing import Any
 
-from agents import Agent, RunErrorDetails, RunItem, RunItemStreamEvent, RunResult, RunResultStreaming, Session, Tool
+from agents import (
+    Agent,
+    RunContextWrapper,
+    RunErrorDetails,
+    RunItem,
+    RunItemStreamEvent,
+    RunResult,
+    RunResultStreaming,
+    RunState,
+    Session,
+    Tool,
+)
+from agents.exceptions import _mark_error_to_drain_stream_events
 from agents.run import AgentRunner
 from agents.tracing import get_current_span
 from agents.tracing.spans import NoOpSpan
@@ -62,6 +74,36 @@ def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunItem]) 
     result._model_input_items = [*result._model_input_items, *items]
 
 
+def has_begun(context: RunContextWrapper[Any], call_id: str) -> bool:
+    """The SDK marks a call just before `on_tool_start`."""
+    return bool(getattr(context._tool_invocations.get(call_id), "executed", False))
+
+
+class Pause:
+    """A `RunState` that waits for approvals, as it is before the SDK resumes and changes it."""
+
+    def __init__(self, state: RunState[Any]) -> None:
+        assert state._current_agent is not None and state._context is not None
+        self.state, self.agent, self.context = state, state._current_agent, state._context
+        self.response = state._model_responses[-1]
+        self.items, self._model_items = list(state._session_items), list(state._generated_items)
+        #: Whether the session gets the paused turn only after the output guardrails.
+        self.is_withheld = bool(state._pending_session_write and state._pending_session_write.get("held"))
+
+    def rewind(self, result: RunResult | RunResultStreaming) -> None:
+        """Give `result` the history up to the pause, and nothing to resume."""
+        result.new_items = self.items
+        # A failed attempt to resume leaves outputs that only the model would see.
+        outputs = [item.raw_item for item in self.items if item.type == "tool_call_output_item"]
+        result._model_input_items = [
+            item for item in self._model_items if item.type != "tool_call_output_item" or item.raw_item in outputs
+        ]
+        result._pending_input_for_state = self.state.pending_input
+        result.interruptions, result._last_processed_response = [], None
+        if isinstance(result, RunResultStreaming):
+            result._state = None
+
+
 async def save_input(result: RunResultStreaming, session: Session) -> None:
     """A stream does this just after `on_llm_start`, where a stop would skip it and a cut could break it."""
     from agents.run_internal.run_loop import _persist_stream_input_if_needed
@@ -76,8 +118,13 @@ async def save_input(result: RunResultStreaming, session: Session) -> None:
 
 def stream_outputs(result: RunResultStreaming, items: Sequence[RunItem]) -> None:
     for item in items:
-        if item.type == "tool_call_output_item":
+        if item.type == "tool_call_output_item" and not result.is_complete:  # as it is once it is cancelled
             result._event_queue.put_nowait(RunItemStreamEvent(name="tool_output", item=item))
+
+
+def raise_after_events(error: BaseException) -> None:
+    """A stream's reader would get `error` in place of the events that it has not read yet."""
+    _mark_error_to_drain_stream_events(error)
 
 
 def cancel_input_guardrails(result: RunResultStreaming) -> None:

@@ -12,6 +12,9 @@ from agents import (
     Handoff,
     HandoffCallItem,
     ItemHelpers,
+    MCPApprovalRequestItem,
+    MCPApprovalResponseItem,
+    MCPListToolsItem,
     MessageOutputItem,
     ModelResponse,
     MultiProvider,
@@ -26,12 +29,17 @@ from agents import (
 from agents.models import get_default_model
 from pydantic_core import to_jsonable_python
 
-from ..._run._responses import INTERRUPTED
+from ..._run._responses import INTERRUPTED, NOT_RUN
 from ...messages import FunctionCall
 
 #: Calls that this process answers. The provider has already run any other.
 _LOCAL = {"function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call", "computer_call"}
-_RUN_ITEMS: Mapping[str, Any] = {"message": MessageOutputItem, "reasoning": ReasoningItem}
+_RUN_ITEMS: Mapping[str, Any] = {
+    "message": MessageOutputItem,
+    "reasoning": ReasoningItem,
+    "mcp_list_tools": MCPListToolsItem,
+    "mcp_approval_request": MCPApprovalRequestItem,
+}
 _ARGUMENTS = ("arguments", "input", "action", "actions", "operation", "queries", "code")
 
 
@@ -99,8 +107,11 @@ class Turn:
         self.calls: list[FunctionCall] = []
         #: The items of the calls that this process answers, by call id.
         self.local: dict[str, Any] = {}
+        #: The provider's requests to approve a call of its own, by id.
+        self.approvals: dict[str, Any] = {}
         #: (call id, result, whether it failed) for each call that the provider ran.
         self.hosted: list[tuple[str, str, bool]] = []
+        self.started: set[str] = set()
         #: (tool, result, whether it failed) by call id.
         self.finished: dict[str, tuple[Tool, object, bool]] = {}
         texts, thoughts = [], []
@@ -110,6 +121,8 @@ class Turn:
                 texts.append(_message_text(item))
             elif kind == "reasoning":
                 thoughts += [field(part, "text") for part in field(item, "summary") or field(item, "content") or ()]
+            elif kind == "mcp_approval_request":
+                self.approvals[field(item, "id")] = item
             elif kind.endswith("_call"):
                 call = _call(item, kind)
                 self.calls.append(call)
@@ -126,40 +139,57 @@ class Turn:
         result = error or field(item, "output") or field(item, "outputs") or field(item, "results") or status or ""
         self.hosted.append((call_id, as_text(result), bool(error) or status == "failed"))
 
-    def next_call_of(self, tool: Tool) -> str | None:
-        """Hooks get no call id for shell, patch and computer tools. The calls of each run in order."""
+    def leave_out_answered(self, items: Sequence[RunItem]) -> None:
+        """Forget the calls that were answered before the turn paused for an approval."""
+        for item in items:
+            if item.type in ("tool_call_output_item", "handoff_output_item"):
+                self.local.pop(field(item.raw_item, "call_id"), None)
+            elif item.type == "mcp_approval_response_item":
+                self.approvals.pop(field(item.raw_item, "approval_request_id"), None)
+
+    def unfinished_calls_of(self, tool: Tool) -> list[str]:
+        """For a shell, patch or computer tool, in the order in which they run."""
         kind = "computer_call" if tool.name.startswith("computer") else f"{field(tool, 'type') or tool.name}_call"
-        waiting = (key for key, item in self.local.items() if key not in self.finished and field(item, "type") == kind)
-        return next(waiting, None)
+        return [key for key, item in self.local.items() if key not in self.finished and field(item, "type") == kind]
 
     def handoff_call(self) -> str | None:
         """The SDK follows the first."""
         names = _handoff_names(self.agent)
         return next((call.id for call in self.calls if call.name in names), None)
 
-    @property
-    def can_be_cut(self) -> bool:
-        """Hooks get only the text of a shell, patch or computer result, which is too little to rebuild it from."""
-        return all(field(self.local[key], "type") in ("function_call", "custom_tool_call") for key in self.finished)
+    def outcome(self, call_id: str, *, keep_result: bool = True) -> tuple[Tool | None, object, bool]:
+        """(tool, result, whether it failed) for a call of a turn that was cut."""
+        if keep_result and call_id in self.finished:
+            return self.finished[call_id]
+        return None, INTERRUPTED if call_id in self.started else NOT_RUN, True
 
-    def items(self, *, keep_results: bool) -> list[RunItem]:
-        """The response, and an answer to each of its calls."""
-        if any(field(call, "type") == "computer_call" for call in self.local.values()):
-            return []  # only a screenshot can answer it
+    def response_items(self) -> list[RunItem]:
         handoffs = _handoff_names(self.agent)
         items: list[RunItem] = []
         for item in self.response.output:
-            kind = field(item, "type")
-            make = _RUN_ITEMS.get(kind, HandoffCallItem if field(item, "name") in handoffs else ToolCallItem)
-            if kind != "mcp_approval_request":  # it would stay unanswered
-                items.append(make(agent=self.agent, raw_item=item))
+            call = HandoffCallItem if field(item, "name") in handoffs else ToolCallItem
+            items.append(_RUN_ITEMS.get(field(item, "type"), call)(agent=self.agent, raw_item=item))
+        while items and isinstance(items[-1], ReasoningItem):  # refused without the item that it led to
+            items.pop()
+        return items
+
+    def answers(self, *, keep_results: bool) -> list[RunItem]:
+        """One for each call and each request for approval. None at all if one of them cannot be answered."""
+        items: list[RunItem] = []
         for call_id, call in self.local.items():
-            tool, result, _ = (keep_results and self.finished.get(call_id)) or (None, INTERRUPTED, True)
-            items.append(ToolCallOutputItem(agent=self.agent, raw_item=_answer(call, tool, result), output=result))
+            tool, result, failed = self.outcome(call_id, keep_result=keep_results)
+            if tool is None and field(call, "type") == "computer_call":
+                return []  # only a screenshot can answer it
+            answer = _answer(call, tool, result, failed)
+            items.append(ToolCallOutputItem(agent=self.agent, raw_item=answer, output=result))
+        for key, request in self.approvals.items():
+            refusal = {"type": "mcp_approval_response", "approval_request_id": key, "approve": False, "reason": NOT_RUN}
+            refusal = ItemHelpers.copy_tool_call_caller(request, refusal)
+            items.append(MCPApprovalResponseItem(agent=self.agent, raw_item=refusal))  # type: ignore[arg-type]
         return items
 
 
-def _answer(call: Any, tool: Tool | None, result: object) -> Any:
+def _answer(call: Any, tool: Tool | None, result: object, failed: bool) -> Any:
     kind = field(call, "type")
     if kind == "function_call":
         if isinstance(tool, FunctionTool) and tool.output_json_schema is not None and not isinstance(result, str):
@@ -167,7 +197,12 @@ def _answer(call: Any, tool: Tool | None, result: object) -> Any:
         return ItemHelpers.tool_call_output_item(call, result)
     answer = {"type": f"{kind}_output", "call_id": field(call, "call_id"), "output": as_text(result)}
     if kind == "shell_call":
-        answer["output"] = [{"stdout": "", "stderr": result, "outcome": {"type": "exit", "exit_code": 1}}]
+        stdout, stderr = ("", result) if failed else (result, "")
+        answer["output"] = [{"stdout": stdout, "stderr": stderr, "outcome": {"type": "exit", "exit_code": int(failed)}}]
     elif kind == "apply_patch_call":
-        answer["status"] = "failed"
-    return answer
+        answer["status"] = "failed" if failed else "completed"
+    elif kind == "computer_call":
+        answer["output"] = {"type": "computer_screenshot", "image_url": f"data:image/png;base64,{result}"}
+        if checks := field(call, "pending_safety_checks"):  # it has run, so they were accepted
+            answer["acknowledged_safety_checks"] = to_jsonable_python(checks)
+    return ItemHelpers.copy_tool_call_caller(call, answer)

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import asyncio
 import functools
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from agents import Agent, MaxTurnsExceeded, Runner, RunResult, RunResultStreaming, RunState
+from agents import Agent, MaxTurnsExceeded, RunItem, Runner, RunResult, RunResultStreaming, RunState, Session
 
 from ..._compat import AnyCondition
-from ..._run._run import Run
+from ..._run._run import DrivenRun, Run
 from ..._warn import warn
 from . import _internals as internals
 from ._hooks import Hooks, Stopped
@@ -18,8 +18,8 @@ from ._items import field, task_of
 
 
 async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResult:
-    run = Run(policy, task_of(input))
-    hooks = Hooks(run, options, can_cut=internals.CAN_CUT_PLAIN_RUNS)
+    run = DrivenRun(policy, task_of(input))
+    hooks = Hooks(run, input, options, can_cut=internals.CAN_CUT_PLAIN_RUNS)
     if not internals.CAN_CUT_PLAIN_RUNS:
         warn(
             "With this version of openai-agents, a deadline or a stop button waits for the call in flight. "
@@ -36,26 +36,24 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
             # Here, because Python 3.10 drops the traceback of a cancellation that leaves its task.
             return internals.result_so_far(error, options.get("max_turns"))
 
-    await hooks.start()
     failed = True
     try:
+        await hooks.start()
         # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
         task = hooks.task = asyncio.ensure_future(until_stopped())
-        await _settle(task, run)
+        await _settle(task)
         result: RunResult = task.result()
         await _complete(result, run, hooks, agent, input, options)
         failed = False
         return result
     finally:
-        await run._close(failed=failed)
+        await hooks.close(failed=failed)
 
 
 def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResultStreaming:
-    run = Run(policy, task_of(input))
-    hooks = Hooks(run, options, can_cut=True)
-    result = hooks.stream = Runner.run_streamed(agent, input, **_with_hooks(options, hooks))
-    task = hooks.task = result.run_loop_task
-    assert task is not None
+    run = DrivenRun(policy, task_of(input))
+    hooks = Hooks(run, input, options, can_cut=True)
+    sdk_loop: asyncio.Future[asyncio.Task[Any]] = asyncio.get_running_loop().create_future()
 
     async def watch() -> None:
         failed = True
@@ -63,9 +61,10 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
             try:
                 await hooks.start()
             except Exception:
-                await asyncio.gather(task, return_exceptions=True)  # it fails at its first hook, and ends the stream
+                await asyncio.gather(await sdk_loop, return_exceptions=True)  # it fails at its first hook
                 raise
-            await _settle(task, run)
+            task = await sdk_loop
+            await _settle(task)
             if task.cancelled() and hooks.was_cut:
                 internals.forget_cancellation(result)
             elif not isinstance(task.exception(), Stopped):
@@ -73,11 +72,25 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
             await _complete(result, run, hooks, agent, input, options)
             failed = False
         finally:
-            await run._close(failed=failed)
+            try:
+                await hooks.close(failed=failed)
+            except Exception as error:
+                internals.raise_after_events(error)
+                raise
 
+    # Before the SDK's loop, which acts on approvals as soon as it starts.
+    watcher = asyncio.ensure_future(watch())
+    try:
+        result = hooks.stream = Runner.run_streamed(agent, input, **_with_hooks(options, hooks))
+    except BaseException:
+        watcher.cancel()
+        raise
+    task = hooks.task = result.run_loop_task
+    assert task is not None
+    sdk_loop.set_result(task)
     # The stream's reader waits for this task, takes errors from it and cancels it.
-    result.run_loop_task = asyncio.ensure_future(watch())
-    result.run_loop_task.add_done_callback(lambda _: task.cancel())  # it may be cancelled before it starts
+    result.run_loop_task = watcher
+    watcher.add_done_callback(lambda _: task.cancel())  # it may be cancelled before it starts
     return result
 
 
@@ -85,8 +98,8 @@ def _with_hooks(options: Mapping[str, Any], hooks: Hooks) -> dict[str, Any]:
     return {"max_turns": None, **options, "hooks": hooks}
 
 
-async def _settle(task: asyncio.Task[Any], run: Run) -> None:
-    """Wait for the SDK's loop. Raises a cancellation of the caller, or a condition's error as it was raised."""
+async def _settle(task: asyncio.Task[Any]) -> None:
+    """Wait for the SDK's loop. Raises only a cancellation of the caller."""
     try:
         await asyncio.wait([task])
     except asyncio.CancelledError:
@@ -95,7 +108,6 @@ async def _settle(task: asyncio.Task[Any], run: Run) -> None:
         raise
     if not task.cancelled():
         task.exception()  # or asyncio would log it
-    run._running()
 
 
 async def _complete(
@@ -108,20 +120,25 @@ async def _complete(
 ) -> None:
     """Put back the turn that a cut lost, in the result and the session."""
     await hooks.finish()
-    turn = hooks.turn
-    if (
-        turn is not None
-        and hooks.lost_items
-        and not any(response is turn.response for response in result.raw_responses)
-        and (isinstance(input, RunState) or _input_was_accepted(result, agent, options))
-    ):
-        known = len(result.to_input_list())
-        internals.add_items(result, hooks.lost_items)
-        result.raw_responses = [*result.raw_responses, turn.response]
-        if options.get("session") is not None:
-            await options["session"].add_items(result.to_input_list()[known:])
+    turn, pause, session = hooks.turn, hooks.pause, options.get("session")
+    if turn is not None and hooks.answers:
+        if pause is not None:
+            pause.rewind(result)
+            await _append(result, hooks.answers, None if pause.is_withheld else session)
+        elif not any(response is turn.response for response in result.raw_responses) and (
+            isinstance(input, RunState) or _input_was_accepted(result, agent, options)
+        ):
+            result.raw_responses = [*result.raw_responses, turn.response]
+            await _append(result, [*turn.response_items(), *hooks.answers], session)
     if run.stopped and result.final_output is None:
         result.final_output_as = functools.partial(_no_output, str(run.last_stop))  # type: ignore[method-assign]
+
+
+async def _append(result: RunResult | RunResultStreaming, items: Sequence[RunItem], session: Session | None) -> None:
+    known = len(result.to_input_list())
+    internals.add_items(result, items)
+    if session is not None:
+        await session.add_items(result.to_input_list()[known:])
 
 
 def _input_was_accepted(result: RunResult | RunResultStreaming, agent: Agent[Any], options: Mapping[str, Any]) -> bool:
