@@ -441,7 +441,10 @@ async def test_which_stops_let_the_last_responses_tools_run(run, build, by, cloc
 
     policy = sw.TokenUsageTermination(100) | button | sw.TimeoutTermination(3600)
     state, stop = await run(build(veto() if by == "veto" else policy, reply)[0])
-    assert stop and texts(state) == ["go", "", "pong" if by in ("tokens", "after_turn") else NOT_RUN]
+    if by == "button" and texts(state) == ["go"]:  # it cut the model call, where that can be done
+        assert stop and button in stop
+    else:
+        assert stop and texts(state) == ["go", "", "pong" if by in ("tokens", "after_turn") else NOT_RUN]
 
 
 @pytest.mark.parametrize("by", ["button", "deadline"])
@@ -499,11 +502,12 @@ async def test_odd_usage_harms_nothing(run, usage):
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
 @pytest.mark.parametrize("at", ["user", "assistant"])
 def test_ctrl_c_and_exit_in_a_check_stay_what_they_are(build, method, kind, at):
-    def leave(batch):
-        if batch[-1].source == at:
-            raise kind
+    class Leave(sw.TerminationCondition):
+        def check(self, messages):
+            if messages[-1].source == at:
+                raise kind
 
-    graph, model = build(sw.FunctionalTermination(leave), Call("ping"))
+    graph, model = build(Leave(), Call("ping"))
     with sw.RunHandle() as handle, pytest.raises(kind):
         graph.invoke(GO, THREAD) if method == "invoke" else asyncio.run(graph.ainvoke(GO, THREAD))
     assert len(model.requests) == (at == "assistant") and handle.last_stop is None

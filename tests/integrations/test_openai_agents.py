@@ -552,15 +552,53 @@ async def test_a_hosted_mcp_call_is_refused_after_a_stop(mode, session, when):
     assert (thought["id"], asked["id"], answer["approve"], answer["reason"]) == ("r", "mcp", False, NOT_RUN)
 
 
-async def test_an_inner_agents_approved_call_is_barred_too(mode):
-    handle = sw.RunHandle()
-    tool, call = built_in("function", pytest.fail, needs_approval=True)
-    inner = Agent("inner", model=Outputs([call]), tools=[tool])
+@pytest.mark.parametrize("when", ["before", "during", "after"])
+async def test_a_stop_reaches_an_inner_agent_that_paused(mode, when):
+    handle, ran = sw.RunHandle(), []
+
+    async def work():
+        ran.append(True)
+        return await hanging(handle)() if when == "during" else "done"
+
+    tool, call = built_in("function", work, needs_approval=True)
+    inner = Agent("inner", model=Outputs([call], [DONE]), tools=[tool])
     agent = agent_of(Call("ask"), tools=[inner.as_tool("ask", "", parameters=NoArguments)])
     paused, _ = await run(mode, never(), agent)
+    if when == "before":
+        handle.stop()
+    result, stop = await run(mode, sw.FunctionCallTermination("ask"), agent, approved(paused), handle)
+    assert stop and len(ran) == (when != "before") and calls(agent) == 1
+    assert list(answers(result.to_input_list()).values()) == ["end" if when == "after" else INTERRUPTED]
+
+
+async def test_a_state_that_a_stop_kept_from_resuming_can_still_be_resumed(mode):
+    async def work():
+        return "done"
+
+    handle = sw.RunHandle()
+    tool, call = built_in("function", work, needs_approval=True)
+    agent = Agent("a", model=Outputs([call], [DONE]), tools=[tool])
+    state = approved((await run(mode, never(), agent))[0])
     handle.stop()
-    result, stop = await run(mode, never(), agent, approved(paused), handle)
-    assert stop and list(answers(result.to_input_list()).values()) == [INTERRUPTED]  # the inner agent had begun
+    assert answers((await run(mode, never(), agent, state, handle))[0].to_input_list()) == {"1": NOT_RUN}
+    assert answers((await run(mode, never(), agent, state))[0].to_input_list()) == {"1": "done"}
+
+
+async def test_a_policy_that_is_slow_to_start_still_bars_an_approved_call(mode, session):
+    class Slow(sw.TerminationCondition):
+        mid_turn = True
+
+        async def check(self, messages):
+            for _ in range(200):
+                await asyncio.sleep(0)
+            handle.stop()
+
+    handle = sw.RunHandle()
+    tool, call = built_in("function", pytest.fail, needs_approval=True)
+    agent = Agent("a", model=Outputs([call]), tools=[tool])
+    state = approved((await run(mode, never(), agent, session=session))[0])
+    result, _ = await run(mode, Slow(), agent, state, handle, session=session)
+    assert answers(result.to_input_list()) == answers(await session.get_items()) == {"1": NOT_RUN}
 
 
 async def test_a_barred_turn_that_output_guardrails_hold_back_stays_out_of_the_session(mode, session):
@@ -641,7 +679,7 @@ async def test_a_cancelled_stream_gives_no_more_events(also_stopped):
         in_flight.set()
         await asyncio.Event().wait()
 
-    agent = agent_of(Call("ping"), Call("ping"), Call("slow"), tools=[function_tool(slow)])
+    agent = agent_of(Reply(calls=[Call("ping"), Call("ping"), Call("slow")]), tools=[function_tool(slow)])
     with sw.RunHandle() as handle:
         result = TerminationRunner(never()).run_streamed(agent, "go")
     events = result.stream_events()

@@ -24,7 +24,6 @@ from agents import (
 )
 from agents.lifecycle import RunHooksBase
 
-from ..._run._responses import NOT_RUN
 from ..._run._run import Run
 from ...messages import HandoffMessage, RequestUsage
 from .._tools import may_start_tool
@@ -90,7 +89,7 @@ class Hooks(RunHooks[Any]):
         self._started = asyncio.Event()
         self._in_model = False
         self._in_tools: dict[str, _ToolCall] = {}
-        #: The SDK's loop, and its result if it streams.
+        #: The SDK's loop once it is created, and its result if it streams.
         self.task: asyncio.Task[Any] | None = None
         self.stream: RunResultStreaming | None = None
         #: The latest response, until the next model call.
@@ -111,8 +110,9 @@ class Hooks(RunHooks[Any]):
             core = self._run._prepare()
             core._on_interrupt = self._on_interrupt
             await self._run._start(core)
-            if self.pause is not None and not await may_start_tool(self._run):
-                _withdraw_hosted_approvals(self.pause)
+            # No hook tells of an approved call at the provider or in an inner agent.
+            if self.pause is not None and not await may_start_tool(self._run) and self.pause.is_pending:
+                self._cut()
         finally:
             self._started.set()
 
@@ -127,7 +127,9 @@ class Hooks(RunHooks[Any]):
 
     async def close(self, *, failed: bool) -> None:
         """Raises a condition's error, unless the run has `failed` for another reason."""
-        self._in_tools.clear()  # a tool that outlives the run reports to nobody
+        # A tool that outlives the run reports to nobody.
+        self._in_tools.clear()
+        self.pause = None
         await self._run._close(failed=failed)
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
@@ -202,11 +204,12 @@ class Hooks(RunHooks[Any]):
 
     async def on_tool_end(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object) -> None:
         call_id = self._call_id(context, tool)
-        if not self.was_cut and (call := self._in_tools.pop(call_id, None)) is not None:
-            failed = call.failed(result)
+        if not self.was_cut and (call_id in self._in_tools or call_id in self._continued()):
+            call = self._in_tools.pop(call_id, None)
+            failed = call is not None and call.failed(result)
             if self.turn is not None and call_id in self.turn.local:
                 self.turn.finished[call_id] = (tool, result, failed)
-            if call.inner_usage is not None:
+            if call is not None and call.inner_usage is not None:
                 context.usage = call.inner_usage.total
                 await self._count_inner_agent(call)
             await self._run.add_tool_result(
@@ -240,6 +243,12 @@ class Hooks(RunHooks[Any]):
                 return call_id
         return tool.name
 
+    def _continued(self) -> set[str]:
+        """The calls in flight of a resumed turn. An inner agent that paused goes on without `on_tool_start`."""
+        if self.turn is None or self.pause is None or not self.pause.is_pending:
+            return set()
+        return self.turn.started - self.turn.finished.keys()
+
     def _unanswered(self) -> list[str]:
         return [call.id for response in self._run._open for call in response.unanswered]
 
@@ -255,11 +264,11 @@ class Hooks(RunHooks[Any]):
             self.stream.cancel("after_turn")
 
     def _on_interrupt(self) -> None:
-        if self._can_cut and (self._in_model or (self._in_tools and self.turn is not None)):
+        if self._can_cut and (self._in_model or (self._in_tools and self.turn is not None) or self._continued()):
             self._cut()
 
     def _cut(self) -> None:
-        if not self.was_cut and self.task is not None and self.task.cancel():
+        if not self.was_cut and (self.task is None or self.task.cancel()):
             self._give_up_turn()
             if self.stream is not None:
                 internals.cancel_input_guardrails(self.stream)
@@ -274,11 +283,3 @@ class Hooks(RunHooks[Any]):
         self.answers = self.turn.answers(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
         if self.stream is not None:
             internals.stream_outputs(self.stream, self.answers)
-
-
-def _withdraw_hosted_approvals(pause: internals.Pause) -> None:
-    """No hook tells of them, and the provider would run the call at the conversation's next request."""
-    for item in pause.state.get_interruptions():
-        if field(item.raw_item, "type") == "mcp_approval_request":
-            if pause.context.get_approval_status(item.name or "", field(item.raw_item, "id"), existing_pending=item):
-                pause.state.reject(item, rejection_message=NOT_RUN)

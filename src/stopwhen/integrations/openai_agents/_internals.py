@@ -21,6 +21,7 @@ from agents import (
 )
 from agents.exceptions import _mark_error_to_drain_stream_events
 from agents.run import AgentRunner
+from agents.run_internal.run_steps import QueueCompleteSentinel
 from agents.tracing import get_current_span
 from agents.tracing.spans import NoOpSpan
 
@@ -35,6 +36,14 @@ _LOCALS = {
     "context_wrapper": "context_wrapper",
     **{name: name for name in _GUARDRAILS},
 }
+_KEPT_FROM_STATE = (
+    "_current_turn",
+    "_reasoning_item_id_policy",
+    "_conversation_id",
+    "_previous_response_id",
+    "_auto_previous_response_id",
+    "_requires_handoff_input_guardrails",
+)
 #: The SDK gives a plain run's history with its own exceptions, but not with a cancellation. Its frame still holds it.
 CAN_CUT_PLAIN_RUNS = _LOOP is not None and {*_LOCALS.values()} <= {*_LOOP.co_varnames, *_LOOP.co_cellvars}
 
@@ -85,10 +94,33 @@ class Pause:
     def __init__(self, state: RunState[Any]) -> None:
         assert state._current_agent is not None and state._context is not None
         self.state, self.agent, self.context = state, state._current_agent, state._context
-        self.response = state._model_responses[-1]
+        self.response, self._step = state._model_responses[-1], state._current_step
         self.items, self._model_items = list(state._session_items), list(state._generated_items)
         #: Whether the session gets the paused turn only after the output guardrails.
         self.is_withheld = bool(state._pending_session_write and state._pending_session_write.get("held"))
+
+    @property
+    def is_pending(self) -> bool:
+        """Whether the SDK has yet to finish the paused turn."""
+        return self.state._current_step is self._step
+
+    def result(self) -> RunResult:
+        """The result of a plain run that was cut before it finished the paused turn."""
+        state = self.state
+        result = RunResult(
+            input=state._original_input,
+            new_items=self.items,
+            raw_responses=list(state._model_responses),
+            final_output=None,
+            context_wrapper=self.context,
+            _last_agent=self.agent,
+            max_turns=state._max_turns,
+            **{name: getattr(state, f"_{name}")[:] for name in _GUARDRAILS},
+        )
+        for name in _KEPT_FROM_STATE:
+            setattr(result, name, getattr(state, name))
+        result._starting_agent_for_state = state._starting_agent
+        return result
 
     def rewind(self, result: RunResult | RunResultStreaming) -> None:
         """Give `result` the history up to the pause, and nothing to resume."""
@@ -98,6 +130,7 @@ class Pause:
         result._model_input_items = [
             item for item in self._model_items if item.type != "tool_call_output_item" or item.raw_item in outputs
         ]
+        result._replay_from_model_input_items = result._model_input_items != result.new_items
         result._pending_input_for_state = self.state.pending_input
         result.interruptions, result._last_processed_response = [], None
         if isinstance(result, RunResultStreaming):
@@ -133,8 +166,12 @@ def cancel_input_guardrails(result: RunResultStreaming) -> None:
         result._input_guardrails_task.cancel()
 
 
-def forget_cancellation(result: RunResultStreaming) -> None:
-    """One that lands in a handoff's guardrail is kept, to be raised to the stream's reader."""
+def end_cut_stream(result: RunResultStreaming) -> None:
+    """A loop that is cancelled before its first step does not end its stream."""
+    if not result.is_complete:
+        result.is_complete = True
+        result._event_queue.put_nowait(QueueCompleteSentinel())
+    # A cancellation that lands in a handoff's guardrail is kept, to be raised to the stream's reader.
     if isinstance(result._stored_exception, asyncio.CancelledError):
         result._stored_exception = None
 

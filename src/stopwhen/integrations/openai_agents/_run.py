@@ -29,10 +29,14 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
 
     async def until_stopped() -> RunResult:
         try:
+            if hooks.was_cut:
+                raise Stopped
             return await Runner.run(agent, input, **_with_hooks(options, hooks))
         except (Stopped, MaxTurnsExceeded, asyncio.CancelledError) as error:
             if not (hooks.was_cut if isinstance(error, asyncio.CancelledError) else run.stopped):
                 raise
+            if hooks.was_cut and hooks.pause is not None:
+                return hooks.pause.result()
             # Here, because Python 3.10 drops the traceback of a cancellation that leaves its task.
             return internals.result_so_far(error, options.get("max_turns"))
 
@@ -66,7 +70,7 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
             task = await sdk_loop
             await _settle(task)
             if task.cancelled() and hooks.was_cut:
-                internals.forget_cancellation(result)
+                internals.end_cut_stream(result)
             elif not isinstance(task.exception(), Stopped):
                 task.result()
             await _complete(result, run, hooks, agent, input, options)
