@@ -492,7 +492,10 @@ async def test_a_paid_reply_is_kept_when_a_condition_raises(build, reply, method
 async def test_odd_usage_harms_nothing(run, usage):
     spy, reply = Spy(), AIMessage("end")
     reply.usage_metadata = usage
-    graph = create_agent(GenericFakeChatModel(messages=iter([reply]), disable_streaming=True), middleware=[TerminationMiddleware(spy.policy)])
+    graph = create_agent(
+        GenericFakeChatModel(messages=iter([reply]), disable_streaming=True),
+        middleware=[TerminationMiddleware(spy.policy)],
+    )
     assert texts((await run(graph))[0]) == ["go", "end"]
     counted = spy.seen[-1].models_usage
     assert (counted.prompt_tokens, counted.completion_tokens) == (usage == {"input_tokens": 0.5}, 0)

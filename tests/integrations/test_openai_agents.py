@@ -522,7 +522,9 @@ async def test_a_computer_does_nothing_after_the_button(mode, second):
 
     tool, call = built_in("function", hanging(handle), "2")
     model = Outputs([typing("1"), typing("2") if second == "computer" else call])
-    result, stop = await run(mode, never(), Agent("a", model=model, tools=[agents.ComputerTool(Screen()), tool]), handle=handle)
+    result, stop = await run(
+        mode, never(), Agent("a", model=model, tools=[agents.ComputerTool(Screen()), tool]), handle=handle
+    )
     screenshot = {"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}
     assert stop and typed == ["1"]
     assert answers(result.to_input_list()) == ({} if second == "computer" else {"1": screenshot, "2": INTERRUPTED})
@@ -742,7 +744,14 @@ async def test_a_background_job_outlives_the_run(mode, has_policy, begins):
     result, stop = await run(mode, policy, agent_of(Call("launch"), tools=[function_tool(launch)]))
     seen = list(spy.seen)
     over.set()
-    assert texts_of((await jobs[0]).to_input_list()) == ["job", "", "pong", "", "pong", *([] if has_policy else ["end"])]
+    assert texts_of((await jobs[0]).to_input_list()) == [
+        "job",
+        "",
+        "pong",
+        "",
+        "pong",
+        *([] if has_policy else ["end"]),
+    ]
     assert spy.seen == seen and policy.last_stop is stop and result.context_wrapper.usage.requests == 1
 
 

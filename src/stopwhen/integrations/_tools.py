@@ -12,7 +12,8 @@ async def may_start_tool(run: Run) -> bool:
     core = run._running()
     for leaf in core.plan.leaves:
         is_deadline_or_button = leaf.wants_empty_batches and not leaf.keeps_counting and _is_stock(leaf.condition)
-        if is_deadline_or_button and not core.is_interrupted():
-            if leaf.record is None or (core.stop is not None and leaf.condition in core.stop):
-                await core._check_on_alarm(leaf)
+        if not is_deadline_or_button or core.is_interrupted():
+            continue
+        if leaf.record is None or (core.stop is not None and leaf.condition in core.stop):
+            await core._check_on_alarm(leaf)
     return not core.is_interrupted()

@@ -72,7 +72,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
             if not run.run.stopped:
                 raise
             result = _refuse(request, unfinished_result(error))
-        await run.after_tool(call[0], result)
+        await run.after_tool(request, result)
         return result
 
     def wrap_tool_call(
@@ -81,7 +81,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         run = self._blocking_run(request.runtime.config)
         call = request.tool_call["id"] or "", request.tool_call["name"]
         result = handler(request) if run.wait(run.may_call_tool(*call)) else _refuse(request)
-        run.wait(run.after_tool(call[0], result))
+        run.wait(run.after_tool(request, result))
         return result
 
 
@@ -138,7 +138,8 @@ class _AgentRun(GraphRun):
         self.expect(call_id, name)
         return await self.may_start_tool()
 
-    async def after_tool(self, call_id: str, result: object) -> None:
+    async def after_tool(self, request: ToolCallRequest, result: object) -> None:
+        call_id = request.tool_call["id"] or ""
         messages: list[Any] = []
         for part in result if isinstance(result, list) else [result]:
             if isinstance(part, Command):
@@ -149,6 +150,8 @@ class _AgentRun(GraphRun):
         # A command may carry the whole history, in which an id can recur.
         own = [message for message in messages if getattr(message, "tool_call_id", None) == call_id]
         await self.add_results(own[-1:])
+        if self.invalid and self.run.stopped and not self.pending:  # the next model step would have answered them
+            Invocation(request.runtime.config).write(self.key, await self.refuse_pending())
 
     def _note_handoff(self, call_id: str, command: Command[Any]) -> None:
         targets = [command.goto] if isinstance(command.goto, str | Send) else command.goto

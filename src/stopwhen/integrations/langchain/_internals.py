@@ -18,7 +18,18 @@ from langgraph.types import Command
 
 _GO_TO = "branch:to:"
 _SEND = "__pregel_tasks"
-_USED = ("stack", "input", "config", "stop", "channels", "nodes", "tasks", "tick", "after_tick", "checkpoint_pending_writes")
+_USED = (
+    "stack",
+    "input",
+    "config",
+    "stop",
+    "channels",
+    "nodes",
+    "tasks",
+    "tick",
+    "after_tick",
+    "checkpoint_pending_writes",
+)
 
 
 def as_router(function: Any) -> Runnable[Any, Any]:
@@ -100,7 +111,7 @@ class Invocation:
         self._conf["__pregel_send"]([(key, value)])
 
     def finish_stream_if(self, will_raise: Callable[[], bool]) -> None:
-        """A stream gets a step's values in the next step or after a clean exit, so add an empty step before an error."""
+        """Add an empty step before an error: a stream gets a step's values in the next, or after a clean exit."""
         loop, tick = self._loop, self._loop.tick
 
         def tick_or_flush() -> bool:
