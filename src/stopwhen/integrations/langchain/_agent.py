@@ -128,7 +128,7 @@ class _AgentRun(GraphRun):
                 await self.add_response(message)
         # LangChain answers a call of the `response_format` tool itself, and does not mark a failure as one.
         await self.add_results(response.result, failed=response.structured_response is None)
-        if self.pending and not await self.may_start_tool():
+        if self.pending and self.is_interrupted():
             # Answered here, so that an interrupt and its resumption cannot run them after all.
             self._skips_after_model = True
             return ModelResponse([*response.result, *await self.refuse_pending()], response.structured_response)
@@ -136,7 +136,7 @@ class _AgentRun(GraphRun):
 
     async def may_call_tool(self, call_id: str, name: str) -> bool:
         self.expect(call_id, name)
-        return await self.may_start_tool()
+        return not self.is_interrupted()
 
     async def after_tool(self, request: ToolCallRequest, result: object) -> None:
         call_id = request.tool_call["id"] or ""

@@ -134,7 +134,7 @@ class _EdgeRun(GraphRun):
                 self._early[_mark(message)] += 1
                 await self._add(message)
         if self.pending:
-            if not self._responded_after_stop and await self.may_start_tool():
+            if not self._responded_after_stop and not self.is_interrupted():
                 return True
         elif await self.may_continue():
             return True

@@ -17,7 +17,6 @@ from ..._run._blocking import Blocking
 from ..._run._responses import NOT_RUN
 from ..._run._run import DrivenRun
 from ...messages import FunctionCall, RequestUsage, TextMessage
-from .._tools import may_start_tool
 from ._internals import Invocation
 
 _Result = TypeVar("_Result")
@@ -131,8 +130,8 @@ class GraphRun:
         self.pending.clear()
         return await self.run.may_continue()
 
-    async def may_start_tool(self) -> bool:
-        return not self.closed and await may_start_tool(self.run)
+    def is_interrupted(self) -> bool:
+        return self.closed or self.run._running().is_interrupted()
 
     async def add_input(self, messages: Sequence[BaseMessage]) -> None:
         """Whatever precedes the last human message is history."""

@@ -26,7 +26,6 @@ from agents.lifecycle import RunHooksBase
 
 from ..._run._run import Run
 from ...messages import HandoffMessage, RequestUsage
-from .._tools import may_start_tool
 from . import _internals as internals
 from ._items import Turn, as_text, field, model_name
 
@@ -83,7 +82,6 @@ class Hooks(RunHooks[Any]):
         if own is not None and not isinstance(own, RunHooksBase):
             raise TypeError(f"hooks must be a RunHooks instance, got {own!r}. AgentHooks go in Agent(hooks=...).")
         self._own: RunHooks[Any] = RunHooks() if own is None else own
-        self._has_own_hooks = own is not None
         self._run, self._config, self._can_cut = run, options.get("run_config"), can_cut
         self._session = options.get("session")
         self._started = asyncio.Event()
@@ -111,7 +109,7 @@ class Hooks(RunHooks[Any]):
             core._on_interrupt = self._on_interrupt
             await self._run._start(core)
             # No hook tells of an approved call at the provider or in an inner agent.
-            if self.pause is not None and not await may_start_tool(self._run) and self.pause.is_pending:
+            if self.pause is not None and self._is_interrupted() and self.pause.is_pending:
                 self._cut()
         finally:
             self._started.set()
@@ -177,7 +175,7 @@ class Hooks(RunHooks[Any]):
         )
         for call_id, content, failed in turn.hosted:
             await self._run.add_tool_result(call_id, content, is_error=failed)
-        if (turn.local or turn.approvals) and not await may_start_tool(self._run):
+        if (turn.local or turn.approvals) and self._is_interrupted():
             self._give_up_turn()
             raise Stopped
         self._end_stream_if_stopped()
@@ -186,15 +184,14 @@ class Hooks(RunHooks[Any]):
         await self._started.wait()
         await self._wait_for_cut_if_barred()
         await self._own.on_tool_start(context, agent, tool)
-        if self._has_own_hooks:  # they may have taken a while
-            await self._wait_for_cut_if_barred()
+        await self._wait_for_cut_if_barred()  # that may have taken a while
         call_id = self._call_id(context, tool)
         self._in_tools[call_id] = _ToolCall(context, tool)
         if self.turn is not None:
             self.turn.started.add(call_id)
 
     async def _wait_for_cut_if_barred(self) -> None:
-        if self.was_cut or not await may_start_tool(self._run):
+        if self.was_cut or self._is_interrupted():
             if not self._can_cut:
                 self._give_up_turn()
                 raise Stopped
@@ -242,6 +239,9 @@ class Hooks(RunHooks[Any]):
             if internals.has_begun(context, call_id) and context.is_tool_approved(tool.name, call_id) is not False:
                 return call_id
         return tool.name
+
+    def _is_interrupted(self) -> bool:
+        return self._run._running().is_interrupted()
 
     def _continued(self) -> set[str]:
         """The calls in flight of a resumed turn. An inner agent that paused goes on without `on_tool_start`."""
