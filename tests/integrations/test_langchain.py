@@ -505,12 +505,15 @@ async def test_odd_usage_harms_nothing(run, usage):
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, SystemExit])
 @pytest.mark.parametrize("at", ["user", "assistant"])
 def test_ctrl_c_and_exit_in_a_check_stay_what_they_are(build, method, kind, at):
-    class Leave(sw.TerminationCondition):
-        def check(self, messages):
-            if messages[-1].source == at:
-                raise kind
+    def leave(batch):
+        if batch[-1].source == at:
+            raise kind
 
-    graph, model = build(Leave(), Call("ping"))
+    async def leave_later(batch):
+        await asyncio.sleep(0)
+        leave(batch)
+
+    graph, model = build(sw.FunctionalTermination(leave if at == "user" else leave_later), Call("ping"))
     with sw.RunHandle() as handle, pytest.raises(kind):
         graph.invoke(GO, THREAD) if method == "invoke" else asyncio.run(graph.ainvoke(GO, THREAD))
     assert len(model.requests) == (at == "assistant") and handle.last_stop is None

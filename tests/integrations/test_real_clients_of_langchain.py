@@ -50,7 +50,7 @@ def provider(api, *steps):
 
 def graph_of(kind, policy, model, slow=lambda: "slow result"):
     tools = [as_tool(function) for function in (named("quick", lambda: "quick result"), named("slow", slow))]
-    return kind(policy, None).build(model, tools)
+    return kind(policy, None).build(model.bind_tools(tools) if kind is LangGraphThread else model, tools)
 
 
 def named(name, function):
