@@ -40,7 +40,7 @@ def veto():
 @contextlib.contextmanager
 def provider(api, *steps):
     with ProviderServer(*steps) as server:
-        options = {"api_key": "unused", "max_retries": 0}
+        options = {"api_key": "unused", "max_retries": 0, "stream_usage": True}
         if api == "anthropic":
             yield server, ChatAnthropic(model="claude-sonnet-4-5", base_url=server.root, **options)
         else:
