@@ -1,3 +1,6 @@
+import asyncio
+import contextlib
+
 import agents
 from openai.types.responses import (
     Response,
@@ -68,6 +71,16 @@ async def run_in(mode, runner, agent, input, **options):
             pass
         return result
 
+    def on_a_new_loop():
+        with contextlib.closing(asyncio.new_event_loop()) as loop:
+            asyncio.set_event_loop(loop)
+            try:
+                return runner.run_sync(agent, input, **options)
+            finally:
+                asyncio.set_event_loop(None)
+
+    if runner is agents.Runner:  # it shuts down its loop's async generators, which uvloop cannot undo
+        return await asyncio.to_thread(on_a_new_loop)
     return await in_thread_with_loop(lambda: runner.run_sync(agent, input, **options))
 
 
