@@ -1,11 +1,15 @@
 import pickle
 import re
+import subprocess
+import sys
+import tracemalloc
+import uuid
 
 import pytest
 
 from stopwhen import LoopTermination
-from stopwhen.messages import ToolCallSummaryMessage
-from support import first_stop, say, tool_use
+from stopwhen.messages import CodeExecutionEvent, CodeGenerationEvent, MultiModalMessage, ToolCallSummaryMessage
+from support import first_stop, needs, say, tool_use
 
 DRAFT = (
     "The harbour lies quiet under winter fog. Fishing boats rock against their ropes while gulls circle the market. "
@@ -22,6 +26,20 @@ def turn(**options):
     return [*tool_use(**options), summary]
 
 
+def chat(*steps):
+    return [say(text, source) for step in steps for text, source in zip(step, ("coder", "executor"), strict=True)]
+
+
+def own_code(code, output, remark):
+    fields = {"source": "coder", "retry_attempt": 0}
+    return [
+        CodeGenerationEvent(content=f"{remark}\n```py\n{code}\n```", code_blocks=[], **fields),
+        CodeExecutionEvent(result={"exit_code": 0, "output": output}, **fields),
+        say(remark, "coder"),
+    ]
+
+
+REMARKS = ["Perhaps caching.", "Suspect the network.", "Blame permissions.", "Another theory: timing.", "Odd, truly."]
 LOOPS = {
     "blank": (["", " ", "\n", ""], 2, "gave blank replies"),
     "same reply": (
@@ -48,7 +66,34 @@ LOOPS = {
     "same result": ([turn(query="x", call_id=str(i)) for i in range(5)], 3, "tool 'search' gave the same result"),
     "same error": ([turn(result="denied", error=True) for _ in range(5)], 3, "the same error, 'Error: denied'"),
     "argument order": ([turn(a=1, b=2), turn(b=2, a=1)] * 2, 3, "search"),
-    "tool cycle": ([turn(name="open"), turn(name="close")] * 4, 5, "'open'.*'close'"),
+    "tool cycle": ([turn(name="open"), turn(name="close")] * 4, 4, "3 of the last 5.*'open'.*'close'"),
+    "a long tool cycle": ([turn(page=page) for page in range(12)] * 3, 25, "no progress in 14 steps"),
+    "detours": ([turn(query=query) for query in "aabacaa"], 5, "3 of the last 5 steps"),
+    "case and punctuation": ([turn(query=q) for q in ("Jo Doe", "jo doe", '"Jo Doe"', "jo-doe")], 3, "search"),
+    "new words around one call": ([[*tool_use(), say(remark)] for remark in REMARKS], 3, "search"),
+    "new words around one command": (
+        chat(*((f"{remark}\n```sh\npytest\n```", f"1 failed in 0.{i}s") for i, remark in enumerate(REMARKS))),
+        7,
+        "the same code gave the same reply from 'executor'",
+    ),
+    "an agent that runs its own code": ([own_code("print(x)", "NameError", remark) for remark in REMARKS], 3, "Name"),
+    "one draft and a reviewer's rewordings": (
+        chat(
+            *(("```py\nx = 1\n```", review) for review in ("Rename x.", "Please rename x!", "x: rename", "Rename it"))
+        ),
+        7,
+        "'executor' said nothing new",
+    ),
+    "Chinese goodbyes": (
+        dialogue(
+            "非常感谢你的耐心解答！",
+            "不客气，如果还有其他问题，欢迎随时联系我。",
+            "谢谢，祝你周末愉快！",
+            "好的，保重，拜拜！",
+        ),
+        3,
+        "保重",
+    ),
     "cycle of three": (
         [say("Plan the route", "a"), say("Check the weather", "b"), say("Book a hotel", "c")] * 4,
         7,
@@ -83,6 +128,26 @@ PROGRESS = {
         "Thank you. I rewrote the tokenizer so separators become optional.",
         "Thanks. Unicode escapes still break surrogate pairs in strings.",
         "Glad you caught it. Decoding merges both halves before validation.",
+    ),
+    "polling with a pause between": [t for i in range(30) for t in (turn(name="wait"), turn(result=f"{i}% in 3s"))],
+    "commands in the same words": chat(
+        *((f"Next.\n```sh\nsed -n '{i % 3},{i}p' main.py\n```", "return total") for i in range(30))
+    ),
+    "one command whose output moves": chat(*(("```sh\npytest\n```", f"{30 - i} failed in 0.3s") for i in range(30))),
+    "a comparison that changes": [turn(query=f"age {sign} 5", result="") for sign in ("<", "<=", ">", ">=", "!=")],
+    "a sign that changes": [turn(step=step, result="ok") for step in (1, -1, 2, -2, 3, -3)],
+    "one lookup for each new request": [
+        batch for remark in REMARKS for batch in (say(remark, "user"), [*tool_use(), say("Here it is.")])
+    ],
+    "the same lookup before each chapter": [
+        [*tool_use(), say(" ".join(f"word{i}x{j}" for j in range(80)))] for i in range(9)
+    ],
+    "a queue of ids": [turn(result=f"next job: {uuid.UUID(int=i)}") for i in range(9)],
+    "polite Chinese work": dialogue(
+        "谢谢！解析器会丢掉嵌套数组末尾的逗号。",
+        "感谢指出，我重写了分词逻辑，分隔符现在可选。",
+        "谢谢。转义序列仍然破坏代理对。",
+        "辛苦了，解码阶段先合并两半再做校验。",
     ),
     "paging": [turn(page=page, result="no match") for page in range(30)],
     "a word changed in each draft": dialogue(
@@ -129,3 +194,79 @@ async def test_memory_is_bounded():
             await loop([tool_use(call_id=str(index))[0], say(f"item {index} of lot {index * 3}")])
         sizes.append(len(pickle.dumps(loop)))
     assert sizes[1] < sizes[0] * 1.05
+
+
+VOLATILE = [
+    "1 failed in 0.{n}s", "Ran 3 tests in {n}.5 seconds", "real\t0m{n}.004s", "timed out after {n}ms", "took 1m {n}s",
+    '{{"elapsed": 0.{n}, "ok": false}}', "duration_ms={n}", "耗时{n}秒", "2026-01-05T10:00:{n}.123Z ERROR refused",
+    "Mon, 05 Jan 2026 10:{n}:07 GMT", "2026-01-05 10:{n}", '{{"created_at": 17000000{n}}}', "[17000000{n}.5] refused",
+    "<Page object at 0x7f3a9c0d{n}f0>", "429 (request id: ab{n}cd)", '{{"requestId":"{n}-x"}}', "see req_8f{n}a1b2c3",
+    "Error 500, ref 123e4567-e89b-12d3-a456-4266141740{n}", " 40%|####| 4/10 [00:{n}<00:09, {n}.1it/s]",
+    "Time: {n} ms", "time=10:00:{n}",
+]  # fmt: skip
+MOVING = [
+    "{n} failed in 0.3s", "{n}% done after 3s", "{n} steps left", "{n} of 99 files", "loss: 0.{n}", "{n} MB", "page {n}",
+    "17000000{n} bytes", "{n} samples", "{n} minor issues", "exit 0x{n}", "2026-01-{n}", "uptime: {n}%", "12:00:00 row {n}",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("template", VOLATILE + MOVING)
+async def test_what_makes_a_result_new(template):
+    results = [template.format(n=n) for n in range(11, 19)]
+    as_tools = await first_stop(LoopTermination(), *(turn(result=result) for result in results))
+    as_chat = await first_stop(LoopTermination(), *chat(*(("```sh\nmake\n```", result) for result in results)))
+    assert bool(as_tools) == bool(as_chat) == (template in VOLATILE)
+
+
+async def test_an_ignored_tool_neither_counts_nor_hides_another():
+    loop = LoopTermination(ignore_tools="status")
+    loop = LoopTermination.load_component(loop.dump_component())
+    assert repr(loop) == "LoopTermination(ignore_tools=['status'])"
+    assert await first_stop(loop, *[[*tool_use("status"), say("Waiting.")], turn(name="status")] * 30) is None
+    assert (await first_stop(loop, *[turn(name="status"), turn()] * 9))[0] == 7
+    moving = [t for i in range(30) for t in (turn(name="wait"), turn(name="status", result=f"{i}%"))]
+    assert await first_stop(loop.fresh(), *moving) is None
+    assert LoopTermination().dump_component().config == {"repeats": 3}
+
+
+@needs("autogen_agentchat")
+@pytest.mark.parametrize("changes", [True, False])
+async def test_an_image_is_part_of_a_message(changes):
+    from autogen_core import Image
+    from PIL.Image import new
+
+    shots = [Image(new("RGB", (4, 4), (i * changes, 0, 0))) for i in range(9)]
+    messages = [MultiModalMessage(source="surfer", content=["Here is the page.", shot]) for shot in shots]
+    assert bool(await first_stop(LoopTermination(), *messages)) != changes
+
+
+@pytest.mark.parametrize("shape", [say, lambda text: tool_use(result=text), lambda text: tool_use(query=text)])
+async def test_a_huge_message_costs_little_memory_and_a_change_in_its_middle_is_seen(shape):
+    half = " ".join(map(str, range(500_000)))
+    same, edited = [shape(f"{half} x {half}")] * 4, [shape(f"{half} {letter} {half}") for letter in "abcde"]
+    loop = LoopTermination()
+    tracemalloc.start()
+    assert await first_stop(loop, *edited) is None
+    _, peak = tracemalloc.get_traced_memory()
+    tracemalloc.stop()
+    assert peak < len(half)
+    assert (await first_stop(loop, *same))[0] == 3
+
+
+async def test_what_it_has_seen_means_the_same_in_another_process():
+    loop = LoopTermination()
+    await first_stop(loop, *[turn()] * 3)
+    program = "import asyncio, pickle, sys; l, b = pickle.load(sys.stdin.buffer); print(asyncio.run(l.check(b)))"
+    done = subprocess.run([sys.executable, "-c", program], input=pickle.dumps((loop, turn())), capture_output=True)
+    assert done.stdout.startswith(b"Loop detected"), done.stderr
+
+
+def test_a_subclass_with_its_own_check_still_gets_whole_turns():
+    class Mine(LoopTermination):
+        async def check(self, messages):
+            return await super().check(messages)
+
+    class Eager(Mine):
+        mid_turn = True
+
+    assert (Mine.mid_turn, Eager.mid_turn, type("Renamed", (LoopTermination,), {}).mid_turn) == (False, True, True)

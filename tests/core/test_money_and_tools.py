@@ -1,3 +1,5 @@
+import re
+
 import pytest
 
 import stopwhen as sw
@@ -73,6 +75,37 @@ async def test_a_success_ends_a_row_of_errors():
     )
     assert errors.last_stop[errors].details["error"] == "Error: timeout"
     assert (await first_stop(sw.ToolErrorTermination(2, "fetch"), bad, good, bad))[0] == 2
+
+
+def parallel(*failures):
+    steps = [tool_use(error=failed, call_id=str(index)) for index, failed in enumerate(failures)]
+    return [
+        events[0].model_copy(update={"content": [e.content[0] for e in events]}) for events in zip(*steps, strict=True)
+    ]
+
+
+@pytest.mark.parametrize("success", range(4))
+async def test_parallel_calls_give_one_outcome_whatever_their_order(success):
+    mixed = parallel(*(index != success for index in range(4)))
+    assert await first_stop(sw.ToolErrorTermination(3), parallel(True, True), mixed, parallel(True, True)) is None
+    assert (await first_stop(sw.ToolErrorTermination(3), mixed, parallel(True), parallel(True, True)))[0] == 2
+
+
+@pytest.mark.parametrize("success", range(4))
+async def test_so_do_calls_that_an_earlier_run_asked_for(success):
+    async with sw.Run(sw.ToolErrorTermination(3)) as run:
+        for index in range(4):
+            await run.add_tool_result(str(index), "", name="read", is_error=index != success)
+        assert await run.may_continue()
+
+
+async def test_errors_that_come_as_text():
+    errors = sw.ToolErrorTermination(2, error_pattern=re.compile(r"^error\b", re.IGNORECASE))
+    errors = sw.TerminationCondition.load_component(errors.dump_component())
+    results = ["ERROR 404", "no error", "Error 500"]
+    assert (await first_stop(errors, *(tool_use(result=text) for text in results), tool_use(error=True)))[0] == 3
+    with pytest.raises(ValueError, match=r"error_pattern '\(' is not valid"):
+        sw.ToolErrorTermination(2, error_pattern="(")
 
 
 async def test_successful_only():

@@ -1,9 +1,10 @@
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
 from .._compat import tool_failed, tool_name
 from .._kinds import IS_TOOL_EVENT
-from ..messages import FunctionCall, Message, ToolCallExecutionEvent, ToolCallRequestEvent
+from ..messages import Message, ToolCallExecutionEvent, ToolCallRequestEvent
 
 _MAX_OPEN_CALLS = 256
 
@@ -11,30 +12,34 @@ _MAX_OPEN_CALLS = 256
 class ToolResult(NamedTuple):
     source: str
     name: str | None
-    arguments: str
+    #: The fingerprint of its call.
+    call: int
     content: str
     failed: bool
 
 
+@dataclass
 class ToolResults:
     """Pairs each result with its request, which may have come in an earlier batch."""
 
-    def __init__(self) -> None:
-        self._open: dict[tuple[str, str], FunctionCall] = {}
+    #: The name and fingerprint of each call without a result, by source and id.
+    open: dict[str, tuple[str, int]] = field(default_factory=dict)
 
-    def of(self, messages: Sequence[Message]) -> list[ToolResult]:
+    def of(
+        self, messages: Sequence[Message], fingerprint: Callable[[str, str], int] = lambda name, arguments: 0
+    ) -> list[ToolResult]:
         results = []
         for message in messages:
             if not IS_TOOL_EVENT[type(message)]:
                 continue
             if isinstance(message, ToolCallRequestEvent):
-                self._open.update(((message.source, call.id), call) for call in message.content)
-                while len(self._open) > max(_MAX_OPEN_CALLS, len(message.content)):
-                    del self._open[next(iter(self._open))]
+                for call in message.content:
+                    self.open[f"{message.source} {call.id}"] = call.name, fingerprint(call.name, call.arguments)
+                while len(self.open) > max(_MAX_OPEN_CALLS, len(message.content)):
+                    del self.open[next(iter(self.open))]
                 continue
             for result in cast(ToolCallExecutionEvent, message).content:
-                call = self._open.pop((message.source, result.call_id), None)
-                name = tool_name(result) or (call.name if call else None)
-                arguments = call.arguments if call else ""
-                results.append(ToolResult(message.source, name, arguments, result.content, tool_failed(result)))
+                name = tool_name(result)
+                asked, number = self.open.pop(f"{message.source} {result.call_id}", (name, fingerprint(name or "", "")))
+                results.append(ToolResult(message.source, name or asked, number, result.content, tool_failed(result)))
         return results

@@ -1,3 +1,4 @@
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -61,30 +62,45 @@ class MaxToolCallTermination(_ToolCondition, module="stopwhen.conditions"):
 
 
 class ToolErrorTermination(_ToolCondition, module="stopwhen.conditions"):
-    """Stop when the last `max_consecutive` tool calls have all failed, counting all tools or only those in `tools`."""
+    """Stop when the last `max_consecutive` tool calls have all failed, counting all tools or only those in `tools`.
 
-    def __init__(self, max_consecutive: int, tools: str | Iterable[str] | None = None) -> None:
+    One success among a response's parallel calls ends the row. A result in which `error_pattern` is found has failed.
+    """
+
+    _error_pattern: str | None = None
+
+    def __init__(
+        self,
+        max_consecutive: int,
+        tools: str | Iterable[str] | None = None,
+        *,
+        error_pattern: str | re.Pattern[str] | None = None,
+    ) -> None:
         self._max_consecutive = _validate.count("max_consecutive", max_consecutive)
         self._tools = _validate.optional_names("tools", tools)
+        if error_pattern is not None:
+            self._error_pattern = _with_inline_flags(_validate.regex("error_pattern", error_pattern))
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        calls = self._stopwhen_state
-        stop = None
-        for result in calls.results.of(messages):
-            if self._tools is not None and result.name not in self._tools:
-                continue
-            calls.count = calls.count + 1 if result.failed else 0
-            if stop is None and calls.count >= self._max_consecutive:
-                reason = f"{calls.count} consecutive tool errors, the last from '{result.name}'"
+        calls, pattern, stop = self._stopwhen_state, self._error_pattern, None
+        for message in messages:
+            results = [each for each in calls.results.of([message]) if self._tools is None or each.name in self._tools]
+            failed = all(result.failed or (pattern and re.search(pattern, result.content)) for result in results)
+            calls.count = calls.count + len(results) if failed else 0
+            if stop is None and results and calls.count >= self._max_consecutive:
+                last = results[-1]
+                reason = f"{calls.count} consecutive tool errors, the last from '{last.name}'"
                 stop = fired(
-                    self,
-                    reason,
-                    limit=self._max_consecutive,
-                    observed=calls.count,
-                    tool=result.name,
-                    error=result.content,
+                    self, reason, limit=self._max_consecutive, observed=calls.count, tool=last.name, error=last.content
                 )
         return stop
 
     def _stopwhen_gauge(self) -> tuple[float, float, str]:
         return self._stopwhen_state.count, self._max_consecutive, "errors in a row"
+
+
+def _with_inline_flags(regex: re.Pattern[str]) -> str:
+    """So that one string holds all of it, in a repr and a config."""
+    given = regex.flags & ~re.compile(regex.pattern).flags
+    letters = "".join(letter for letter in "aimsx" if given & re.RegexFlag[letter.upper()])
+    return f"(?{letters}){regex.pattern}" if letters else regex.pattern

@@ -5,11 +5,13 @@ import re
 UNSPACED = "\u3040-\u30ff\u3400-\u9fff\u0e00-\u0e7f"
 _WORD = re.compile(f"[{UNSPACED}]|[^\\W_{UNSPACED}]+")
 _WORD_OR_OPERATOR = re.compile(f"{_WORD.pattern}|[-+*/%<>=!&|^]+")
+_CHARACTER = re.compile(f"[{UNSPACED}]")
 _STEM_LETTERS = 5
 _WORDS_IN_A_PLEASANTRY = 4
 _PLEASANTRY = re.compile(
     r"\b(?:thanks?|welcome|pleasure|appreciate|grateful|glad|happy to|likewise|(?:good)?bye|farewell|take care|you too"
-    r"|feel free|all the best|have a \w+ (?:day|one))\b",
+    r"|feel free|all the best|have a \w+ (?:day|one))\b"
+    r"|[谢謝]|客[气氣]|再[见見会會]|拜拜|晚安|保重|辛苦了|祝[你您]|不胜感激|荣幸",
     re.IGNORECASE,
 )
 
@@ -28,12 +30,18 @@ kindness likewise lot lovely luck many mention need nice ok okay perfect please 
 problem questions reach same see soon support sure take talk thank thanks time welcome wish wishes
 wishing wonderful words worries always 谢 感 客 气 不 用 您 你 再 见 好 的 了 非 常 多
 """
+_CHINESE_COURTESIES = re.compile(
+    "欢迎|歡迎|随时|隨時|提问|问题|問題|联系|帮助|幫助|帮忙|支持|服务|服務|高兴|高興|开心|愉快|快乐|顺利|順利|美好|一切|一天|期待"
+    "|下次|如果|还有|其他|任何|需要|告诉|可以|希望|能够|再次|再[見会會]|拜拜|晚安|保重|辛苦|荣幸|[祝也我很请請有为到能謝]"
+)
 _FILLER = frozenset((_FUNCTION_WORDS + _COURTESIES).split())
 
 
 def content_words(text: str) -> list[str]:
     """In order, without case, punctuation, filler or word endings. Each character of an unspaced script is a word."""
     pattern = _WORD_OR_OPERATOR if "```" in text else _WORD  # in code, `>` to `>=` is a change
+    if not text.isascii():
+        text = _CHINESE_COURTESIES.sub(" ", text)
     return [
         word[:_STEM_LETTERS] if word.isalpha() else word
         for word in pattern.findall(text.casefold())
@@ -43,4 +51,8 @@ def content_words(text: str) -> list[str]:
 
 def is_pleasantry(text: str, words: list[str]) -> bool:
     """A few words around a thank-you or a goodbye. They can vary without end, and still say nothing."""
-    return len(words) <= _WORDS_IN_A_PLEASANTRY and all(map(str.isalpha, words)) and bool(_PLEASANTRY.search(text))
+    if len(words) > 2 * _WORDS_IN_A_PLEASANTRY or not all(map(str.isalpha, words)):
+        return False
+    # Two characters of an unspaced script make about one word.
+    length = sum(0.5 if _CHARACTER.match(word) else 1 for word in words)
+    return length <= _WORDS_IN_A_PLEASANTRY and bool(_PLEASANTRY.search(text))

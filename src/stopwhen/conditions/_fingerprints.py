@@ -1,0 +1,94 @@
+"""Reduce calls and results to numbers that are equal when nothing of substance differs, in any process."""
+
+import contextlib
+import json
+import re
+from zlib import crc32
+
+#: The characters at each end of a text that are read closely.
+_END = 8_000
+#: Between the ends, a checksum covers up to this many pieces, evenly spread.
+_PIECES, _PIECE = 256, 65_536
+
+_CODE_BLOCK = re.compile(r"```[^\n`]*\n(.*?)```", re.DOTALL)
+_TOKEN = re.compile(r"\w+|[<>]=?|[!=]=")
+
+_NUMBER = r"\d+(?:[.,]\d+)?(?:e-\d+)?"
+_UNIT = r"(?:[nuµμm]?s|(?:nano|micro|milli|m)?sec(?:ond)?s?|min(?:ute)?s?|hours?|hrs?|it/s|[kmg]i?b/s)(?![a-z])"
+_ASSIGNED = r"""\\?["']?\s?[:=]?\s?\\?["']?"""
+_STARTING_WITH_A_DIGIT = [
+    rf"(?:\d+[hm] ?){{0,2}}{_NUMBER} ?(?:{_UNIT}|毫?秒|分钟)",  # 0.12s, 1m 3s, 15 ms
+    r"\d{4}[-/]\d\d[-/]\d\d[t ]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?",
+    r"\d\d?:\d\d:\d\d(?:[.,]\d+)?|\d\d:\d\d<(?:\d\d:\d\d|\?)",  # a time of day; a progress bar's times
+    r"(?:(?<=\[)|(?<=\bat ))1[5-9]\d{8}(?:\d{3}|\.\d+)?\b",  # seconds since 1970, where no count would stand
+    r"0x[0-9a-f]{6,16}\b",
+]
+_STARTING_WITH_A_NAME = [
+    rf"(?:elapsed|duration|latency|took|time(?:stamp)?|\bts|_at)(?:_?(?:[nm]?s|sec(?:ond)?s?))?{_ASSIGNED}"
+    rf"{_NUMBER}(?![\d:/-]|\.\d| ?%|[hm] ?\d)",
+    rf"(?:request|req|trace|span|correlation|\bray)[-_ ]?id{_ASSIGNED}[\w-]+",
+    r"\b(?:req|chatcmpl)[-_](?=[a-z]*\d)\w{6,}",
+]
+# The lookaheads only save time.
+_VOLATILE = re.compile(
+    rf"(?=\d)(?:(?<![a-z\d.])|(?<=\dt))(?:{'|'.join(_STARTING_WITH_A_DIGIT)})"
+    rf"|(?=el|du|la|t[iors]|_a|r[ea]|sp|c[oh])(?:{'|'.join(_STARTING_WITH_A_NAME)})",
+    re.IGNORECASE,
+)
+_UUID = re.compile(r"\b[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b", re.IGNORECASE)
+_FAILURE = re.compile(r"error|fail|exception|denied|time[d ]*out|unavailable|request", re.IGNORECASE)
+
+
+def checksum(text: str, start: int = 0) -> int:
+    return crc32(text.encode("utf-8", "surrogatepass"), start)
+
+
+def abridged(text: str) -> tuple[str, int]:
+    """The two ends of a long text, and a checksum of the rest. For a short one, itself and 0."""
+    if len(text) <= 2 * _END:
+        return text, 0
+    # At line ends, so that a longer duration near the start does not shift the middle.
+    start = text.rfind("\n", _END // 2, _END) + 1 or _END
+    end = text.find("\n", -_END, -_END // 2) + 1 or len(text) - _END
+    rest = end - start
+    for position in range(start, end, max(_PIECE, rest // _PIECES)):
+        rest = checksum(text[position : min(position + _PIECE, end)], rest)
+    return f"{text[:start]}\n{text[end:]}", rest
+
+
+def of_call(name: str, arguments: str) -> int:
+    """Without regard to case, the order of JSON keys, or punctuation other than comparisons."""
+    text, rest = abridged(arguments)
+    with contextlib.suppress(ValueError, RecursionError):
+        text = " ".join(_strings_in(json.loads(text)))
+    return checksum(" ".join([name, *_TOKEN.findall(text.casefold())]), rest)
+
+
+def _strings_in(value: object) -> list[str]:
+    if isinstance(value, dict):
+        value = sorted(value.items())
+    if isinstance(value, list | tuple):
+        return [text for item in value for text in _strings_in(item)]
+    return [value if isinstance(value, str) else repr(value).replace("-", "minus")]
+
+
+def of_code_in(message: str) -> int | None:
+    """The call that a chat message makes with its fenced code, if it has any."""
+    text, rest = abridged(message)
+    blocks = _CODE_BLOCK.findall(text)
+    return checksum(str(of_call("", "\n".join(blocks))), rest) if blocks else None
+
+
+def of_result(content: str, *, failed: bool = False) -> int:
+    """Without durations, timestamps, memory addresses and request ids."""
+    text, rest = abridged(content)
+    text = _VOLATILE.sub("", text)
+    if _UUID.search(text) and (failed or _FAILURE.search(text)):  # elsewhere it names what was found or made
+        text = _UUID.sub("", text)
+    return checksum(text.strip(), rest)
+
+
+def of_image(image: object) -> int:
+    """Of AutoGen's `Image`, or of whatever stands for one in a message without AutoGen."""
+    pixels = getattr(image, "image", None)
+    return crc32(pixels.tobytes()) if pixels is not None else checksum(*abridged(str(image)))

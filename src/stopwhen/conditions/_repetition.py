@@ -1,0 +1,172 @@
+"""Cut a conversation into steps, and count those that repeat. A step is an action with its result, or talk."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+
+from .._kinds import IS_CHAT
+from ..messages import (
+    CodeExecutionEvent,
+    CodeGenerationEvent,
+    HandoffMessage,
+    Message,
+    MultiModalMessage,
+    ToolCallExecutionEvent,
+    ToolCallSummaryMessage,
+    text_of,
+)
+from . import _fingerprints
+from ._talk import REMEMBERED_STEPS, Talk
+from ._tool_results import ToolResult, ToolResults
+
+#: An action is a near repeat if it equals one of this many before it.
+_NEAR = 8
+#: How many other actions may come between near repeats.
+_DETOURS = 2
+_EXCERPT = 60
+
+#: The fingerprints of each call of one round, and of its result.
+_Action = frozenset[tuple[int, int]]
+
+
+@dataclass
+class Repetition:
+    talk: Talk = field(default_factory=Talk)
+    tools: ToolResults = field(default_factory=ToolResults)
+    actions: list[_Action] = field(default_factory=list)
+    #: For each of the latest actions, what it repeated of the near ones, or "".
+    near: list[str] = field(default_factory=list)
+    #: The steps in a row without progress, and for each speaker or call among them, what it repeated.
+    stale_steps: int = 0
+    parties: dict[str, str] = field(default_factory=dict)
+    #: Who has had results, and has yet to end that turn with a message.
+    acting: list[str] = field(default_factory=list)
+    last_speaker: str = ""
+    #: The code in the last message, which the next speaker's answers.
+    code: int | None = None
+
+    @property
+    def in_a_row(self) -> int:
+        return self.stale_steps - len(self.parties) + 1 if self.parties else 0
+
+    @property
+    def near_repeats(self) -> list[str]:
+        return [repeated for repeated in self.near if repeated] if self.near and self.near[-1] else []
+
+    def see(self, messages: Sequence[Message], repeats: int, ignored: Collection[str]) -> None:
+        # A turn that has come to a reply found its own way out of what it repeated on the way.
+        replied = bool(messages) and IS_CHAT[type(messages[-1])] and type(messages[-1]) is not ToolCallSummaryMessage
+        in_this_batch: set[_Action] = set()
+        for message in messages:
+            results = self.tools.of([message], _fingerprints.of_call)
+            if isinstance(message, ToolCallExecutionEvent):
+                self._begin_acting(message.source)
+                self._see_tools(results, ignored, in_this_batch if replied else set())
+            elif isinstance(message, CodeGenerationEvent):
+                self.code = _fingerprints.of_code_in(message.content)
+            elif isinstance(message, CodeExecutionEvent):
+                self._begin_acting(message.source)
+                self._see_output(message, self.code or 0)
+            elif IS_CHAT[type(message)]:
+                self._see_chat(message)
+            del self.near[: -repeats - _DETOURS]
+
+    def _begin_acting(self, source: str) -> None:
+        if source not in self.acting:
+            self.acting = [*self.acting[1 - REMEMBERED_STEPS :], source]
+
+    def _see_tools(self, results: list[ToolResult], ignored: Collection[str], forgiven: set[_Action]) -> None:
+        steps = {
+            (result.call, _fingerprints.of_result(result.content, failed=result.failed)): result for result in results
+        }
+        judged = {step: result for step, result in steps.items() if result.name not in ignored}
+        if judged and frozenset(judged) not in forgiven:
+            forgiven.add(frozenset(judged))
+            first = next(iter(judged.values()))
+            outcome = "error" if first.failed else "result"
+            self._see_action(
+                frozenset(judged), f"tool '{first.name}' gave the same {outcome}, {_excerpt(first.content)}"
+            )
+        if polls := frozenset(steps.keys() - judged.keys()):
+            if self._has_moved(polls):
+                self._progress()
+            if polls not in self.actions[-_NEAR:]:
+                self._remember(polls)
+
+    def _see_chat(self, message: Message) -> None:
+        speaker, text = message.source, text_of(message)
+        code, previous, self.code, self.last_speaker = self.code, self.last_speaker, None, speaker
+        if speaker in self.acting:
+            self.acting.remove(speaker)
+            is_remark = not isinstance(message, HandoffMessage)
+            if not isinstance(message, ToolCallSummaryMessage) and self.talk.hear(
+                speaker, text, beside_action=is_remark
+            ):
+                self._progress()
+            return
+        if code is not None and speaker != previous:
+            self._see_output(message, code)
+            return
+        self.code = None if speaker == "user" else _fingerprints.of_code_in(text)
+        is_progress = self.talk.hear(speaker, text, _images_in(message))
+        if self.code is not None and speaker != previous:
+            return  # judged with its output
+        if is_progress:
+            self._progress()
+        else:
+            self._stale(speaker, _said_nothing(speaker, text))
+
+    def _see_output(self, reply: Message, code: int) -> None:
+        self.code, text, images = None, text_of(reply), _images_in(reply)
+        action = frozenset([(code, _fingerprints.of_result(text) ^ images)])
+        # The reply may also be a reviewer's, who says the same of the same code in other words.
+        says_more = self.talk.hear(reply.source, text, images)
+        if not says_more and self._has_moved(action):
+            self._stale(str(code), _said_nothing(reply.source, text))
+            self.near.append("")
+            self._remember(action)
+        else:
+            self._see_action(action, f"the same code gave the same reply from '{reply.source}', {_excerpt(text)}")
+
+    def _see_action(self, action: _Action, description: str) -> None:
+        if self._has_moved(action):
+            self._progress()
+        if action <= frozenset().union(*self.actions):
+            self._stale(str(sorted(action)[0]), description)
+        else:
+            self.stale_steps, self.parties = 0, {}
+        self.near.append(description if action <= frozenset().union(*self.actions[-_NEAR:]) else "")
+        self._remember(action)
+
+    def _has_moved(self, action: _Action) -> bool:
+        """Whether a call that was made lately has a new result, as when polling."""
+        near: _Action = frozenset().union(*self.actions[-_NEAR:])
+        return not {call for call, _ in near}.isdisjoint(call for call, _ in action - near)
+
+    def _remember(self, action: _Action) -> None:
+        self.actions = [*self.actions[1 - REMEMBERED_STEPS :], action]
+
+    def _stale(self, party: str, description: str) -> None:
+        self.stale_steps += 1
+        self.parties[party] = description
+        if len(self.parties) > REMEMBERED_STEPS:
+            self._progress()
+
+    def _progress(self) -> None:
+        self.stale_steps, self.parties, self.near = 0, {}, []
+
+
+def _images_in(message: Message) -> int:
+    images = (
+        (part for part in message.content if not isinstance(part, str)) if type(message) is MultiModalMessage else ()
+    )
+    return sum(map(_fingerprints.of_image, images))
+
+
+def _said_nothing(speaker: str, text: str) -> str:
+    excerpt = _excerpt(text)
+    return f"'{speaker}' gave blank replies" if excerpt == "''" else f"'{speaker}' said nothing new, {excerpt}"
+
+
+def _excerpt(text: str) -> str:
+    line = " ".join(text[: _EXCERPT * 4].split())
+    return repr(line if len(line) <= _EXCERPT else line[:_EXCERPT] + "...")
