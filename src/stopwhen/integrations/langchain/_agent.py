@@ -13,7 +13,8 @@ from langgraph.types import Command, Send
 
 from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
-from ..._run._run import Interrupted
+from ..._run._responses import INTERRUPTED, NOT_RUN
+from ..._run._run import Interrupted, unfinished_result
 from ..._validate import condition as checked
 from ._internals import Invocation
 from ._run import GraphRun, after_last_response, refusal
@@ -66,12 +67,12 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         run = await self._run(request.runtime.config)
         call = request.tool_call["id"] or "", request.tool_call["name"]
         try:
-            result = await run.run.call(handler, request) if await run.may_call_tool(*call) else refusal(*call)
-        except Interrupted:
+            result = await run.run.call(handler, request) if await run.may_call_tool(*call) else _refuse(request)
+        except Interrupted as error:
             if not run.run.stopped:
                 raise
-            result = refusal(*call)
-        await run.after_tool(call[0], result)
+            result = _refuse(request, unfinished_result(error))
+        await run.after_tool(request, result)
         return result
 
     def wrap_tool_call(
@@ -79,8 +80,8 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> _ToolResult:
         run = self._blocking_run(request.runtime.config)
         call = request.tool_call["id"] or "", request.tool_call["name"]
-        result = handler(request) if run.wait(run.may_call_tool(*call)) else refusal(*call)
-        run.wait(run.after_tool(call[0], result))
+        result = handler(request) if run.wait(run.may_call_tool(*call)) else _refuse(request)
+        run.wait(run.after_tool(request, result))
         return result
 
 
@@ -137,7 +138,8 @@ class _AgentRun(GraphRun):
         self.expect(call_id, name)
         return not self.is_interrupted()
 
-    async def after_tool(self, call_id: str, result: object) -> None:
+    async def after_tool(self, request: ToolCallRequest, result: object) -> None:
+        call_id = request.tool_call["id"] or ""
         messages: list[Any] = []
         for part in result if isinstance(result, list) else [result]:
             if isinstance(part, Command):
@@ -148,6 +150,8 @@ class _AgentRun(GraphRun):
         # A command may carry the whole history, in which an id can recur.
         own = [message for message in messages if getattr(message, "tool_call_id", None) == call_id]
         await self.add_results(own[-1:])
+        if self.invalid and self.run.stopped and not self.pending:  # the next model step would have answered them
+            Invocation(request.runtime.config).write(self.key, await self.refuse_pending())
 
     def _note_handoff(self, call_id: str, command: Command[Any]) -> None:
         targets = [command.goto] if isinstance(command.goto, str | Send) else command.goto
@@ -155,6 +159,12 @@ class _AgentRun(GraphRun):
             for response in self.run._open:
                 if any(call.id == call_id for call in response.unanswered):
                     response.handoff_to = targets[0].node if isinstance(targets[0], Send) else str(targets[0])
+
+
+def _refuse(request: ToolCallRequest, result: str = NOT_RUN) -> ToolMessage:
+    if Invocation(request.runtime.config).task_was_paused:  # the tool has run as far as its `interrupt()`
+        result = INTERRUPTED
+    return refusal(request.tool_call["id"] or "", request.tool_call["name"], result)
 
 
 def _messages_in(command: Command[Any]) -> list[Any]:
