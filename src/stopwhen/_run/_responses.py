@@ -6,7 +6,8 @@ import itertools
 import os
 import threading
 import uuid
-from collections.abc import Sequence
+import zlib
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -50,6 +51,12 @@ def _envelope(source: str, usage: RequestUsage | None = None, model: str | None 
     return {"id": _ids.next(), "source": source, "models_usage": usage and cleaned(usage), "metadata": metadata}
 
 
+def with_attachments(text: str, attachments: Iterable[object]) -> str:
+    """A tool's result, with a line for each image or file in it that changes when its data does."""
+    data = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in attachments)
+    return "\n".join(filter(None, [text, *(f"[attachment {zlib.crc32(item):08x}]" for item in data)]))
+
+
 def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsageEvent:
     return ModelUsageEvent(**_envelope(source, usage, model))
 
@@ -63,6 +70,8 @@ class Response:
     model: str | None
     thought: str | None
     handoff_to: str | None
+    #: The arguments of the output tool's call, once they are accepted as the run's answer.
+    output: str | None = None
     #: The events so far, as the per-turn lane will get them.
     events: list[Message] = field(default_factory=list)
     results: list[FunctionExecutionResult] = field(default_factory=list)
@@ -83,6 +92,8 @@ class Response:
     def ending(self) -> list[Message]:
         """The tool results, and the one chat message that the response counts as."""
         fields = _envelope(self.source) if self.calls else _envelope(self.source, self.usage, self.model)
+        if self.output is not None:
+            fields["metadata"]["output"] = self.output
         ending: list[Message] = []
         if self.results:
             ending.append(ToolCallExecutionEvent(content=self.results, **_envelope(self.source)))

@@ -54,6 +54,8 @@ class Run:
         self._open: list[Response] = []
         #: Events that belong to no response of this run. They are judged before the next model call.
         self._strays: list[Message] = []
+        #: Results of an earlier run's parallel calls, by source. They are judged together, like any others.
+        self._resumed: dict[str, list[FunctionExecutionResult]] = {}
 
     async def __aenter__(self) -> Run:
         await self._start(self._prepare())
@@ -118,7 +120,7 @@ class Run:
     async def may_continue(self) -> bool:
         """Whether another model call may start."""
         core = self._running()
-        if self._open or self._strays:
+        if self._open or self._strays or self._resumed:
             await self._end_open_turns()
         if core.stop is None:
             await core.between_turns()
@@ -160,6 +162,7 @@ class Run:
             raise TypeError(f"tool_calls must be FunctionCall(id, arguments, name) objects, got {tool_calls!r:.100}.")
         if usage is not None:
             _check_usage(usage)
+        await self._add_resumed()
         # Zero rather than None, so that a token or cost limit warns that it is blind.
         response = Response(source, text or "", tool_calls, usage or RequestUsage(0, 0), model, thought, handoff_to)
         if not tool_calls:
@@ -191,7 +194,13 @@ class Run:
                         await self._end_turn(response)
                     return
         result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
-        await self._add_stray(ToolCallExecutionEvent(source=source, content=[result]))
+        self._running()
+        self._resumed.setdefault(source, []).append(result)
+
+    async def _add_resumed(self) -> None:
+        while self._resumed:
+            source, results = self._resumed.popitem()
+            await self._add_stray(ToolCallExecutionEvent(source=source, content=results))
 
     async def add_usage(self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant") -> None:
         """Report a model call that is no turn of the run, such as a tool's own."""
@@ -209,6 +218,7 @@ class Run:
         await self._judge_turn(messages, messages)
 
     async def _judge_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
+        await self._add_resumed()
         strays, self._strays = self._strays, []
         await self._running().end_turn([*strays, *batch], unobserved)
         self._running()
@@ -216,7 +226,7 @@ class Run:
     async def _end_open_turns(self) -> None:
         while self._open:
             await self._end_turn(self._open.pop(0))
-        if self._strays:
+        if self._strays or self._resumed:
             await self.add_messages([])
 
     async def _end_turn(self, response: Response) -> None:
@@ -233,6 +243,11 @@ class DrivenRun(Run):
 
     def _running(self) -> PolicyRun:
         return self._going_on()
+
+    def accept_output(self, call_id: str | None) -> None:
+        """That call is the run's typed answer. Say so before its result."""
+        for response in self._open:
+            response.output = next((call.arguments for call in response.calls if call.id == call_id), response.output)
 
     @property
     def stopped(self) -> bool:

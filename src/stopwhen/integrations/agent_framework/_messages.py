@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from agent_framework import Content, Message, UsageDetails
 
+from ..._run._responses import with_attachments
 from ...messages import FunctionCall, RequestUsage
 
 _ANSWERS = ("function_result", "function_approval_response")
@@ -64,7 +65,8 @@ def text_of(messages: Iterable[Message], kind: str = "text") -> str:
 
 
 def result_text(result: Content) -> str:
-    return "" if result.result is None else _as_text(result.result)
+    attached = (item.uri or item.to_dict() for item in result.items or () if item.type != "text")
+    return with_attachments("" if result.result is None else _as_text(result.result), attached)
 
 
 def usage_of(details: UsageDetails | None) -> RequestUsage:

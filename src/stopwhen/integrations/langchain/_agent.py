@@ -127,6 +127,9 @@ class _AgentRun(GraphRun):
             if isinstance(message, AIMessage):
                 await self.add_response(message)
         # LangChain answers a call of the `response_format` tool itself, and does not mark a failure as one.
+        for message in response.result:
+            if isinstance(message, ToolMessage) and response.structured_response is not None:
+                self.run.accept_output(message.tool_call_id)
         await self.add_results(response.result, failed=response.structured_response is None)
         if self.pending and self.is_interrupted():
             # Answered here, so that an interrupt and its resumption cannot run them after all.

@@ -14,7 +14,7 @@ from langgraph.errors import GraphBubbleUp
 
 from ..._compat import AnyCondition
 from ..._run._blocking import Blocking
-from ..._run._responses import NOT_RUN
+from ..._run._responses import NOT_RUN, with_attachments
 from ..._run._run import DrivenRun
 from ...messages import FunctionCall, RequestUsage, TextMessage
 from ._internals import Invocation
@@ -168,7 +168,11 @@ class GraphRun:
                 self._answered.add(message.tool_call_id)
                 is_error = failed or message.status == "error"
                 await self.run.add_tool_result(
-                    message.tool_call_id, str(message.text), is_error=is_error, name=name, source=self._earlier_source
+                    message.tool_call_id,
+                    _result_text(message),
+                    is_error=is_error,
+                    name=name,
+                    source=self._earlier_source,
                 )
 
     async def refuse_pending(self) -> list[ToolMessage]:
@@ -176,6 +180,12 @@ class GraphRun:
         self.invalid = {}
         await self.add_results(refusals)
         return refusals
+
+
+def _result_text(message: ToolMessage) -> str:
+    blocks = [block for block in message.content if isinstance(block, dict)] if type(message.content) is list else []
+    # LangChain gives each block a random id.
+    return with_attachments(str(message.text), ({**block, "id": ""} for block in blocks if block.get("type") != "text"))
 
 
 def refusal(call_id: str, name: str, result: str = NOT_RUN) -> ToolMessage:

@@ -27,7 +27,7 @@ from agents.lifecycle import RunHooksBase
 from ..._run._run import Run
 from ...messages import HandoffMessage, RequestUsage
 from . import _internals as internals
-from ._items import Turn, as_text, field, model_name
+from ._items import Turn, as_text, field, model_name, result_text
 
 
 class Stopped(AgentsException):
@@ -121,7 +121,7 @@ class Hooks(RunHooks[Any]):
         if self.was_cut and self.turn is not None:
             for call_id in self._unanswered():
                 _, result, failed = self.turn.outcome(call_id)
-                await self._run.add_tool_result(call_id, as_text(result), is_error=failed)
+                await self._run.add_tool_result(call_id, result_text(result), is_error=failed)
 
     async def close(self, *, failed: bool) -> None:
         """Raises a condition's error, unless the run has `failed` for another reason."""
@@ -210,7 +210,7 @@ class Hooks(RunHooks[Any]):
                 context.usage = call.inner_usage.total
                 await self._count_inner_agent(call)
             await self._run.add_tool_result(
-                call_id, as_text(result), is_error=failed, name=tool.name, source=agent.name
+                call_id, result_text(result), is_error=failed, name=tool.name, source=agent.name
             )
             self._end_stream_if_stopped()
         await self._own.on_tool_end(context, agent, tool, result)

@@ -29,7 +29,7 @@ from agents import (
 from agents.models import get_default_model
 from pydantic_core import to_jsonable_python
 
-from ..._run._responses import INTERRUPTED, NOT_RUN
+from ..._run._responses import INTERRUPTED, NOT_RUN, with_attachments
 from ...messages import FunctionCall
 
 #: Calls that this process answers. The provider has already run any other.
@@ -56,6 +56,14 @@ def as_text(content: object) -> str:
         if any(texts):
             return "".join(str(text) for text in texts if text)
     return str(content)
+
+
+def result_text(result: object) -> str:
+    parts = result if isinstance(result, list | tuple) else [result]
+    attached = [part for part in parts if field(part, "type") in ("image", "file", "input_image", "input_file")]
+    if not attached:
+        return as_text(result)
+    return with_attachments("".join(field(part, "text") or "" for part in parts), attached)
 
 
 def task_of(input: object) -> str | None:
@@ -185,7 +193,7 @@ class Turn:
         for key, request in self.approvals.items():
             refusal = {"type": "mcp_approval_response", "approval_request_id": key, "approve": False, "reason": NOT_RUN}
             refusal = ItemHelpers.copy_tool_call_caller(request, refusal)
-            items.append(MCPApprovalResponseItem(agent=self.agent, raw_item=refusal))  # type: ignore[arg-type]
+            items.append(MCPApprovalResponseItem(agent=self.agent, raw_item=refusal))
         return items
 
 

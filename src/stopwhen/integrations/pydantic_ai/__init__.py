@@ -234,11 +234,14 @@ class _RunHooks(TerminationCapability):
             return result  # `ctx.messages` is stale here, so a stop is left to `wrap_model_request`
         elif isinstance(node, CallToolsNode):
             result = self._without_deferred_calls(ctx, result)
+            if isinstance(result, End):
+                self._run.accept_output(result.data.tool_call_id)
             if isinstance(result, ModelRequestNode):
                 await self._reporter.results(result.request.parts)
             elif ctx.messages[-1].run_id == ctx.run_id:
                 await self._reporter.results(ctx.messages[-1].parts)
         elif isinstance(result, End):
+            self._run.accept_output(result.data.tool_call_id)
             await self._reporter.streamed_output(result.data.tool_call_id)
             result = self._without_deferred_calls(ctx, result)
 

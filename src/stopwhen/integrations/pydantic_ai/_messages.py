@@ -25,7 +25,7 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
-from ..._run._responses import NOT_RUN
+from ..._run._responses import NOT_RUN, with_attachments
 from ..._run._run import Run
 from ...messages import FunctionCall, FunctionExecutionResult, RequestUsage, TextMessage, ToolCallExecutionEvent
 
@@ -118,11 +118,15 @@ class Reporter:
             thought=response.thinking,
         )
 
-    async def results(self, parts: Iterable[object]) -> None:
+    async def results(self, parts: Sequence[object]) -> None:
         resumed = []
+        # The `content` of a `ToolReturn` comes as a prompt, which does not say whose it is.
+        extra = [item for prompt in _prompts(parts) for item in ([prompt] if isinstance(prompt, str) else prompt)]
         for part in parts:
             if isinstance(part, ToolReturnPart):
-                text, failed = part.model_response_str(wrap_if_error=False), part.outcome not in _NOT_ERRORS
+                attached = (getattr(item, "data", item) for item in (*part.files, *extra))
+                text = with_attachments(part.model_response_str(wrap_if_error=False), attached)
+                failed = part.outcome not in _NOT_ERRORS
                 if not await self._result(part.tool_call_id, text, failed):
                     resumed.append(
                         FunctionExecutionResult(
