@@ -1,9 +1,10 @@
 import re
 
 import pytest
+from pydantic import BaseModel
 
 import stopwhen as sw
-from stopwhen.messages import ThoughtEvent, ToolCallSummaryMessage
+from stopwhen.messages import StructuredMessage, TextMessage, ThoughtEvent, ToolCallSummaryMessage
 from support import say, tool_use
 
 VERDICTS = [
@@ -21,7 +22,7 @@ VERDICTS = [
     "APPROVE. Anything else?", "No issues so I APPROVE",
     "My final reply:\nAPPROVE", "Final output: APPROVE", "My decision is to APPROVE.", "```\nx = 1```\nAPPROVE",
     "I APPROVE this draft after reviewing the changes.", "It strips `<think>` tags now.\nAPPROVE",
-    "Here is what I have to say:\n\nAPPROVE",
+    "Here is what I have to say:\n\nAPPROVE", "```\nAPPROVE\n```", "~~~\r\nAPPROVE\r\n~~~",
 ]  # fmt: skip
 MENTIONS = [
     "NOT APPROVED", "NOT APPROVE", "**NOT** APPROVE", "_not_ APPROVE", "I cannot APPROVE this",
@@ -34,8 +35,8 @@ MENTIONS = [
     "I APPROVE once it is fixed", "Should I APPROVE?", "APPROVE?", "Do I APPROVE this?", "APPROVE/REJECT",
     "APPROVE or REJECT", "REJECT or APPROVE", "Waiting for APPROVE.", "The critic said APPROVE.",
     "APPROVE is the word I need", "APPROVE: no", "I would APPROVE.", "<think>APPROVE</think>Needs work.",
-    "<think>\nAPPROVE", "APPROVE\n</think>\nNeeds work.", "```\nAPPROVE\n```", "```python\nprint(1)\nAPPROVE",
-    "~~~\r\nAPPROVE\r\n~~~", "````\n```\nAPPROVE\n```\n````", "",
+    "<think>\nAPPROVE", "APPROVE\n</think>\nNeeds work.", "```python\nprint(1)\nAPPROVE",
+    "~~~\r\nx = 1\r\nAPPROVE\r\n~~~", "````\n```\nAPPROVE\n```\n````", "",
     "Fix these two issues before I APPROVE.", "Before I can APPROVE, the tests must pass.", "- [ ] APPROVE",
     "After you fix the bug, I APPROVE.", "I cannot, in good conscience, APPROVE.", "If v1.2 passes, APPROVE.",
     "The critic has to answer APPROVE.", "APPROVE: No, the tests fail.", "It sets `status = APPROVE`.",
@@ -85,6 +86,99 @@ async def test_a_mention_does_not(text):
 )
 async def test_chinese(text, fires):
     assert bool(await sw.KeywordTermination("完成")([say(text)])) == fires
+
+
+#: Model-labelled. For each keyword, replies that give it and replies that do not.
+REPLIES = {
+    "APPROVE": (
+        [
+            "APPROVE with minor nits", "I'm going to say APPROVE.", "I can now APPROVE this PR.", "我给出 APPROVE",
+            "It copes when the list is empty, so APPROVE.", "非常不错APPROVE", "Round 1: REJECT\nRound 2: APPROVE",
+            "APPROVE. Invalid tokens are now rejected.", "APPROVE\n\nNit: the title needs work.",
+            "APPROVE\n\n(Previous verdict: REJECT)", "- [x] APPROVE\n- [ ] REJECT", "Verdict:\n```text\nAPPROVE\n```",
+            'My review:\n```json\n{"notes": ["nicer if faster"], "decision": "APPROVE"}\n```\nThanks!',
+            '{"items": [{"verdict": "REJECT"}], "verdict": "APPROVE"}', '{"APPROVE": true}',
+            '{"status": "success", "data": {"decision": "APPROVE"}}', '{"feedback": "Good.\\nAPPROVE"}',
+            '{"previous_verdict": "REJECT", "verdict": "APPROVE"}',
+        ],
+        [
+            "I'm withholding APPROVE.", "I'd love to say APPROVE, but the tests fail.", "Options: APPROVE, REJECT",
+            "Fix that and I'm happy to APPROVE.", "APPROVE with minor changes required before merge.",
+            "修改完成后，我再给出APPROVE。", "Docs: APPROVE. Code: racy. I cannot APPROVE this PR.",
+            "Naming: APPROVE\nOverall, this needs changes.", "Tests: APPROVE\nFinal verdict: HOLD",
+            "When you are done, reply with:\n```\nAPPROVE\n```", "The script printed:\n```\nAPPROVE\n```",
+            'For example: {"verdict": "APPROVE"}', '{"verdict": "REJECT", "reason": "Style alone: APPROVE"}',
+            '{"files": [{"verdict": "APPROVE"}], "verdict": "REJECT"}', '{"APPROVE": false}',
+            '[{"verdict": "REJECT"}, {"verdict": "APPROVE"}]', '{"properties": {"verdict": {"const": "APPROVE"}}}',
+            '{"verdict": "APPROVE"}\nNo, the lock is wrong. Verdict: REJECT',
+        ],
+    ),
+    "APPROVED": (
+        ["Marking this as APPROVED", "The first draft was REJECTED. This version is APPROVED."],
+        ["Verdict: REJECTED\n- Naming: APPROVED", "Intro: APPROVED\nPlease revise and resubmit.", "☐ APPROVED"],
+    ),
+    "PASS": (
+        ["- lint: FAIL\n- unit: PASS\n\nOverall: PASS", "Tests: PASS (40 passed, 0 failed)"],
+        ["| a | FAIL |\n| b | PASS |", "I'm going to PASS this to the coder."],
+    ),
+    "TERMINATE": (
+        ["TERMINATE\n\nVerdict: REJECTED", '{"verdict": "REJECT", "next": "TERMINATE"}'],
+        ["Finally, I will say TERMINATE.", "I can TERMINATE the instance for you."],
+    ),
+    "CHECK: OK": (["**CHECK:** OK", "CHECK: `OK`"], ["End with **CHECK:** OK"]),
+    "通过": (
+        ["上一轮不通过，问题已修复。结论：通过", "没有发现问题，可以通过。", '{"verdict": "\\u901a\\u8fc7"}'],
+        ["格式：通过\n综上，予以驳回。", "结论：不通过\n- 命名：通过", "补充测试后方可通过。", "修复后，可以通过。"],
+    ),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize(
+    ("word", "text", "fires"),
+    [(word, text, text in given) for word, (given, others) in REPLIES.items() for text in given + others],
+)
+async def test_the_conclusion_decides(word, text, fires):
+    assert bool(await sw.KeywordTermination(word)([say(text)])) == fires
+
+
+@pytest.mark.parametrize(
+    ("text", "word"),
+    [("Naming: APPROVED\nVerdict: REJECTED", "REJECTED"), ("Round 1: REJECTED\nVerdict: APPROVED", "APPROVED")],
+)
+@pytest.mark.parametrize("words", [["APPROVED", "REJECTED"], ["REJECTED", "APPROVED"]])
+async def test_the_record_has_the_concluding_word(words, text, word):
+    keyword = sw.KeywordTermination(words)
+    await keyword([say(text)])
+    assert keyword.last_stop[keyword].observed == word
+
+
+class Review(BaseModel):
+    reason: str
+    verdict: str
+
+
+@pytest.mark.parametrize("format_string", [None, "{reason} {verdict}", "{reason}"])
+@pytest.mark.parametrize(("reason", "verdict"), [("Fine if empty", "APPROVE"), ("Tidy. APPROVE", "REVISE")])
+async def test_a_structured_message_is_read_by_field(reason, verdict, format_string):
+    review = Review(reason=reason, verdict=verdict)
+    message = StructuredMessage[Review](source="critic", content=review, format_string=format_string)
+    assert bool(await sw.KeywordTermination("APPROVE")([message])) == (verdict == "APPROVE")
+
+
+@pytest.mark.skipif("metadata" not in TextMessage.model_fields, reason="this AutoGen's messages have no metadata")
+@pytest.mark.parametrize(
+    ("output", "text", "fires"),
+    [('{"verdict": "APPROVE"}', "Noted", True), ('{"verdict": "REJECT"}', "APPROVE", False), ("{", "Noted", False)],
+)
+async def test_an_output_tools_arguments_are_a_typed_verdict(output, text, fires):
+    fields = {"content": text, "source": "critic", "metadata": {"output": output}}
+    for message in TextMessage(**fields), ToolCallSummaryMessage(**fields, tool_calls=[], results=[]):
+        assert bool(await sw.KeywordTermination("APPROVE")([message])) == fires
+
+
+async def test_deep_or_broken_json_is_read_as_prose():
+    for text in '{"a":' * 50_000 + "1" + "}" * 50_000, '{"a" ' * 50_000, '{"a": ' + "9" * 50_000 + "}":
+        assert await sw.KeywordTermination("APPROVE")([say(f"{text}\nAPPROVE")])
 
 
 async def test_only_agents_replies_count():

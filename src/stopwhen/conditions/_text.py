@@ -1,5 +1,6 @@
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from typing import ClassVar
 
 from .. import _validate
@@ -7,7 +8,7 @@ from .._kinds import IS_CHAT
 from ..base import StopRecord
 from ..base._builtin import BuiltIn, fired
 from ..base._record import FrozenMapping
-from ..messages import Message, ToolCallSummaryMessage, text_of
+from ..messages import Message, StructuredMessage, TextMessage, ToolCallSummaryMessage, text_of
 from ._verdict import VerdictFinder
 
 
@@ -68,13 +69,28 @@ class KeywordTermination(BuiltIn, module="stopwhen.conditions"):
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         for message in messages:
             listened_to = message.source != "user" if self._sources is None else message.source in self._sources
-            if listened_to and IS_CHAT[type(message)] and not isinstance(message, ToolCallSummaryMessage):
-                word = self._stopwhen_finder.find(text_of(message))
+            if listened_to and IS_CHAT[type(message)]:
+                word = self._stopwhen_finder.find(*_text_and_fields(message))
                 if word is not None:
                     return fired(
                         self, f"Verdict '{word}' given by '{message.source}'", observed=word, source=message.source
                     )
         return None
+
+
+def _text_and_fields(message: Message) -> tuple[str, str | None]:
+    """What an agent says in a chat message: its own text, and its typed output as JSON."""
+    output = getattr(message, "metadata", {}).get("output")
+    if type(message) is not TextMessage:
+        if isinstance(message, ToolCallSummaryMessage):
+            return "", output
+        if isinstance(message, StructuredMessage):
+            if message.format_string is None:
+                text = text_of(message)
+                return text, text
+            with suppress(ValueError):  # a format string can show fields that JSON cannot
+                output = message.content.model_dump_json()
+    return text_of(message), output
 
 
 class RegexTermination(BuiltIn, module="stopwhen.conditions"):

@@ -1,120 +1,155 @@
-"""Tell a verdict from a mention. Each occurrence is judged on a bounded context, so time is linear in the text."""
+"""Find the verdict that a message concludes with, in its prose or in its typed fields."""
 
 import re
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
+from ._verdict_blocks import Block, parsed, split
+from ._verdict_cues import APPROVAL, CONTEXT, NEGATION, REJECTION, Statement, statement
 from ._wording import UNSPACED
 
-_CONTEXT = 200
 _LETTER = f"[^\\W_{UNSPACED}]"
+_MARKUP = r"(?:[*_`]|</?(?:b|i|em|strong|code)>){0,6}"
+#: These end the talk whatever its outcome, so a rejection does not contradict them.
+_ENDING = re.compile(r"\b(?:terminate|stop|exit|quit|end)\b|结束|终止", re.IGNORECASE)
+_STATED_VERDICT = re.compile(r"(?:verdict|decision|overall (?:status|result)|结论)[*_]{0,2}[:：]\s*(.+)", re.IGNORECASE)
 
-_THINK_TAG = re.compile(r"(?<!`)<(/?)think(?:ing)?>", re.IGNORECASE)
-_FENCE = re.compile(r"[ \t>]*(?:[-*+] |\d+[.)] )?(`{3,}(?=[^`]*$)|~{3,}(?=[^~]*$))(.*)")
-
-_SENTENCE_BREAK = re.compile(r"\.(?!\d)|[!?;。！？；…\n]")
-_CLAUSE_BREAK = re.compile(r"[,:，：、—–|(（]|\s-+\s|\b(?:so|therefore|thus|hence)\b|所以|因此")
-#: From the word to the end of its clause there may be only markup, emoji and a Chinese particle.
-_CLAUSE_END = re.compile(
-    r"[了啦]?(?:</?\w+>|:\w+:|[^\w\n/.,:;!?。，：；！？、—–|(（-]|_)*(?:$|[\n.,:;!?。，：；！？、—–|(（-])"
+#: Names of fields that hold a verdict, weakest first.
+_VERDICT_FIELDS = [
+    re.compile(r"(?:verdict|decision|status|state|result|outcome|action|answer|vote|结论|结果|状态)$"),
+    re.compile(
+        r"^(?:review ?)?(?:verdict|decision|recommendation|conclusion|judge?ment)$"
+        r"|^(?:审核|评审)?(?:结论|决定)$|^(?:审核|评审)结果$"
+    ),
+    re.compile(
+        r"^(?:final|overall) ?(?:verdict|decision|recommendation|status|result)$"
+        r"|^overall$|^(?:最终|总体)(?:结论|结果|决定)$"
+    ),
+]
+_NO_VERDICT_FIELD = re.compile(
+    r"^(?:enum|const|default|properties|\$defs|options|choices|history|format|template)$"
+    r"|^(?:prev|prior|earlier|old\b|expected|example|allowed|possible|if\b|on\b|上一?[轮次]|示例)|schema$"
 )
-_FIRST_PERSON = re.compile(r"\b(?:i|we)(?: hereby| fully| gladly| happily| do| now)?\W*$")
-
-_NOT_NOW = re.compile(
-    r"\b(?:not|no|never|cannot|cant|dont|wont|nor|neither|unable|without|hardly|almost|nearly|partly|partially|half|yet"
-    r"|or|will|would|could|should|might|may|maybe|must|shall|please|awaiting|pending|needs?|can (?:you|we|i)|you can)\b"
-    r"|n['’]t\b|['’](?:ll|d)\b"
-    r"|未|难以|部分|没|沒|不|无法|無法|是否|能否|(?<![已经])将|將|明天|稍后|我会|需要|必须|正在|预计|尽快|(?<![申邀])请|(?:[会要待才快能]|可以|准备|计划)\W*$"
-)
-_ASKS_FOR_THE_WORD = re.compile(
-    r"(?:\b(?:says?|said|saying|reply|respond|write|type|output|print|return|send|with|word|keyword|for|than|of|from"
-    r"|(?<!happy )(?<!glad )(?<!pleased )to)"
-    r"(?:\s+(?:the|a|an|your|only|just|exactly|back|following|me|us))*|回复|回答|输出|说)[\s:：\"'`*_“‘「『\[<]*$"
-    r"|(?<!final )(?<!my )\banswer\s+[\s\"'`*“‘]*$|\[ \]\W*$|[=]\s*[\"']?$"
-)
-_LABELS_THE_VERDICT = re.compile(
-    r"(?:\b(?:my|final) (?:reply|output|word)[\s*]*[:：]|\b(?:decision|verdict) is to|\bi have to say:)\W*$"
-)
-_DENIED_BY_LABEL = re.compile(r"(?:\b(?:not|cannot|never)|n['’]t)(?:,[^,]*,)?[\s:,*_—–-]*$")
-_CONDITION = re.compile(
-    r"\b(?:if|when|once|unless|until|whether|as soon as|provided|assuming|before (?:i|we)|after you|and then)\b"
-    r"|如果|若|一旦|只要"
-)
-_CONDITION_FOLLOWS = re.compile(
-    r"\W*(?:(?:but )?(?:only )?(?:if|when|once|unless|until|after|provided|assuming|pending|as soon as|subject to)\b"
-    r"|or\b|not yet|(?:no|false)\s*(?:,|\W*$)|如果|前提)"
-)
-_QUESTION = re.compile(r"[^.!;。！；\n]*[?？]")
+_UNFINISHED = re.compile(r"pending|progress|running|continue|hold|waiting|needs|待|进行中", re.IGNORECASE)
 
 
 class VerdictFinder:
     def __init__(self, words: Sequence[str], ignore_case: bool) -> None:
+        self._keywords = [_Keyword(word, ignore_case) for word in words]
+
+    def find(self, text: str, typed: str | None = None) -> str | None:
+        """The word given as the verdict of a message with this `text` and, as JSON, these `typed` fields."""
+        present = [k for k in self._keywords if k.may_be_in(text) or (typed and k.may_be_in(typed))]
+        if not present:
+            return None
+        prose, blocks = split(text)
+        fields = parsed(typed) if typed else None
+        found = None
+        for keyword in present:
+            said = keyword.in_fields(fields) or keyword.in_reply(prose, blocks)
+            if said and said.gives:
+                if said.concludes:
+                    return keyword.word
+                found = found or keyword.word
+        return found
+
+
+class _Keyword:
+    def __init__(self, word: str, ignore_case: bool) -> None:
+        self.word = word
         flags = re.IGNORECASE if ignore_case else 0
-        self._patterns = [(word, re.compile(_whole(word), flags)) for word in words]
+        phrase = _with_markup(word)
+        before = f"(?<!{_LETTER})(?<!{_LETTER}[-_/])" if re.match(_LETTER, word[0]) else ""
+        after = f"(?![-_./]?{_LETTER})" if re.match(_LETTER, word[-1]) else ""
+        self._anywhere = re.compile(phrase, flags)
+        self._whole = re.compile(before + phrase + after, flags)
+        self._ends_talk = bool(_ENDING.search(word))
+        if self._ends_talk:
+            alike, opposite = phrase, r"\bcontinue\b(?-i:(?<=CONTINUE))"
+        elif re.search(REJECTION, word, re.IGNORECASE):
+            alike, opposite = REJECTION, APPROVAL
+        else:
+            alike, opposite = APPROVAL, REJECTION
+        # Next to Chinese, \b does not see where an English word ends.
+        self._alike = re.compile(f"{phrase}|{alike}", re.IGNORECASE | re.ASCII)
+        self._opposite = re.compile(rf"(?:{NEGATION}{phrase}|{opposite})(?![-./]?[a-z])", re.IGNORECASE | re.ASCII)
 
-    def find(self, text: str) -> str | None:
-        """The first of the words that `text` gives as its verdict."""
-        prose = None
-        for word, pattern in self._patterns:
-            if pattern.search(text):
-                prose = _without_code(_without_thoughts(text)) if prose is None else prose
-                if any(_is_verdict(prose, *match.span()) for match in pattern.finditer(prose)):
-                    return word
-        return None
+    def may_be_in(self, text: str) -> bool:
+        return bool(self._anywhere.search(text)) or (not self.word.isascii() and "\\u" in text)  # JSON's escapes
+
+    def in_reply(self, prose: str, blocks: Sequence[Block] = ()) -> Statement | None:
+        """The last conclusion. Without one, the last statement, but a passed item does not outweigh a failed one."""
+        said = [s for match in self._whole.finditer(prose) if (s := statement(prose, *match.span(), gives=True))]
+        for block in blocks:
+            inner = self.in_fields(block.value)
+            if inner and (inner.concludes or not isinstance(block.value, str)):
+                said.append(inner._replace(at=block.at))
+        if said or len(prose) <= CONTEXT:
+            said += [s for m in self._opposite.finditer(prose) if (s := statement(prose, *m.span(), gives=False))]
+        last = max(said, key=lambda s: (s.concludes, s.at, s.gives), default=None)
+        if last and last.item:
+            other = _STATED_VERDICT.search(prose, last.at)
+            if other and not self._ends_talk and not self._alike.search(other[1]):
+                return Statement(other.start(), gives=False, concludes=True)
+            return next((s for s in said if not s.gives), last)
+        return last
+
+    def in_fields(self, value: object) -> Statement | None:
+        """What the foremost fields agree on: verdict fields before others, outer before inner, lists last."""
+        if isinstance(value, str):
+            return self.in_reply(split(value)[0])
+        best: tuple[bool, bool, int, int] | None = None
+        gives = False
+        for key, leaf, depth, listed in _leaves(value):
+            name = key.lower().replace("_", " ")
+            weight = max((n for n, field in enumerate(_VERDICT_FIELDS, 1) if field.search(name)), default=0)
+            if isinstance(leaf, bool):
+                weight, says = 2, self._in_flag(key, leaf)
+            else:
+                says = self._in_field(leaf, weight, nested=listed or depth > 2)
+            rank = (not listed, weight > 0, -depth, weight)
+            if says is not None and (best is None or rank >= best):
+                gives = says and (gives or rank != best)
+                best = rank
+        return None if best is None else Statement(0, gives, concludes=best[0] and best[3] > 1)
+
+    def _in_flag(self, key: str, value: bool) -> bool | None:
+        key = re.sub(r"^(?:is_|是否)", "", key)
+        if self._anywhere.fullmatch(key):
+            return value
+        return False if (self._opposite if value else self._alike).fullmatch(key) else None
+
+    def _in_field(self, text: str, weight: int, *, nested: bool) -> bool | None:
+        if (said := self.in_fields(text)) and (said.gives or said.concludes or weight):
+            return said.gives
+        if not weight or self._alike.fullmatch(text) or self.word.endswith(text):
+            return None
+        if self._ends_talk:
+            return False if text.lower() == "continue" else None
+        return False if weight > 1 or nested or _UNFINISHED.search(text) else None
 
 
-def _whole(word: str) -> str:
-    before = f"(?<!{_LETTER})(?<!{_LETTER}[-_/])" if re.match(_LETTER, word[0]) else ""
-    after = f"(?![-_./]?{_LETTER})" if re.match(_LETTER, word[-1]) else ""
-    return before + re.escape(word) + after
+def _with_markup(word: str) -> str:
+    """A pattern for `word` that allows emphasis between its parts."""
+    first, *others = re.findall(rf"\s*(?:(?:{_LETTER}|_)+|\S)", word)
+    pattern: str = re.escape(first)
+    for part in others:
+        gap = rf"(?:{re.escape(part[: -len(part.lstrip())])}|[ \t\xa0]{{1,4}}){_MARKUP}" if part[0].isspace() else ""
+        pattern += _MARKUP + gap + re.escape(part.lstrip())
+    return pattern
 
 
-def _without_thoughts(text: str) -> str:
-    kept: list[str] = []
-    start: int | None = 0
-    for tag in _THINK_TAG.finditer(text):
-        if tag[1]:
-            if start is not None:  # some chat templates open the block themselves
-                kept.clear()
-            start = tag.end()
-        elif start is not None:
-            kept.append(text[start : tag.start()])
-            start = None
-    return "\n".join(kept if start is None else [*kept, text[start:]])
-
-
-def _without_code(text: str) -> str:
-    kept, fence = [], None
-    for line in text.splitlines():
-        marker = _FENCE.match(line[:_CONTEXT])
-        if fence is None:
-            fence = marker[1] if marker else None
-            kept.append("." if marker else line)
-        elif line.rstrip().endswith(fence):  # models often close a block on its last line of code
-            fence = None
-    return "\n".join(kept)
-
-
-def _is_verdict(text: str, start: int, end: int) -> bool:
-    after = text[end : end + _CONTEXT].lower()
-    # A line that ends in a colon introduces the next one.
-    before = re.sub(r"(?<=[:：])[*_\s]*\n\s*", " ", text[max(0, start - _CONTEXT) : start].lower())
-    sentence = _SENTENCE_BREAK.split(before.replace("_", " "))[-1]
-    clause = _CLAUSE_BREAK.split(sentence)[-1]
-    rest = _SENTENCE_BREAK.split(after, maxsplit=1)[0]
-    if _CLAUSE_END.match(after):
-        hedged = _CONDITION_FOLLOWS.match(rest) or _QUESTION.match(_CLAUSE_BREAK.split(after, maxsplit=1)[0])
-    elif _FIRST_PERSON.search(clause):  # "I APPROVE this draft"
-        hedged = (
-            _CONDITION.search(rest)
-            or re.search(r"\b(?:after (?!\w+ing\b)|nothing|none)", rest)
-            or _QUESTION.match(after)
-        )
-    else:
-        return False
-    return not (
-        hedged
-        or _NOT_NOW.search(clause)
-        or _CONDITION.search(sentence)
-        or (_ASKS_FOR_THE_WORD.search(sentence) and not _LABELS_THE_VERDICT.search(sentence))
-        or _DENIED_BY_LABEL.search(sentence)
-    )
+def _leaves(value: object) -> Iterator[tuple[str, str | bool, int, bool]]:
+    """Each text or flag with its key, its depth and whether it is in a list."""
+    stack = [("", value, 0, False)]
+    while stack:
+        key, value, depth, listed = stack.pop()
+        if isinstance(value, dict):
+            stack += [
+                (name, inner, depth + 1, listed)
+                for name, inner in value.items()
+                if not _NO_VERDICT_FIELD.search(name.lower().replace("_", " "))
+            ]
+        elif isinstance(value, list):
+            stack += [(key[:CONTEXT], inner, depth + 1, True) for inner in value]
+        elif isinstance(value, str | bool):
+            yield key, value, depth, listed
