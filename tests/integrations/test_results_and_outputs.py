@@ -86,10 +86,13 @@ async def test_an_image_is_part_of_a_result(name, image, changes):
 async def test_a_loop_inside_one_supervised_turn(changes):
     from autogen_agentchat.agents import AssistantAgent
     from autogen_core import Image
-    from autogen_core.tools import ImageResultContent, StaticWorkbench, ToolResult
+    from autogen_core.tools import FunctionTool, ImageResultContent, StaticWorkbench, ToolResult
     from PIL.Image import new
 
     from support import scripted
+
+    def screenshot() -> None:
+        pass
 
     class Browser(StaticWorkbench):
         async def call_tool(self, name, *arguments, **options):
@@ -97,7 +100,9 @@ async def test_a_loop_inside_one_supervised_turn(changes):
             return ToolResult(name=name, result=[ImageResultContent(content=shot)])
 
     client = scripted.Scripted(scripted.Call("screenshot"))
-    agent = AssistantAgent("a", client, workbench=Browser([]), max_tool_iterations=9)
+    agent = AssistantAgent(
+        "a", client, workbench=Browser([FunctionTool(screenshot, "", "screenshot")]), max_tool_iterations=9
+    )
     team = sw.supervise(scripted.build_team("round_robin", [agent], sw.LoopTermination(), max_turns=1))
     await team.run(task="go")
     assert (client.started, bool(team.last_stop)) == ((9, False) if changes else (4, True))
