@@ -1,4 +1,5 @@
 PYTHON ?= python3
+RELEASED := 52b46d5
 UV := .tools/bin/uv
 export PATH := $(PATH):$(CURDIR)/.tools/redis/bin
 
@@ -15,6 +16,7 @@ lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict src
+	.venv/bin/python scripts/check_api.py $(RELEASED)
 
 bench: .venv/ready redis
 	.venv/bin/python benchmarks/checks.py

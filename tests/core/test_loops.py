@@ -205,8 +205,9 @@ VOLATILE = [
     "Time: {n} ms", "time=10:00:{n}",
 ]  # fmt: skip
 MOVING = [
-    "{n} failed in 0.3s", "{n}% done after 3s", "{n} steps left", "{n} of 99 files", "loss: 0.{n}", "{n} MB", "page {n}",
-    "17000000{n} bytes", "{n} samples", "{n} minor issues", "exit 0x{n}", "2026-01-{n}", "uptime: {n}%", "12:00:00 row {n}",
+    "{n} failed in 0.3s", "{n}% done after 3s", "{n} steps left", "{n} of 99 files", "loss: 0.{n}", "{n} MB",
+    "17000000{n} bytes", "{n} samples", "{n} minor issues", "exit 0x{n}", "2026-01-{n}", "uptime: {n}%",
+    "page {n}", "12:00:00 row {n}",
 ]  # fmt: skip
 
 

@@ -63,7 +63,7 @@ def _sighting(request: str) -> _Sighting:
     return _Sighting()
 
 
-class RedisExternalTermination(BuiltIn, module=__package__):
+class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
     """A stop button that any process presses with `await request_stop(client, name)`.
 
     If Redis answers nothing for `timeout` seconds, the run stops, or with `on_error="continue"` goes on with a warning.
