@@ -16,17 +16,18 @@ lint: .venv/ready
 	.venv/bin/ruff check .
 	.venv/bin/ruff format --check .
 	.venv/bin/mypy --strict src
+	.venv/bin/lint-imports --no-cache --no-logo
 	.venv/bin/python scripts/check_api.py $(RELEASED)
 
 bench: .venv/ready redis
-	.venv/bin/python benchmarks/checks.py
-	.venv/bin/python benchmarks/supervision.py
-	.venv/bin/python benchmarks/loops.py
-	.venv/bin/python benchmarks/frameworks.py
-	.venv/bin/python benchmarks/redis_budgets.py
+	.venv/bin/python -m benchmarks.checks
+	.venv/bin/python -m benchmarks.supervision
+	.venv/bin/python -m benchmarks.loops
+	.venv/bin/python -m benchmarks.frameworks
+	.venv/bin/python -m benchmarks.redis_budgets
 
 stress: .venv/ready
-	STOPWHEN_STRESS_ENDINGS=10000 .venv/bin/python -m pytest tests/supervision/test_stress.py
+	STOPWHEN_STRESS_ENDINGS=10000 .venv/bin/python -m pytest tests/integrations/autogen/test_stress.py
 
 service: .venv/ready redis
 	.venv/bin/python examples/service/serve.py $(ARGS)

@@ -5,14 +5,12 @@ import os
 import statistics
 import sys
 import time
-from pathlib import Path
 
 import stopwhen as sw
 
 os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
 os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
-from integrations.drivers import Call, Model, installed
+from support.drivers import Call, Model, installed
 
 STEPS = 20
 

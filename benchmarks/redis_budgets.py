@@ -3,19 +3,15 @@
 import asyncio
 import multiprocessing
 import statistics
-import sys
 import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from functools import partial
-from pathlib import Path
 
 from redis.asyncio import Redis
 
 import stopwhen as sw
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support import say
 from support.redis_server import RedisServer
 from support.scripted import HANG, agent, build_team

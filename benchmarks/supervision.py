@@ -2,16 +2,12 @@
 
 import asyncio
 import statistics
-import sys
 import time
-from pathlib import Path
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.teams import RoundRobinGroupChat
 
 import stopwhen as sw
-
-sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from support.agents import Custom
 from support.scripted import Call, Scripted, agent
 

@@ -19,8 +19,8 @@ if os.environ.get("STOPWHEN_UVLOOP"):
 
     asyncio.set_event_loop_policy(uvloop.EventLoopPolicy())
 
-collect_ignore = [] if AUTOGEN else ["teams"]
-collect_ignore += [] if AUTOGEN_07 or NOTHING_MAY_SKIP else ["supervision"]
+collect_ignore = [] if AUTOGEN else ["compat/teams"]
+collect_ignore += [] if AUTOGEN_07 or NOTHING_MAY_SKIP else ["integrations/autogen"]
 
 
 class Clock:

@@ -1,6 +1,6 @@
 """Fast class tests for the checks' hot path: `isinstance` on a pydantic class costs more than a whole rule."""
 
-from .messages import (
+from ._compat import (
     BaseChatMessage,
     HandoffMessage,
     StopMessage,

@@ -1,7 +1,5 @@
 """The one message vocabulary: AutoGen's classes when it is installed, equivalents otherwise."""
 
-from typing import Literal, TypeAlias
-
 from ._compat import (
     BaseAgentEvent,
     BaseChatMessage,
@@ -12,7 +10,9 @@ from ._compat import (
     FunctionExecutionResult,
     HandoffMessage,
     MemoryQueryEvent,
+    Message,
     ModelClientStreamingChunkEvent,
+    ModelUsageEvent,
     MultiModalMessage,
     RequestUsage,
     SelectorEvent,
@@ -25,7 +25,7 @@ from ._compat import (
     ToolCallRequestEvent,
     ToolCallSummaryMessage,
     UserInputRequestedEvent,
-    text_without_to_text,
+    text_of,
 )
 
 __all__ = [
@@ -55,22 +55,3 @@ __all__ = [
     "FunctionExecutionResult",
     "RequestUsage",
 ]
-
-Message: TypeAlias = BaseAgentEvent | BaseChatMessage
-
-
-class ModelUsageEvent(BaseAgentEvent):
-    """The tokens of one model call, in `models_usage`. `metadata["model"]` names the model where it is known."""
-
-    content: Literal[""] = ""
-    type: Literal["ModelUsageEvent"] = "ModelUsageEvent"
-
-    def to_text(self) -> str:
-        return ""
-
-
-def text_of(message: Message) -> str:
-    """`message.to_text()`, also on the AutoGen versions that lack it."""
-    if type(message) is TextMessage:
-        return message.content
-    return message.to_text() if hasattr(message, "to_text") else text_without_to_text(message)

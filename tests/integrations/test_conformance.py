@@ -9,8 +9,7 @@ import pytest
 import stopwhen as sw
 from stopwhen.messages import BaseChatMessage, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
 from support import AUTOGEN, AUTOGEN_07
-
-from .drivers import MODEL_NAME, Call, Model, Reply, installed
+from support.drivers import MODEL_NAME, Call, Model, Reply, installed
 
 CASES = [
     pytest.param((driver, mode), id=f"{driver.__name__}-{mode}") for driver in installed() for mode in driver.modes

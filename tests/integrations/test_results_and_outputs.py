@@ -8,8 +8,7 @@ from pydantic import BaseModel
 
 import stopwhen as sw
 from support import needs, needs_autogen_07
-
-from .drivers import Call, Model, installed
+from support.drivers import Call, Model, installed
 
 DRIVERS = {driver.__name__: driver for driver in installed()}
 
@@ -151,8 +150,7 @@ async def test_langchains_output_tool_gives_a_verdict_and_another_tool_does_not(
     from langchain.agents.structured_output import ToolStrategy
 
     from stopwhen.integrations.langchain import TerminationMiddleware
-
-    from .drivers.langchain import Scripted
+    from support.drivers.langchain import Scripted
 
     def note(reason: str, verdict: str) -> str:
         """Take a note."""

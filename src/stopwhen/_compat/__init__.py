@@ -1,6 +1,6 @@
 """The only code that asks whether AutoGen is installed, or which version."""
 
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ._detect import AUTOGEN_VERSION, CAN_SUPERVISE, HAS_AUTOGEN
 from ._later_messages import (
@@ -81,6 +81,8 @@ __all__ = [
     "HandoffMessage",
     "MemoryQueryEvent",
     "ModelClientStreamingChunkEvent",
+    "Message",
+    "ModelUsageEvent",
     "MultiModalMessage",
     "RequestUsage",
     "SelectSpeakerEvent",
@@ -95,6 +97,25 @@ __all__ = [
     "UserInputRequestedEvent",
 ]
 
+Message: TypeAlias = BaseAgentEvent | BaseChatMessage
+
+
+class ModelUsageEvent(BaseAgentEvent):
+    """The tokens of one model call, in `models_usage`. `metadata["model"]` names the model where it is known."""
+
+    content: Literal[""] = ""
+    type: Literal["ModelUsageEvent"] = "ModelUsageEvent"
+
+    def to_text(self) -> str:
+        return ""
+
+
+def text_of(message: Message) -> str:
+    """`message.to_text()`, also on the AutoGen versions that lack it."""
+    if type(message) is TextMessage:
+        return message.content
+    return message.to_text() if hasattr(message, "to_text") else _text_without_to_text(message)
+
 
 def autogen_name(kind: type) -> str | None:
     """The name of a class that is AutoGen's own (not a user's subclass), else None."""
@@ -106,7 +127,7 @@ def load_with_autogen(model: ComponentModel) -> AnyCondition | None:
     return AnyCondition.load_component(model) if HAS_AUTOGEN else None
 
 
-def text_without_to_text(message: Any) -> str:
+def _text_without_to_text(message: Any) -> str:
     """What `to_text()` gives in AutoGen 0.7, for the versions that lack it."""
     if isinstance(message, MultiModalMessage):
         return "\n".join(part if isinstance(part, str) else "<image>" for part in message.content)

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from time import monotonic
 from weakref import WeakMethod
 
-from ..base._nodes import Leaf
+from .._policy._nodes import Leaf
 
 #: The leaf whose alarm the running check answers, and the delay that was asked for.
 _ringing: ContextVar[tuple[Leaf, float] | None] = ContextVar("stopwhen_ringing", default=None)

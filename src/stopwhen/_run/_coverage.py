@@ -1,10 +1,10 @@
 """Say which limits of a policy cannot act in mid-turn, though their names suggest it."""
 
 from .._compat import AnyCondition, autogen_name
+from .._policy._compile import compile_tree
+from .._policy._composite import Composite
+from .._policy._nodes import Leaf
 from .._warn import warn
-from ..base._compile import compile_tree
-from ..base._composite import Composite
-from ..base._nodes import Leaf
 
 _EXPECTED_IN_MID_TURN = {"TimeoutTermination", "ExternalTermination", "TokenUsageTermination"}
 

@@ -5,7 +5,8 @@ import weakref
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
-from ..base import Progress, StopRecord
+from .._policy._progress import Progress
+from .._policy._record import StopRecord
 from ..conditions import ExternalTermination
 
 if TYPE_CHECKING:

@@ -9,14 +9,12 @@ import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any
 
-from .._compat import AnyCondition
-from ..base import StopRecord
-from ..base._composite import plan_of
-from ..base._condition import already_in_run
-from ..base._nodes import Leaf
-from ..base._record import ALREADY_TERMINATED, Verdict, resolved
-from ..base._state import state_of
-from ..messages import Message
+from .._compat import AnyCondition, Message
+from .._policy._composite import plan_of
+from .._policy._condition import already_in_run
+from .._policy._nodes import Leaf
+from .._policy._record import ALREADY_TERMINATED, StopRecord, Verdict, resolved
+from .._policy._state import state_of
 from ._alarms import Alarms
 from ._bridge import on_shared_loop
 from ._handle import entered

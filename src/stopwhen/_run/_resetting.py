@@ -5,9 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import Callable
 
+from .._policy import _reset
+from .._policy._nodes import Leaf
 from .._warn import warn
-from ..base import _reset
-from ..base._nodes import Leaf
 from ._bridge import on_shared_loop
 from ._interrupt import Interrupter
 

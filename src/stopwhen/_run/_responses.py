@@ -11,8 +11,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from .._usage import cleaned
-from ..messages import (
+from .._compat import (
     FunctionCall,
     FunctionExecutionResult,
     HandoffMessage,
@@ -25,6 +24,7 @@ from ..messages import (
     ToolCallRequestEvent,
     ToolCallSummaryMessage,
 )
+from .._ledger._usage import cleaned
 
 #: The result of a tool call that never started.
 NOT_RUN = "Error: the run was stopped, so this tool call was not run."

@@ -5,12 +5,8 @@ from __future__ import annotations
 from collections.abc import Awaitable, Callable, Sequence
 from typing import ParamSpec, TypeVar
 
-from .._compat import AnyCondition
-from .._validate import condition as checked
-from ..base import Progress, StopRecord
-from ..base._condition import require_messages
-from ..base._copy import fresh_copy
-from ..messages import (
+from .._compat import (
+    AnyCondition,
     BaseChatMessage,
     FunctionCall,
     FunctionExecutionResult,
@@ -19,6 +15,11 @@ from ..messages import (
     TextMessage,
     ToolCallExecutionEvent,
 )
+from .._policy._condition import require_messages
+from .._policy._copy import fresh_copy
+from .._policy._progress import Progress
+from .._policy._record import StopRecord
+from .._validate import condition as checked
 from ._policy_run import PolicyRun
 from ._responses import INTERRUPTED, NOT_RUN, Response, usage_event
 

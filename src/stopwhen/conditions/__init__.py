@@ -1,7 +1,7 @@
 """The built-in conditions. Mirrors `autogen_agentchat.conditions`."""
 
-from ..base._composite import AndTermination, OrTermination, QuorumTermination
-from ._account import Budget, BudgetStatus
+from .._ledger._account import Budget, BudgetStatus
+from .._policy._composite import AndTermination, OrTermination, QuorumTermination
 from ._budget import BudgetTermination
 from ._counts import MaxMessageTermination
 from ._external import ExternalTermination

@@ -5,15 +5,14 @@ from collections.abc import Awaitable, Hashable, Mapping, Sequence
 from decimal import Decimal
 from typing import Any
 
-from .._usage import cleaned
+from .._compat import Message
+from .._ledger._account import Account, Budget, BudgetStatus, Unavailable
+from .._ledger._pricing import Pricing, dollars
+from .._ledger._usage import cleaned
+from .._policy._builtin import fired
+from .._policy._record import StopRecord, Verdict
 from .._validate import shown
-from ..base import StopRecord
-from ..base._builtin import fired
-from ..base._record import Verdict
-from ..messages import Message
-from ._account import Account, Budget, BudgetStatus, Unavailable
 from ._metered import Metered, nearest_to_limit
-from ._pricing import Pricing, dollars
 
 
 class BudgetTermination(Metered, module="stopwhen.conditions"):

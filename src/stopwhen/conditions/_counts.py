@@ -2,10 +2,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .. import _validate
+from .._compat import Message
 from .._kinds import IS_CHAT
-from ..base import StopRecord
-from ..base._builtin import BuiltIn, fired, in_state
-from ..messages import Message
+from .._policy._builtin import BuiltIn, fired, in_state
+from .._policy._record import StopRecord
 
 
 @dataclass

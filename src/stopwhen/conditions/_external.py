@@ -1,10 +1,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from ..base import StopRecord
-from ..base._builtin import BuiltIn, fired, in_state
-from ..base._state import family_lock, originals_of, with_copies
-from ..messages import Message
+from .._compat import Message
+from .._policy._builtin import BuiltIn, fired, in_state
+from .._policy._record import StopRecord
+from .._policy._state import family_lock, originals_of, with_copies
 
 
 @dataclass

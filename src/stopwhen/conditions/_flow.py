@@ -4,10 +4,10 @@ from collections.abc import Iterable, Sequence
 from typing import cast
 
 from .. import _validate
+from .._compat import HandoffMessage, Message
 from .._kinds import IS_HANDOFF, IS_STOP, IS_TEXT
-from ..base import StopRecord
-from ..base._builtin import BuiltIn, fired
-from ..messages import HandoffMessage, Message
+from .._policy._builtin import BuiltIn, fired
+from .._policy._record import StopRecord
 
 
 class StopMessageTermination(BuiltIn, module="stopwhen.conditions"):

@@ -2,12 +2,10 @@ import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 
-from .._compat import AnyCondition
+from .._compat import AnyCondition, Message
+from .._policy._builtin import BuiltIn, fired
+from .._policy._record import StopRecord, Verdict
 from .._validate import shown
-from ..base import StopRecord
-from ..base._builtin import BuiltIn, fired
-from ..base._record import Verdict
-from ..messages import Message
 
 
 class FunctionalTermination(BuiltIn, module="stopwhen.conditions"):

@@ -3,9 +3,9 @@ from functools import cached_property
 from typing import Any, ClassVar
 from weakref import ref
 
+from .._compat import Message
+from .._policy._builtin import BuiltIn
 from .._warn import warn
-from ..base._builtin import BuiltIn
-from ..messages import Message
 
 
 class Metered(BuiltIn):

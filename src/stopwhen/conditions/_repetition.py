@@ -3,8 +3,7 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
-from .._kinds import IS_CHAT
-from ..messages import (
+from .._compat import (
     CodeExecutionEvent,
     CodeGenerationEvent,
     HandoffMessage,
@@ -14,6 +13,7 @@ from ..messages import (
     ToolCallSummaryMessage,
     text_of,
 )
+from .._kinds import IS_CHAT
 from . import _fingerprints
 from ._talk import REMEMBERED_STEPS, Talk
 from ._tool_results import ToolResult, ToolResults

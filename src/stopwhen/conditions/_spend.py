@@ -3,12 +3,12 @@ from dataclasses import dataclass
 from decimal import Decimal
 
 from .. import _validate
-from .._usage import cleaned
-from ..base import StopRecord
-from ..base._builtin import fired, in_state
-from ..messages import Message
+from .._compat import Message
+from .._ledger._pricing import Pricing, dollars, exact
+from .._ledger._usage import cleaned
+from .._policy._builtin import fired, in_state
+from .._policy._record import StopRecord
 from ._metered import Metered, nearest_to_limit
-from ._pricing import Pricing, dollars, exact
 
 
 @dataclass

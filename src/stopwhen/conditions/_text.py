@@ -4,11 +4,10 @@ from contextlib import suppress
 from typing import ClassVar
 
 from .. import _validate
+from .._compat import Message, StructuredMessage, TextMessage, ToolCallSummaryMessage, text_of
 from .._kinds import IS_CHAT
-from ..base import StopRecord
-from ..base._builtin import BuiltIn, fired
-from ..base._record import FrozenMapping
-from ..messages import Message, StructuredMessage, TextMessage, ToolCallSummaryMessage, text_of
+from .._policy._builtin import BuiltIn, fired
+from .._policy._record import FrozenMapping, StopRecord
 from ._verdict import VerdictFinder
 
 

@@ -2,9 +2,9 @@ from collections.abc import Callable, Sequence
 from time import monotonic
 
 from .. import _validate
-from ..base import StopRecord
-from ..base._builtin import BuiltIn, fired
-from ..messages import Message
+from .._compat import Message
+from .._policy._builtin import BuiltIn, fired
+from .._policy._record import StopRecord
 
 
 class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):

@@ -2,9 +2,8 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple, cast
 
-from .._compat import tool_failed, tool_name
+from .._compat import Message, ToolCallExecutionEvent, ToolCallRequestEvent, tool_failed, tool_name
 from .._kinds import IS_TOOL_EVENT
-from ..messages import Message, ToolCallExecutionEvent, ToolCallRequestEvent
 
 _MAX_OPEN_CALLS = 256
 

@@ -3,9 +3,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 from .. import _validate
-from ..base import StopRecord
-from ..base._builtin import BuiltIn, fired
-from ..messages import Message
+from .._compat import Message
+from .._policy._builtin import BuiltIn, fired
+from .._policy._record import StopRecord
 from ._tool_results import ToolResults
 
 

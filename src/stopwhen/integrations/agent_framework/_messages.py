@@ -7,8 +7,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from agent_framework import Content, Message, UsageDetails
 
+from ..._compat import FunctionCall, RequestUsage
 from ..._run._responses import with_attachments
-from ...messages import FunctionCall, RequestUsage
 
 _ANSWERS = ("function_result", "function_approval_response")
 

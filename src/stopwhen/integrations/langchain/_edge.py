@@ -10,9 +10,8 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import END
 
-from ..._compat import AnyCondition
+from ..._compat import AnyCondition, TextMessage
 from ..._validate import condition as checked
-from ...messages import TextMessage
 from ._internals import Invocation, as_router
 from ._run import GraphRun, after_last_response, names_by_id
 

@@ -12,11 +12,10 @@ from typing import Any, Self, TypeVar
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, InvalidToolCall, ToolCall, ToolMessage
 from langgraph.errors import GraphBubbleUp
 
-from ..._compat import AnyCondition
+from ..._compat import AnyCondition, FunctionCall, RequestUsage, TextMessage
 from ..._run._blocking import Blocking
 from ..._run._responses import NOT_RUN, with_attachments
 from ..._run._run import DrivenRun
-from ...messages import FunctionCall, RequestUsage, TextMessage
 from ._internals import Invocation
 
 _Result = TypeVar("_Result")

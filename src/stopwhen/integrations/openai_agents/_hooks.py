@@ -24,8 +24,8 @@ from agents import (
 )
 from agents.lifecycle import RunHooksBase
 
+from ..._compat import HandoffMessage, RequestUsage
 from ..._run._run import Run
-from ...messages import HandoffMessage, RequestUsage
 from . import _internals as internals
 from ._items import Turn, as_text, field, model_name, result_text
 

@@ -29,8 +29,8 @@ from agents import (
 from agents.models import get_default_model
 from pydantic_core import to_jsonable_python
 
+from ..._compat import FunctionCall
 from ..._run._responses import INTERRUPTED, NOT_RUN, with_attachments
-from ...messages import FunctionCall
 
 #: Calls that this process answers. The provider has already run any other.
 _LOCAL = {"function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call", "computer_call"}

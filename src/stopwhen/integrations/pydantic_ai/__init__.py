@@ -8,12 +8,12 @@ from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ..._compat import AnyCondition
+from ..._policy._record import StopRecord
 from ..._run._coverage import warn_of_late_limits
 from ..._run._responses import INTERRUPTED, NOT_RUN
 from ..._run._run import DrivenRun, Interrupted, unfinished_result
 from ..._validate import condition as checked
 from ..._warn import warn
-from ...base import StopRecord
 from .._extras import requires
 
 with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
@@ -27,7 +27,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai.tools import DeferredToolRequests, ToolDefinition
     from pydantic_graph import End
 
-    from . import _state as state
+    from . import _internals as state
     from ._messages import Reporter, failure, trim_earlier_cut, trimmed
 
 if TYPE_CHECKING:

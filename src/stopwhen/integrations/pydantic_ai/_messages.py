@@ -25,9 +25,9 @@ from pydantic_ai.messages import (
     UserPromptPart,
 )
 
+from ..._compat import FunctionCall, FunctionExecutionResult, RequestUsage, TextMessage, ToolCallExecutionEvent
 from ..._run._responses import NOT_RUN, with_attachments
 from ..._run._run import Run
-from ...messages import FunctionCall, FunctionExecutionResult, RequestUsage, TextMessage, ToolCallExecutionEvent
 
 _NOT_ERRORS = ("success", "skipped")
 

@@ -14,9 +14,9 @@ from typing import Any
 
 from redis.asyncio import Redis
 
-from ...base._builtin import as_json, parse_number
-from ...conditions._account import Account, BudgetStatus, Dropped, Unavailable, checked_limits
-from ...conditions._pricing import dollars
+from ..._ledger._account import Account, BudgetStatus, Dropped, Unavailable, checked_limits
+from ..._ledger._pricing import dollars
+from ..._policy._builtin import as_json, parse_number
 from ._line import ON_THE_PRIMARY, TRY_AGAIN, Line, in_our_words
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, logger
 

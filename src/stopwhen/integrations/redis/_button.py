@@ -10,11 +10,10 @@ from typing import Any, ClassVar
 
 from redis.asyncio import Redis
 
-from ...base import StopRecord
-from ...base._builtin import BuiltIn, fired
-from ...base._record import Verdict
-from ...conditions._account import Unavailable
-from ...messages import Message
+from ..._compat import Message
+from ..._ledger._account import Unavailable
+from ..._policy._builtin import BuiltIn, fired
+from ..._policy._record import StopRecord, Verdict
 from ._line import ON_THE_PRIMARY
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, positive_seconds
 from ._listener import Listener, channel

@@ -17,8 +17,8 @@ from weakref import WeakKeyDictionary
 from redis import exceptions
 from redis.asyncio import Redis
 
+from ..._ledger._account import Unavailable
 from ..._run._interrupt import Interrupter
-from ...conditions._account import Unavailable
 
 _MAX_BATCH = 1000
 _RETRY_PAUSE = 0.05

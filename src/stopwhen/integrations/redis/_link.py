@@ -13,8 +13,8 @@ from urllib.parse import quote
 from redis.asyncio import Redis
 
 from ... import _validate
+from ..._ledger._account import Unavailable
 from ..._warn import warn
-from ...conditions._account import Unavailable
 from ._line import Line
 
 _Result = TypeVar("_Result")

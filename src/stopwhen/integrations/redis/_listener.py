@@ -11,8 +11,8 @@ from weakref import WeakValueDictionary
 from redis import exceptions
 from redis.asyncio.client import PubSub
 
+from ..._policy._condition import TerminationCondition
 from ..._run._interrupt import Interrupter
-from ...base import TerminationCondition
 from ._line import ON_THE_PRIMARY
 from ._link import FORMAT, Link, as_text
 

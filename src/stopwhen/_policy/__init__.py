@@ -1,0 +1,1 @@
+"""The contract, the plan, records and configs, and the one adapter for users' subclasses."""

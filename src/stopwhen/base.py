@@ -1,0 +1,24 @@
+"""The contract, the composites and the stop record. Mirrors `autogen_agentchat.base`."""
+
+from ._compat import Component, ComponentModel
+from ._policy._adapter import TerminatedException
+from ._policy._composite import AndTerminationCondition, OrTerminationCondition
+from ._policy._composite import OnlyFromTermination as OnlyFromTermination
+from ._policy._composite import ThenTermination as ThenTermination
+from ._policy._composite import TimesTermination as TimesTermination
+from ._policy._condition import TerminationCondition
+from ._policy._progress import Progress
+from ._policy._record import Firing, StopRecord
+
+# Then, Times and OnlyFrom are here only because stored configs name them.
+__all__ = [
+    "TerminationCondition",
+    "TerminatedException",
+    "AndTerminationCondition",
+    "OrTerminationCondition",
+    "StopRecord",
+    "Firing",
+    "Progress",
+    "Component",
+    "ComponentModel",
+]

@@ -1,0 +1,55 @@
+"""Leave the model context of a cut turn in a shape that providers accept."""
+
+from __future__ import annotations
+
+from autogen_core import FunctionCall
+from autogen_core.model_context import ChatCompletionContext
+from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage, UserMessage
+
+from ..._compat import FunctionExecutionResult
+from ..._run._responses import INTERRUPTED, NOT_RUN
+from . import _internals
+from ._discovery import Reach
+
+#: Stands in for a call id: code blocks have none.
+CODE = "<code>"
+_GO_ON = "The run was stopped here. Go on."
+
+
+class ToolLog:
+    """What is known of the tool calls of one turn, by call id."""
+
+    def __init__(self) -> None:
+        self.requested: set[str] = set()
+        self.started: dict[str, bool] = {}
+        #: The calls that got past their workbench, and into the tool itself.
+        self.entered: set[str | None] = set()
+        #: Results that the agent has not reported yet.
+        self.results: dict[str, FunctionExecutionResult] = {}
+
+    def _unfinished(self, call_id: str, *, sees_every_start: bool) -> str:
+        return INTERRUPTED if self.started.get(call_id, not sees_every_start) else NOT_RUN
+
+    def _result(self, call: FunctionCall, *, sees_every_start: bool) -> FunctionExecutionResult:
+        content = self._unfinished(call.id, sees_every_start=sees_every_start)
+        unfinished = FunctionExecutionResult(call_id=call.id, name=call.name, content=content, is_error=True)
+        return self.results.get(call.id, unfinished)
+
+    async def answer_open_calls(self, context: ChatCompletionContext, reach: Reach, *, is_own: bool) -> None:
+        stored = await _internals.stored_messages(context)
+        if not stored or not isinstance(last := stored[-1], AssistantMessage):
+            return
+        agent = next((agent for agent in reach.agents if _internals.own_context(agent) is context), None)
+        # An agent of the user's own may have started a tool in a way that we do not see.
+        sees_every_start = _internals.is_stock(agent)
+        if isinstance(last.content, str):
+            if CODE in self.requested and _internals.runs_code(agent):
+                output = self._unfinished(CODE, sees_every_start=sees_every_start)
+                await context.add_message(UserMessage(content=output, source=last.source))
+        # A helper that this turn did not use may be in the middle of another team's call.
+        elif is_own or any(call.id in self.requested for call in last.content):
+            results = [self._result(call, sees_every_start=sees_every_start) for call in last.content]
+            await context.add_message(FunctionExecutionResultMessage(content=results))
+            if _internals.thinks_with_claude(agent):
+                # Claude goes on from a tool's result only with its signed thinking, which AutoGen does not keep.
+                await context.add_message(UserMessage(content=_GO_ON, source="user"))

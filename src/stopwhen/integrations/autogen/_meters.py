@@ -1,0 +1,176 @@
+"""Wrappers for model clients, tools and code executors. Outside a supervised run, each is the original call."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from contextlib import aclosing
+from contextvars import ContextVar
+from typing import Any
+
+from autogen_core.models import CreateResult
+from autogen_core.tools import StaticWorkbench, ToolResult
+
+from ..._compat import BaseAgentEvent, BaseChatMessage, ModelClientStreamingChunkEvent
+from . import _internals, _stream_usage
+from ._cancelling import shielded_mcp_command
+from ._discovery import Reach
+from ._mending import CODE
+from ._patches import Patches, Wrapper
+from ._scope import Scope, acting_agent, current_scope
+
+_Stream = AsyncGenerator[Any, None]
+
+#: A client may call another, or its own `create` from `create_stream`. Only the outermost call counts.
+_in_model_call: ContextVar[bool] = ContextVar("stopwhen_in_model_call", default=False)
+
+
+def install(patches: Patches, reach: Reach) -> None:
+    for client in reach.clients:
+        patches.wrap(client, "create", _in_a_run(_create))
+        patches.wrap(client, "create_stream", _in_a_run(_create_stream))
+    for workbench in reach.workbenches:
+        patches.wrap(workbench, "call_tool", _in_a_run(_call_tool))
+        patches.wrap(workbench, "call_tool_stream", _in_a_run(_call_tool_stream))
+        if not isinstance(workbench, StaticWorkbench):
+            patches.wrap(workbench, "list_tools", _in_a_run(_list_tools))
+    for tool in (*reach.tools, *reach.runner_tools):
+        patches.wrap(tool, "run_json", _in_a_run(_run_tool))
+        patches.wrap(tool, "run_json_stream", _in_a_run(_run_tool_stream))
+    for executor in reach.executors:
+        patches.wrap(executor, "execute_code_blocks", _in_a_run(_run_code))
+    for tool in reach.runner_tools:
+        patches.wrap(tool, "run", _in_a_run(_run_agent))
+        patches.wrap(tool, "run_stream", _in_a_run(_run_agent_stream))
+
+
+def _in_a_run(metered: Callable[..., Any]) -> Wrapper:
+    def call(owner: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
+        scope = current_scope()
+        return original(*args, **kwargs) if scope is None else metered(scope, owner, original, args, kwargs)
+
+    return call
+
+
+async def _with(variable: ContextVar[Any], value: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+    token = variable.set(value)
+    try:
+        return await work()
+    finally:
+        variable.reset(token)
+
+
+async def _each_with(scope: Scope, variable: ContextVar[Any], value: Any, stream: _Stream) -> _Stream:
+    """A generator shares its consumer's context, so the variable is set for one step at a time."""
+    async with aclosing(stream):
+        while True:
+            try:
+                with scope.cuttable():
+                    item = await _with(variable, value, stream.__anext__)
+            except StopAsyncIteration:
+                return
+            yield item
+
+
+async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if _in_model_call.get():
+        return await original(*args, **kwargs)
+    with scope.cuttable():
+        await scope.before_model_call()
+        with scope.in_flight():
+            result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
+            await scope.after_model_call(result, _internals.model_name(client, kwargs))
+    return result
+
+
+def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    async def opened() -> _Stream:
+        return _stream_usage.open_stream(client, original, args, kwargs)
+
+    async def metered() -> _Stream:
+        await scope.before_model_call()
+        stream = await _with(_in_model_call, True, opened)  # a wrapper may return its inner client's stream
+        async with aclosing(_each_with(scope, _in_model_call, True, stream)) as items:
+            with scope.in_flight():
+                async for item in items:
+                    if isinstance(item, CreateResult):
+                        await scope.after_model_call(item, _internals.model_name(client, kwargs))
+                    yield item
+
+    return _stream_usage.open_stream(client, original, args, kwargs) if _in_model_call.get() else metered()
+
+
+async def _protect_session(scope: Scope, workbench: Any) -> None:
+    session = await _internals.mcp_session_of(workbench)
+    if session is not None and not scope.run.over:
+        scope.run.patches.wrap(session, "call", shielded_mcp_command)
+
+
+async def _list_tools(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    # AssistantAgent runs tools in tasks that it never cancels, so each signs in here.
+    with scope.cuttable(), scope.in_flight():
+        scope.refuse_if_cut()
+        await _protect_session(scope, workbench)
+        return await original(*args, **kwargs)
+
+
+async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with scope.cuttable(), scope.in_flight():
+        await scope.before_tool_call(kwargs.get("call_id"))
+        await _protect_session(scope, workbench)
+        result = await original(*args, **kwargs)
+    _note_result(scope, result, kwargs)
+    return result
+
+
+async def _call_tool_stream(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    with scope.cuttable(), scope.in_flight():
+        await scope.before_tool_call(kwargs.get("call_id"))
+        async with aclosing(original(*args, **kwargs)) as items:
+            async for item in items:
+                _note_result(scope, item, kwargs)
+                yield item
+
+
+async def _before_tool(scope: Scope, call_id: str | None) -> None:
+    if call_id is not None and call_id not in scope.tools.entered:
+        scope.tools.started[call_id] = False  # a workbench starts its tool a step of the event loop later
+    await scope.before_tool_call(call_id)
+    scope.tools.entered.add(call_id)
+
+
+async def _run_tool(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    await _before_tool(scope, kwargs.get("call_id"))
+    return await original(*args, **kwargs)
+
+
+async def _run_tool_stream(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    await _before_tool(scope, kwargs.get("call_id"))
+    async with aclosing(original(*args, **kwargs)) as items:
+        async for item in items:
+            yield item
+
+
+async def _run_code(scope: Scope, executor: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    await scope.before_tool_call(CODE)
+    return await original(*args, **kwargs)
+
+
+def _note_result(scope: Scope, result: object, kwargs: dict[str, Any]) -> None:
+    if isinstance(result, ToolResult) and kwargs.get("call_id"):
+        scope.tool_finished(kwargs["call_id"], result.name, result.to_text(), result.is_error)
+
+
+async def _run_agent(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    return await _with(acting_agent, _internals.runner_name(tool), lambda: original(*args, **kwargs))
+
+
+async def _run_agent_stream(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    # The workbench holds each event back until the next, which would be too late for a limit.
+    async with aclosing(
+        _each_with(scope, acting_agent, _internals.runner_name(tool), original(*args, **kwargs))
+    ) as items:
+        async for item in items:
+            if isinstance(item, BaseAgentEvent | BaseChatMessage) and type(item) is not ModelClientStreamingChunkEvent:
+                for outer in scope.live():
+                    await outer.notice(item)
+            yield item

@@ -1,0 +1,261 @@
+"""One participant's turn, in a task of its own so that it can be cut."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+from collections.abc import Iterator
+from typing import TYPE_CHECKING, Any
+
+from autogen_agentchat.base import Response, TaskResult, Team
+from autogen_agentchat.messages import CodeExecutionEvent, CodeGenerationEvent
+from autogen_core.model_context import ChatCompletionContext
+
+from ..._compat import (
+    FunctionExecutionResult,
+    Message,
+    ModelClientStreamingChunkEvent,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+)
+from ..._run._interrupt import GRACE_SECONDS
+from ..._run._responses import usage_event
+from . import _internals, _scope
+from ._cancelling import TurnToken
+from ._discovery import Reach
+from ._mending import CODE
+
+if TYPE_CHECKING:
+    from ._team_run import TeamRun
+
+_WAITS_FOR_CANCELLED_TASKS = (GRACE_SECONDS, GRACE_SECONDS / 2, GRACE_SECONDS / 2)
+_SECONDS_TO_STORE_A_RESPONSE = 1.0
+
+
+class Turn(_scope.Scope):
+    def __init__(self, run: TeamRun, seat: _internals.Seat, reach: Reach) -> None:
+        super().__init__(run, seat.participant.name)
+        self._seat, self._reach = seat, reach
+        self._token = TurnToken()
+        self._reply: Response | TaskResult | None = None
+        self._tasks: set[asyncio.Task[Any]] = set()
+        self._cancelled: set[asyncio.Task[Any]] | None = None
+        self._ended = asyncio.get_running_loop().create_future()
+        self._seen: dict[int, Message] = {}
+        #: Produced by inner agents and teams, but not yet passed on by the participant.
+        self._in_transit: dict[int, Message] = {}
+        self._began = self._handed_in = False
+
+    def _is_stopping(self) -> bool:
+        # A job that outlasts its turn outlives a run that has only to return.
+        return self.run.stopping and not all(turn._ended.done() for turn in self.run.turns)
+
+    async def take(self) -> None:
+        """Hand in the participant's reply. A turn that is cut hands in nothing, and the team falls idle."""
+        task = asyncio.ensure_future(self._work())
+        task.add_done_callback(lambda _: task.cancelled() or task.exception())  # an exit has been raised already
+        self._tasks.add(task)
+        try:
+            await self._ended
+        except asyncio.CancelledError:  # the event loop is shutting down
+            self._cancel()
+            raise
+        if self.is_cut:
+            if self.storing is not None and any(scope.run.condition_failed for scope in self.chain):
+                # The response is paid for, and nobody is waiting for a deadline.
+                await asyncio.wait(
+                    [task, self.storing], timeout=_SECONDS_TO_STORE_A_RESPONSE, return_when=asyncio.FIRST_COMPLETED
+                )
+            if self._reply is not None and not task.done():
+                await asyncio.wait([task], timeout=GRACE_SECONDS)  # some agents tidy up after replying
+            await self._wind_down()
+            await self._token.close_streams()
+        if self._reply is None:
+            await self._mend()
+        else:
+            self._handed_in = True
+            await self._seat.hand_in(self._reply)
+
+    def cut(self) -> None:
+        # The cancel itself comes a moment later, so a reply that is already in hand still gets through.
+        super().cut()
+        self._end()
+        if self._handed_in:  # only its background jobs are left
+            self._ended.get_loop().call_soon(self._cancel_tasks)
+
+    def _end(self) -> None:
+        if not self._ended.done():
+            self._ended.set_result(None)
+
+    @contextlib.contextmanager
+    def cuttable(self) -> Iterator[None]:
+        task = asyncio.current_task()
+        if task is None or task in self._tasks:
+            yield
+            return
+        self._tasks.add(task)
+        try:
+            yield
+        finally:
+            self._tasks.discard(task)
+
+    async def _work(self) -> None:
+        self._began = True
+        _scope.current.set(self)
+        _scope.acting_agent.set(None)
+        try:
+            with self._seat.span():
+                await self._follow_stream()
+        except _internals.EXITS as error:
+            self.run.fail(error)
+            raise
+        except BaseException as error:
+            if not self.is_cut:
+                self.run.fail(_internals.as_team_error(error))
+        finally:
+            self._end()
+
+    async def _follow_stream(self) -> None:
+        stream = self._seat.stream(self._token)
+        try:
+            async for item in stream:
+                if self._cancelled is not None:
+                    return
+                if isinstance(item, Response | TaskResult):
+                    await self._accept(item)
+                    continue
+                await self._seat.show(item)
+                if self._in_transit.pop(id(item), None) is None and type(item) is not ModelClientStreamingChunkEvent:
+                    await self._announce(item)
+                    if await self._observe(item, is_past=self._seat.replies_at_once):
+                        return
+        finally:
+            await getattr(stream, "aclose", _nothing)()
+        if self._reply is None:
+            raise RuntimeError(f"'{self.name}' did not produce a final response. Check its on_messages_stream method.")
+
+    async def _accept(self, reply: Response | TaskResult) -> None:
+        if isinstance(reply, Response):
+            await self._seat.show(reply.chat_message)
+            batch = [*(reply.inner_messages or ()), reply.chat_message]
+        else:
+            batch = list(reply.messages)
+        self._reply = reply
+        unseen = [message for message in batch if id(message) not in self._seen]
+        if self.run.policy is not None:
+            await self.run.policy.end_turn(batch, [self.counted_once(message) for message in unseen])
+        for message in unseen:
+            await self._announce(message)
+
+    async def _announce(self, message: Message) -> None:
+        for scope in self.live(outer_only=True):
+            await scope.notice(message)
+
+    async def notice(self, message: Message) -> None:
+        if id(message) not in self._seen:
+            self._in_transit[id(message)] = message
+            await self._observe(message)
+
+    async def _observe(self, message: Message, *, is_past: bool = False) -> bool:
+        """Show a message to the mid-turn lane, and say whether the turn ends here."""
+        self._seen[id(message)] = message
+        self._log_tools(message)
+        policy = self.run.policy
+        if policy is None:
+            return False
+        event, had_stopped = self.counted_once(message), policy.stop is not None
+        if isinstance(event, ToolCallRequestEvent) and not is_past:
+            if event.models_usage is not None:  # apart, because a spent budget lets the tools run and a veto does not
+                await self.run.observe([usage_event(event.source, event.models_usage, event.metadata.get("model"))])
+                event = event.model_copy(update={"models_usage": None})
+            await self.run.observe([event], may_veto=policy.may_veto)
+            if self.is_cut:
+                for call in event.content:
+                    self.tools.started.setdefault(call.id, False)
+            return self.is_cut
+        await self.run.observe([event])
+        if policy.stop is None or self._reply is not None or self._seat.replies_at_once:
+            return False
+        # A turn whose model calls we see may go on to its next one, so that it can still reply from a tool's result.
+        if self.makes_model_calls and (had_stopped or isinstance(message, ToolCallExecutionEvent)):
+            return False
+        self.cut()
+        return True
+
+    def _log_tools(self, message: Message) -> None:
+        if isinstance(message, ToolCallRequestEvent):
+            self.tools.requested.update(call.id for call in message.content)
+        elif isinstance(message, ToolCallExecutionEvent):
+            for result in message.content:
+                self.tools.results.pop(result.call_id, None)
+        elif isinstance(message, CodeGenerationEvent) and message.code_blocks:
+            self.tools.requested.add(CODE)
+        elif isinstance(message, CodeExecutionEvent):
+            self.tools.requested.discard(CODE)
+
+    def tool_finished(self, call_id: str, name: str, content: str, is_error: bool) -> None:
+        if self._cancelled is None:
+            result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
+            self.tools.results[call_id] = result
+
+    def _cancel_tasks(self) -> set[asyncio.Task[Any]]:
+        tasks = self._cancelled = set(self._tasks)
+        for task in tasks:
+            task.cancel()
+        return tasks
+
+    def _cancel(self) -> set[asyncio.Task[Any]]:
+        tasks = self._cancel_tasks()
+        self._token.cancel()
+        return tasks
+
+    async def _wind_down(self) -> None:
+        inner = [run.task for run in self.inner_runs]
+        pending = self._cancel()
+        if inner:
+            await asyncio.wait(inner)
+        for seconds in _WAITS_FOR_CANCELLED_TASKS:
+            pending = {task for task in pending | self._tasks if not task.done()}
+            if not pending:
+                return
+            _, pending = await asyncio.wait(pending, timeout=seconds)
+            for task in pending:
+                task.cancel()
+        self.run.give_up_on(self.name, pending)
+
+    async def _mend(self) -> None:
+        """Report what the cut turn had done, and leave its agents able to go on."""
+        finished = list(self.tools.results.values())
+        late: list[Message] = list(self._in_transit.values())
+        if finished:
+            late.append(ToolCallExecutionEvent(source=self.name, content=finished))
+            await self._announce(late[-1])
+        for message in late:
+            if self._seat.can_show(message):
+                await self._seat.show(message)
+        self.run.unreported_usage.extend(self.unreported.as_events())
+
+        participant = self._seat.participant
+        own = None if isinstance(participant, Team) else _internals.own_context(participant)
+        for context in self._reach.contexts:
+            await self.tools.answer_open_calls(context, self._reach, is_own=context is own)
+        if self.ran_inner_team:
+            for agent in self._reach.agents:
+                if (team := _internals.inner_team_of(agent)) is not None:
+                    await team.reset()  # a SocietyOfMindAgent would have done so at the end of its turn
+        if isinstance(participant, Team):
+            await self._seat.pass_on([message for message in self._seen.values() if self._seat.can_show(message)])
+            if self.ran_inner_team and not _internals.restarts_on_every_task(participant):
+                self._seat.clear_inbox()
+        elif own is not None and self._began and await self._has_taken_its_messages(own):
+            self._seat.clear_inbox()
+
+    async def _has_taken_its_messages(self, context: ChatCompletionContext) -> bool:
+        inbox = self._seat.inbox()
+        if self.makes_model_calls or not inbox:
+            return True
+        return inbox[-1].to_model_message() in await _internals.stored_messages(context)
+
+
+async def _nothing() -> None:
+    pass

@@ -1,0 +1,31 @@
+"""`supervise(team)`: limits that hold in the middle of a turn."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from ._compat import AUTOGEN_VERSION, CAN_SUPERVISE
+from ._run._coverage import warn_of_late_limits
+
+if TYPE_CHECKING:
+    from autogen_agentchat.base import Team
+
+if TYPE_CHECKING or CAN_SUPERVISE:
+    from .integrations.autogen._team import SupervisedTeam
+
+__all__ = ["supervise", "SupervisedTeam"] if TYPE_CHECKING or CAN_SUPERVISE else ["supervise"]
+
+
+def supervise(team: Team) -> SupervisedTeam:
+    """Wrap an AutoGen team so that its policy can cut a turn, sees every token, and leaves it able to run again."""
+    if not CAN_SUPERVISE:
+        found = "it is not installed" if AUTOGEN_VERSION is None else f"version {AUTOGEN_VERSION} is installed"
+        raise RuntimeError(
+            f"supervise() needs AutoGen AgentChat 0.7, and {found}. Run: pip install 'autogen-agentchat>=0.7.1,<0.8'"
+        )
+    if isinstance(team, SupervisedTeam):
+        return team
+    supervised = SupervisedTeam(team)
+    if supervised.policy is not None:
+        warn_of_late_limits(supervised.policy)
+    return supervised

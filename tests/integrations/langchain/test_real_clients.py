@@ -1,0 +1,133 @@
+"""A history that was cut is one that the provider accepts, with LangChain's Anthropic and OpenAI clients."""
+
+import asyncio
+import contextlib
+import uuid
+
+import pytest
+
+import stopwhen as sw
+from stopwhen._run._responses import INTERRUPTED, NOT_RUN
+from stopwhen.messages import ToolCallRequestEvent
+from support import NOTHING_MAY_SKIP
+from support.provider_server import APIS, ProviderServer, Reply, call, search, think
+
+if not NOTHING_MAY_SKIP:
+    pytest.importorskip("langchain")
+    pytest.importorskip("langchain_anthropic")
+    pytest.importorskip("langchain_openai")
+
+from langchain_anthropic import ChatAnthropic
+from langchain_core.messages import HumanMessage
+from langchain_core.runnables import RunnableLambda
+from langchain_openai import ChatOpenAI
+
+from support.drivers.langchain import LangChainThread, LangGraphThread, as_tool, run_graph
+
+RICH = think(), "Looking.", search(), think(), call("quick"), call("slow")
+
+
+def never():
+    return sw.MaxMessageTermination(99)
+
+
+def veto():
+    condition = sw.FunctionalTermination(lambda batch: any(isinstance(m, ToolCallRequestEvent) for m in batch))
+    condition.mid_turn = True
+    return condition
+
+
+@contextlib.contextmanager
+def provider(api, *steps):
+    with ProviderServer(*steps) as server:
+        options = {"api_key": "unused", "max_retries": 0, "stream_usage": True}
+        if api == "anthropic":
+            yield server, ChatAnthropic(model="claude-sonnet-4-5", base_url=server.root, **options)
+        else:
+            yield server, ChatOpenAI(model="gpt-4o", base_url=server.url, use_responses_api=api != "chat", **options)
+        assert not server.rejected
+
+
+def graph_of(kind, policy, model, slow=lambda: "slow result"):
+    tools = [as_tool(function) for function in (named("quick", lambda: "quick result"), named("slow", slow))]
+    return kind(policy, None).build(model.bind_tools(tools) if kind is LangGraphThread else model, tools)
+
+
+def named(name, function):
+    function.__name__ = function.__doc__ = name
+    return function
+
+
+def new_thread():
+    return {"configurable": {"thread_id": str(uuid.uuid4())}}
+
+
+async def go_on(server, model, graph, thread):
+    """With the bare model, which mends nothing, and in the graph's thread. Gives the last request."""
+    server.steps = [Reply("end")]
+    assert (await model.ainvoke([*graph.get_state(thread).values["messages"], HumanMessage("again")])).text == "end"
+    assert (await graph.ainvoke({"messages": "again"}, thread))["messages"][-1].text == "end"
+    return str(server.requests[-1])
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_a_cut_at_each_event_of_a_reply(api):
+    with provider(api) as (server, model):
+        graph = graph_of(LangChainThread, never(), model)
+        for events in [None, *range(len(Reply(*RICH).events(api)))]:
+            server.steps, thread = [Reply(*RICH, hang_after=events or 0)], new_thread()
+            server.hanging.clear()
+            with sw.RunHandle() as handle:
+                mode = "plain" if events is None else "stream"
+                running = asyncio.ensure_future(run_graph(graph, {"messages": "go"}, mode, thread))
+            assert await asyncio.to_thread(server.hanging.wait, 60)
+            await asyncio.sleep(0.01)  # for the client to read what was sent
+            handle.stop()
+            assert [message.text for message in (await running)["messages"]] == ["go"]
+            assert "'go'" in await go_on(server, model, graph, thread)
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("mode", ["plain", "stream"])
+async def test_a_cut_in_the_tools(api, mode):
+    async def slow():
+        handle.stop()
+        await asyncio.Event().wait()
+
+    with provider(api, Reply(*RICH)) as (server, model):
+        graph, thread = graph_of(LangChainThread, never(), model, slow), new_thread()
+        with sw.RunHandle() as handle:
+            await run_graph(graph, {"messages": "go"}, mode, thread)
+        request = await go_on(server, model, graph, thread)
+        assert "Looking." in request and INTERRUPTED in request
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("mode", ["plain", "stream", "sync", "sync_stream"])
+@pytest.mark.parametrize("kind", [LangChainThread, LangGraphThread], ids=["middleware", "edges"])
+async def test_a_veto(api, mode, kind):
+    with provider(api, Reply(*RICH)) as (server, model):
+        graph, thread = graph_of(kind, veto(), model), new_thread()
+        await run_graph(graph, {"messages": "go"}, mode, thread)
+        request = await go_on(server, model, graph, thread)
+        assert "Looking." in request and request.count(NOT_RUN) == 2
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("policy", [veto, lambda: sw.MaxMessageTermination(2)], ids=["veto", "count"])
+@pytest.mark.parametrize("kind", [LangChainThread, LangGraphThread], ids=["middleware", "edges"])
+async def test_a_call_whose_arguments_are_broken_is_answered_too(api, policy, kind):
+    def break_last_call(message):
+        if message.tool_calls:
+            broken = {"type": "invalid_tool_call", "args": "{", "error": "not JSON"}
+            message.invalid_tool_calls.append(message.tool_calls.pop() | broken)
+        return message
+
+    class Breaking(RunnableLambda):
+        def bind_tools(self, *tools, **options):
+            return self
+
+    with provider(api, Reply(*RICH)) as (server, model):
+        graph, thread = graph_of(kind, policy(), Breaking((model | break_last_call).invoke)), new_thread()
+        await graph.ainvoke({"messages": "go"}, thread)
+        assert ("quick result" in await go_on(server, model, graph, thread)) == (policy is not veto)

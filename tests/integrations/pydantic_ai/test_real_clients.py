@@ -1,0 +1,96 @@
+"""Pydantic AI with its real models, against a server that refuses what the providers refuse."""
+
+import asyncio
+import json
+
+import pytest
+
+import stopwhen as sw
+from stopwhen._run._responses import NOT_RUN
+from support import NOTHING_MAY_SKIP
+from support.provider_server import ProviderServer, Reply
+
+if not NOTHING_MAY_SKIP:
+    for module in ("pydantic_ai", "anthropic", "openai"):
+        pytest.importorskip(module)
+
+from pydantic_ai import Agent, WebSearchTool, capture_run_messages
+from pydantic_ai.capabilities import NativeTool
+from pydantic_ai.messages import TextPart
+from pydantic_ai.models.anthropic import AnthropicModel
+from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+from pydantic_ai.providers.anthropic import AnthropicProvider
+from pydantic_ai.providers.openai import OpenAIProvider
+
+from stopwhen.integrations.pydantic_ai import TerminationCapability
+from support.drivers.pydantic_ai import MODES, parts_of, run_in
+from support.provider_clients import RICH, cuts, sdk_client, text_sent
+
+pytestmark = [
+    pytest.mark.parametrize(
+        ("api", "store"), [("anthropic", False), ("responses", False), ("responses", True), ("chat", False)]
+    ),
+    pytest.mark.filterwarnings("ignore:Model .* is deprecated"),
+]
+STREAMED = ("stream", "events", "handler", "iter_stream")
+ASYNC = [mode for mode in MODES if mode != "sync"]  # a client belongs to one loop
+
+
+def agent_for(api, store, sdk, policy, jobs):
+    async def work(job: str = "") -> str:
+        jobs.append(job)
+        return "worked"
+
+    if api == "anthropic":
+        model = AnthropicModel("claude-sonnet-4-6", provider=AnthropicProvider(anthropic_client=sdk))
+    else:
+        kind = OpenAIResponsesModel if api == "responses" else OpenAIChatModel
+        model = kind("gpt-5", provider=OpenAIProvider(openai_client=sdk))
+    capabilities = [] if api == "chat" else [NativeTool(WebSearchTool())]
+    capabilities += [] if policy is None else [TerminationCapability(policy)]
+    settings = {"openai_previous_response_id": "auto"} if store else None
+    return Agent(model, tools=[work], capabilities=capabilities, model_settings=settings)
+
+
+@pytest.mark.parametrize(("mode", "stride"), [("stream", 1), ("events", 1), ("handler", 5), ("iter_stream", 5)])
+async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, mode, stride):
+    replies, jobs = cuts(api)[::stride], []
+    with ProviderServer() as server:
+        async with sdk_client(api, server, lambda: handle.stop()) as sdk:
+            agent = agent_for(api, store, sdk, sw.MaxMessageTermination(9), jobs)
+            for reply in replies:
+                server.steps = [reply]
+                with sw.RunHandle() as handle:
+                    _, messages = await run_in(mode, agent, "Start.")
+                assert handle.last_stop and not jobs
+                assert "".join(part.content for part in parts_of(messages, TextPart)) == text_sent(reply, api)
+                server.steps = [Reply("Done.")]
+                follower = agent if mode == "stream" else agent_for(api, store, sdk, None, jobs)
+                assert (await follower.run("Go on.", message_history=messages)).output == "Done."
+    assert not server.rejected
+
+
+@pytest.mark.parametrize("mode", ASYNC)
+@pytest.mark.parametrize("blocks", [RICH, RICH[-2:], RICH[:4]], ids=["text-and-call", "call", "text"])
+async def test_a_reply_without_a_price_is_kept_and_its_tool_is_not_run(api, store, mode, blocks):
+    jobs = []
+    with ProviderServer(Reply(*blocks, model="unknown"), Reply("Done.", model="priced")) as server:
+        async with sdk_client(api, server) as sdk:
+            agent = agent_for(api, store, sdk, sw.CostTermination(5, prices={"priced": (1, 1)}), jobs)
+            with capture_run_messages() as messages, pytest.raises(ValueError, match="price"):
+                await run_in(mode, agent, "Start.")
+            assert (await agent.run("Go on.", message_history=messages)).output == "Done." and not jobs
+    assert messages[1].usage.output_tokens == 40 and bool(messages[1].text) == ("One. Two." in blocks)
+    assert json.dumps(server.requests[-1]).count(NOT_RUN) == (RICH[-1] in blocks)
+
+
+@pytest.mark.parametrize("mode", STREAMED)
+async def test_a_cancelled_stream_ends_at_once(api, store, mode):
+    with ProviderServer(Reply("One. Two.", hang_after=3)) as server:
+        async with sdk_client(api, server, lambda: task.cancel()) as sdk:
+            task = asyncio.ensure_future(
+                run_in(mode, agent_for(api, store, sdk, sw.TimeoutTermination(600), []), "Go.")
+            )
+            with pytest.raises(asyncio.CancelledError):
+                await task
+            await asyncio.to_thread(server.client_left.wait)
