@@ -1,7 +1,8 @@
 """Composable termination conditions for teams of LLM agents."""
 
 from ._run._handle import RunHandle
-from ._run._run import Interrupted, Run
+from ._run._interrupt import Interrupted
+from ._run._own_loop import Run
 from ._warn import StopwhenWarning
 from .base import AndTerminationCondition, OrTerminationCondition, StopRecord, TerminatedException, TerminationCondition
 from .conditions import (

@@ -5,7 +5,7 @@ import anyio
 import pytest
 
 import stopwhen as sw
-from stopwhen._run._blocking import Blocking
+from stopwhen._run._driven import DrivenRun
 from stopwhen.messages import FunctionCall, RequestUsage, StopMessage
 from support import say
 from support.custom import STYLES
@@ -103,11 +103,12 @@ async def test_a_handle_keeps_the_outer_runs_record():
 
 @pytest.mark.parametrize("style", STYLES)
 def test_from_synchronous_code(style):
-    blocking = Blocking(run := sw.Run(style() | sw.TimeoutTermination(60), "go"))
-    assert blocking.wait(run.may_continue())
-    blocking.wait(run.add_response("stop"))
-    assert not blocking.wait(run.may_continue())
-    blocking.close()
+    run = DrivenRun(style() | sw.TimeoutTermination(60))
+    run.wait(run.start(blocking=True))
+    assert run.wait(run.may_continue())
+    run.wait(run.add_response("stop"))
+    assert not run.wait(run.may_continue())
+    run.wait(run.close())
 
 
 def test_on_trio_the_error_says_what_to_do():

@@ -1,5 +1,6 @@
 """The only code that asks whether AutoGen is installed, or which version."""
 
+from importlib import import_module
 from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 from ._detect import AUTOGEN_VERSION, CAN_SUPERVISE, HAS_AUTOGEN
@@ -120,6 +121,17 @@ def text_of(message: Message) -> str:
 def autogen_name(kind: type) -> str | None:
     """The name of a class that is AutoGen's own (not a user's subclass), else None."""
     return kind.__name__ if kind.__module__.startswith("autogen_agentchat.") else None
+
+
+def inside_a_team() -> bool:
+    """Whether an AutoGen team's manager or agent is what is running."""
+    if not HAS_AUTOGEN:
+        return False
+    try:
+        import_module("autogen_core").MessageHandlerContext.agent_id()
+    except RuntimeError:
+        return False
+    return True
 
 
 def load_with_autogen(model: ComponentModel) -> AnyCondition | None:

@@ -108,6 +108,10 @@ class Account(ABC):
     def _identity(self) -> Hashable:
         return id(self)
 
+    def _as_known(self) -> BudgetStatus:
+        """Without asking any server."""
+        raise NotImplementedError
+
     def _limits(self) -> tuple[float | None, Decimal | None]:
         """As last known."""
         return self._max_total_token, self._max_usd
@@ -163,6 +167,9 @@ class Budget(Account):
         self._resets_at: datetime | None = None
 
     async def status(self) -> BudgetStatus:
+        return self._as_known()
+
+    def _as_known(self) -> BudgetStatus:
         return self._charge(0, Decimal(0))
 
     async def set_limits(self, *, max_total_token: float | None = None, max_usd: float | Decimal | None = None) -> None:

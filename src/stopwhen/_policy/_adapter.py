@@ -13,6 +13,7 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 from .._compat import AnyCondition, BaseTerminatedException, Message, StopMessage, autogen_name
+from .._ledger._ledger import Share
 from . import _reset
 from ._fold import fold
 from ._hooks import CompositeHooks, Hooks, children_of
@@ -43,6 +44,9 @@ def adapt(cls: type[Hooks], base: type[Hooks]) -> None:
     cls._stopwhen_overrides = frozenset(overridden)
     judge = _stopwhen_judge if "check" in overridden else cls._stopwhen_rule
     cls._stopwhen_judge = judge  # type: ignore[method-assign]
+    # A `check` may use its own `terminated` as the signal to fire, so there only our latch counts.
+    has_fired = _is_latched if "check" in overridden else _is_terminated if overridden else cls._stopwhen_reached
+    cls._stopwhen_has_fired = has_fired  # type: ignore[method-assign]
 
 
 def has_rule(cls: type[Hooks]) -> bool:
@@ -51,14 +55,15 @@ def has_rule(cls: type[Hooks]) -> bool:
 
 def is_opaque(composite: CompositeHooks) -> bool:
     """Whether it must be asked as a whole, because its own code has a say."""
-    return bool(composite._stopwhen_overrides)
+    return bool(composite._stopwhen_overrides - {"reset"})
 
 
-def has_fired(condition: Any) -> bool:
-    # A `check` may use its own `terminated` as the signal to fire, so there only our latch counts.
-    if "check" in condition._stopwhen_overrides:
-        return condition._stopwhen.latch is not Latch.OPEN
-    return bool(condition.terminated)
+def _is_latched(self: Hooks) -> bool:
+    return self._stopwhen.latch is not Latch.OPEN
+
+
+def _is_terminated(self: Any) -> bool:
+    return bool(self.terminated)
 
 
 def latch(condition: Hooks, record: StopRecord) -> None:
@@ -76,6 +81,8 @@ async def reason_from_call(condition: Any, messages: Sequence[Message]) -> str |
 
 
 async def reason_from_rule(condition: Hooks, messages: Sequence[Message]) -> str | None:
+    if condition._stopwhen_ledger is not None:
+        condition._stopwhen_ledger.enter_batch(messages)
     record = condition._stopwhen.inherited_stop = await resolved(condition._stopwhen_rule(messages))
     return None if record is None else record.reason
 
@@ -244,27 +251,28 @@ class _Own(Leaf):
     def __init__(self, condition: Any, sources: frozenset[str] | None) -> None:
         if condition._stopwhen_builtin is not None and not isinstance(condition, CompositeHooks):
             self.has_stock_rule = not condition._stopwhen_overrides & {"check", "__call__"}
-            self.has_stock_reset = "reset" not in condition._stopwhen_overrides
+            self.has_custom_reset = "reset" in condition._stopwhen_overrides
         self.cuts, self.is_remote = condition._stopwhen_cuts, condition._stopwhen_is_remote
         self.fires_unprompted = condition._stopwhen_fires_unprompted
-        self.account = condition._stopwhen_account()
+        self.meters = condition._stopwhen_meters
+        if condition._stopwhen_ledger is not None:
+            self.share = Share(condition._stopwhen_ledger.shares[0].payer, sources, active=False)
         super().__init__(condition, sources)
 
     def rule(self) -> Callable[[Sequence[Message]], Verdict]:
         return self.condition._stopwhen_judge  # type: ignore[no-any-return]
 
-    def charge(self, messages: Sequence[Message]) -> Verdict:
-        return self.condition._stopwhen_charge(messages)  # type: ignore[no-any-return]
+    def judge_offline(self, messages: Sequence[Message]) -> Verdict:
+        return self.condition._stopwhen_rule_offline(self.admitted(messages))  # type: ignore[no-any-return]
 
     def fire(self, record: StopRecord) -> None:
         self.record = record
         latch(self.condition, record)
 
     def is_terminated(self) -> bool:
-        return has_fired(self.condition)
+        return not self.state.resets and self.condition._stopwhen_has_fired()
 
-    def reset(self) -> _reset.Reset:
-        self.begun = False
+    def reset_condition(self) -> _reset.Reset:
         return _reset.all_of([self.condition.reset()])
 
     def progress(self, children: list[Progress]) -> Progress:
@@ -307,8 +315,7 @@ class _Foreign(Leaf):
     def is_terminated(self) -> bool:
         return not self.state.resets and self.condition.terminated
 
-    def reset(self) -> _reset.Reset:
-        self.begun = False
+    def reset_condition(self) -> _reset.Reset:
         return _reset.start(self.condition.reset, self.state.resets, may_wait=_reset_may_wait(self.condition))
 
     def progress(self, children: list[Progress]) -> Progress:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .._compat import AnyCondition
 from ._adapter import is_opaque, leaf_for
@@ -20,6 +20,7 @@ class _Place(NamedTuple):
     condition: AnyCondition
     timeline: int = 0
     sources: frozenset[str] | None = None
+    under_own_reset: bool = False
 
     def key(self) -> Hashable:
         return id(self.condition), self.timeline, self.sources
@@ -35,18 +36,22 @@ def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
     timelines: dict[Hashable, int] = {}
     placed: set[int] = set()
 
+    def has_own_reset(composite: Any) -> bool:
+        return "reset" in composite._stopwhen_overrides and not (open_root and composite is root)
+
     def places_in(place: _Place) -> Sequence[_Place]:
-        condition, timeline, sources = place
+        condition, timeline, sources, covered = place
         if not isinstance(condition, CompositeHooks):
-            return [_Place(child, timeline, sources) for child in operands_of(condition)]
+            return [_Place(child, timeline, sources, covered) for child in operands_of(condition)]
         if is_opaque(condition) and not (open_root and condition is root):
             return ()
+        covered = covered or has_own_reset(condition)
         admitted = condition._stopwhen_sources()
         if admitted is not None:
             sources = admitted if sources is None else admitted & sources
         own = timelines.setdefault(place.key(), len(timelines) + 1)
         return [
-            _Place(child, own if condition._stopwhen_has_own_timeline(index) else timeline, sources)
+            _Place(child, own if condition._stopwhen_has_own_timeline(index) else timeline, sources, covered)
             for index, child in enumerate(condition._conditions)
         ]
 
@@ -55,9 +60,13 @@ def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
         node: Node
         if not children:
             node = leaf_for(fresh_copy(condition) if id(condition) in placed else condition, place.sources)
+            if place.under_own_reset and node.has_custom_reset and node.condition is condition:
+                node.is_reset_from_above, node.has_custom_reset = True, False
             placed.add(id(condition))
         elif isinstance(condition, CompositeHooks):
             node = condition._stopwhen_node(children)
+            if has_own_reset(condition) and not place.under_own_reset:
+                node.resetter, node.has_custom_reset = leaf_for(condition), True
         else:
             node = Quorum(condition, children, 1 if operator_of(condition) == "|" else len(children))
         nodes.append(node)

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
-from typing import Any, ClassVar, TypeVar
+from typing import Any, ClassVar, TypeVar, cast
 
 from pydantic import BaseModel, create_model
 
 from .. import _validate
 from .._compat import AnyCondition, ComponentModel, Message, autogen_name
 from . import _config, _nodes
-from ._adapter import is_opaque
 from ._builtin import BuiltIn, require_own_config
 from ._compile import compile_tree
 from ._fold import fold
@@ -38,7 +37,8 @@ class Composite(BuiltIn, CompositeHooks):
         return (self._stopwhen_plan or own_plan(self)).step(messages)
 
     def _stopwhen_reached(self) -> bool:
-        return self._terminated or (self._stopwhen_plan or own_plan(self)).is_terminated()
+        plan = self._stopwhen_plan or own_plan(self)
+        return self._terminated or (plan.root.record is not None if plan.started else plan.is_terminated())
 
     def _stopwhen_clear(self) -> Iterable[Reset]:
         return own_plan(self).reset()
@@ -86,7 +86,8 @@ def own_plan(composite: Composite) -> Plan:
 
 
 def plan_of(policy: AnyCondition) -> Plan:
-    return own_plan(policy) if isinstance(policy, Composite) and not is_opaque(policy) else Plan(compile_tree(policy))
+    is_plain = isinstance(policy, Composite) and not policy._stopwhen_overrides
+    return own_plan(cast(Composite, policy)) if is_plain else Plan(compile_tree(policy))
 
 
 class _Operator(Composite):

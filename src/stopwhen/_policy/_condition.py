@@ -94,9 +94,11 @@ class TerminationCondition(Hooks, ConditionBase):  # type: ignore[misc]
             raise already_in_run(self)
         if state.resets:
             await _reset.finish(state.resets)
-        if _adapter.has_fired(self):
+        if self._stopwhen_has_fired():
             raise _adapter.already_fired()
         try:
+            if self._stopwhen_ledger is not None and not self._stopwhen_overrides & {"check"}:
+                self._stopwhen_ledger.enter_batch(messages)
             record = self._stopwhen_judge(messages)
         except (AttributeError, TypeError):
             require_messages(messages)  # only now, to keep a check fast

@@ -6,10 +6,11 @@ every other private member of a condition but those in docs/migration.md.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
 from .._compat import AnyCondition, Message
+from .._ledger._ledger import Ledger
 from ._nodes import Node
 from ._record import Verdict, operands_of
 from ._reset import Reset
@@ -33,6 +34,10 @@ class Hooks:
     _stopwhen_fires_unprompted: ClassVar[bool] = True
     #: True for a deadline or a button: once it has fired, nothing starts and what is in flight is cut.
     _stopwhen_cuts: ClassVar[bool] = False
+    #: True for a condition on spend: it also counts the calls of runs inside its own, and stops those.
+    _stopwhen_meters: ClassVar[bool] = False
+    #: Charges its account when it is awaited directly.
+    _stopwhen_ledger: Ledger | None = None
     #: Attributes that a `fresh()` copy shares with its original.
     _stopwhen_shared: ClassVar[tuple[str, ...]] = ()
     #: Whether the rule talks to a server, through a client that belongs to one event loop.
@@ -46,6 +51,14 @@ class Hooks:
         """Set for each class: its `check` if it has one, else its rule."""
         raise NotImplementedError
 
+    def _stopwhen_rule_offline(self, messages: Sequence[Message]) -> Verdict:
+        """The rule without a round trip to any server."""
+        return self._stopwhen_rule(messages)
+
+    def _stopwhen_has_fired(self) -> bool:
+        """Set for each class, like `_stopwhen_judge`."""
+        raise NotImplementedError
+
     def _stopwhen_reached(self) -> bool:
         return self._terminated
 
@@ -57,13 +70,6 @@ class Hooks:
         new_state = type(self)._stopwhen_new_state
         if new_state is not None:
             vars(self)["_stopwhen_state"] = new_state()
-        return None
-
-    def _stopwhen_account(self) -> Hashable | None:
-        """What `_stopwhen_charge` charges, if it must get the messages that come after the rule is no longer asked."""
-        return None
-
-    def _stopwhen_charge(self, messages: Sequence[Message]) -> Verdict:
         return None
 
     def _stopwhen_begin(self, *, is_copy: bool) -> None:

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import dataclasses
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from .._compat import AnyCondition, Message
+from .._ledger._ledger import Share
 from ._fold import fold
 from ._progress import Progress
 from ._record import ALREADY_TERMINATED, StopRecord, Verdict, joined
@@ -15,6 +16,10 @@ from ._state import state_of
 
 
 class Node:
+    #: Stands for a composite whose class overrides `reset`. That resets the conditions inside it.
+    resetter: Leaf | None = None
+    has_custom_reset = False
+
     def __init__(self, condition: AnyCondition, children: Sequence[Node] = ()) -> None:
         self.condition = condition
         self.children = children
@@ -49,6 +54,9 @@ class Node:
         self.forget()
         if self.children:
             vars(self.condition).pop("_terminated", None)
+
+    def reset(self) -> Reset:
+        return Reset() if self.resetter is None else self.resetter.reset()
 
 
 class Quorum(Node):
@@ -126,38 +134,36 @@ class Times(Node):
 
 def _rearm(node: Node, _: list[None]) -> None:
     node.clear()
-    if isinstance(node, Leaf):
-        node.reset()
+    node.reset()
 
 
 class Leaf(Node):
     """One condition, whatever style it is written in. The adapter has a kind of leaf for each."""
 
-    #: Whether these are a built-in's as they stand.
-    has_stock_rule = has_stock_reset = False
-    #: Whether it is a deadline or a button.
-    cuts = False
+    #: Whether its rule is a built-in's as it stands.
+    has_stock_rule = False
+    has_custom_reset = True
+    #: Whether a composite's own `reset` sees to this one's.
+    is_reset_from_above = False
+    #: Whether it is a deadline or a button, or a condition on spend.
+    cuts = meters = False
     is_remote = False
     fires_unprompted = True
-    #: A shared budget must be charged for the whole run, also after it or its branch has fired.
-    account: Hashable | None = None
+    share: Share | None = None
 
     def __init__(self, condition: AnyCondition, sources: frozenset[str] | None = None) -> None:
         super().__init__(condition)
         self.mid_turn = bool(getattr(condition, "mid_turn", False))
         self.wants_empty_batches = self.mid_turn and self.fires_unprompted
-        #: Whether it has been checked by a run since its last reset.
-        self.begun = False
+        #: Whether it has been checked by a run since its last reset, and whether it has been one to ask.
+        self.begun = self.was_active = False
         self._sources = sources
-        self.keeps_counting = self.account is not None
-        self.was_active = self.retired = False
-        #: Earlier leaves of the plan on the same account. What one of them sees, it charges.
-        self.peers: list[Leaf] = []
         self._bind()
 
     def _bind(self) -> None:
-        plain = self._sources is None and not self.keeps_counting
-        self.judge: Callable[[Sequence[Message]], Verdict] = self.rule() if plain else self._judge_with_care
+        self.judge: Callable[[Sequence[Message]], Verdict] = (
+            self._judge_some if self._sources is not None else self.rule()
+        )
 
     def __getstate__(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if name != "judge"}
@@ -166,29 +172,22 @@ class Leaf(Node):
         vars(self).update(attributes)
         self._bind()
 
-    def _judge_with_care(self, messages: Sequence[Message]) -> Verdict:
-        if self._sources is not None:
-            messages = [message for message in messages if message.source in self._sources]
-            if not messages and not self.wants_empty_batches:
-                return None
-        if self.peers:
-            messages = [m.model_copy(update={"models_usage": None}) if self._peer_charges(m) else m for m in messages]
-        return self.charge(messages) if self.retired else self.rule()(messages)
+    def admitted(self, messages: Sequence[Message]) -> Sequence[Message]:
+        return [message for message in messages if self._sources is None or message.source in self._sources]
 
-    def _peer_charges(self, message: Message) -> bool:
-        return any(
-            peer.was_active and (peer._sources is None or message.source in peer._sources) for peer in self.peers
-        )
+    def _judge_some(self, messages: Sequence[Message]) -> Verdict:
+        messages = self.admitted(messages)
+        return self.rule()(messages) if messages or self.wants_empty_batches else None
 
     def forget(self) -> None:
         super().forget()
-        self.was_active = self.retired = False
+        self.was_active = False
 
     def rule(self) -> Callable[[Sequence[Message]], Verdict]:
         raise NotImplementedError
 
-    def charge(self, messages: Sequence[Message]) -> Verdict:
-        return None
+    def judge_offline(self, messages: Sequence[Message]) -> Verdict:
+        raise NotImplementedError
 
     def fire(self, record: StopRecord) -> None:
         self.record = record
@@ -197,6 +196,10 @@ class Leaf(Node):
         raise NotImplementedError
 
     def reset(self) -> Reset:
+        self.begun = False
+        return Reset() if self.is_reset_from_above else self.reset_condition()
+
+    def reset_condition(self) -> Reset:
         raise NotImplementedError
 
     def begin_run(self, *, is_copy: bool) -> None:

@@ -2,12 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable, Sequence
+import contextlib
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 import anyio
 
 from .._compat import Message
+from .._ledger._account import BudgetStatus, Unavailable
+from .._ledger._ledger import Ledger
 from . import _reset
 from ._fold import fold
 from ._nodes import Leaf, Node, Quorum
@@ -29,21 +32,16 @@ class Plan:
         self.nodes = nodes
         self.root = nodes[-1]
         self.leaves = [node for node in nodes if isinstance(node, Leaf)]
-        # Accounts are asked first, so that another condition's error cannot cost them a charge.
-        self._asking_order = sorted(self.leaves, key=lambda leaf: not leaf.keeps_counting)
-        accounts: dict[Hashable, list[Leaf]] = {}
-        for leaf in self.leaves:
-            if leaf.keeps_counting:
-                peers = accounts.setdefault(leaf.account, [])
-                leaf.peers = list(peers)
-                peers.append(leaf)
+        self._paying = [leaf for leaf in self.leaves if leaf.share is not None]
+        self.shares = [leaf.share for leaf in self.leaves if leaf.share is not None]
+        self._ledger = Ledger(self.shares) if self.shares else None
         #: The leaves that see the next batch. It changes only when one fires, which keeps a quiet check cheap.
         self.active: list[Leaf] = []
-        self._started = False
+        self.started = False
         self._ready = False
 
     def is_terminated(self) -> bool:
-        if not self._started:
+        if not self.started:
             self._scan()
         return self.root.record is not None
 
@@ -67,10 +65,13 @@ class Plan:
 
     def step(self, messages: Sequence[Message], wait: Wait = _directly) -> Verdict:
         if not self._ready:
-            if any(leaf.state.resets for leaf in self.leaves):
+            if any(node.state.resets for node in self.nodes):
                 return self._step_after_resets(messages, wait)
             self.start()
         answers = None
+        if self._ledger is not None:  # first, so that a condition's error cannot cost a charge
+            self._ledger.enter_batch(messages)
+            answers = self.unread_receipts(self.active) or None
         for leaf in self.active:
             try:
                 verdict = leaf.judge(messages)
@@ -88,13 +89,27 @@ class Plan:
         return await resolved(self.step(messages, wait))
 
     async def finish_resets(self, wait: Wait = _directly) -> None:
-        if pending := [reset for leaf in self.leaves for reset in leaf.state.resets]:
+        if pending := [reset for node in self.nodes for reset in node.state.resets]:
             await wait(_reset.finish(pending))
 
+    def resetting(self) -> list[Leaf]:
+        """The leaves that a reset has yet to reach."""
+        found: set[Node] = set()
+        for node in reversed(self.nodes):
+            if node.state.resets or node in found:
+                found.update((node, *node.children))
+        return [leaf for leaf in self.leaves if leaf in found]
+
+    def unread_receipts(self, but: Sequence[Leaf] = ()) -> list[tuple[Leaf, Verdict]]:
+        """A remote account is written to when its receipt is awaited, also if no condition asks it any more."""
+        payers = ((leaf, leaf.share.payer) for leaf in self._paying if leaf.share is not None and leaf not in but)
+        receipts = [(leaf, payer.read()) for leaf, payer in payers if payer.receipt is not None]
+        return [(leaf, _written(receipt)) for leaf, receipt in receipts if not isinstance(receipt, BudgetStatus)]
+
     def start(self) -> None:
-        if not self._started:
+        if not self.started:
             self._scan()
-        self._started = self._ready = True
+        self.started = self._ready = True
 
     def conclude(self, answers: Sequence[tuple[Leaf, Verdict]], wait: Wait = _directly) -> Verdict:
         """Take in what some leaves said about one batch. Those that must wait are awaited concurrently."""
@@ -124,15 +139,15 @@ class Plan:
                 self._settle()
         return self.root.record
 
-    def reset(self, leaves: Iterable[Leaf] | None = None) -> list[_reset.Reset]:
-        """Forget the run. `leaves` are those that are left to reset, if the caller has seen to the others."""
-        self._started = self._ready = False
+    def reset(self, nodes: Iterable[Node] | None = None) -> list[_reset.Reset]:
+        """Forget the run. `nodes` are those that are left to reset, if the caller has seen to the others."""
+        self.started = self._ready = False
         for node in self.nodes:
             node.clear()
         resets, errors = [], []
-        for leaf in self.leaves if leaves is None else leaves:
+        for node in self.nodes if nodes is None else nodes:
             try:
-                resets.append(leaf.reset())
+                resets.append(node.reset())
             except Exception as error:  # one faulty child must not leave the others fired
                 errors.append(error)
         if errors:
@@ -161,15 +176,20 @@ class Plan:
         for node in reversed(self.nodes):
             if node in reachable and node.record is None:
                 reachable.update(node.waiting_on())
-        self.active = []
-        for leaf in self._asking_order:
-            is_asked = leaf in reachable and leaf.record is None
+        self.active = [leaf for leaf in self.leaves if leaf in reachable and leaf.record is None]
+        for leaf in self._paying:
+            assert leaf.share is not None
+            is_asked = leaf in self.active
             leaf.was_active |= is_asked
-            leaf.retired = leaf.keeps_counting and leaf.was_active and not is_asked
-            if is_asked or leaf.retired:
-                self.active.append(leaf)
-        if any(leaf.state.resets for leaf in self.active):
+            # An account pays to the end, also after its branch has fired. A subclass says itself what it pays for.
+            leaf.share.active = leaf.was_active and (leaf.has_stock_rule or not is_asked)
+        if any(node.state.resets for node in reachable):
             self._ready = False
+
+
+async def _written(receipt: Awaitable[BudgetStatus]) -> None:
+    with contextlib.suppress(Unavailable):  # the account keeps the charge, and says so
+        await receipt
 
 
 async def _hear(leaf: Leaf, pending: Awaitable[StopRecord | None]) -> None:

@@ -10,7 +10,7 @@ from .._policy._record import StopRecord
 from ..conditions import ExternalTermination
 
 if TYPE_CHECKING:
-    from ._policy_run import PolicyRun
+    from ._lanes import Lanes
 
 entered: ContextVar[tuple[RunHandle, ...]] = ContextVar("stopwhen_handles", default=())
 
@@ -24,7 +24,8 @@ class RunHandle:
     def __init__(self) -> None:
         self._button = ExternalTermination()
         self._lock = threading.RLock()
-        self._runs: list[weakref.ref[PolicyRun]] = []
+        #: Each live run, and whether it started inside another of them.
+        self._runs: weakref.WeakKeyDictionary[Lanes, bool] = weakref.WeakKeyDictionary()
         self._last_stop: StopRecord | None = None
 
     def __enter__(self) -> RunHandle:
@@ -45,31 +46,33 @@ class RunHandle:
     def stop(self, *, after_turn: bool = False) -> None:
         """Stop this handle's runs, those to come included. Safe from any thread."""
         self._button.set(after_turn=after_turn)
-        for run in self._live_runs():
+        with self._lock:
+            runs = list(self._runs)
+        for run in runs:
             run.handle_pressed()
 
     def progress(self) -> Progress | None:
         """The progress of the policy in the run that is going on, if there is one."""
-        runs = self._live_runs()
-        return runs[0].plan.progress() if runs else None
+        run = self._first_run()
+        return None if run is None else run.progress()
 
-    def _live_runs(self) -> list[PolicyRun]:
+    def _first_run(self) -> Lanes | None:
         with self._lock:
-            return [run for reference in self._runs if (run := reference()) is not None]
+            return next((run for run, is_inner in self._runs.items() if not is_inner), None)
 
-    def _attach(self, run: PolicyRun) -> None:
+    def _attach(self, run: Lanes, *, is_inner: bool) -> None:
         with self._lock:
-            self._runs = [weakref.ref(other) for other in (*self._live_runs(), run)]
-            if len(self._runs) == 1:
+            if not is_inner and self._first_run() is None:
                 self._last_stop = None
+            self._runs[run] = is_inner
 
-    def _detach(self, run: PolicyRun) -> None:
+    def _detach(self, run: Lanes) -> None:
         with self._lock:
-            self._runs = [weakref.ref(other) for other in self._live_runs() if other is not run]
+            self._runs.pop(run, None)
 
-    def _record(self, run: PolicyRun) -> None:
-        if self._live_runs()[:1] == [run]:
-            self._last_stop = run.stop
+    def _record(self, run: Lanes) -> None:
+        if self._first_run() is run:
+            self._last_stop = run.last_stop
 
     def _verdict(self, *, within_turn: bool) -> StopRecord | None:
         self._button._stopwhen.within_turn = within_turn

@@ -9,6 +9,13 @@ from types import TracebackType
 GRACE_SECONDS = 0.1
 
 
+class Interrupted(Exception):
+    """`Run.call` was cut, or not started, because of a deadline or a stop button."""
+
+    #: False if the call never began, so that it cannot have had any effect.
+    started = True
+
+
 class Interrupter:
     def __init__(self) -> None:
         self.interrupted = False

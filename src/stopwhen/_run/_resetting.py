@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 
 from .._policy import _reset
-from .._policy._nodes import Leaf
+from .._policy._nodes import Node
 from .._warn import warn
 from ._bridge import on_shared_loop
 from ._interrupt import Interrupter
@@ -15,36 +15,36 @@ from ._interrupt import Interrupter
 _GRACE_SECONDS = 0.25
 
 
-async def reset_in_time(leaves: list[Leaf], is_overdue: Callable[[], bool], *, blocking: bool) -> None:
-    errors: dict[Leaf, Exception] = {}
-    for leaf in leaves:
+async def reset_in_time(nodes: list[Node], is_overdue: Callable[[], bool], *, blocking: bool) -> None:
+    errors: dict[Node, Exception] = {}
+    for node in nodes:
         try:
-            if not leaf.state.resets:  # or it has not been asked since
-                leaf.reset()
+            if not node.state.resets:  # or it has not been asked since
+                node.reset()
         except Exception as error:
-            errors[leaf] = error
-            _reset.Reset(leaf.condition.reset, leaf.state.resets, tried=True)
-    if waiting := [leaf for leaf in leaves if leaf.state.resets and leaf not in errors]:
+            errors[node] = error
+            _reset.Reset(node.condition.reset, node.state.resets, tried=True)
+    if waiting := [node for node in nodes if node.state.resets and node not in errors]:
         work = _finish(waiting, errors, is_overdue)
         on_shared_loop(work) if blocking else await work
-    for leaf in leaves:
-        if leaf.state.resets:
-            problem = f"raised {errors[leaf]!r:.200}" if leaf in errors else "did not return in time"
+    for node in nodes:
+        if node.state.resets:
+            problem = f"raised {errors[node]!r:.200}" if node in errors else "did not return in time"
             warn(
-                f"The reset() of {type(leaf.condition).__name__} {problem}. The run's result is kept, and the next "
+                f"The reset() of {type(node.condition).__name__} {problem}. The run's result is kept, and the next "
                 "run tries the reset again before it starts. Make reset() quick, and handle its errors."
             )
 
 
-async def _finish(leaves: list[Leaf], errors: dict[Leaf, Exception], is_overdue: Callable[[], bool]) -> None:
+async def _finish(nodes: list[Node], errors: dict[Node, Exception], is_overdue: Callable[[], bool]) -> None:
     loop, patience = asyncio.get_running_loop(), Interrupter()
     timer: asyncio.Handle
 
-    async def finish(leaf: Leaf) -> None:
+    async def finish(node: Node) -> None:
         try:
-            await _reset.finish(leaf.state.resets)
+            await _reset.finish(node.state.resets)
         except Exception as error:
-            errors[leaf] = error
+            errors[node] = error
 
     def look() -> None:
         nonlocal timer
@@ -55,6 +55,6 @@ async def _finish(leaves: list[Leaf], errors: dict[Leaf, Exception], is_overdue:
     timer = loop.call_later(_GRACE_SECONDS, look)
     try:
         with patience.block():
-            await (finish(leaves[0]) if len(leaves) == 1 else asyncio.gather(*map(finish, leaves)))
+            await (finish(nodes[0]) if len(nodes) == 1 else asyncio.gather(*map(finish, nodes)))
     finally:
         timer.cancel()

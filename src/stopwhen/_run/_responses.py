@@ -77,33 +77,31 @@ class Response:
     results: list[FunctionExecutionResult] = field(default_factory=list)
     unanswered: list[FunctionCall] = field(default_factory=list)
 
-    def __post_init__(self) -> None:
+    def opening(self) -> list[Message]:
+        """Its thought, and then the message with its usage: the tool request, or the whole reply."""
         self.unanswered = list(self.calls)
         if self.thought:
-            self.events.append(ThoughtEvent(source=self.source, content=self.thought))
-
-    def add_request(self) -> None:
+            self.events.append(ThoughtEvent(content=self.thought, **_envelope(self.source)))
         fields = _envelope(self.source, self.usage, self.model)
-        self.events.append(ToolCallRequestEvent(content=list(self.calls), **fields))
-
-    def events_without_usage(self) -> list[Message]:
-        return [event.model_copy(update={"models_usage": None}) for event in self.events]
+        self.events.append(
+            ToolCallRequestEvent(content=list(self.calls), **fields) if self.calls else self._reply(fields)
+        )
+        return self.events
 
     def ending(self) -> list[Message]:
         """The tool results, and the one chat message that the response counts as."""
-        fields = _envelope(self.source) if self.calls else _envelope(self.source, self.usage, self.model)
+        fields = _envelope(self.source)
         if self.output is not None:
             fields["metadata"]["output"] = self.output
-        ending: list[Message] = []
-        if self.results:
-            ending.append(ToolCallExecutionEvent(content=self.results, **_envelope(self.source)))
+        if not self.results:
+            return [self._reply(fields)]
+        return [ToolCallExecutionEvent(content=self.results, **_envelope(self.source)), self._reply(fields)]
+
+    def _reply(self, fields: dict[str, Any]) -> Message:
         if self.handoff_to is not None:
             content = self.text or f"Transferred to {self.handoff_to}."
-            return [*ending, HandoffMessage(content=content, target=self.handoff_to, **fields)]
+            return HandoffMessage(content=content, target=self.handoff_to, **fields)
         if self.text or not self.calls:
-            return [*ending, TextMessage(content=self.text, **fields)]
+            return TextMessage(content=self.text, **fields)
         summary = "\n".join(result.content for result in self.results)
-        return [
-            *ending,
-            ToolCallSummaryMessage(content=summary, tool_calls=list(self.calls), results=self.results, **fields),
-        ]
+        return ToolCallSummaryMessage(content=summary, tool_calls=list(self.calls), results=self.results, **fields)

@@ -1,9 +1,10 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 from typing import Any, ClassVar
 from weakref import ref
 
 from .._compat import Message
+from .._ledger._usage import cleaned
 from .._policy._builtin import BuiltIn
 from .._warn import warn
 
@@ -11,7 +12,7 @@ from .._warn import warn
 class Metered(BuiltIn):
     """A condition that counts reported usage, and says so when there is none to count."""
 
-    mid_turn = True
+    mid_turn = _stopwhen_meters = True
     _stopwhen_fires_unprompted = False
     _stopwhen_shared: ClassVar[tuple[str, ...]] = ("_stopwhen_warned",)
     #: So that several limits in one policy give one warning between them.
@@ -25,6 +26,16 @@ class Metered(BuiltIn):
     def _stopwhen_copied(self, original: Any) -> None:
         super()._stopwhen_copied(original)
         self._stopwhen_warned = original._stopwhen_warned
+
+    def _stopwhen_note_usage(self, messages: Sequence[Message]) -> bool:
+        """Whether any of them reports usage."""
+        found = False
+        for message in messages:
+            if message.models_usage is not None:
+                found, usage = True, cleaned(message.models_usage)
+                if not (usage.prompt_tokens or usage.completion_tokens):
+                    self._stopwhen_warn_of_no_usage(message)
+        return found
 
     def _stopwhen_warn_of_no_usage(self, message: Message) -> None:
         if self._stopwhen_warned:

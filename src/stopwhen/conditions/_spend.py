@@ -110,11 +110,8 @@ class CostTermination(Metered, module="stopwhen.conditions"):
         self._model, self._models, self._prices = pricing.model, pricing.models, pricing.prices
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        for message in messages:
-            if message.models_usage is not None:
-                usage = cleaned(message.models_usage)
-                if not (usage.prompt_tokens or usage.completion_tokens):
-                    self._stopwhen_warn_of_no_usage(message)
+        if self._stopwhen_note_usage(messages):
+            for message in messages:
                 self._stopwhen_state.usd += self._stopwhen_pricing.cost(message)
         if self._stopwhen_state.usd < exact(self._max_usd):
             return None

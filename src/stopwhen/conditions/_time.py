@@ -1,4 +1,5 @@
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass
 from time import monotonic
 
 from .. import _validate
@@ -7,10 +8,17 @@ from .._policy._builtin import BuiltIn, fired
 from .._policy._record import StopRecord
 
 
+@dataclass
+class _Elapsed:
+    seconds: float = 0
+
+
 class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop after `timeout_seconds`. The clock starts at the first check after construction or reset."""
 
     mid_turn = _stopwhen_cuts = True
+    _stopwhen_state: _Elapsed
+    #: Ties the state to this process's clock.
     _start_time: float | None = None
     _stopwhen_clock: Callable[[], float] | None = None
 
@@ -20,8 +28,8 @@ class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         now = (self._stopwhen_clock or monotonic)()
         if self._start_time is None:
-            self._start_time = now
-        elapsed = now - self._start_time
+            self._start_time = now - self._stopwhen_state.seconds
+        elapsed = self._stopwhen_state.seconds = now - self._start_time
         if elapsed < self._timeout_seconds:
             if not messages and self._stopwhen.waker is not None:  # a run's start and its alarms bring no messages
                 self._stopwhen.waker(float(self._timeout_seconds) - elapsed)
@@ -34,4 +42,5 @@ class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
         return elapsed, self._timeout_seconds, "seconds"
 
     def _stopwhen_clear(self) -> None:
+        super()._stopwhen_clear()
         self._start_time = None

@@ -163,6 +163,9 @@ class RedisBudget(Account):
             self._keep_retrying()
         if status is not None:
             return _plus(status, self._refused) if self._refused else status
+        return self._as_known()
+
+    def _as_known(self) -> BudgetStatus:
         if self._known.resets_at is not None and self._known.resets_at <= datetime.now(timezone.utc):
             self._known = dataclasses.replace(self._known, tokens=0, usd=Decimal(0), resets_at=None)
         return _plus(self._known, self._unwritten)
@@ -263,7 +266,7 @@ class RedisBudget(Account):
 
     async def _settle(self) -> None:
         """Wait for the charges whose checks were cut, but only while Redis answers: a stop must not be late."""
-        left = [charge for charge in self._unwritten if not charge.attended]
+        left = [charge for charge in list(self._unwritten) if not charge.attended]
         while left and not (self._link.is_down or self._refused or Line.of(self._link.client).seems_hung):
             self._keep_retrying()
             if self._retry is None:  # another run's check has taken them along
@@ -317,6 +320,7 @@ def _stored_number(text: str) -> float:
 
 
 def _total(charges: Collection[_Charge]) -> tuple[int, Decimal]:
+    charges = list(charges)  # a blocking run charges from its own thread
     return sum(charge.tokens for charge in charges), _in_dollars(sum(charge.picousd for charge in charges))
 
 

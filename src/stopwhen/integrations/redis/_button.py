@@ -5,7 +5,7 @@ import math
 import os
 import time
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from redis.asyncio import Redis
@@ -62,6 +62,13 @@ def _sighting(request: str) -> _Sighting:
     return _Sighting()
 
 
+@dataclass
+class _Watch:
+    run_id: str = field(default_factory=lambda: os.urandom(12).hex())
+    #: The request that an earlier run had honoured before this one's first check.
+    old_request: str | None = None
+
+
 class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
     """A stop button that any process presses with `await request_stop(client, name)`.
 
@@ -74,9 +81,7 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
     _stopwhen_listener: Listener | None = None
     _stopwhen_offline = False
     _stopwhen_began_at: float | None = None
-    _stopwhen_run_id: str | None = None
-    #: The request that an earlier run had honoured before this one's first check.
-    _stopwhen_old_request: str | None = None
+    _stopwhen_state: _Watch
 
     def __init__(
         self,
@@ -108,30 +113,31 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
         return fired(self, "External termination requested", observed=link.name) if pressed else None
 
     async def _stopwhen_is_pressed(self) -> bool:
-        run_id = self._stopwhen_run_id = self._stopwhen_run_id or os.urandom(12).hex()
+        watch = self._stopwhen_state
         began_at = self._stopwhen_began_at = self._stopwhen_began_at or time.monotonic()
         # An answer that was slow leaves in doubt whether the request or the run came first. Then a second one is
         # asked for, and what doubt remains is settled for the stop.
         for _ in range(2):
             asked_at = time.monotonic()
-            reply = await self._stopwhen_link.run(_CHECK, [self._stopwhen_link.key("stop")], [run_id])
+            reply = await self._stopwhen_link.run(_CHECK, [self._stopwhen_link.key("stop")], [watch.run_id])
             request, honoured_by, age_ms = (as_text(reply) or "").split()
             if request == _NO_REQUEST:
-                self._stopwhen_old_request = request
+                watch.old_request = request
                 return False
             age, seen = int(age_ms) / 1000, _sighting(request)
             seen.made_by = min(seen.made_by, time.monotonic() - max(0, age - 0.001))  # Redis counts whole ms
-            if self._stopwhen_old_request is not None or honoured_by == run_id:
-                return request != self._stopwhen_old_request
+            if watch.old_request is not None or honoured_by == watch.run_id:
+                return request != watch.old_request
             if seen.made_by <= began_at:
-                self._stopwhen_old_request = request
+                watch.old_request = request
                 return False
             if asked_at - age > began_at:
                 break
         return True
 
     def _stopwhen_clear(self) -> None:
-        self._stopwhen_run_id = self._stopwhen_old_request = self._stopwhen_began_at = None
+        super()._stopwhen_clear()
+        self._stopwhen_began_at = None
 
     def _stopwhen_begin(self, *, is_copy: bool) -> None:
         # A copy that was made during a run holds that run's values.

@@ -1,0 +1,101 @@
+"""Who pays for a call. Conditions only read what has been spent."""
+
+from __future__ import annotations
+
+from collections.abc import Awaitable, Iterable, Sequence
+from dataclasses import dataclass
+from decimal import Decimal
+
+from .._compat import Message, RequestUsage, inside_a_team
+from ._account import Account, BudgetStatus
+from ._calls import Call, call_behind, serials
+from ._pricing import Pricing
+from ._usage import cleaned
+
+
+class Payer:
+    """An account, and the prices at which one condition charges it."""
+
+    def __init__(self, account: Account, pricing: Pricing | None) -> None:
+        self.account, self.pricing = account, pricing
+        #: The account's answer to the latest charge, until someone reads it.
+        self.receipt: BudgetStatus | Awaitable[BudgetStatus] | None = None
+
+    def pay(self, messages: Sequence[Message]) -> None:
+        usages = [cleaned(message.models_usage) for message in messages if message.models_usage is not None]
+        tokens, usd = sum(usage.prompt_tokens + usage.completion_tokens for usage in usages), Decimal(0)
+        try:
+            if self.pricing is None and self.account._limits()[1] is not None:
+                self.pricing = Pricing(None, None, None)  # a limit in dollars was added later
+            if self.pricing is not None:
+                for message in messages:
+                    usd += self.pricing.cost(message)
+        finally:  # tokens that cannot be priced were spent all the same
+            self.receipt = self.account._charge(tokens, usd)
+
+    def read(self) -> BudgetStatus | Awaitable[BudgetStatus]:
+        """A remote account writes and reads in one round trip."""
+        receipt, self.receipt = self.receipt, None
+        return self.account._charge(0, Decimal(0)) if receipt is None else receipt
+
+
+@dataclass(eq=False)
+class Share:
+    """A payer's place in a policy: whose calls it pays for, and whether it has begun to."""
+
+    payer: Payer
+    sources: frozenset[str] | None = None
+    active: bool = True
+
+
+class Ledger:
+    """The calls of one run, or those in the messages that a policy is given directly."""
+
+    def __init__(self, shares: Sequence[Share], *, of_a_run: bool = False) -> None:
+        self.shares = shares
+        self.is_running = of_a_run
+        self.serial = next(serials)
+        self.usage = RequestUsage(0, 0)
+
+    def enter(self, message: Message, call: Call) -> None:
+        """Count the usage on `message`, and charge each account that has not paid for the call."""
+        assert message.models_usage is not None
+        usage = cleaned(message.models_usage)
+        call.counted_by.add(self)
+        self.usage.prompt_tokens += usage.prompt_tokens
+        self.usage.completion_tokens += usage.completion_tokens
+        if self.shares:
+            self._charge([(message, call)])
+
+    def enter_batch(self, messages: Iterable[Message]) -> None:
+        """Outside any run or team, every message is a new call. Inside, another policy may have seen it first."""
+        in_team, calls = None, []
+        for message in messages:
+            if message.models_usage is not None:
+                in_team = inside_a_team() if in_team is None else in_team
+                call = call_behind(message)
+                in_run = call is not None and any(ledger.is_running for ledger in call.counted_by)
+                if call is None or self in call.counted_by or not (in_team or in_run):
+                    call = Call()
+                    if in_team:
+                        call.attach(message)
+                call.counted_by.add(self)
+                calls.append((message, call))
+        if calls:
+            self._charge(calls)
+
+    def _charge(self, calls: Sequence[tuple[Message, Call]]) -> None:
+        errors = []
+        for share in self.shares:
+            account, owed = share.payer.account._identity(), []
+            for message, call in calls if share.active else ():
+                if account not in call.paid and (share.sources is None or message.source in share.sources):
+                    call.paid.add(account)
+                    owed.append(message)
+            try:
+                if owed:
+                    share.payer.pay(owed)
+            except Exception as error:  # one account's unknown price must not spare the others
+                errors.append(error)
+        if errors:
+            raise errors[0]

@@ -1,0 +1,356 @@
+"""Ask a policy during one run: claim it, feed it, act on it in mid-turn, and leave it reset."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import functools
+import threading
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextvars import ContextVar
+from typing import Any
+
+from .._compat import AnyCondition, Message
+from .._policy._composite import plan_of
+from .._policy._condition import already_in_run
+from .._policy._copy import fresh_copy
+from .._policy._nodes import Leaf, Node
+from .._policy._progress import Progress
+from .._policy._record import ALREADY_TERMINATED, StopRecord, Verdict, resolved
+from .._policy._state import state_of
+from ._alarms import Alarms
+from ._bridge import on_shared_loop
+from ._handle import RunHandle
+from ._interrupt import Interrupter
+from ._resetting import reset_in_time
+
+_claim_lock = threading.Lock()
+#: The runs whose conditions the running code is part of.
+_asking: ContextVar[tuple[Lanes, ...]] = ContextVar("stopwhen_asking", default=())
+_LEAVING = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
+
+
+class Lanes:
+    """Conditions sit in two lanes. Those with `mid_turn` see events as they happen, the others whole turns.
+
+    A stop that messages cause is gentle: no model call starts. One that a deadline, a button, an alarm or a veto causes
+    is a cut: nothing starts, and what is in flight is cancelled. A condition's error is a cut too.
+    """
+
+    def __init__(self, policy: AnyCondition, *, copies: bool, on_cut: Callable[[], None] | None) -> None:
+        self._original = policy if copies else None
+        self._plan = plan_of(fresh_copy(policy) if copies else policy)
+        self._on_cut = on_cut
+        self.last_stop: StopRecord | None = None
+        #: What a condition raised.
+        self.error: BaseException | None = None
+        self.closed = False
+        #: Whether a condition might fire on a tool request. No built-in does.
+        self.may_veto = any(map(_may_veto, self._plan.leaves))
+        self._interrupter = Interrupter()
+        #: None in a blocking run, which has no alarms.
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._alarms: Alarms | None = None
+        self._cutters = [leaf for leaf in self._plan.leaves if leaf.cuts and leaf.mid_turn]
+        self._handles: tuple[RunHandle, ...] = ()
+        self._fired_by_alarm: set[Leaf] = set()
+        #: Per-turn leaves that a `then` or `times` started in this turn. They begin with the next.
+        self._held: set[Leaf] = set()
+        self._locks: dict[Leaf, asyncio.Lock] = {}
+        self._checks: set[asyncio.Future[None]] = set()
+        self._claimed = self._plan.nodes
+        with _claim_lock:
+            for node in self._claimed:
+                if node.state.in_run:
+                    raise already_in_run(node.condition)
+            for node in self._claimed:
+                node.state.in_run = True
+
+    @property
+    def stopped(self) -> bool:
+        """After a condition's error too, when there is no `last_stop`."""
+        return self.last_stop is not None or self.error is not None
+
+    @property
+    def was_terminated(self) -> bool:
+        """Whether the policy had fired before the run began, as with a limit of 0."""
+        return self._plan.root.record is ALREADY_TERMINATED
+
+    def progress(self) -> Progress:
+        return self._plan.progress()
+
+    async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
+        """Show events to the mid-turn lane. With `may_veto` they announce work, and a stop that they cause is a cut."""
+        had_stopped = self.stopped
+        leaves = [leaf for leaf in self._plan.active if leaf.mid_turn]
+        if may_veto and had_stopped:  # a spent budget lets the tools run, but must not silence what forbids them
+            leaves = [leaf for leaf in self._plan.decisive() if _may_veto(leaf) and leaf.record is None]
+        await self._ask([(leaf, events) for leaf in leaves], within_turn=True)
+        if may_veto and (any(leaf.record for leaf in leaves) if had_stopped else self.stopped):
+            self.cut()
+
+    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
+        """Show a whole turn to the per-turn lane, and what it has not seen yet to the mid-turn lane."""
+        held, self._held = self._held, set()
+        asks = [(leaf, unobserved if leaf.mid_turn else batch) for leaf in self._plan.active if leaf not in held]
+        await self._ask(asks, within_turn=False)
+
+    def cut(self) -> None:
+        if not self._interrupter.interrupted:
+            self._interrupter.interrupt()
+            if self._on_cut is not None:
+                self._on_cut()
+
+    def is_cut(self, *, ask_servers: bool = True) -> bool:
+        """Whether nothing may start. An alarm may not have rung yet, and a blocking run has none, so this looks."""
+        if self.closed or self._interrupter.interrupted:
+            return self._interrupter.interrupted
+        self._heed_handles(within_turn=True)
+        for leaf in self._cutters:
+            if leaf.has_stock_rule and leaf.begun and (not leaf.is_remote or (ask_servers and self._loop is None)):
+                leaf.state.within_turn = True
+                record = leaf.judge(())
+                if record is not None and not isinstance(record, StopRecord):
+                    record = on_shared_loop(resolved(record))
+                if record is not None:
+                    if leaf.record is None:
+                        self._plan.conclude([(leaf, record)])
+                        self._take_stock()
+                    self._cut_if_stopped(leaf)
+        return self._interrupter.interrupted
+
+    def handle_pressed(self) -> None:
+        """Safe from any thread."""
+        if self._loop is not None:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self.is_cut)
+
+    async def _start_clocks(self) -> None:
+        plan = self._plan
+        plan.start()
+        resetting = plan.resetting()
+        self._begin(leaf for leaf in plan.leaves if leaf not in resetting)
+        if resetting and not self.stopped:
+            await self._ask([(leaf, ()) for leaf in self._cutters if leaf in plan.active], within_turn=True)
+            try:
+                await plan.finish_resets(self._wait)
+            except BaseException as error:
+                self._fail(error)
+            if not self._interrupter.interrupted:
+                plan.note_terminated(resetting)
+                self._begin(resetting)
+        if not self.was_terminated:
+            await self.observe(())
+
+    def _begin(self, leaves: Iterable[Leaf]) -> None:
+        if self.was_terminated:
+            self._stop_with(self._plan.stop_before_start())
+            return
+        for leaf in leaves:
+            if leaf.mid_turn and self._loop is not None:
+                self._alarms = self._alarms or Alarms(self._ring)
+                leaf.state.waker = functools.partial(self._alarms.set, leaf)
+            leaf.begin_run(is_copy=self._original is not None)
+
+    async def _wind_up(self) -> None:
+        self._silence()
+        try:
+            if self._checks:
+                await asyncio.wait(self._checks)
+            for leaf in self._plan.leaves:
+                ending = leaf.end_run(is_copy=self._original is not None)
+                on_shared_loop(ending) if leaf.is_remote and self._loop is None else await ending
+        finally:
+            nodes: list[Node] = self._plan.nodes
+            try:
+                custom = [node for node in nodes if node.has_custom_reset]
+                await reset_in_time(custom, self._is_overdue, blocking=self._loop is None)
+            finally:
+                # Last, because the wait above looks at deadlines and buttons.
+                self._plan.reset(node for node in nodes if not node.has_custom_reset)
+                self.release()
+
+    def _is_overdue(self) -> bool:
+        """For a run that has ended, whose record must not change."""
+        clocks = (leaf for leaf in self._cutters if leaf.has_stock_rule and leaf.begun and not leaf.is_remote)
+        return (
+            self._interrupter.interrupted
+            or any(handle._verdict(within_turn=False) for handle in self._handles)
+            or any(leaf.judge(()) for leaf in clocks)
+        )
+
+    def release(self) -> None:
+        """Let go of the policy without waiting for anything. Closing a run does this."""
+        self._silence()
+        for node in self._claimed:
+            node.state.in_run = node.state.within_turn = False
+            node.state.waker = None
+        for handle in self._handles:
+            handle._detach(self)
+        self._claimed, self._handles, self._on_cut = [], (), None
+
+    def _silence(self) -> None:
+        self.closed = True
+        if self._alarms is not None:
+            self._alarms.cancel()
+        for check in self._checks:
+            check.cancel()
+
+    async def _ask(self, asks: Sequence[tuple[Leaf, Sequence[Message]]], *, within_turn: bool) -> None:
+        if self.closed:  # work that has outlived the run
+            return
+        answers: list[tuple[Leaf, Verdict]] = []
+        try:
+            try:
+                for leaf, batch in asks if self.error is None else ():
+                    if not (batch or leaf.wants_empty_batches or not leaf.mid_turn):
+                        continue
+                    if leaf.state.resets and (self.stopped or self._interrupter.interrupted):
+                        continue  # a run that is ending does not wait for a reset
+                    verdict = self._judge(leaf, batch, within_turn)
+                    if verdict is not None:
+                        answers.append((leaf, verdict))
+            except BaseException:
+                self._plan.abandon(answers)
+                self._take_stock()
+                raise
+            if self._plan.shares:
+                answers += self._plan.unread_receipts()
+            if answers:
+                await self._conclude(answers, within_turn)
+        except BaseException as error:
+            self._fail(error)
+        if self._handles:
+            self._heed_handles(within_turn=within_turn)
+
+    def _fail(self, error: BaseException) -> None:
+        if isinstance(error, _LEAVING):
+            raise error
+        self.error = self.error or error
+        self.cut()
+
+    def _judge(self, leaf: Leaf, batch: Sequence[Message], within_turn: bool) -> Verdict:
+        lock = self._locks.get(leaf)
+        if lock is not None:
+            return self._judge_in_turn(leaf, batch, within_turn, lock)
+        leaf.begun, leaf.state.within_turn = True, within_turn
+        verdict = leaf.judge(batch)
+        # Reading an account is safe at any time, and a blocking run has a lock of its own.
+        if verdict is None or isinstance(verdict, StopRecord) or leaf.share is not None or self._loop is None:
+            return verdict
+        # Parallel branches and alarms must not enter one condition twice at once.
+        lock = self._locks[leaf] = asyncio.Lock()
+        return _holding(lock, verdict)
+
+    async def _judge_in_turn(
+        self, leaf: Leaf, batch: Sequence[Message], within_turn: bool, lock: asyncio.Lock
+    ) -> StopRecord | None:
+        async with lock:
+            if leaf.record is not None:
+                return None
+            leaf.begun, leaf.state.within_turn = True, within_turn
+            return await resolved(leaf.judge(batch))
+
+    async def _conclude(self, answers: list[tuple[Leaf, Verdict]], within_turn: bool) -> None:
+        waiting_to_begin = {leaf for leaf in self._plan.active if not leaf.begun}
+        try:
+            await resolved(self._plan.conclude(answers, self._wait))
+        finally:
+            self._take_stock()
+        if within_turn:
+            started = {leaf for leaf in self._plan.active if not leaf.begun} - waiting_to_begin
+            self._held.update(leaf for leaf in started if not leaf.mid_turn)
+            for leaf, _ in answers:
+                if leaf.cuts:
+                    self._cut_if_stopped(leaf)
+        if not self.stopped:
+            await self._plan.finish_resets(self._wait)
+
+    async def _wait(self, work: Coroutine[Any, Any, None]) -> None:
+        """Await users' code until it ends or the run is cut."""
+
+        async def until_cut() -> None:
+            outer = _asking.get()
+            _asking.set((*outer, self))
+            try:
+                with self._interrupter.block():
+                    await work
+            finally:
+                _asking.set(outer)
+
+        if self._loop is None:
+            on_shared_loop(until_cut(), lambda: self.is_cut(ask_servers=False))
+        else:
+            await until_cut()
+
+    def _may_be_awaited_from(self, other: Lanes) -> bool:
+        """Not from another loop or a blocking run, nor from one of its own conditions, which would wait for itself."""
+        return self._loop is other._loop and self not in _asking.get()
+
+    def _ask_without_waiting(self, events: Sequence[Message]) -> None:
+        """Only the built-in spend conditions, and a remote account as it was last known."""
+        for leaf in self._plan.active:
+            if leaf.meters and leaf.mid_turn and leaf.has_stock_rule and leaf.record is None:
+                record = leaf.judge_offline(events)
+                if isinstance(record, StopRecord):
+                    self._plan.conclude([(leaf, record)])
+                    self._take_stock()
+
+    def _take_stock(self) -> None:
+        root = self._plan.root
+        if self.last_stop is None and root.record is not None:
+            self._stop_with(root.record)
+            if self._original is not None:
+                state_of(self._original).last_stop = root.record
+            if root.children:
+                root.publish()
+        if self.last_stop is None:
+            for leaf in self._plan.active:
+                if not leaf.begun and leaf.wants_empty_batches and leaf.state.waker is not None:
+                    leaf.state.waker(0)
+        elif any(leaf.condition in self.last_stop for leaf in self._fired_by_alarm):
+            self.cut()
+
+    def _stop_with(self, record: StopRecord) -> None:
+        if self.last_stop is None:
+            self.last_stop = record
+            for handle in self._handles:
+                handle._record(self)
+
+    def _heed_handles(self, *, within_turn: bool) -> None:
+        for handle in self._handles:
+            record = handle._verdict(within_turn=within_turn)
+            if record is not None:
+                self._stop_with(record)
+                if within_turn:
+                    self.cut()
+
+    def _cut_if_stopped(self, fired: Leaf) -> None:
+        """After a gentle stop, a deadline still cuts whatever is finishing."""
+        if fired.record is not None:
+            self._fired_by_alarm.add(fired)
+            if self.last_stop is not None:
+                self.cut()
+
+    def _ring(self, leaf: Leaf) -> None:
+        if leaf.cuts and leaf.has_stock_rule and leaf.begun and not leaf.is_remote:
+            self.is_cut()  # no task, so that many runs on one deadline are all cut in one step of the loop
+            return
+        check = asyncio.ensure_future(self._check_on_alarm(leaf))
+        self._checks.add(check)
+        check.add_done_callback(self._checks.discard)
+
+    async def _check_on_alarm(self, leaf: Leaf) -> None:
+        if leaf.record is None and (leaf in self._plan.active or (self.last_stop is not None and leaf.begun)):
+            await self._ask([(leaf, ())], within_turn=True)
+        self._cut_if_stopped(leaf)
+
+
+async def _holding(lock: asyncio.Lock, verdict: Awaitable[StopRecord | None]) -> StopRecord | None:
+    async with lock:
+        return await verdict
+
+
+def _may_veto(leaf: Leaf) -> bool:
+    """None of our own mid-turn rules does. A `FunctionalTermination` may be given `mid_turn`."""
+    return leaf.mid_turn and not (leaf.has_stock_rule and getattr(type(leaf.condition), "mid_turn", False))
