@@ -66,10 +66,16 @@ class TerminationRunner:
         task = loop.create_task(self.run(starting_agent, input, **options))
         try:
             return loop.run_until_complete(task)
-        finally:
-            if not task.done():  # as after Ctrl-C
-                task.cancel()
-                loop.run_until_complete(asyncio.wait([task]))
+        except BaseException as error:
+            task.cancel()  # it is still going after Ctrl-C
+            ended = asyncio.gather(task, return_exceptions=True)
+            while not ended.done():
+                try:
+                    loop.run_until_complete(ended)
+                except (KeyboardInterrupt, SystemExit) as again:
+                    if again is not error:  # each task that passes the first one on ends the loop anew
+                        raise
+            raise
 
 
 def _default_loop() -> asyncio.AbstractEventLoop:
