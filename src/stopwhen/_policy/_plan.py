@@ -32,6 +32,7 @@ class Plan:
         self.nodes = nodes
         self.root = nodes[-1]
         self.leaves = [node for node in nodes if isinstance(node, Leaf)]
+        self._resettable = [node for node in nodes if not node.children or node.resetter]
         self._paying = [leaf for leaf in self.leaves if leaf.share is not None]
         self.shares = [leaf.share for leaf in self.leaves if leaf.share is not None]
         self._ledger = Ledger(self.shares) if self.shares else None
@@ -65,7 +66,7 @@ class Plan:
 
     def step(self, messages: Sequence[Message], wait: Wait = _directly) -> Verdict:
         if not self._ready:
-            if any(node.state.resets for node in self.nodes):
+            if any(node.state.resets for node in self._resettable):
                 return self._step_after_resets(messages, wait)
             self.start()
         answers = None
@@ -89,14 +90,14 @@ class Plan:
         return await resolved(self.step(messages, wait))
 
     async def finish_resets(self, wait: Wait = _directly) -> None:
-        if pending := [reset for node in self.nodes for reset in node.state.resets]:
+        if pending := [reset for node in self._resettable for reset in node.state.resets]:
             await wait(_reset.finish(pending))
 
     def resetting(self) -> list[Leaf]:
         """The leaves that a reset has yet to reach."""
         found: set[Node] = set()
         for node in reversed(self.nodes):
-            if node.state.resets or node in found:
+            if node in found or (node.state.resets and (node.resetter or not node.children)):
                 found.update((node, *node.children))
         return [leaf for leaf in self.leaves if leaf in found]
 
@@ -183,7 +184,7 @@ class Plan:
             leaf.was_active |= is_asked
             # An account pays to the end, also after its branch has fired. A subclass says itself what it pays for.
             leaf.share.active = leaf.was_active and (leaf.has_stock_rule or not is_asked)
-        if any(node.state.resets for node in reachable):
+        if any(node.state.resets for node in self._resettable if node in reachable):
             self._ready = False
 
 

@@ -129,7 +129,7 @@ class Lanes:
         plan = self._plan
         plan.start()
         resetting = plan.resetting()
-        self._begin(leaf for leaf in plan.leaves if leaf not in resetting)
+        self._begin(leaf for leaf in plan.leaves if leaf not in resetting or (leaf.cuts and not leaf.state.resets))
         if resetting and not self.stopped:
             await self._ask([(leaf, ()) for leaf in self._cutters if leaf in plan.active], within_turn=True)
             try:

@@ -323,7 +323,7 @@ async def test_one_of_two_policies_cuts_the_model(mode, text):
 
 
 async def test_a_model_without_usage_is_warned_of(mode, monkeypatch):
-    monkeypatch.setattr("integrations.drivers.pydantic_ai.TOKENS", (0, 0))
+    monkeypatch.setattr("support.drivers.pydantic_ai.TOKENS", (0, 0))
     with pytest.warns(sw.StopwhenWarning, match="reported no token usage"):
         await Setup(sw.TokenUsageTermination(999), ["end"]).run(mode)
 
@@ -441,7 +441,7 @@ async def test_a_conditions_error_comes_after_the_history_and_gives_no_output(mo
 
 @pytest.mark.parametrize("tokens", [(59.5, 0), (-500, 60)])
 async def test_odd_usage_counts_as_whole_tokens_from_zero(mode, tokens, monkeypatch):
-    monkeypatch.setattr("integrations.drivers.pydantic_ai.TOKENS", tokens)
+    monkeypatch.setattr("support.drivers.pydantic_ai.TOKENS", tokens)
     setup = Setup(sw.TokenUsageTermination(120), [call("ping")])
     assert isinstance(await setup.run(mode), Stopped) and setup.calls == 2
 

@@ -17,7 +17,7 @@ from ..._compat import Message, RequestUsage, StopMessage
 from ..._ledger._usage import cleaned
 from ..._policy._record import ALREADY_TERMINATED, as_message
 from ..._run._interrupt import GRACE_SECONDS, Interrupter
-from ..._run._policy_run import PolicyRun
+from ..._run._life_cycle import LifeCycle as PolicyRun
 from ..._warn import warn
 from ...conditions import ExternalTermination
 from . import _internals, _meters, _scope
