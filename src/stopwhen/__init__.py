@@ -1,5 +1,6 @@
 """Composable termination conditions for teams of LLM agents."""
 
+from . import messages as messages
 from ._run._handle import RunHandle
 from ._run._interrupt import Interrupted
 from ._run._own_loop import Run

@@ -2,6 +2,8 @@
 
 import ast
 import re
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -70,3 +72,8 @@ def test_a_driver_uses_nothing_private_of_its_framework_or_its_run_outside_one_m
 
 def test_every_framework_has_that_module():
     assert len(DRIVERS) == 5
+
+
+def test_importing_the_package_gives_its_core_modules():
+    program = "import stopwhen as sw; sw.base, sw.conditions, sw.messages, sw.supervision"
+    assert subprocess.run([sys.executable, "-c", program]).returncode == 0
