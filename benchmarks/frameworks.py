@@ -10,7 +10,7 @@ import stopwhen as sw
 
 os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
 os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
-from support.drivers import Call, Model, installed
+from support.drivers import EMPTY, Call, Model, installed
 
 STEPS = 20
 
@@ -29,31 +29,33 @@ def policy():
     )
 
 
-async def seconds_per_step(kind, make_policy, earlier_steps):
-    model = Model(
-        *([Call("ping")] * earlier_steps + ["end"]) * bool(earlier_steps), *[Call("ping")] * (STEPS - 1), "end"
-    )
+async def seconds_per_step(kind, make_policy, history):
+    """Processor time, which a busy machine disturbs least."""
+    model = Model(*[Call("ping")] * (STEPS - 1), "end")
     driver = kind(make_policy(), model, [ping])
-    history = await driver.run("earlier", "plain") if earlier_steps else None
-    start = time.perf_counter()
-    await driver.run("go", "plain", history)
-    return (time.perf_counter() - start) / STEPS
+    after = history and await history(driver)
+    start = time.process_time()
+    await driver.run("go", "plain", after)
+    return (time.process_time() - start) / STEPS
+
+
+def earlier(messages):
+    return (lambda driver: driver.with_history(messages)) if messages else None
 
 
 async def main():
     for kind in installed():
-        if kind.__name__ in ("OwnLoop", "SupervisedAutoGen") or kind.__name__ not in (sys.argv[1:] or [kind.__name__]):
+        if not hasattr(kind, "with_history") or kind.__name__ not in (sys.argv[1:] or [kind.__name__]):
             continue
-        for earlier_steps, rounds in ((0, 41), (100, 11)):
-            pairs = [
-                [await seconds_per_step(kind, make, earlier_steps) for make in (lambda: None, policy)]
-                for _ in range(rounds)
-            ]
-            bare = statistics.median(pair[0] for pair in pairs)
-            extra = statistics.median(pair[1] - pair[0] for pair in pairs)
+        for messages, rounds in ((0, 31), (1000, 7)):
+            sides = (lambda: None, lambda: EMPTY, policy)
+            times = [[await seconds_per_step(kind, make, earlier(messages)) for make in sides] for _ in range(rounds)]
+            bare = statistics.median(none for none, _, _ in times)
+            empty = statistics.median(empty - none for none, empty, _ in times)
+            ours = statistics.median(ours - empty for _, empty, ours in times)
             print(
-                f"{kind.__name__}, {earlier_steps} earlier steps: {bare * 1e6:.0f} µs a step without a policy, "
-                f"{extra * 1e6:+.0f} µs ({extra / bare:+.1%}) with it"
+                f"{kind.__name__}, {messages} earlier messages: {bare * 1e6:.0f} µs a step, {empty * 1e6:+.0f} µs with "
+                f"hooks that do nothing, and {ours * 1e6:+.0f} µs more with a policy (target 150)"
             )
 
 

@@ -13,6 +13,8 @@ from support import AUTOGEN_07, NOTHING_MAY_SKIP
 
 MODEL_NAME = "gpt-4o"
 TOKENS = (60, 40)
+#: In place of a policy: the hooks that an integration uses, doing nothing.
+EMPTY = object()
 #: The module that a driver file needs, if its name does not say so.
 _REQUIRES = {"openai_agents": "agents", "own_loop": "stopwhen", "autogen": "autogen_agentchat"}
 _call_ids = itertools.count()
@@ -82,6 +84,9 @@ class Driver:
 
     It calls the model until a reply has no tool calls. Each reply reports TOKENS and MODEL_NAME. `tools` are plain or
     async functions. One that raises gives the model an error result, by the framework's usual means.
+
+    For the benchmark, a driver also takes EMPTY, and has `async def with_history(count)`: an Outcome to go on from,
+    whose conversation has that many text messages.
     """
 
     #: "sync" runs in a worker thread, with the caller's context and no event loop.
