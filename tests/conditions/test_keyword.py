@@ -211,3 +211,19 @@ async def test_a_regex_match_is_in_the_record():
     await score([say("My SCORE: 9/10", "judge")])
     firing = score.last_stop[score]
     assert (firing.observed, firing.details["groups"], firing.details["named"]) == ("SCORE: 9", ("9",), {"points": "9"})
+
+
+@pytest.mark.parametrize(
+    ("text", "fires"),
+    [
+        ("Add tests and I can APPROVE.", False),
+        ("One more revision and I can APPROVE.", False),
+        ("To get this APPROVED, add a rollback plan.", False),
+        ("Here is the new draft. I hope it earns your APPROVE.", False),
+        ("This is APPROVED and ready to merge.", True),
+        ("I hope this helps. APPROVE", True),
+        ("Changes look right and I APPROVE.", True),
+    ],
+)
+async def test_a_word_that_waits_for_a_fix_is_no_verdict(text, fires):
+    assert bool(await sw.KeywordTermination("APPROVE", "APPROVED")([say(text)])) == fires

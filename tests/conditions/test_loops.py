@@ -149,6 +149,11 @@ PROGRESS = {
         "谢谢。转义序列仍然破坏代理对。",
         "辛苦了，解码阶段先合并两半再做校验。",
     ),
+    "the same checks after each edit": [
+        turn(name=name, result=result, **({"file": file} if name == "edit" else {}))
+        for file in "abcdef"
+        for name, result in (("edit", f"Edited {file}.py"), ("lint", "Clean"), ("types", "OK"), ("test", "40 passed"))
+    ],
     "paging": [turn(page=page, result="no match") for page in range(30)],
     "a word changed in each draft": dialogue(
         *(
@@ -202,12 +207,13 @@ VOLATILE = [
     "Mon, 05 Jan 2026 10:{n}:07 GMT", "2026-01-05 10:{n}", '{{"created_at": 17000000{n}}}', "[17000000{n}.5] refused",
     "<Page object at 0x7f3a9c0d{n}f0>", "429 (request id: ab{n}cd)", '{{"requestId":"{n}-x"}}', "see req_8f{n}a1b2c3",
     "Error 500, ref 123e4567-e89b-12d3-a456-4266141740{n}", " 40%|####| 4/10 [00:{n}<00:09, {n}.1it/s]",
+    "datetime.datetime(2026, 1, 5, 10, 0, {n}, 5123)", "/tmp/tmpab{n}cdef: no such file",
     "Time: {n} ms", "time=10:00:{n}",
 ]  # fmt: skip
 MOVING = [
     "{n} failed in 0.3s", "{n}% done after 3s", "{n} steps left", "{n} of 99 files", "loss: 0.{n}", "{n} MB",
     "17000000{n} bytes", "{n} samples", "{n} minor issues", "exit 0x{n}", "2026-01-{n}", "uptime: {n}%",
-    "page {n}", "12:00:00 row {n}",
+    "synced up to 2026-03-{n} 00:00:00", "{n} minutes remaining", "page {n}", "12:00:00 row {n}",
 ]  # fmt: skip
 
 

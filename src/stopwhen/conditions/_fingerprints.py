@@ -17,8 +17,8 @@ _NUMBER = r"\d+(?:[.,]\d+)?(?:e-\d+)?"
 _UNIT = r"(?:[nuµμm]?s|(?:nano|micro|milli|m)?sec(?:ond)?s?|min(?:ute)?s?|hours?|hrs?|it/s|[kmg]i?b/s)(?![a-z])"
 _ASSIGNED = r"""\\?["']?\s?[:=]?\s?\\?["']?"""
 _STARTING_WITH_A_DIGIT = [
-    rf"(?:\d+[hm] ?){{0,2}}{_NUMBER} ?(?:{_UNIT}|毫?秒|分钟)",  # 0.12s, 1m 3s, 15 ms
-    r"\d{4}[-/]\d\d[-/]\d\d[t ]\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?",
+    rf"(?:\d+[hm] ?){{0,2}}{_NUMBER} ?(?:{_UNIT}|毫?秒|分钟)(?! (?:remaining|left|to go))",  # 0.12s, 1m 3s, 15 ms
+    r"\d{4}[-/]\d\d[-/]\d\d[t ](?!00:00:00(?!\.\d*[1-9]))\d\d?:\d\d(?::\d\d(?:[.,]\d+)?)?",
     r"\d\d?:\d\d:\d\d(?:[.,]\d+)?|\d\d:\d\d<(?:\d\d:\d\d|\?)",  # a time of day; a progress bar's times
     r"(?:(?<=\[)|(?<=\bat ))1[5-9]\d{8}(?:\d{3}|\.\d+)?\b",  # seconds since 1970, where no count would stand
     r"0x[0-9a-f]{6,16}\b",
@@ -27,16 +27,19 @@ _STARTING_WITH_A_NAME = [
     rf"(?:elapsed|duration|latency|took|time(?:stamp)?|\bts|_at)(?:_?(?:[nm]?s|sec(?:ond)?s?))?{_ASSIGNED}"
     rf"{_NUMBER}(?![\d:/-]|\.\d| ?%|[hm] ?\d)",
     rf"(?:request|req|trace|span|correlation|\bray)[-_ ]?id{_ASSIGNED}[\w-]+",
+    r"time\(\d{4}(?:, \d+){4,6}|tmp/tmp\w{8}\b",  # a datetime's repr; a temporary file
     r"\b(?:req|chatcmpl)[-_](?=[a-z]*\d)\w{6,}",
 ]
 # The lookaheads only save time.
 _VOLATILE = re.compile(
     rf"(?=\d)(?:(?<![a-z\d.])|(?<=\dt))(?:{'|'.join(_STARTING_WITH_A_DIGIT)})"
-    rf"|(?=el|du|la|t[iors]|_a|r[ea]|sp|c[oh])(?:{'|'.join(_STARTING_WITH_A_NAME)})",
+    rf"|(?=el|du|la|t[imors]|_a|r[ea]|sp|c[oh])(?:{'|'.join(_STARTING_WITH_A_NAME)})",
     re.IGNORECASE,
 )
 _UUID = re.compile(r"\b[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b", re.IGNORECASE)
 _FAILURE = re.compile(r"error|fail|exception|denied|time[d ]*out|unavailable|request", re.IGNORECASE)
+_ERROR = re.compile(r"error(?!s)|traceback|exception|invalid|not found|could not|no such", re.IGNORECASE)
+_ERROR_WITHIN = 120
 
 
 def checksum(text: str, start: int = 0) -> int:
@@ -86,6 +89,10 @@ def of_result(content: str, *, failed: bool = False) -> int:
     if _UUID.search(text) and (failed or _FAILURE.search(text)):  # elsewhere it names what was found or made
         text = _UUID.sub("", text)
     return checksum(text.strip(), rest)
+
+
+def tells_of_failure(content: str) -> bool:
+    return bool(_ERROR.search(content, 0, _ERROR_WITHIN))
 
 
 def of_image(image: object) -> int:

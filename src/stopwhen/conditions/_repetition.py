@@ -33,8 +33,10 @@ class Repetition:
     talk: Talk = field(default_factory=Talk)
     tools: ToolResults = field(default_factory=ToolResults)
     actions: list[_Action] = field(default_factory=list)
-    #: For each of the latest actions, what it repeated of the near ones, or "".
-    near: list[str] = field(default_factory=list)
+    #: For each of the latest actions, what it repeated of the near ones or "", and whether that was in vain.
+    near: list[tuple[str, bool]] = field(default_factory=list)
+    #: The actions since a new call last succeeded with a new result. To look again after that is not in vain.
+    since_change: int = 0
     #: The steps in a row without progress, and for each speaker or call among them, what it repeated.
     stale_steps: int = 0
     parties: dict[str, str] = field(default_factory=dict)
@@ -50,7 +52,9 @@ class Repetition:
 
     @property
     def near_repeats(self) -> list[str]:
-        return [repeated for repeated in self.near if repeated] if self.near and self.near[-1] else []
+        if not (self.near and self.near[-1][0] and any(in_vain for _, in_vain in self.near)):
+            return []
+        return [repeated for repeated, _ in self.near if repeated]
 
     def see(self, messages: Sequence[Message], repeats: int, ignored: Collection[str]) -> None:
         # A turn that has come to a reply found its own way out of what it repeated on the way.
@@ -83,9 +87,9 @@ class Repetition:
             forgiven.add(frozenset(judged))
             first = next(iter(judged.values()))
             outcome = "error" if first.failed else "result"
-            self._see_action(
-                frozenset(judged), f"tool '{first.name}' gave the same {outcome}, {_excerpt(first.content)}"
-            )
+            failed = all(result.failed or _fingerprints.tells_of_failure(result.content) for result in judged.values())
+            description = f"tool '{first.name}' gave the same {outcome}, {_excerpt(first.content)}"
+            self._see_action(frozenset(judged), description, failed=failed)
         if polls := frozenset(steps.keys() - judged.keys()):
             if self._has_moved(polls):
                 self._progress()
@@ -122,28 +126,39 @@ class Repetition:
         says_more = self.talk.hear(reply.source, text, images)
         if not says_more and self._has_moved(action):
             self._stale(str(code), _said_nothing(reply.source, text))
-            self.near.append("")
+            self.near.append(("", False))
             self._remember(action)
         else:
-            self._see_action(action, f"the same code gave the same reply from '{reply.source}', {_excerpt(text)}")
+            description = f"the same code gave the same reply from '{reply.source}', {_excerpt(text)}"
+            self._see_action(action, description, failed=_fingerprints.tells_of_failure(text))
 
-    def _see_action(self, action: _Action, description: str) -> None:
+    def _see_action(self, action: _Action, description: str, *, failed: bool) -> None:
         if self._has_moved(action):
             self._progress()
-        if action <= frozenset().union(*self.actions):
+        known = self._latest(REMEMBERED_STEPS)
+        if action <= known:
             self._stale(str(sorted(action)[0]), description)
         else:
             self.stale_steps, self.parties = 0, {}
-        self.near.append(description if action <= frozenset().union(*self.actions[-_NEAR:]) else "")
+        is_near = action <= self._latest(_NEAR)
+        in_vain = is_near and action <= self._latest(self.since_change + 1)
+        self.near.append((description if is_near else "", in_vain))
         self._remember(action)
+        seen = {number for step in known for number in step}
+        if not failed and any(seen.isdisjoint(step) for step in action):
+            self.since_change = 0
+
+    def _latest(self, count: int) -> _Action:
+        return frozenset().union(*self.actions[-count:])
 
     def _has_moved(self, action: _Action) -> bool:
         """Whether a call that was made lately has a new result, as when polling."""
-        near: _Action = frozenset().union(*self.actions[-_NEAR:])
+        near = self._latest(_NEAR)
         return not {call for call, _ in near}.isdisjoint(call for call, _ in action - near)
 
     def _remember(self, action: _Action) -> None:
         self.actions = [*self.actions[1 - REMEMBERED_STEPS :], action]
+        self.since_change += 1
 
     def _stale(self, party: str, description: str) -> None:
         self.stale_steps += 1

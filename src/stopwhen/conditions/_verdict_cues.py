@@ -32,7 +32,8 @@ _REMARK = re.compile(
     r"|but (?:consider|(?:\w+ ){0,3}(?:nits?|minor|optional))\b|and merge\W*$"
     r"|(?:despite|because|since|as[ -](?:is|written|submitted|it stands))\b"
     r"|(?:overall|now|here|anyway|from (?:me|my side|my end)|to me|(?:on|for) this(?: \w+)?"
-    r"|for (?:me|merge|merging|release|production|publication|deployment))\s*(?:$|[^\w\s]|with\b))"
+    r"|for (?:me|merge|merging|release|production|publication|deployment))\s*(?:$|[^\w\s]|with\b)"
+    r"|and (?:ready|good) (?:to|for) \w+\W*$)"
 )
 _REJECTION_GOES_ON = re.compile(
     r"[\s*_`]+(?:until|before|due to|yet|for now|at this|in its|and resubmit)\b|后(?:再|重新)|该|此|本次"
@@ -101,7 +102,9 @@ _EARLIER = re.compile(
 )
 _CONDITION = re.compile(
     r"\b(?:if|when|once|unless|until|whether|as soon as|provided|assuming|before (?:i|we)|after you|and then)\b"
-    r"|如果|若|一旦|只要|后，?就?可以?\W*$|^\W*(?:just )?(?:fix|address)\b[^:]*\band (?:i|we)\b"
+    r"|如果|若|一旦|只要|后，?就?可以?\W*$"
+    r"|^\W*(?:just )?(?:(?:fix|address|add|remove|change|update|make|do|get|clean|tighten)\b(?! sure)|one more\b)"
+    r"[^:]*\band (?:i|we)\b|\b(?:to (?:get|earn|have)(?: \w+){1,2}|hope\b.*)\W*$"
 )
 _CONDITION_FOLLOWS = re.compile(
     r"\W*(?:(?:but )?(?:only )?(?:if|when|once|unless|until|after|provided|assuming|pending|as soon as|subject to)\b"
