@@ -26,7 +26,7 @@ def imported_by(path):
 
 
 def test_no_import_circle_has_more_than_three_files():
-    reach = {path: set(imported_by(path)) for path in FILES}
+    reach = {path: FILES.keys() & imported_by(path) for path in FILES}
     for via in FILES:
         for path in FILES:
             if via in reach[path]:

@@ -276,3 +276,33 @@ class TestInASynchronousRun:
     def test_a_deadline_ends_a_reset_that_hangs(self, invoke, healthy):
         with pytest.warns(sw.StopwhenWarning, match="did not return"):
             assert invoke(Stored(healthy) | sw.MaxMessageTermination(1) | sw.TimeoutTermination(0.02))
+
+
+@pytest.mark.parametrize("waits", [False, True])
+@pytest.mark.parametrize(
+    "place", [lambda own: own, lambda own: own | sw.MaxMessageTermination(9)], ids=["root", "inside"]
+)
+async def test_a_composite_that_overrides_only_reset_keeps_its_deadline(place, waits):
+    log = []
+
+    class Logged(sw.TerminationCondition):
+        def check(self, messages):
+            return None
+
+        def reset(self):
+            log.append("child")
+
+    class Quick(sw.OrTerminationCondition):
+        async def reset(self):
+            await super().reset()
+            log.append("own")
+
+    class Slow(Quick):
+        async def reset(self):
+            await asyncio.sleep(0)
+            await super().reset()
+
+    own = (Slow if waits else Quick)(Logged(), sw.TimeoutTermination(0.01))
+    async with sw.Run(place(own)) as run:
+        await run.call(asyncio.Event().wait)
+    assert own in run.last_stop and log == ["child", "own"] * 2, "once for the run's copy, and once after the run"
