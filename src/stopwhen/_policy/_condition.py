@@ -97,7 +97,7 @@ class TerminationCondition(Hooks, ConditionBase):  # type: ignore[misc]
         if self._stopwhen_has_fired():
             raise _adapter.already_fired()
         try:
-            if self._stopwhen_ledger is not None and not self._stopwhen_overrides & {"check"}:
+            if self._stopwhen_ledger is not None and "check" not in self._stopwhen_overrides:
                 self._stopwhen_ledger.enter_batch(messages)
             record = self._stopwhen_judge(messages)
         except (AttributeError, TypeError):

@@ -28,11 +28,12 @@ class MaxMessageTermination(BuiltIn, module="stopwhen.conditions"):
         self._include_agent_event = _validate.flag("include_agent_event", include_agent_event)
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        count = self._stopwhen_state.messages
+        state = self._stopwhen_state
+        count = state.messages
         for message in messages:
             if IS_CHAT[type(message)] or self._include_agent_event:
                 count += 1
-        self._stopwhen_state.messages = count
+        state.messages = count
         if count < self._max_messages:
             return None
         reason = f"Maximum number of messages {self._max_messages} reached, current message count: {count}"

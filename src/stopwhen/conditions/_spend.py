@@ -1,5 +1,5 @@
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import astuple, dataclass
 from decimal import Decimal
 
 from .. import _validate
@@ -43,14 +43,15 @@ class TokenUsageTermination(Metered, module="stopwhen.conditions"):
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         used = self._stopwhen_state
         for message in messages:
-            if message.models_usage is not None:
-                usage = cleaned(message.models_usage)
-                total = usage.prompt_tokens + usage.completion_tokens
-                if not total:
-                    self._stopwhen_warn_of_no_usage(message)
-                used.prompt += usage.prompt_tokens
-                used.completion += usage.completion_tokens
-                used.total += total
+            usage = message.models_usage
+            if usage is not None:
+                prompt, completion = usage.prompt_tokens, usage.completion_tokens
+                if not (type(prompt) is int is type(completion) and prompt > 0 <= completion):  # rare, and slow
+                    self._stopwhen_note_usage([message])
+                    prompt, completion = astuple(cleaned(usage))
+                used.prompt += prompt
+                used.completion += completion
+                used.total += prompt + completion
         reached = self._stopwhen_limit_reached()
         if reached is None:
             return None
