@@ -45,8 +45,7 @@ class Composite(BuiltIn, CompositeHooks):
 
     def _stopwhen_copied(self, original: Any) -> None:
         super()._stopwhen_copied(original)
-        for name in ("_stopwhen_plan", "_stopwhen_judge"):
-            self.__dict__.pop(name, None)
+        self.__dict__.pop("_stopwhen_plan", None)
 
     def _stopwhen_expression(self, operands: list[str]) -> str | None:
         """None for an operator."""
@@ -83,8 +82,6 @@ def own_plan(composite: Composite) -> Plan:
     # Compiled on first use, so that building a long chain does not compile every prefix.
     if composite._stopwhen_plan is None:
         composite._stopwhen_plan = Plan(compile_tree(composite, open_root=True))
-        if not composite._stopwhen_overrides:  # spares each check a call
-            vars(composite)["_stopwhen_judge"] = composite._stopwhen_plan.step
     return composite._stopwhen_plan
 
 
