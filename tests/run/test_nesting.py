@@ -44,7 +44,7 @@ WAYS = {
 }
 LIMITS = {
     "tokens": lambda: sw.TokenUsageTermination(300),
-    "cost": lambda: sw.CostTermination(0.3, prices={"m": (1000, 1000)}),
+    "cost": lambda: sw.CostTermination(0.3, "m", prices={"m": (1000, 1000)}),
     "budget": lambda: sw.BudgetTermination(sw.Budget(300)),
 }
 
@@ -175,9 +175,9 @@ async def test_a_judge_that_makes_a_run_of_its_own_is_counted_and_does_not_wait_
 
 
 async def test_an_outer_limit_that_cannot_price_an_inner_call_ends_both():
-    with pytest.raises(ValueError, match="No price"):
+    with pytest.raises(ValueError, match="price"):
         async with sw.Run(sw.CostTermination(1, prices={"other": (1, 1)})):
-            with pytest.raises(ValueError, match="No price"):
+            with pytest.raises(ValueError, match="price"):
                 await work(sw.ExternalTermination())
 
 
