@@ -26,7 +26,7 @@ from ._resetting import reset_in_time
 
 _claim_lock = threading.Lock()
 #: The runs whose conditions the running code is part of.
-_asking: ContextVar[tuple[Lanes, ...]] = ContextVar("stopwhen_asking", default=())
+asking: ContextVar[tuple[Lanes, ...]] = ContextVar("stopwhen_asking", default=())
 _LEAVING = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
 
@@ -270,13 +270,13 @@ class Lanes:
         """Await users' code until it ends or the run is cut."""
 
         async def until_cut() -> None:
-            outer = _asking.get()
-            _asking.set((*outer, self))
+            outer = asking.get()
+            asking.set((*outer, self))
             try:
                 with self._interrupter.block():
                     await work
             finally:
-                _asking.set(outer)
+                asking.set(outer)
 
         if self._loop is None:
             on_shared_loop(until_cut(), lambda: self.is_cut(ask_servers=False))
@@ -285,7 +285,7 @@ class Lanes:
 
     def _may_be_awaited_from(self, other: Lanes) -> bool:
         """Not from another loop or a blocking run, nor from one of its own conditions, which would wait for itself."""
-        return self._loop is other._loop and self not in _asking.get()
+        return self._loop is other._loop and self not in asking.get()
 
     def _ask_without_waiting(self, events: Sequence[Message]) -> None:
         """Only the built-in spend conditions, and a remote account as it was last known."""

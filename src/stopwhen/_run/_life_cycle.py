@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import threading
 import weakref
-from collections.abc import Callable, Coroutine, Iterator, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from contextvars import ContextVar
 from types import TracebackType
 from typing import Any, TypeVar
@@ -16,7 +16,7 @@ from .._ledger._ledger import Ledger
 from ._bridge import inline
 from ._handle import entered
 from ._interrupt import Interrupted, Interruptible
-from ._lanes import Lanes
+from ._lanes import Lanes, asking
 from ._responses import usage_event
 
 _Result = TypeVar("_Result")
@@ -82,7 +82,7 @@ class LifeCycle(Lanes):
     def __init__(self, policy: AnyCondition, *, copies: bool = True, on_cut: Callable[[], None] | None = None) -> None:
         super().__init__(policy, copies=copies, on_cut=on_cut)
         self._ledger = Ledger(self._plan.shares, of_a_run=True)
-        self._outer: LifeCycle | None = None
+        self._outers: list[LifeCycle] = []
         self._lock = threading.RLock()
         self._fired_on_spend = False
 
@@ -91,12 +91,15 @@ class LifeCycle(Lanes):
         """Of every call so far, those of the runs inside included."""
         return RequestUsage(self._ledger.usage.prompt_tokens, self._ledger.usage.completion_tokens)
 
-    async def start(self, *, blocking: bool = False) -> None:
-        """Start the clocks. The policy may fire at once. Every step of a `blocking` run goes through `wait`."""
+    async def start(self, *, blocking: bool = False, inside: Iterable[LifeCycle] = ()) -> None:
+        """Start the clocks. The policy may fire at once. Every step of a `blocking` run goes through `wait`.
+
+        It is also `inside` those runs, whose drivers cannot put a `Span` around their work.
+        """
         try:
             self._loop = None if blocking else _running_loop()
             span = _current.get()
-            self._outer = None if span is None else span._run()
+            self._outers = list(filter(None, [span and span._run(), *inside]))
             self._handles = tuple(dict.fromkeys(entered.get()))
             for handle in self._handles:
                 handle._attach(self, is_inner=span is not None and handle in span._handles)
@@ -114,14 +117,18 @@ class LifeCycle(Lanes):
         try:
             await self._wind_up()
         finally:
-            self._ledger.is_running, self._outer = False, None
+            self._ledger.is_running, self._outers = False, []
         if self.error is not None and not failed:
             raise self.error
 
     def wait(self, step: Coroutine[Any, Any, _Result]) -> _Result:
         """Take a step of a blocking run, from any thread. No call is cut there: stops take effect between calls."""
         with self._lock:
-            return inline(step)
+            token = asking.set((*asking.get(), self))  # a plain condition may start a run of its own
+            try:
+                return inline(step)
+            finally:
+                asking.reset(token)
 
     def model_call(self, *, cuttable: bool = True) -> Span:
         """Its `call` is the one that a driver further out has opened, or else a new one."""
@@ -146,12 +153,14 @@ class LifeCycle(Lanes):
     def call_behind(self, message: object, *, made_inside: bool = True) -> Call:
         """The call that a message tells of, for a driver that did not see it made.
 
-        It is a new one, unless a run inside this one has settled it, or without `made_inside` any run since this began.
+        It is a new one, unless a run inside this one has settled it, or without `made_inside` any run that has gone on
+        beside this one.
         """
         call, ledger = call_behind(message), self._ledger
         if call is None or ledger in call.reported_to:
             return Call()
-        return call if ledger in call.counted_by or (not made_inside and call.serial > ledger.serial) else Call()
+        is_recent = call.serial > ledger.serial or any(other.is_running for other in call.counted_by)
+        return call if ledger in call.counted_by or (is_recent and not made_inside) else Call()
 
     async def settle(self, message: Message, call: Call) -> Message:
         """Enter the usage on `message` in this run and those around it, once each, and charge their accounts.
@@ -175,13 +184,12 @@ class LifeCycle(Lanes):
                 await self._tell(run, [event])
         return message if is_new else without_usage(message)
 
-    def _outer_runs(self) -> Iterator[LifeCycle]:
+    def _outer_runs(self) -> list[LifeCycle]:
         """Without those that this one has outlived."""
-        run = self._outer
-        while run is not None:
-            if not run.closed:
-                yield run
-            run = run._outer
+        runs = [self]
+        for run in runs:
+            runs.extend(outer for outer in run._outers if outer not in runs)
+        return [run for run in runs[1:] if not run.closed]
 
     async def _tell(self, outer: LifeCycle, events: Sequence[Message]) -> None:
         had_stopped, had_failed = outer.stopped, outer.error is not None
