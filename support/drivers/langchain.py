@@ -1,9 +1,13 @@
 import asyncio
+import functools
 import inspect
+import ssl
 import uuid
+from importlib.util import find_spec
 from typing import Any
 
 from langchain.agents import create_agent
+from langchain.agents.middleware import AgentMiddleware
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
@@ -15,7 +19,9 @@ from langgraph.utils.runnable import RunnableCallable
 
 from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
 
-from . import MODEL_NAME, TOKENS, Driver, Outcome, Request
+from .. import NOTHING_MAY_SKIP
+from ..scripted_api import url_of
+from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request
 
 
 def unanswered(messages):
@@ -82,16 +88,44 @@ async def run_graph(graph, given, mode, config=None):
     return [part for kind, part in parts if kind == "values"][-1]
 
 
+class EmptyMiddleware(AgentMiddleware):
+    async def awrap_model_call(self, request, handler):
+        return await handler(request)
+
+    async def awrap_tool_call(self, request, handler):
+        return await handler(request)
+
+
+def empty_edge(_, then):
+    async def route(state):
+        return then if isinstance(then, str) else await then_async.ainvoke(state)
+
+    then_async = None if isinstance(then, str) else RunnableCallable(then, functools.partial(asyncio.to_thread, then))
+    return RunnableCallable(None, route, trace=False)
+
+
 class LangChain(Driver):
     cuts_model_in = cuts_tool_in = ("plain", "stream")
     checkpointer = None
 
     def __init__(self, policy, model, tools=()):
         super().__init__(policy, model, tools)
-        self.graph = self.build(Scripted(script=model), [as_tool(tool) for tool in tools])
+        self.graph = self.build(self.client(), [as_tool(tool) for tool in tools])
+
+    def client(self):
+        return Scripted(script=self.model)
+
+    async def with_history(self, count):
+        history = [(AIMessage if n % 2 else HumanMessage)(f"text {n}", id=str(n)) for n in range(count)]
+        thread = str(uuid.uuid4())
+        if self.checkpointer:
+            await self.graph.aupdate_state({"configurable": {"thread_id": thread}}, {"messages": history}, START)
+        return Outcome([], set(), (thread, history))
 
     def build(self, model, tools):
-        middleware = [] if self.policy is None else [TerminationMiddleware(self.policy)]
+        middleware = []
+        if self.policy is not None:
+            middleware = [EmptyMiddleware() if self.policy is EMPTY else TerminationMiddleware(self.policy)]
         saver = self.checkpointer and self.checkpointer()
         return create_agent(model, tools, middleware=middleware, name="assistant", checkpointer=saver)
 
@@ -106,6 +140,23 @@ class LangChain(Driver):
 
 class LangChainThread(LangChain):
     checkpointer = InMemorySaver
+
+
+class LangChainOpenAI(LangChain):
+    modes = ("plain", "stream")
+
+    def client(self):
+        from langchain_openai import ChatOpenAI
+        from openai import DefaultAsyncHttpxClient, DefaultHttpxClient
+
+        # Loading certificates would take longer than the test.
+        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+        clients = {
+            "http_client": DefaultHttpxClient(verify=context),
+            "http_async_client": DefaultAsyncHttpxClient(verify=context),
+        }
+        options = {"api_key": "none", "max_retries": 0, "stream_usage": True}
+        return ChatOpenAI(model=MODEL_NAME, base_url=url_of(self.model), **clients, **options)
 
 
 class LangGraph(LangChain):
@@ -125,9 +176,10 @@ class LangGraph(LangChain):
             builder.add_edge(START, "model").add_edge("tools", "model")
             builder.add_conditional_edges("model", tools_condition)
         else:
+            edge = empty_edge if self.policy is EMPTY else unless_stopped
             for node in (START, "tools"):
-                builder.add_conditional_edges(node, unless_stopped(self.policy, "model"), ["model", END])
-            builder.add_conditional_edges("model", unless_stopped(self.policy, tools_condition), ["tools", END])
+                builder.add_conditional_edges(node, edge(self.policy, "model"), ["model", END])
+            builder.add_conditional_edges("model", edge(self.policy, tools_condition), ["tools", END])
         return builder.compile(self.checkpointer and self.checkpointer())
 
 
@@ -136,3 +188,5 @@ class LangGraphThread(LangGraph):
 
 
 DRIVERS = [LangChain, LangChainThread, LangGraph, LangGraphThread]
+if NOTHING_MAY_SKIP or find_spec("langchain_openai"):
+    DRIVERS.append(LangChainOpenAI)

@@ -129,5 +129,5 @@ async def test_a_call_whose_arguments_are_broken_is_answered_too(api, policy, ki
 
     with provider(api, Reply(*RICH)) as (server, model):
         graph, thread = graph_of(kind, policy(), Breaking((model | break_last_call).invoke)), new_thread()
-        await graph.ainvoke({"messages": "go"}, thread)
+        await run_graph(graph, {"messages": "go"}, "sync" if api == "chat" else "plain", thread)
         assert ("quick result" in await go_on(server, model, graph, thread)) == (policy is not veto)

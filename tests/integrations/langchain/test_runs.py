@@ -4,8 +4,11 @@ import asyncio
 import copy
 import operator
 import pickle
+import sqlite3
 import subprocess
 import sys
+import threading
+from contextlib import closing
 from typing import Annotated, TypedDict
 
 import pytest
@@ -31,7 +34,7 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, interrupt
 
-from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
+from stopwhen.integrations.langchain import TerminationMiddleware, _internals, unless_stopped
 from support.drivers import Call, Model, Reply
 from support.drivers.langchain import LangChainThread, LangGraphThread, Scripted, run_graph, unanswered
 
@@ -327,11 +330,75 @@ async def test_an_edge_without_messages_says_so(run):
 
 
 async def test_a_langgraph_that_cannot_be_followed_says_so(run, monkeypatch):
-    monkeypatch.setattr("stopwhen.integrations.langchain._internals._USED", ["renamed"])
+    monkeypatch.setattr("langgraph._internal._constants.CONFIG_KEY_CALL", "moved")
     graph, model = agent(sw.MaxMessageTermination(2), "end")
     with pytest.raises(RuntimeError, match="cannot be enforced"):
         await run(graph)
     assert not model.requests
+
+
+PRIVATE_NAMES = {
+    "langgraph._internal._constants": ["CONFIG_KEY_CALL", "CONFIG_KEY_RESUMING", "CONFIG_KEY_SEND", "INTERRUPT"],
+    "langgraph._internal._runnable": ["coerce_to_runnable"],
+    "AsyncPregelLoop": [
+        "after_tick",
+        "channels",
+        "checkpoint_pending_writes",
+        "config",
+        "input",
+        "stack",
+        "stop",
+        "tasks",
+        "tick",
+    ],
+}
+
+
+def test_the_private_names():
+    assert {owner.__name__: names.split() for owner, names in _internals.PRIVATE_NAMES.items()} == PRIVATE_NAMES
+
+
+@pytest.mark.parametrize("name", ["_internal._constants.CONFIG_KEY_SEND", "pregel._loop.PregelLoop.after_tick"])
+@pytest.mark.parametrize("use", [TerminationMiddleware, lambda policy: unless_stopped(policy, "model")])
+def test_a_langgraph_without_a_private_name_says_so(monkeypatch, name, use):
+    monkeypatch.delattr(f"langgraph.{name}")
+    with pytest.raises(RuntimeError, match=rf"has no .*{name.split('.')[-1]}, .*pip install 'langgraph==1.3.\*'"):
+        use(sw.MaxMessageTermination(2))
+
+
+@pytest.mark.parametrize("mode", [None, "updates", "values"])
+@pytest.mark.parametrize("calls", [1, 2])
+@pytest.mark.parametrize("mid_turn", [False, True])
+def test_a_plain_predicate_runs_in_the_callers_thread(build, mode, calls, mid_turn):
+    def second_results(batch):
+        rows = [(1,) for message in batch if isinstance(message, ToolCallExecutionEvent)]
+        database.executemany("insert into results values (?)", rows)
+        return database.execute("select count(*) from results").fetchone() == (2,)
+
+    condition = sw.FunctionalTermination(second_results)
+    condition.mid_turn = mid_turn
+    graph, model = build(condition, Reply(calls=[Call("ping")] * calls))
+    with closing(sqlite3.connect(":memory:")) as database, sw.RunHandle() as handle:
+        database.execute("create table results (n)")
+        list(graph.stream(GO, THREAD, stream_mode=mode)) if mode else graph.invoke(GO, THREAD)
+    assert handle.last_stop and len(model.requests) == 2 and texts(graph.get_state(THREAD).values)[-1] == "pong"
+
+
+@pytest.mark.parametrize("ending", ["return_direct", "handoff"])
+def test_a_runs_last_tool_result_is_judged_in_the_callers_thread(ending):
+    @tool(return_direct=ending == "return_direct")
+    def leave(runtime: ToolRuntime):
+        """End the agent's run."""
+        update = {"messages": [ToolMessage("left", tool_call_id=runtime.tool_call_id)]}
+        return Command(update=update, goto="next", graph=Command.PARENT) if ending == "handoff" else "left"
+
+    threads = []
+    inner, _ = agent(
+        sw.FunctionalTermination(lambda _: threads.append(threading.get_ident())), Call("leave"), tools=[leave]
+    )
+    builder = StateGraph(MessagesState).add_node("inner", inner).add_node("next", lambda state: {})
+    builder.add_edge(START, "inner").compile().invoke(GO)
+    assert threads == [threading.get_ident()] * 2
 
 
 def test_bad_arguments():

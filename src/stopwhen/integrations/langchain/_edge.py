@@ -3,17 +3,17 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig
-from langgraph.constants import END
+from langgraph.constants import END, START
 
 from ..._compat import AnyCondition, TextMessage
 from ..._validate import condition as checked
-from ._internals import Invocation, as_router
-from ._run import GraphRun, after_last_response, names_by_id
+from ._internals import Invocation, as_router, require_langgraph, value_at
+from ._run import GraphRun, last_response
 
 
 def unless_stopped(
@@ -34,6 +34,7 @@ def unless_stopped(
         raise TypeError(f"on_stop must be a node's name, got {on_stop!r}. Leave it out to end the graph.")
     if not isinstance(messages_key, str) or not messages_key:
         raise TypeError(f"messages_key must be a key of the state, got {messages_key!r}. Pass one, such as 'messages'.")
+    require_langgraph()
     return _Edge(policy, then if isinstance(then, str) else as_router(then), on_stop, messages_key)
 
 
@@ -44,27 +45,19 @@ class _Edge(Runnable[Any, Any]):
         self._policy, self._then, self._on_stop, self._key = policy, then, on_stop, key
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        invocation, messages = Invocation(config), self._messages(input)
-        run = _EdgeRun.blocking(invocation, (id(self._policy), self._key), self._policy, self._key)
-        if not run.wait(run.may_pass(invocation, messages)):
+        edges = self._run(invocation := Invocation(config or {}))
+        if not edges.run.wait(edges.may_pass(invocation, input, blocking=True)):
             return self._on_stop
         return self._then if isinstance(self._then, str) else self._then.invoke(input, config)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        invocation, messages = Invocation(config), self._messages(input)
-        run = await _EdgeRun.of(invocation, (id(self._policy), self._key), self._policy, self._key)
-        if not await run.may_pass(invocation, messages):
+        edges = self._run(invocation := Invocation(config or {}))
+        if not await edges.may_pass(invocation, input, blocking=False):
             return self._on_stop
         return self._then if isinstance(self._then, str) else await self._then.ainvoke(input, config)
 
-    def _messages(self, state: Any) -> list[Any]:
-        messages = state.get(self._key) if isinstance(state, Mapping) else getattr(state, self._key, None)
-        if not isinstance(messages, list):
-            raise ValueError(
-                f"The state has no list of messages at {self._key!r}, so the policy would see nothing. "
-                "Pass their key as `messages_key`."
-            )
-        return messages
+    def _run(self, invocation: Invocation) -> _EdgeRun:
+        return _EdgeRun.of(invocation, (id(self._policy), self._key), self._policy, self._key)
 
 
 class _EdgeRun(GraphRun):
@@ -83,8 +76,8 @@ class _EdgeRun(GraphRun):
         history = invocation.committed(self.key)
         if not invocation.is_resumed:
             given = convert_to_messages(invocation.given(self.key))
-            if invocation.at_start:
-                self._tasks.add(invocation.task_id)
+            if invocation.node == START:
+                self._tasks.add(invocation.task)
                 # Those that the thread already has replace their namesakes, and never show up as new.
                 ids = {_identity(history, index) for index in range(len(history))}
                 self._early.update(_mark(message) for message in given if message.id not in ids)
@@ -97,14 +90,14 @@ class _EdgeRun(GraphRun):
 
     def _expect_unanswered(self, history: Sequence[BaseMessage]) -> None:
         """The calls that the graph paused before, as for an approval."""
-        after = after_last_response(history)
-        response = history[-len(after) - 1] if len(after) < len(history) else None
-        if isinstance(response, AIMessage):
-            self.pending, self.invalid = names_by_id(response.tool_calls), names_by_id(response.invalid_tool_calls)
-            for message in after:
-                if isinstance(message, ToolMessage):
-                    self.pending.pop(message.tool_call_id, None)
-                    self.invalid.pop(message.tool_call_id, None)
+        response, after = last_response(history)
+        if response is not None:
+            self.note_invalid_calls(response)
+            answered = {message.tool_call_id for message in after if isinstance(message, ToolMessage)}
+            self.invalid = {key: name for key, name in self.invalid.items() if key not in answered}
+            for call in response.tool_calls:
+                if call["id"] not in answered:
+                    self.expect(call["id"], call["name"])
 
     def _unknown(self, messages: Sequence[Any]) -> Sequence[Any]:
         start = len(messages)
@@ -123,21 +116,27 @@ class _EdgeRun(GraphRun):
             else:
                 await self._add(message)
 
-    async def may_pass(self, invocation: Invocation, messages: Sequence[Any]) -> bool:
-        if self.closed:
+    async def may_pass(self, invocation: Invocation, state: object, *, blocking: bool) -> bool:
+        if not isinstance(messages := value_at(state, self.key), list):
+            raise ValueError(
+                f"The state has no list of messages at {self.key!r}, so the policy would see nothing. "
+                "Pass their key as `messages_key`."
+            )
+        await self.join(invocation, blocking=blocking)
+        if self.run.closed:
             return False
         await self.catch_up(invocation.committed(self.key))
-        if invocation.task_id not in self._tasks:
-            self._tasks.add(invocation.task_id)
+        if invocation.task not in self._tasks:
+            self._tasks.add(invocation.task)
             for message in convert_to_messages(self._unknown(messages)):
                 self._early[_mark(message)] += 1
                 await self._add(message)
-        if self.pending:
-            if not self._responded_after_stop and not self.is_interrupted():
+        if self.run.unanswered:
+            if not self._responded_after_stop and not self.is_cut():
                 return True
-        elif await self.may_continue():
+        elif await self.run.may_continue():
             return True
-        if refusals := await self.refuse_pending():
+        if refusals := await self.refuse_unanswered():
             self._early.update(_mark(message) for message in refusals)
             invocation.write(self.key, refusals)
         return False
@@ -145,15 +144,15 @@ class _EdgeRun(GraphRun):
     async def _add(self, message: BaseMessage) -> None:
         if isinstance(message, ToolMessage):
             self.invalid.pop(message.tool_call_id, None)
-            self.expect(message.tool_call_id, message.name or "")
+            self.expect(message.tool_call_id, message.name)
             await self.add_results([message])
         elif isinstance(message, AIMessage):
-            if self.pending:  # the graph went on without answering them
-                await self.may_continue()
+            if self.run.unanswered:  # the graph went on without answering them
+                await self.run.may_continue()
             self._responded_after_stop = self.run.stopped
-            await self.add_response(message)
+            await self.add_response(message, self.run.call_behind(message, made_inside=False))
         elif isinstance(message, HumanMessage):
-            await self.run.add_messages([TextMessage(source=message.name or "user", content=str(message.text))])
+            await self.run.add_task(TextMessage(source=message.name or "user", content=str(message.text)))
 
 
 def _identity(messages: Sequence[Any], index: int) -> Hashable:

@@ -6,63 +6,66 @@ costs one or two graph nodes in every step.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack
-from importlib.metadata import version
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
-from langgraph._internal._runnable import coerce_to_runnable
-from langgraph.constants import START
-from langgraph.types import Command
+from langgraph._internal import _constants, _runnable
+from langgraph.pregel._loop import AsyncPregelLoop
+from langgraph.types import Command, Send
 
+from .._extras import require_private_names
+
+PRIVATE_NAMES = {
+    _constants: "CONFIG_KEY_CALL CONFIG_KEY_RESUMING CONFIG_KEY_SEND INTERRUPT",
+    _runnable: "coerce_to_runnable",
+    AsyncPregelLoop: "after_tick channels checkpoint_pending_writes config input stack stop tasks tick",
+}
 _GO_TO = "branch:to:"
-_SEND = "__pregel_tasks"
-_USED = (
-    "stack",
-    "input",
-    "config",
-    "stop",
-    "channels",
-    "nodes",
-    "tasks",
-    "tick",
-    "after_tick",
-    "checkpoint_pending_writes",
+_UNSUPPORTED = (
+    "stopwhen cannot follow this run in LangGraph, so the policy cannot be enforced. "
+    "Upgrade stopwhen, or run: pip install 'langgraph==1.3.*'"
 )
+
+
+def require_langgraph() -> None:
+    require_private_names("langgraph", "1.3.*", PRIVATE_NAMES)
 
 
 def as_router(function: Any) -> Runnable[Any, Any]:
     """Gives a routing function `config` and `runtime` if it asks, as `add_conditional_edges` does."""
-    return coerce_to_runnable(function, name=None, trace=True)
+    return _runnable.coerce_to_runnable(function, name=None, trace=True)
+
+
+def _loop_of(config: Mapping[str, Any]) -> Any:
+    try:
+        return config["configurable"][_constants.CONFIG_KEY_CALL].keywords["schedule_task"].__self__
+    except (KeyError, AttributeError):
+        return None
 
 
 class Invocation:
     """The call of `invoke`, `stream` or the like that `config` belongs to. A subgraph has its own."""
 
-    def __init__(self, config: RunnableConfig | None) -> None:
-        self._config: Mapping[str, Any] = config or {}
-        self._conf = self._config.get("configurable", {})
-        if "__pregel_task_id" not in self._conf:
+    def __init__(self, config: RunnableConfig) -> None:
+        self._config, self._loop, metadata = config, _loop_of(config), config.get("metadata", {})
+        #: The node that is running, and a name for this one task of it.
+        self.node, self.task = metadata.get("langgraph_node"), metadata.get("langgraph_checkpoint_ns", "")
+        if self.node is None:
             raise RuntimeError("A policy can be asked only while a graph runs. Use the graph's `invoke` or `stream`.")
-        try:
-            self._loop = self._conf["__pregel_call"].keywords["schedule_task"].__self__
-        except (KeyError, AttributeError) as error:
-            raise _unsupported() from error
+        if self._loop is None:
+            raise RuntimeError(_UNSUPPORTED)
+        #: A place for what lives as long as the invocation, and is neither state nor checkpointed.
+        self.attached: dict[Hashable, Any] = vars(self._loop).setdefault("_stopwhen", {})
+        #: It unwinds however the invocation ends. A synchronous invocation's is an `ExitStack`.
+        self.exit_stack: AsyncExitStack = self._loop.stack
 
-    @property
-    def attached(self) -> dict[Hashable, Any]:
-        """A place for what lives as long as the invocation, and is neither state nor checkpointed."""
-        if "_stopwhen" not in vars(self._loop) and not all(hasattr(self._loop, name) for name in _USED):
-            raise _unsupported()
-        attached: dict[Hashable, Any] = vars(self._loop).setdefault("_stopwhen", {})
-        return attached
-
-    @property
-    def exit_stack(self) -> ExitStack | AsyncExitStack:
-        """It unwinds however the invocation ends."""
-        stack: ExitStack | AsyncExitStack = self._loop.stack
-        return stack
+    def attached_further_out(self) -> Iterator[Any]:
+        """To the invocations in whose nodes this one runs."""
+        loop = self._loop
+        while (loop := _loop_of(loop.config)) is not None:
+            yield from list(vars(loop).get("_stopwhen", {}).values())
 
     @property
     def is_resumed(self) -> bool:
@@ -80,26 +83,17 @@ class Invocation:
         began_at_checkpoint = self._loop.stop > config["recursion_limit"]
         namespace = config["configurable"].get("checkpoint_ns", "")
         # A namespace with a task's id in it serves one call. Another keeps a conversation over many.
-        resumes = ":" in namespace.rpartition("|")[2] or config["configurable"].get("__pregel_resuming")
+        resumes = ":" in namespace.rpartition("|")[2] or config["configurable"].get(_constants.CONFIG_KEY_RESUMING)
         return bool(namespace and began_at_checkpoint and resumes)
 
-    @property
-    def task_id(self) -> str:
-        return str(self._conf["__pregel_task_id"])
-
-    @property
-    def task_was_paused(self) -> bool:
-        """Whether this task ran before, and called `interrupt()`."""
-        return any(write[:2] == (self.task_id, "__interrupt__") for write in self._loop.checkpoint_pending_writes)
-
-    @property
-    def at_start(self) -> bool:
-        return bool(self._config.get("metadata", {}).get("langgraph_node") == START)
+    def was_paused(self, task_id: str) -> bool:
+        """Whether that task ran before, and called `interrupt()`."""
+        return any(write[:2] == (task_id, _constants.INTERRUPT) for write in self._loop.checkpoint_pending_writes)
 
     def given(self, key: str) -> list[Any]:
         """The messages in the input, as the caller wrote them."""
         given = self._loop.input.update if isinstance(self._loop.input, Command) else self._loop.input
-        messages = given.get(key) if isinstance(given, Mapping) else getattr(given, key, None)
+        messages = value_at(given, key)
         return messages if isinstance(messages, list) else [] if messages is None else [messages]
 
     def committed(self, key: str) -> Sequence[Any]:
@@ -108,7 +102,7 @@ class Invocation:
         return channel.get() if channel is not None and channel.is_available() else ()
 
     def write(self, key: str, value: object) -> None:
-        self._conf["__pregel_send"]([(key, value)])
+        self._config["configurable"][_constants.CONFIG_KEY_SEND]([(key, value)])
 
     def finish_stream_if(self, will_raise: Callable[[], bool]) -> None:
         """Add an empty step before an error: a stream gets a step's values in the next, or after a clean exit."""
@@ -119,46 +113,47 @@ class Invocation:
                 return True
             if loop.tasks or not will_raise():
                 return False
-            loop.tick = loop.after_tick = lambda: False
+            self._replace("tick", lambda: False)
+            self._replace("after_tick", lambda: None)
             return True
 
-        loop.tick = tick_or_flush
-        for name in ("tick", "after_tick"):
-            loop.stack.callback(vars(loop).pop, name, None)
+        self._replace("tick", tick_or_flush)
 
-    def leave_agent_when(self, stopped: Callable[[], bool], at_once: Callable[[], bool]) -> None:
-        """Turn each way back to the model into `jump_to: "end"` once `stopped()`, and every way if `at_once()`."""
-        loop, after_tick = self._loop, self._loop.after_tick
+    def before_each_commit(self, hook: Callable[[], None]) -> None:
+        """Call `hook` when an agent's step has run, in the thread of the graph's caller."""
+        if f"{_GO_TO}model" not in self._loop.channels:
+            raise RuntimeError(_UNSUPPORTED)
+        after_tick = self._loop.after_tick
 
-        def reroute_then_tick() -> None:
-            if stopped():
-                _reroute(loop, at_once())
+        def hook_then_commit() -> None:
+            hook()
             after_tick()
 
-        loop.after_tick = reroute_then_tick
+        self._replace("after_tick", hook_then_commit)
+
+    def _replace(self, name: str, method: Callable[[], object]) -> None:
+        setattr(self._loop, name, method)
         # The loop holds the whole history, which should not have to wait for the cycle collector.
-        loop.stack.callback(vars(loop).pop, "after_tick", None)
+        self.exit_stack.callback(vars(self._loop).pop, name, None)
+
+    def leave_agent(self, *, at_once: bool, through_model: bool) -> None:
+        """Turn this step's ways back to the model, or `at_once` all its ways, into `jump_to: "end"`."""
+
+        def is_barred(channel: str, value: object) -> bool:
+            if not channel.startswith(_GO_TO):
+                return at_once and isinstance(value, Send)
+            return at_once or channel == f"{_GO_TO}model" or channel.endswith(".before_model")
+
+        # These hooks run in reverse order.
+        exits = [name for name in self._loop.channels if name.startswith(_GO_TO) and name.endswith(".after_agent")][-1:]
+        for task in self._loop.tasks.values():
+            kept = [write for write in task.writes if not is_barred(*write)]
+            if len(kept) < len(task.writes):
+                if not task.name.endswith(".after_agent"):
+                    kept += [(name, None) for name in ([f"{_GO_TO}model"] if through_model else exits)]
+                task.writes.clear()
+                task.writes.extend(kept)
 
 
-def _reroute(loop: Any, at_once: bool) -> None:
-    def is_barred(channel: str) -> bool:
-        if at_once:
-            return channel == _SEND or channel.startswith(_GO_TO)
-        return channel == f"{_GO_TO}model" or (channel.startswith(_GO_TO) and channel.endswith(".before_model"))
-
-    # These hooks run in reverse order.
-    exits = [name for name in loop.nodes if name.endswith(".after_agent")][-1:]
-    for task in loop.tasks.values():
-        kept = [write for write in task.writes if not is_barred(write[0])]
-        if len(kept) < len(task.writes):
-            if not task.name.endswith(".after_agent"):
-                kept += [(f"{_GO_TO}{name}", None) for name in exits]
-            task.writes.clear()
-            task.writes.extend(kept)
-
-
-def _unsupported() -> RuntimeError:
-    return RuntimeError(
-        f"stopwhen cannot follow a run in LangGraph {version('langgraph')}, so the policy cannot be enforced. "
-        "Upgrade stopwhen, or run: pip install 'langgraph==1.3.*'"
-    )
+def value_at(state: object, key: str) -> Any:
+    return state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)
