@@ -312,6 +312,33 @@ async def test_one_edge_sees_every_node_of_a_graph_once(run, reducer):
     assert len(state["messages"]) == 12
 
 
+@pytest.mark.parametrize("ids", ["all", "first", "second", "none"])
+async def test_an_edge_takes_no_given_history_for_news(run, ids):
+    spy = Spy()
+    history = [
+        {"role": role, "content": text, **({"id": place} if ids in ("all", place) else {})}
+        for place, role, text in [("first", "user", "again"), ("second", "assistant", "draft"), ("third", "user", "go")]
+    ]
+    builder = StateGraph(MessagesState).add_node("write", lambda state: {"messages": [("ai", "draft")]})
+    builder.add_node("review", lambda state: {"messages": [("user", "again")]}).add_edge("write", "review")
+    edge = unless_stopped(spy.policy | sw.MaxMessageTermination(3), "write")
+    await run(builder.add_conditional_edges(START, edge).add_conditional_edges("review", edge).compile(), {"messages": history})
+    assert spy.chat == [("user", "go"), ("assistant", "draft"), ("user", "again")]
+
+
+async def test_a_node_with_a_timeout_hides_the_graph():
+    inner, model = agent(sw.MaxMessageTermination(4), Call("ping"))
+
+    async def node(state):
+        return await inner.ainvoke(state)
+
+    edge = unless_stopped(sw.TokenUsageTermination(100), "node")
+    builder = StateGraph(MessagesState).add_node("node", node, timeout=3600).add_conditional_edges(START, edge)
+    with pytest.raises(RuntimeError, match="cannot be enforced"):
+        await builder.add_conditional_edges("node", edge).compile().ainvoke(GO)
+    assert len(model.requests) == 3
+
+
 async def test_an_edge_only_before_the_tools_still_stops(run):
     model = Scripted(script=Model(Call("ping")))
     builder = StateGraph(MessagesState).add_node("tools", ToolNode([ping]))

@@ -63,15 +63,14 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_ToolResult]]
     ) -> _ToolResult:
         agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy)
-        call_id, result = request.tool_call["id"] or "", None
+        call_id = await agent.before_tool(invocation, request, blocking=False)
         try:
-            if await agent.may_call_tool(invocation, request, blocking=False):
-                with agent.run.tool_call(call_id):
-                    result = await handler(request)
+            with agent.run.tool_call(call_id):
+                result = await handler(request)
         except Interrupted:
             if not agent.run.stopped:
                 raise
-        result = agent.refuse(invocation, request) if result is None else result
+            result = agent.refuse(invocation, request)
         await agent.after_tool(call_id, result)
         return result
 
@@ -79,8 +78,8 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _ToolResult]
     ) -> _ToolResult:
         agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy)
-        call_id = request.tool_call["id"] or ""
-        if agent.run.wait(agent.may_call_tool(invocation, request, blocking=True)):
+        call_id = agent.run.wait(agent.before_tool(invocation, request, blocking=True))
+        if agent.run.wait(agent.may_call_tool()):
             with agent.run.tool_call(call_id, cuttable=False):
                 result = handler(request)
         else:
@@ -148,9 +147,12 @@ class _AgentRun(GraphRun):
             return ModelResponse([*response.result, *await self.refuse_unanswered()], response.structured_response)
         return response
 
-    async def may_call_tool(self, invocation: Invocation, request: ToolCallRequest, *, blocking: bool) -> bool:
+    async def before_tool(self, invocation: Invocation, request: ToolCallRequest, *, blocking: bool) -> str:
         await self.join(invocation, blocking=blocking)
         self.expect(request.tool_call["id"], request.tool_call["name"])
+        return request.tool_call["id"] or ""
+
+    async def may_call_tool(self) -> bool:
         return not self.is_cut()
 
     def refuse(self, invocation: Invocation, request: ToolCallRequest) -> ToolMessage:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 from collections.abc import Callable, Hashable, Sequence
+from itertools import takewhile
 from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
@@ -74,19 +75,21 @@ class _EdgeRun(GraphRun):
 
     async def begin(self, invocation: Invocation) -> None:
         history = invocation.committed(self.key)
-        if not invocation.is_resumed:
-            given = convert_to_messages(invocation.given(self.key))
-            if invocation.node == START:
-                self._tasks.add(invocation.task)
-                # Those that the thread already has replace their namesakes, and never show up as new.
-                ids = {_identity(history, index) for index in range(len(history))}
-                self._early.update(_mark(message) for message in given if message.id not in ids)
-            elif given:
-                history = history[: _end_of(given[-1], history)]
-            await self.add_input(given)
-        else:
-            self._expect_unanswered(convert_to_messages(history))
+        given = [] if invocation.is_resumed else convert_to_messages(invocation.given(self.key))
+        if given and invocation.node != START:
+            history = history[: _end_of(given[-1], history)]
         self._known = {_identity(history, index): message for index, message in enumerate(history)}
+        if invocation.is_resumed:
+            self._expect_unanswered(convert_to_messages(history))
+            return
+        if invocation.node == START:
+            self._tasks.add(invocation.task)
+            # Those that the thread already has replace their namesakes, and never show up as new.
+            new = [message for message in given if message.id not in self._known]
+            with_ids = list(takewhile(lambda message: message.id, new))
+            self._known.update((message.id, message) for message in with_ids)
+            self._early.update(map(_mark, new[len(with_ids) :]))
+        await self.add_input(given)
 
     def _expect_unanswered(self, history: Sequence[BaseMessage]) -> None:
         """The calls that the graph paused before, as for an approval."""
