@@ -322,7 +322,10 @@ async def test_an_edge_takes_no_given_history_for_news(run, ids):
     builder = StateGraph(MessagesState).add_node("write", lambda state: {"messages": [("ai", "draft")]})
     builder.add_node("review", lambda state: {"messages": [("user", "again")]}).add_edge("write", "review")
     edge = unless_stopped(spy.policy | sw.MaxMessageTermination(3), "write")
-    await run(builder.add_conditional_edges(START, edge).add_conditional_edges("review", edge).compile(), {"messages": history})
+    await run(
+        builder.add_conditional_edges(START, edge).add_conditional_edges("review", edge).compile(),
+        {"messages": history},
+    )
     assert spy.chat == [("user", "go"), ("assistant", "draft"), ("user", "again")]
 
 

@@ -126,8 +126,6 @@ class _EdgeRun(GraphRun):
                 "Pass their key as `messages_key`."
             )
         await self.join(invocation, blocking=blocking)
-        if self.run.closed:
-            return False
         await self.catch_up(invocation.committed(self.key))
         if invocation.task not in self._tasks:
             self._tasks.add(invocation.task)
