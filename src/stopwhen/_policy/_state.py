@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import enum
-import os
 import threading
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary, ref
+
+from .._unique import unique_id
 
 if TYPE_CHECKING:
     from ._record import StopRecord
@@ -31,10 +32,10 @@ class Identity:
 
     __slots__ = ("lineage",)
 
-    def __init__(self, copy_of: tuple[bytes, ...] = ()) -> None:
+    def __init__(self, copy_of: tuple[str, ...] = ()) -> None:
         kept = copy_of if len(copy_of) < _MAX_LINEAGE else copy_of[:1] + copy_of[2:]
         #: A token for each condition that this one is a copy of, then its own.
-        self.lineage = (*kept, os.urandom(8))
+        self.lineage = (*kept, unique_id())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Identity, (self.lineage,)
@@ -55,6 +56,8 @@ class State:
     in_run: bool = False
     #: Set by that run: asks it for another check in so many seconds.
     waker: Callable[[float], None] | None = None
+    #: The timeout for which it has been asked, until that check comes.
+    waking_for: float | None = None
     #: Whether the check in progress is one in the middle of a turn.
     within_turn: bool = False
     #: The conditions that this one is a `fresh()` copy of, the nearest last, and its own such copies.

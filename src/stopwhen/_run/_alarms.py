@@ -62,6 +62,7 @@ class Alarms:
         if monotonic() < alarm.due:  # it was put off, or the loop rounds its timers down as uvloop does
             self._set(key, alarm.leaf, alarm.after, alarm.due)
         elif self._ring is not None and (ring := self._ring()) is not None:
+            alarm.leaf.state.waking_for = None
             _ringing.set((alarm.leaf, alarm.after))
             ring(alarm.leaf)
 

@@ -184,7 +184,7 @@ class Lanes:
         self._silence()
         for node in self._claimed:
             node.state.in_run = node.state.within_turn = False
-            node.state.waker = None
+            node.state.waker = node.state.waking_for = None
         for handle in self._handles:
             handle._detach(self)
         self._claimed, self._handles, self._on_cut = [], (), None

@@ -2,10 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
-import os
-import threading
-import uuid
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
@@ -25,6 +21,7 @@ from .._compat import (
     ToolCallSummaryMessage,
 )
 from .._ledger._usage import cleaned
+from .._unique import unique_id
 
 #: The result of a tool call that never started.
 NOT_RUN = "Error: the run was stopped, so this tool call was not run."
@@ -32,23 +29,10 @@ NOT_RUN = "Error: the run was stopped, so this tool call was not run."
 INTERRUPTED = "Error: the run was stopped before this tool call finished. It may or may not have taken effect."
 
 
-class _Ids(threading.local):
-    """A message's defaults (a UUID, a deep copy of `{}`) cost more than all of a check."""
-
-    pid = 0
-
-    def next(self) -> str:
-        if self.pid != os.getpid():
-            self.pid, self._prefix, self._numbers = os.getpid(), uuid.uuid4().hex, itertools.count()
-        return f"{self._prefix}-{next(self._numbers)}"
-
-
-_ids = _Ids()
-
-
 def _envelope(source: str, usage: RequestUsage | None = None, model: str | None = None) -> dict[str, Any]:
+    """A message's own defaults (a UUID, a deep copy of `{}`) cost more than all of a check."""
     metadata = {} if model is None else {"model": model}
-    return {"id": _ids.next(), "source": source, "models_usage": usage and cleaned(usage), "metadata": metadata}
+    return {"id": unique_id(), "source": source, "models_usage": usage and cleaned(usage), "metadata": metadata}
 
 
 def with_attachments(text: str, attachments: Iterable[object]) -> str:

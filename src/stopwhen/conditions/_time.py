@@ -31,8 +31,10 @@ class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
             self._start_time = now - self._stopwhen_state.seconds
         elapsed = self._stopwhen_state.seconds = now - self._start_time
         if elapsed < self._timeout_seconds:
-            if not messages and self._stopwhen.waker is not None:  # a run's start and its alarms bring no messages
-                self._stopwhen.waker(float(self._timeout_seconds) - elapsed)
+            state = self._stopwhen
+            if state.waker is not None and state.waking_for != self._timeout_seconds:
+                state.waking_for = self._timeout_seconds
+                state.waker(float(self._timeout_seconds) - elapsed)
             return None
         reason = f"Timeout of {self._timeout_seconds} seconds reached"
         return fired(self, reason, limit=self._timeout_seconds, observed=elapsed)
@@ -43,4 +45,4 @@ class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
 
     def _stopwhen_clear(self) -> None:
         super()._stopwhen_clear()
-        self._start_time = None
+        self._start_time = self._stopwhen.waking_for = None
