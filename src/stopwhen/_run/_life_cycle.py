@@ -39,6 +39,8 @@ class Span:
         self._block: Interruptible | None = None
         self._outer: Span | None = None
         self._joined: Span | None = None
+        #: Its run, and those of the spans around it. Two policies on one agent both enter a span for each tool.
+        self._runs: list[weakref.ref[LifeCycle]] = []
         #: Whether a driver further in may take this call for the one that it sees.
         self._is_free = False
         self.started = False
@@ -51,10 +53,14 @@ class Span:
             raise self._interrupted(run)
         self.started, outer = True, _current.get()
         if self._is_model_call:
-            if outer is not None and outer._is_free and outer.call is not None and not outer.call.counted_by:
-                self.call, self._joined, outer._is_free = self.call or outer.call, outer, False
+            call = outer.call if outer is not None and outer._is_free else None
+            # A run that began during the call, such as one that summarises the history, makes calls of its own.
+            if outer and call and not call.counted_by and call.serial > run._ledger.serial:
+                self.call, self._joined, outer._is_free = self.call or call, outer, False
             self.call, self._is_free = self.call or Call(), True
-        self._outer = outer
+        self._outer, self._runs = outer, [self._run]
+        if outer is not None:
+            self._runs += [ref for ref in outer._runs if (other := ref()) and other is not run and not other.closed]
         _current.set(self)
         if self._cuttable and run._loop is not None:
             self._block = run._interrupter.block().__enter__()
@@ -69,6 +75,12 @@ class Span:
         block, self._block, self._outer, self._joined, self._is_free = self._block, None, None, None, False
         if block is not None and block.__exit__(kind, error, traceback):
             raise self._interrupted(self._run()) from None
+
+    def stop_cutting(self) -> None:
+        """For the rest of the block, because another task has taken over the waiting. That task may call this."""
+        block, self._block = self._block, None
+        if block is not None:
+            block.__exit__(None, None, None)
 
     def _interrupted(self, run: LifeCycle | None) -> Interrupted:
         error = Interrupted(str(run and run.last_stop))
@@ -99,7 +111,7 @@ class LifeCycle(Lanes):
         try:
             self._loop = None if blocking else _running_loop()
             span = _current.get()
-            self._outers = list(filter(None, [span and span._run(), *inside]))
+            self._outers = list(filter(None, [*(ref() for ref in (span._runs if span else ())), *inside]))
             self._handles = tuple(dict.fromkeys(entered.get()))
             for handle in self._handles:
                 handle._attach(self, is_inner=span is not None and handle in span._handles)
