@@ -79,7 +79,8 @@ class DrivenRun(LifeCycle):
     ) -> None:
         """Report the response to `call`. Its turn ends when each of its tool calls has a result."""
         if self._resumed:
-            await self._add_resumed()
+            self._strays += (resumed := self._take_resumed())
+            await self.observe(resumed)
         # Zero rather than None, so that a token or cost limit warns that it is blind.
         usage, call = usage or RequestUsage(0, 0), call or Call()
         response = Response(source, text or "", tool_calls, usage, model, thought, handoff_to)
@@ -159,15 +160,14 @@ class DrivenRun(LifeCycle):
     def add_earlier_result(self, call: FunctionCall, source: str, content: str, *, is_error: bool) -> None:
         self._resumed.setdefault(source, []).append(_result(call, content, is_error))
 
-    async def _add_resumed(self) -> None:
-        while self._resumed:
-            source, results = self._resumed.popitem()
-            self._strays.append(event := ToolCallExecutionEvent(source=source, content=results))
-            await self.observe([event])
+    def _take_resumed(self) -> list[Message]:
+        resumed, self._resumed = self._resumed, {}
+        return [ToolCallExecutionEvent(source=source, content=results) for source, results in resumed.items()]
 
     async def _judge_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
         if self._resumed:
-            await self._add_resumed()
+            resumed = self._take_resumed()
+            batch, unobserved = [*resumed, *batch], [*resumed, *unobserved]
         strays, self._strays = self._strays, []
         await self.end_turn([*strays, *batch], unobserved)
 
