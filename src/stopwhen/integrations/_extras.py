@@ -1,4 +1,5 @@
 import inspect
+import pkgutil
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from importlib.metadata import version
@@ -17,12 +18,21 @@ def requires(extra: str, *packages: str) -> Iterator[None]:
 
 
 def require_private_names(package: str, tested: str, names: Mapping[Any, str]) -> None:
-    """Say so if the installed `package` lacks one of `names`, given as words for each class, module or object."""
+    """Say so if the installed `package` lacks one of `names`, given as words for each class, module or object.
+
+    An owner may be given as "module:name", where it may be missing too.
+    """
     for owner, words in names.items():
+        label = owner if isinstance(owner, str) else getattr(owner, "__name__", type(owner).__name__)
+        if isinstance(owner, str):
+            try:
+                owner = pkgutil.resolve_name(owner)
+            except (ImportError, AttributeError):
+                owner = None
         for name in words.split():
             if not _has(owner, name):
                 raise RuntimeError(
-                    f"{package} {version(package)} has no {getattr(owner, '__name__', type(owner).__name__)}.{name}, "
+                    f"{package} {version(package)} has no {label}.{name}, "
                     f"which stopwhen needs. Upgrade stopwhen, or run: pip install '{package}=={tested}'"
                 )
 
