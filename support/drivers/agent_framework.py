@@ -1,20 +1,26 @@
+from importlib.util import find_spec
+
 from agent_framework import (
     Agent,
+    AgentMiddleware,
     AgentResponse,
     BaseChatClient,
+    ChatMiddleware,
     ChatMiddlewareLayer,
     ChatResponse,
     ChatResponseUpdate,
     Content,
     FunctionInvocationLayer,
+    FunctionMiddleware,
     Message,
     ResponseStream,
 )
 from agent_framework_orchestrations import GroupChatBuilder, HandoffAgentUserRequest, HandoffBuilder
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
+from support.scripted_api import url_of
 
-from . import MODEL_NAME, TOKENS, Driver, Outcome, Request
+from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request
 
 USAGE = {"input_token_count": TOKENS[0], "output_token_count": TOKENS[1]}
 
@@ -78,14 +84,28 @@ def answer(result, text):
     return {request.request_id: HandoffAgentUserRequest.create_response(text)}
 
 
-class AgentFramework(Driver):
+async def pass_on(self, context, call_next):
+    await call_next()
+
+
+EMPTY_HOOKS = [
+    type("Empty", (kind,), {"process": pass_on})() for kind in (AgentMiddleware, ChatMiddleware, FunctionMiddleware)
+]
+
+
+class OneAgent(Driver):
     modes = cuts_model_in = cuts_tool_in = ("plain", "stream")
 
     def __init__(self, policy, model, tools=()):
         super().__init__(policy, model, tools)
-        self.agent = Agent(Client(model), name="assistant", tools=list(tools), **self.agent_options())
+        self.agent = Agent(self.make_client(), name="assistant", tools=list(tools), **self.agent_options())
+
+    def make_client(self):
+        return Client(self.model)
 
     def agent_options(self):
+        if self.policy is EMPTY:
+            return {"middleware": EMPTY_HOOKS}
         return {} if self.policy is None else {"middleware": [TerminationMiddleware(self.policy)]}
 
     async def run(self, task, mode, after=None):
@@ -94,7 +114,25 @@ class AgentFramework(Driver):
         return Outcome(texts_of(response.messages), unanswered_in(response.messages), session)
 
 
-class AgentFrameworkGroupChat(AgentFramework):
+class AgentFramework(OneAgent):
+    async def with_history(self, count):
+        session = self.agent.create_session()
+        earlier = [Message(("user", "assistant")[index % 2], ["earlier"]) for index in range(count)]
+        session.state["in_memory"] = {"messages": earlier}
+        return Outcome([], set(), session)
+
+
+class AgentFrameworkOnOpenAI(OneAgent):
+    def make_client(self):
+        from agent_framework_openai import OpenAIChatCompletionClient
+        from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+
+        http = DefaultAsyncHttpxClient(verify=False)  # loading certificates is slow
+        client = AsyncOpenAI(base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http)
+        return OpenAIChatCompletionClient(MODEL_NAME, async_client=client)
+
+
+class AgentFrameworkGroupChat(OneAgent):
     """A workflow serves one run at a time, so each conversation builds its own around the one agent."""
 
     def agent_options(self):
@@ -133,3 +171,4 @@ class AgentFrameworkHandoff(AgentFrameworkGroupChat):
 
 
 DRIVERS = [AgentFramework, AgentFrameworkGroupChat, AgentFrameworkHandoff]
+DRIVERS += [AgentFrameworkOnOpenAI] if find_spec("agent_framework_openai") else []

@@ -1,15 +1,18 @@
 import contextlib
 import functools
 import inspect
+from importlib.util import find_spec
 
 from pydantic_ai import Agent, ToolFailed
-from pydantic_ai.messages import ModelResponse, TextPart, ToolCallPart, ToolReturnPart, UserPromptPart
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, ToolCallPart, ToolReturnPart, UserPromptPart
 from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.usage import RequestUsage, UsageLimits
 
 from stopwhen.integrations.pydantic_ai import TerminationCapability
+from support.scripted_api import url_of
 
-from . import MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
+from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
 
 MODES = ("plain", "stream", "events", "handler", "iter", "iter_stream", "sync")
 
@@ -110,17 +113,51 @@ def reporting_errors(tool):
     return call
 
 
-class PydanticAI(Driver):
-    modes = cuts_model_in = cuts_tool_in = MODES
+class EmptyHooks(AbstractCapability):
+    async def wrap_run(self, ctx, *, handler):
+        return await handler()
 
+    async def wrap_model_request(self, ctx, *, request_context, handler):
+        return await handler(request_context)
+
+    async def after_model_request(self, ctx, *, request_context, response):
+        return response
+
+    async def wrap_tool_execute(self, ctx, *, call, tool_def, args, handler):
+        return await handler(args)
+
+    async def on_node_run_error(self, ctx, *, node, error):
+        raise error
+
+    async def after_node_run(self, ctx, *, node, result):
+        return result
+
+
+class OneAgent(Driver):
     def __init__(self, policy, model, tools=()):
         super().__init__(policy, model, tools)
         self.agent = Agent(
-            Scripted(self.script),
+            self.make_model(),
             name="assistant",
             tools=[reporting_errors(tool) for tool in tools],
-            capabilities=[] if policy is None else [TerminationCapability(policy)],
+            capabilities=[] if policy is None else [EmptyHooks() if policy is EMPTY else TerminationCapability(policy)],
         )
+
+    async def run(self, task, mode, after=None):
+        limits = UsageLimits(request_limit=None)
+        _, messages = await run_in(mode, self.agent, task, message_history=after and after.state, usage_limits=limits)
+        return Outcome(texts_of(messages), unanswered(messages), messages)
+
+
+class PydanticAI(OneAgent):
+    modes = cuts_model_in = cuts_tool_in = MODES
+
+    def make_model(self):
+        return Scripted(self.script)
+
+    async def with_history(self, count):
+        pairs = [(ModelRequest.user_text_prompt("earlier"), ModelResponse([TextPart("ok")])) for _ in range(count // 2)]
+        return Outcome([], set(), [message for pair in pairs for message in pair])
 
     async def script(self, messages):
         task = parts_of(messages, UserPromptPart)[-1].content
@@ -130,10 +167,18 @@ class PydanticAI(Driver):
         for call in reply.calls:
             yield ToolCallPart(call.name, {}, call.id)
 
-    async def run(self, task, mode, after=None):
-        limits = UsageLimits(request_limit=None)
-        _, messages = await run_in(mode, self.agent, task, message_history=after and after.state, usage_limits=limits)
-        return Outcome(texts_of(messages), unanswered(messages), messages)
+
+class PydanticAIOnOpenAI(OneAgent):
+    modes = cuts_model_in = cuts_tool_in = ("plain", "stream")
+
+    def make_model(self):
+        from openai import AsyncOpenAI, DefaultAsyncHttpxClient
+        from pydantic_ai.models.openai import OpenAIChatModel
+        from pydantic_ai.providers.openai import OpenAIProvider
+
+        http = DefaultAsyncHttpxClient(verify=False)  # loading certificates is slow
+        client = AsyncOpenAI(base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http)
+        return OpenAIChatModel(MODEL_NAME, provider=OpenAIProvider(openai_client=client))
 
 
-DRIVERS = [PydanticAI]
+DRIVERS = [PydanticAI, *([PydanticAIOnOpenAI] if find_spec("openai") else [])]

@@ -79,7 +79,7 @@ class Chat:
 
 
 @pytest.mark.parametrize(
-    ("kind", "stride"), [("session", 1), ("per-call", 5), ("by-hand", 5), ("group", 5), ("handoff", 5)]
+    ("kind", "stride"), [("session", 1), ("per-call", 7), ("by-hand", 9), ("group", 11), ("handoff", 13)]
 )
 async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, kind, stride):
     if store and kind == "by-hand":

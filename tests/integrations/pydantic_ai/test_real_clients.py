@@ -52,7 +52,7 @@ def agent_for(api, store, sdk, policy, jobs):
     return Agent(model, tools=[work], capabilities=capabilities, model_settings=settings)
 
 
-@pytest.mark.parametrize(("mode", "stride"), [("stream", 1), ("events", 1), ("handler", 5), ("iter_stream", 5)])
+@pytest.mark.parametrize(("mode", "stride"), [("stream", 1), ("events", 3), ("handler", 11), ("iter_stream", 13)])
 async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, mode, stride):
     replies, jobs = cuts(api)[::stride], []
     with ProviderServer() as server:

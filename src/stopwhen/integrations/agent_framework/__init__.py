@@ -3,18 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack
 
 from ..._compat import AnyCondition
 from ..._run._coverage import warn_of_late_limits
-from ..._run._run import DrivenRun
 from ..._validate import condition as checked
 from .._extras import requires
 
 with requires("agent-framework", "agent-framework-core", "'agent-framework-orchestrations==1.4.*'"):
     from agent_framework import AgentContext, AgentMiddleware, Workflow
 
-    from ._messages import answered_calls, new_input, task_of
-    from ._turn import Turn, check_watchable
+    from . import _internals
+    from ._messages import answered_calls, new_input
+    from ._turn import Turn, check_watchable, start_run
 
 __all__ = ["TerminationMiddleware", "with_termination"]
 
@@ -24,15 +25,15 @@ class TerminationMiddleware(AgentMiddleware):
 
     def __init__(self, policy: AnyCondition) -> None:
         self._policy = checked("policy", policy)
+        _internals.check(_internals.CORE)
         warn_of_late_limits(policy)
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
         check_watchable(context.agent)
         messages = new_input(context.messages)
-        run = DrivenRun(self._policy, task_of(messages))
-        turn = Turn(run, context, answers=answered_calls(messages))
-        await run.__aenter__()
-        await turn.take(context, call_next, on_end=lambda failed: run._close(failed=failed))
+        async with AsyncExitStack() as ending:
+            run = await start_run(self._policy, messages, ending)
+            await Turn(run, context, answers=answered_calls(messages)).take(context, call_next, ending)
 
 
 def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:
@@ -44,6 +45,8 @@ def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:
     with requires("agent-framework", "'agent-framework-orchestrations==1.4.*'"):
         from ._workflow import Watcher
 
+    _internals.check(_internals.CORE)
+    _internals.check(_internals.ORCHESTRATIONS)
     Watcher(workflow, checked("policy", policy)).install()
     warn_of_late_limits(policy)
     return workflow

@@ -18,11 +18,11 @@ def trim(updates: Sequence[ChatResponseUpdate | AgentResponseUpdate]) -> None:
     end = max((index + 1 for index, content in enumerate(contents) if _may_end_a_reply(content)), default=0)
     while 0 < end < len(contents) and contents[end].type == "text" and contents[end].text:  # trailing white space
         end += 1
-    answered = {content.call_id for content in contents[:end] if content.type.endswith("_result")}
+    answered = {content.call_id for content in contents[:end] if content.type.endswith("result")}
     kept = {
         id(content)
         for content in contents[:end]
-        if is_local_call(content) or not content.type.endswith("_call") or content.call_id in answered
+        if is_local_call(content) or not content.type.endswith("call") or content.call_id in answered
     }
     for update in reversed(updates):
         if any(id(content) in kept for content in update.contents):

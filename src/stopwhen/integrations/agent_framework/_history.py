@@ -7,7 +7,13 @@ from typing import Any
 
 from agent_framework import Agent, AgentResponse, AgentSession, HistoryProvider, Message, SessionContext
 
+from ._internals import is_from_a_provider
+
 _OWED = "stopwhen_unsent"
+
+
+class _Answered(SessionContext):
+    response: AgentResponse[Any] | None = None  # read-only in the base
 
 
 class History:
@@ -29,7 +35,7 @@ class History:
     def after_call(self) -> None:
         self._owed = []
 
-    def after_failure(self) -> None:
+    def after_turn(self) -> None:
         if self._session is not None and self._owed:
             self._session.state.setdefault(_OWED, self._owed)
 
@@ -43,14 +49,13 @@ class History:
         agent, session = self._agent, self._session
         if session is None:
             return
-        # Messages with an attribution came from a context provider, which will supply them again.
-        unsent = [message for message in unsent if "_attribution" not in message.additional_properties]
+        unsent = [message for message in unsent if not is_from_a_provider(message)]  # which will supply it again
         providers = [provider for provider in agent.context_providers if isinstance(provider, HistoryProvider)]
         if session.service_session_id is not None or (self._stores() and not any(p.load_messages for p in providers)):
             session.state[_OWED] = unsent
         elif agent.require_per_service_call_history_persistence:
-            context = SessionContext(session_id=session.session_id, input_messages=unsent)
-            context._response = AgentResponse(messages=partial_reply)
+            context = _Answered(session_id=session.session_id, input_messages=unsent)
+            context.response = AgentResponse(messages=partial_reply)
             for provider in reversed(providers):
                 state = session.state.setdefault(provider.source_id, {})
                 await provider.after_run(agent=agent, session=session, context=context, state=state)

@@ -1,12 +1,13 @@
-"""One `agent.run(...)` under a Run: hooks around its model calls and tool calls."""
+"""One `agent.run(...)` under a run: hooks around its model calls and tool calls."""
 
 from __future__ import annotations
 
 import contextlib
+import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any, cast
+from typing import Any, TypeVar, cast
 
 from agent_framework import (
     Agent,
@@ -28,15 +29,32 @@ from agent_framework import (
     ResponseStream,
 )
 
+from ..._compat import AnyCondition
+from ..._run._driven import DrivenRun
+from ..._run._interrupt import Interrupted
+from ..._run._life_cycle import Span
 from ..._run._responses import INTERRUPTED, NOT_RUN
-from ..._run._run import Interrupted, Run, unfinished_result
 from ._cut import trim
 from ._history import History
-from ._messages import calls_of, latest_results, open_calls, result_text, text_of, usage_of
+from ._internals import agent_behind
+from ._messages import calls_of, latest_results, new_input, open_calls, result_text, task_of, text_of, usage_of
 
 Next = Callable[[], Awaitable[None]]
-#: Awaited once when a turn is over, with whether it failed.
-OnEnd = Callable[[bool], Awaitable[None]]
+Item = TypeVar("Item")
+
+
+async def start_run(policy: AnyCondition, messages: Sequence[Message], ending: contextlib.AsyncExitStack) -> DrivenRun:
+    """`ending` closes it. Middleware that gives an early answer is no failure."""
+    run = DrivenRun(policy)
+    await run.start()
+    ending.push_async_exit(lambda _, error, __: run.close(failed=not isinstance(error, MiddlewareTermination | None)))
+    await run.add_task(task_of(messages))
+    return run
+
+
+async def read(stream: AsyncIterator[Item], span: Span) -> Item | None:
+    with span:
+        return await anext(stream, None)
 
 
 def is_watchable(agent: object) -> bool:
@@ -77,7 +95,7 @@ class Turn:
 
     def __init__(
         self,
-        run: Run,
+        run: DrivenRun,
         context: AgentContext,
         *,
         answers: Iterable[str] = (),
@@ -90,16 +108,13 @@ class Turn:
         self._run, self._handoffs, self._usage_only = run, handoffs or {}, usage_only
         self._source = self._agent.name or "assistant"
         self._history = History(self._agent, context.session, context.options)
-        #: The calls whose results the policy has yet to see.
-        self._awaited = set(answers)
-        #: The latest of those results, each with its tool's name.
-        self._results: list[tuple[Content, str]] = []
+        self._answers = set(answers)
         self._messages: list[Message] = []
         self._refused: ChatContext | None = None
         self._partial_reply: list[Message] = []
         #: What the agent has streamed of the latest model call.
         self._streamed: list[AgentResponseUpdate] = []
-        self._cut_tool = False
+        self._cut_tool = self._handed_off = False
         self.responses = 0
 
     @property
@@ -107,85 +122,64 @@ class Turn:
         """Whether the stop kept the agent from giving its final reply."""
         return self._refused is not None or self._cut_tool
 
-    async def take(self, context: AgentContext, call_next: Next, on_end: OnEnd | None = None) -> None:
-        """The body of an agent middleware. A streamed turn goes on after this returns."""
+    async def take(self, context: AgentContext, call_next: Next, ending: contextlib.AsyncExitStack) -> None:
+        """The body of an agent middleware. A streamed turn goes on after this returns, and takes `ending` along."""
         original = context.client_kwargs
         hooks: list[object] = [*original.get("middleware", ()), _ModelHook(self)]
         if isinstance(self._agent.client, FunctionInvocationLayer):
             hooks.append(_ToolHook(self))
         context.client_kwargs = {**original, "middleware": hooks}
-
-        async def end(failed: bool) -> None:
-            context.client_kwargs = original  # middleware that retries passes the same context again
-            if failed:
-                self._history.after_failure()
-            if on_end is not None:
-                await on_end(failed)
-
+        ending.callback(setattr, context, "client_kwargs", original)  # middleware that retries passes it again
+        ending.callback(self._history.after_turn)
+        early_answer = None
         try:
-            await call_next()
+            with self._run.work(cuttable=False):
+                await call_next()
         except _Restarted:
             context.result = AgentResponse(messages=self._messages)
-        except MiddlewareTermination as termination:  # an early answer, not a failure
+        except MiddlewareTermination as termination:
+            early_answer = termination
             context.result = termination.result if context.result is None else context.result
-            await self._settle(context, end)
-            raise
-        except BaseException:
-            await end(True)
-            raise
-        await self._settle(context, end)
-
-    async def _settle(self, context: AgentContext, end: OnEnd) -> None:
         if isinstance(context.result, ResponseStream):
-            context.result = self._agent_stream(context.result, end)
-            return
-        failed = True
-        try:
-            if context.result is not None:
-                await self._finish(context.result)
-            failed = False
-        finally:
-            await end(failed)
+            context.result = self._agent_stream(context.result, ending.pop_all())
+        elif context.result is not None:
+            context.result = await self._finish(context.result)
+        if early_answer is not None:
+            raise early_answer
 
     def _agent_stream(
-        self, inner: ResponseStream[AgentResponseUpdate, AgentResponse[Any]], end: OnEnd
+        self, inner: ResponseStream[AgentResponseUpdate, AgentResponse[Any]], ending: contextlib.AsyncExitStack
     ) -> ResponseStream[AgentResponseUpdate, AgentResponse[Any]]:
         final: AgentResponse[Any] | None = None
 
         async def updates() -> AsyncIterator[AgentResponseUpdate]:
             nonlocal final
-            failed = True
-            try:
+            async with ending:
                 try:
                     async with inner:
-                        async for update in inner:
+                        span = self._run.work(cuttable=False)
+                        while (update := await read(inner, span)) is not None:
                             self._streamed.append(update)
                             yield update
                         final = await inner.get_final_response()
                 except _Restarted:
                     final = AgentResponse(messages=self._messages)
-                await self._finish(final)
-                failed = False
-            finally:
-                await end(failed)
+                final = await self._finish(final)
 
-        async def finalize(_: object) -> AgentResponse[Any]:
-            return final or await inner.get_final_response()
+        return ResponseStream(updates(), finalizer=lambda _: final or inner.get_final_response())
 
-        return ResponseStream(updates(), finalizer=finalize)
-
-    async def _finish(self, response: AgentResponse[Any]) -> None:
+    async def _finish(self, response: AgentResponse[Any]) -> AgentResponse[Any]:
         await self._report_results(response.messages)
         if not self.halted:
-            return
-        # Otherwise `value` would parse whatever the model last said on its way to the answer.
-        response._value, response._value_parsed = None, True
+            return response
         if self._refused is not None:
             self._history.forget_cut_call()
             await self._history.keep(self._refused.messages, self._partial_reply)
-        elif not any(name in self._handoffs and result.exception is None for result, name in self._results):
-            # After a handoff the workflow itself keeps the results, for the agent's next turn.
-            await self._history.keep([Message("tool", [result for result, _ in self._results])], [])
+        elif not self._handed_off:  # then the workflow itself keeps the results, for the agent's next turn
+            await self._history.keep(new_input(response.messages), [])
+        # One without a response format, or `value` would parse whatever the model last said on its way to the answer.
+        fields = inspect.signature(AgentResponse).parameters.keys() - {"value", "response_format"}
+        return AgentResponse(**{name: value for name, value in vars(response).items() if name in fields})
 
     async def around_model(self, context: ChatContext, call_next: Next) -> None:
         await self._report_results(context.messages)
@@ -193,12 +187,14 @@ class Turn:
             raise _Restarted
         context.messages = self._history.before_call(context.messages)
         try:
-            if await self._may_continue():
-                await self._run.call(call_next)
+            # `may_continue` would end the turn of the agent that is waiting for this one.
+            if await (self._run.may_call_model() if self._usage_only else self._run.may_continue()):
+                with self._run.model_call() as span:
+                    await call_next()
                 if isinstance(context.result, ResponseStream):
-                    context.result = self._model_stream(context, context.result)
+                    context.result = self._model_stream(context, context.result, span)
                 elif context.result is not None:
-                    await self._report_response(context, context.result)
+                    await self._report_response(context, context.result, span)
                     self._skip_tools(context.result)
                 return
         except Interrupted:
@@ -206,13 +202,6 @@ class Turn:
                 raise
         response = self._refuse(context)
         context.result = ResponseStream(_no_updates(), finalizer=lambda _: response) if context.stream else response
-
-    async def _may_continue(self) -> bool:
-        if not self._usage_only:
-            return await self._run.may_continue()
-        # `may_continue` would end the turn of the agent that is waiting for this one.
-        await self._run._running().observe(())
-        return not self._run.stopped
 
     def _refuse(self, context: ChatContext) -> _NoResponse:
         self._refused = context
@@ -222,7 +211,7 @@ class Turn:
         return _NoResponse(messages=[])
 
     def _model_stream(
-        self, context: ChatContext, inner: ResponseStream[ChatResponseUpdate, ChatResponse[Any]]
+        self, context: ChatContext, inner: ResponseStream[ChatResponseUpdate, ChatResponse[Any]], span: Span
     ) -> ResponseStream[ChatResponseUpdate, ChatResponse[Any]]:
         final: ChatResponse[Any] | None = None
 
@@ -231,7 +220,7 @@ class Turn:
             sent, self._streamed = [], []
             try:
                 async with inner:
-                    while (update := await self._run.call(_next_update, inner)) is not None:
+                    while (update := await read(inner, span)) is not None:
                         sent.append(update)
                         yield update
                     final = await inner.get_final_response()
@@ -239,7 +228,7 @@ class Turn:
                 if not self._run.stopped:
                     raise
             if final is not None:
-                await self._report_response(context, final)
+                await self._report_response(context, final, span)
                 answers = self._skip_tools(final)
             else:
                 final = self._refuse(context)
@@ -251,36 +240,31 @@ class Turn:
             if answers:
                 yield ChatResponseUpdate(role="tool", contents=answers)
 
-        async def finalize(_: object) -> ChatResponse[Any]:
-            return final or await inner.get_final_response()
+        return ResponseStream(updates(), finalizer=lambda _: final or inner.get_final_response())
 
-        return ResponseStream(updates(), finalizer=finalize)
-
-    async def _report_response(self, context: ChatContext, response: ChatResponse[Any]) -> None:
+    async def _report_response(self, context: ChatContext, response: ChatResponse[Any], span: Span) -> None:
         self._history.after_call()
         if isinstance(response, _NoResponse):
             return
         self.responses += 1
         self._messages += response.messages
         usage, model = usage_of(response.usage_details), response.model or (context.options or {}).get("model")
-        calls = calls_of(response.messages)
-        self._awaited = {call.id for call in calls}
         if self._usage_only:
-            await self._run.add_usage(usage, model=model, source=self._source)
+            await self._run.add_usage(usage, model=model, source=self._source, call=span.call)
             return
         await self._run.add_response(
             text_of(response.messages),
-            tool_calls=calls,
+            tool_calls=calls_of(response.messages),
             usage=usage,
             model=model,
             source=self._source,
             thought=text_of(response.messages, "text_reasoning"),
-            handoff_to=next((self._handoffs[call.name] for call in calls if call.name in self._handoffs), None),
+            call=span.call,
         )
 
     def _skip_tools(self, response: ChatResponse[Any]) -> list[Content]:
         """After a cut or a veto, answer the calls here. The tool loop would put some of them up for approval."""
-        if not self._run._going_on().is_interrupted():
+        if not self._run.is_cut():
             return []
         answers = _answer_as_not_run(response.messages)
         self._cut_tool |= bool(answers)
@@ -288,32 +272,32 @@ class Turn:
 
     async def _report_results(self, messages: Sequence[Message]) -> None:
         """From the messages, because function middleware misses unknown tools and what other middleware answers."""
-        if not self._awaited:
-            return
-        results = self._results = latest_results(messages, self._awaited)
-        self._awaited.clear()
+        awaited, self._answers = {*self._answers, *(call.id for call in self._run.unanswered)}, set()
+        results = latest_results(messages, awaited) if awaited and not self._usage_only else []
         if results:
             self._messages.append(Message("tool", [result for result, _ in results]))
-        for result, name in () if self._usage_only else results:
-            failed = result.exception is not None
-            await self._run.add_tool_result(
-                result.call_id or "", result_text(result), is_error=failed, name=name, source=self._source
-            )
+        for result, name in results:
+            call_id, failed = result.call_id or "", result.exception is not None
+            self._run.expect(call_id, name, source=self._source)
+            if name in self._handoffs and not failed:
+                self._handed_off = True
+                self._run.hand_off(call_id, self._handoffs[name])
+            await self._run.add_tool_result(call_id, result_text(result), is_error=failed)
 
     async def around_tool(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        call_id = context.metadata["call_id"]
-        self._awaited.add(call_id)  # new if it waited for an approval in an earlier run
-        delegate = getattr(context.function, "_wrapped_agent", None)
+        call_id, delegate = context.metadata["call_id"], agent_behind(context.function)
+        if not self._usage_only:  # it may have waited for an approval in an earlier run
+            self._run.expect(call_id, context.function.name, source=self._source)
+        span = self._run.work() if self._usage_only else self._run.tool_call(call_id)
         try:
-            with _AgentAsTool(self._run).watching(delegate if is_watchable(delegate) else None) as watcher:
-                await self._run.call(call_next)
+            with span, _AgentAsTool(self._run).watching(delegate if is_watchable(delegate) else None) as watcher:
+                await call_next()
             if not watcher.halted:
                 return
-            text = INTERRUPTED
-        except Interrupted as error:
+        except Interrupted:
             if not self._run.stopped:
                 raise
-            text = unfinished_result(error)
+        text = INTERRUPTED if span.started else NOT_RUN
         self._cut_tool, context.result = True, None
         # The only way to give an error result its own text.
         raise MiddlewareTermination(result=_failure(text, call_id, context.metadata.get("function_call_occurrence_id")))
@@ -341,7 +325,7 @@ class _AgentAsTool(Transient, AgentMiddleware):
     _current: ContextVar[_AgentAsTool | None] = ContextVar("stopwhen_agent_as_tool", default=None)
     _lock = threading.Lock()
 
-    def __init__(self, run: Run) -> None:
+    def __init__(self, run: DrivenRun) -> None:
         self._run = run
         self._turn: Turn | None = None
 
@@ -353,9 +337,10 @@ class _AgentAsTool(Transient, AgentMiddleware):
     def watching(self, agent: Agent[Any] | None) -> Iterator[_AgentAsTool]:
         """Entered for every tool, so that a job which an agent's tool starts is not taken for that agent's call."""
         # The tool takes no middleware for its run, so this one joins the agent's for the length of the call.
+        # It comes first, so that it sees a stop before a policy of the agent's own answers for the model.
         if agent is not None:
             with self._lock:
-                agent.middleware = [*(agent.middleware or ()), self]
+                agent.middleware = [self, *(agent.middleware or ())]
         token = self._current.set(self)
         try:
             yield self
@@ -370,7 +355,8 @@ class _AgentAsTool(Transient, AgentMiddleware):
             await call_next()
             return
         self._turn = Turn(self._run, context, usage_only=True)
-        await self._turn.take(context, call_next)
+        async with contextlib.AsyncExitStack() as ending:
+            await self._turn.take(context, call_next, ending)
 
 
 def _failure(text: str, call_id: str | None, occurrence_id: str | None) -> Content:
@@ -382,10 +368,6 @@ def _answer_as_not_run(reply: list[Message]) -> list[Content]:
     if answers:
         reply.append(Message("tool", answers))
     return answers
-
-
-async def _next_update(stream: AsyncIterator[ChatResponseUpdate]) -> ChatResponseUpdate | None:
-    return await anext(stream, None)
 
 
 async def _no_updates() -> AsyncIterator[ChatResponseUpdate]:

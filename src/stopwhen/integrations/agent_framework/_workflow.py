@@ -1,14 +1,10 @@
-"""One Run across the agents of a group chat or handoff workflow.
-
-The orchestrations have no public hook for a run's start, nor for an end without a canned reply. So this is the one
-module that reaches into their executors.
-"""
+"""One run across the agents of a group chat or handoff workflow."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterator, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,18 +28,18 @@ from agent_framework_orchestrations import (
     BaseGroupChatOrchestrator,
     HandoffAgentExecutor,
     MagenticOrchestrator,
+    clean_conversation_for_handoff,
 )
-from agent_framework_orchestrations._handoff import get_handoff_tool_name
-from agent_framework_orchestrations._orchestration_request_info import AgentApprovalExecutor
-from agent_framework_orchestrations._orchestrator_helpers import clean_conversation_for_handoff
 
 from ..._compat import AnyCondition
-from ..._run._run import DrivenRun, Run
+from ..._run._driven import DrivenRun
 from ..._warn import warn
-from ._messages import answered_calls, new_input, task_of, text_of, usage_of
-from ._turn import Next, Transient, Turn, check_watchable, is_watchable
+from . import _internals
+from ._messages import answered_calls, new_input, text_of, usage_of
+from ._turn import Next, Transient, Turn, check_watchable, is_watchable, read, start_run
 
 _Context = WorkflowContext[Any, Any]
+_Handler = Callable[[Any, _Context], Awaitable[None]]
 
 
 class _NoDecision(BaseException):
@@ -54,7 +50,7 @@ class _NoDecision(BaseException):
 class _Progress:
     """What one run of the workflow has done so far."""
 
-    run: Run
+    run: DrivenRun
     #: An earlier run's tool calls that this run's input answers.
     answers: set[str]
     #: Whether the policy saw the model responses of the turn that is ending.
@@ -86,19 +82,17 @@ class Watcher:
 
     def install(self) -> None:
         for executor in list(self._executors_with_agents()):
-            vars(executor)["_agent"] = _WatchedAgent(executor._agent, _Member(self, executor))
+            member = _Member(self, executor, self._workflow.executors)
+            _internals.set_agent(executor, _WatchedAgent(_internals.agent_of(executor), member))
         if isinstance(self._start, BaseGroupChatOrchestrator):
-            vars(self._start).update(
-                _handle_messages=functools.partial(self._on_input, self._start, self._start._handle_messages),
-                _handle_response=functools.partial(self._on_reply, self._start, self._start._handle_response),
-            )
+            _internals.wrap_rounds(self._start, self._on_input, self._on_reply)
         vars(self._workflow).update(run=self._run, cancel_pending_requests=self._cancel_pending_requests)
 
     def _executors_with_agents(self) -> Iterator[AgentExecutor | AgentBasedGroupChatOrchestrator]:
         for outer in self._workflow.get_executors_list():
-            executor = outer.workflow.get_start_executor() if isinstance(outer, AgentApprovalExecutor) else outer
+            executor = outer.workflow.get_start_executor() if _internals.waits_for_approval(outer) else outer
             if isinstance(executor, HandoffAgentExecutor | AgentBasedGroupChatOrchestrator):
-                check_watchable(executor._agent)
+                check_watchable(_internals.agent_of(executor))
                 yield executor
             elif isinstance(executor, AgentExecutor) and is_watchable(executor.agent):
                 yield executor
@@ -117,8 +111,9 @@ class Watcher:
             return self._to_the_end(inner, messages)
 
         async def events() -> AsyncIterator[WorkflowEvent[Any]]:
-            async with self._running(messages), inner:
-                async for event in inner:
+            async with self._running(messages) as run, inner:
+                span = run.work(cuttable=False)
+                while (event := await read(inner, span)) is not None:
                     yield event
 
         return ResponseStream(events(), finalizer=lambda _: inner.get_final_response())
@@ -132,14 +127,16 @@ class Watcher:
     ) -> WorkflowRunResult:
         with contextlib.closing(inner):  # never awaited if the run cannot start
             async with self._running(messages) as run:
-                result = await inner
+                with run.work(cuttable=False):
+                    result = await inner
         if run.stopped:
             result[:] = [event for event in result if not _is_empty_output(event)]
         return result
 
     @contextlib.asynccontextmanager
-    async def _running(self, messages: list[Message]) -> AsyncIterator[Run]:
-        async with DrivenRun(self._policy, task_of(messages)) as run:
+    async def _running(self, messages: list[Message]) -> AsyncIterator[DrivenRun]:
+        async with contextlib.AsyncExitStack() as ending:
+            run = await start_run(self._policy, messages, ending)
             progress = self.progress = _Progress(run, answered_calls(messages))
             try:
                 yield run
@@ -152,54 +149,36 @@ class Watcher:
             raise RuntimeError("This workflow's executors have a policy, so they run only through its own run().")
         return self.progress
 
-    async def _on_input(
-        self,
-        orchestrator: BaseGroupChatOrchestrator,
-        handle: Callable[[list[Message], _Context], Awaitable[None]],
-        messages: list[Message],
-        context: _Context,
-    ) -> None:
-        await self._next_round(orchestrator, functools.partial(handle, messages, context), messages, None, context)
+    async def _on_input(self, handle: _Handler, messages: list[Message], context: _Context) -> None:
+        await self._next_round(functools.partial(handle, messages, context), messages, None, context)
 
-    async def _on_reply(
-        self,
-        orchestrator: BaseGroupChatOrchestrator,
-        handle: Callable[[Any, _Context], Awaitable[None]],
-        reply: Any,
-        context: _Context,
-    ) -> None:
+    async def _on_reply(self, handle: _Handler, reply: Any, context: _Context) -> None:
         progress, speaker = self.current(), context.get_source_executor_id()
-        messages = orchestrator._process_participant_response(reply)
+        response = reply.agent_response if isinstance(reply, AgentExecutorResponse) else None
+        messages = response.messages if response else [reply.message]
         # A reply that waited for approval was counted in the run that made it.
-        waited = isinstance(self._workflow.executors[speaker], AgentApprovalExecutor)
+        waited = _internals.waits_for_approval(self._workflow.executors[speaker])
         if not progress.turn_was_seen and not waited and not (progress.run.stopped and not messages):
-            details = reply.agent_response.usage_details if isinstance(reply, AgentExecutorResponse) else None
-            await progress.run.add_response(text_of(messages), usage=usage_of(details), source=speaker)
+            usage = usage_of(response.usage_details if response else None)
+            await progress.run.add_response(text_of(messages), usage=usage, source=speaker)
         progress.turn_was_seen = False
         if not self._workflow.is_terminal_executor(speaker):
             progress.withheld += messages
         news = clean_conversation_for_handoff(messages)
-        await self._next_round(orchestrator, functools.partial(handle, reply, context), news, speaker, context)
+        await self._next_round(functools.partial(handle, reply, context), news, speaker, context)
 
-    async def _next_round(
-        self,
-        orchestrator: BaseGroupChatOrchestrator,
-        go_on: Next,
-        news: list[Message],
-        speaker: str | None,
-        context: _Context,
-    ) -> None:
+    async def _next_round(self, go_on: Next, news: list[Message], speaker: str | None, context: _Context) -> None:
         progress = self.current()
         if await progress.run.may_continue():
             with contextlib.suppress(_NoDecision):
                 await go_on()
                 return
         else:
-            orchestrator._append_messages(news)
+            _internals.remember(self._start, news)
         # The others must hear the last words, or the next run would go on without them.
-        others = [name for name in orchestrator._participant_registry.participants if name != speaker]
+        others = [name for name in self._workflow.executors if name not in (speaker, self._start.id)]
         if news:
-            await orchestrator._broadcast_messages_to_participants(news, context, others)
+            await _internals.broadcast(self._start, news, context, others)
         if progress.withheld:
             response: AgentResponse[Any] = AgentResponse(messages=progress.withheld)
             for output in response.to_updates() if context.is_streaming() else [response]:
@@ -209,30 +188,30 @@ class Watcher:
 class _Member(Transient, AgentMiddleware):
     """Takes one executor's turns under the workflow's run."""
 
-    def __init__(self, watcher: Watcher, executor: Executor) -> None:
+    def __init__(self, watcher: Watcher, executor: Executor, names: Iterable[str]) -> None:
         self._watcher, self._executor = watcher, executor
-        targets = executor._handoff_targets if isinstance(executor, HandoffAgentExecutor) else ()
-        self._handoffs = {get_handoff_tool_name(target): target for target in targets}
+        targets = names if isinstance(executor, HandoffAgentExecutor) else ()
+        self._handoffs = {_internals.handoff_tool_name(target): target for target in targets}
 
     async def process(self, context: AgentContext, call_next: Next) -> None:
         progress, executor = self._watcher.current(), self._executor
-        if isinstance(executor, AgentBasedGroupChatOrchestrator):
-            choice = Turn(progress.run, context, usage_only=True)
-            await choice.take(context, call_next)
-            if choice.halted:
-                raise _NoDecision
-            return
-        answers = progress.answers & answered_calls(context.messages)
+        chooses = isinstance(executor, AgentBasedGroupChatOrchestrator)
+        answers = set() if chooses else progress.answers & answered_calls(context.messages)
         progress.answers -= answers
-        turn = Turn(progress.run, context, answers=answers, handoffs=self._handoffs)
+        turn = Turn(progress.run, context, answers=answers, handoffs=self._handoffs, usage_only=chooses)
 
-        async def on_end(failed: bool) -> None:
-            progress.turn_was_seen = turn.responses > 0
-            if not failed and progress.run.stopped and isinstance(executor, HandoffAgentExecutor):
-                # With its turns used up, an autonomous agent asks the user like any other, so the chat can go on.
-                executor._autonomous_mode_turns = executor._autonomous_mode_turn_limit
+        def on_end(failure: object, *_: object) -> None:
+            progress.turn_was_seen = turn.responses > 0 and not chooses
+            if failure is None and progress.run.stopped:
+                if chooses and (turn.halted or not turn.responses):  # a policy of its own may have stopped first
+                    raise _NoDecision
+                if isinstance(executor, HandoffAgentExecutor):
+                    # An autonomous agent then asks the user like any other, so the chat can go on.
+                    _internals.use_up_autonomous_turns(executor)
 
-        await turn.take(context, call_next, on_end)
+        async with contextlib.AsyncExitStack() as ending:
+            ending.push(on_end)
+            await turn.take(context, call_next, ending)
 
 
 class _WatchedAgent:

@@ -4,14 +4,16 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
-from contextlib import ExitStack
 from typing import TYPE_CHECKING, Any
 
 from ..._compat import AnyCondition
+from ..._ledger._calls import Call
 from ..._policy._record import StopRecord
 from ..._run._coverage import warn_of_late_limits
-from ..._run._responses import INTERRUPTED, NOT_RUN
-from ..._run._run import DrivenRun, Interrupted, unfinished_result
+from ..._run._driven import DrivenRun
+from ..._run._interrupt import Interrupted
+from ..._run._life_cycle import Span
+from ..._run._responses import NOT_RUN
 from ..._validate import condition as checked
 from ..._warn import warn
 from .._extras import requires
@@ -54,6 +56,7 @@ class TerminationCapability(AbstractCapability[Any]):
 
     def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None = None) -> None:
         self._policy = checked("policy", policy)
+        state.check()
         warn_of_late_limits(policy)
         if stopped_output is not None and (not callable(stopped_output) or inspect.iscoroutinefunction(stopped_output)):
             raise TypeError(
@@ -85,15 +88,13 @@ class _RunHooks(TerminationCapability):
 
     def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None) -> None:
         self._policy, self._stopped_output = policy, stopped_output
-        self._run = DrivenRun(policy)
-        self._reporter = Reporter(self._run)
-        #: Open while a streamed request waits for its first reader, who then takes over the cutting.
-        self._opening: ExitStack | None = None
+        #: The model call that has no response yet.
+        self._call: Call | None = None
+        #: That of a streamed request, until its first reader takes over the cutting.
+        self._opening: Span | None = None
         #: Whether the model's step has begun and not ended. Only `run_stream` calls tools in that time.
         self._in_model_step = False
         self._answered = self._cut = False
-        #: The ids of the calls whose tools were entered.
-        self._started: set[str] = set()
         #: The latest step's context. That of `wrap_run` has stale messages.
         self._latest: RunContext[Any] | None = None
         self._output: list[object] = []
@@ -101,19 +102,19 @@ class _RunHooks(TerminationCapability):
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
     ) -> AgentRunResult[Any]:
-        self._reporter.source = (ctx.agent and ctx.agent.name) or "assistant"
-        await self._run.__aenter__()
+        self._run = DrivenRun(self._policy)
+        self._reporter = Reporter(self._run, (ctx.agent and ctx.agent.name) or "assistant")
+        await self._run.start()
         failed = True
         try:
             result = await handler()
             failed = False
             return result
         finally:
-            core = self._run._going_on()
             try:
-                await self._run._close(failed=failed)
+                await self._run.close(failed=failed)
             finally:
-                if core.error is not None and self._latest is not None:
+                if self._run.error is not None and self._latest is not None:
                     state.keep_request(self._latest, self._reporter.missing_results(self._latest.messages))
 
     async def wrap_model_request(
@@ -129,10 +130,13 @@ class _RunHooks(TerminationCapability):
             await self._reporter.enqueued(ctx, only_asap=True)
         # Asked again here, as any time may pass between the steps of `iter`.
         if await self._run.may_continue():
-            with ExitStack() as opening:
-                opening.enter_context(self._run._running().interrupter.block())
-                self._opening = opening if request_context.streaming else None
-                return await handler(request_context)
+            try:
+                with self._run.model_call() as span:
+                    self._call, self._opening = span.call, span if request_context.streaming else None
+                    return await handler(request_context)
+            except Interrupted:
+                if not self._run.stopped:
+                    raise
         self._cut = True
         if not request_context.streaming:
             raise Interrupted(str(self._run.last_stop))
@@ -152,13 +156,14 @@ class _RunHooks(TerminationCapability):
         return self._until_cut(aiter(stream), opening)
 
     async def _until_cut(
-        self, events: AsyncIterator[AgentStreamEvent], opening: ExitStack
+        self, events: AsyncIterator[AgentStreamEvent], opening: Span
     ) -> AsyncIterator[AgentStreamEvent]:
         """Cut a model's stream by ending it, which keeps the text so far and raises nothing in the reader."""
-        opening.close()
+        opening.stop_cutting()
         while True:
             try:
-                event = await (anext(events) if self._answered else self._run.call(events.__anext__))
+                with self._run.work(cuttable=not self._answered):
+                    event = await anext(events)
             except StopAsyncIteration:
                 return
             except Interrupted:
@@ -171,8 +176,8 @@ class _RunHooks(TerminationCapability):
     ) -> ModelResponse:
         if self._cut:
             response = trimmed(response)
-        self._answered = True
-        await self._reporter.response(response)
+        call, self._call, self._answered = self._call, None, True
+        await self._reporter.response(response, call)
         return response
 
     async def wrap_tool_execute(
@@ -184,19 +189,17 @@ class _RunHooks(TerminationCapability):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
-        if not self._run._going_on().is_interrupted():
-            self._started.add(call.tool_call_id)
-        if self._in_model_step:
-            return await self._reporter.watch_tool(call, self._execute(handler, args))
-        return await self._execute(handler, args)
+        execution = self._execute(call.tool_call_id, handler, args)
+        return await (self._reporter.watch_tool(call, execution) if self._in_model_step else execution)
 
-    async def _execute(self, handler: Callable[[dict[str, Any]], Awaitable[Any]], args: dict[str, Any]) -> Any:
+    async def _execute(self, call_id: str, handler: Callable[[Any], Awaitable[Any]], args: dict[str, Any]) -> Any:
         try:
-            return await self._run.call(handler, args)
-        except Interrupted as error:
+            with self._run.tool_call(call_id):
+                return await handler(args)
+        except Interrupted:
             if not self._run.stopped:
                 raise
-            raise ToolFailed(unfinished_result(error)) from None  # unlike ModelRetry, it uses up no retry
+            raise ToolFailed(self._run.unfinished_result(call_id)) from None  # unlike ModelRetry, it uses up no retry
 
     async def wrap_output_process(
         self,
@@ -207,7 +210,10 @@ class _RunHooks(TerminationCapability):
         handler: Callable[[Any], Awaitable[Any]],
     ) -> Any:
         """`run_stream` would pass off a cut response as the output, or raise because it is not valid."""
-        return self._output_of_stop(ctx) if self._cut and not ctx.partial_output else await handler(output)
+        if self._cut and not ctx.partial_output:
+            return self._output_of_stop(ctx)
+        with self._run.work(cuttable=False):  # an output function may run another agent
+            return await handler(output)
 
     wrap_output_validate = wrap_output_process
 
@@ -242,7 +248,7 @@ class _RunHooks(TerminationCapability):
                 await self._reporter.results(ctx.messages[-1].parts)
         elif isinstance(result, End):
             self._run.accept_output(result.data.tool_call_id)
-            await self._reporter.streamed_output(result.data.tool_call_id)
+            await self._reporter.streamed_output(result.data)
             result = self._without_deferred_calls(ctx, result)
 
         if isinstance(result, ModelRequestNode) and not await self._run.may_continue():
@@ -262,19 +268,17 @@ class _RunHooks(TerminationCapability):
     def _without_deferred_calls(self, ctx: RunContext[Any], result: NodeResult[Any]) -> NodeResult[Any]:
         """After a cut or a veto, no call is left for the caller to approve or run."""
         requests = result.data.output if isinstance(result, End) else None
-        if not isinstance(requests, DeferredToolRequests) or not self._run._going_on().is_interrupted():
+        if not isinstance(requests, DeferredToolRequests) or not self._run.is_cut():
             return result
         parts = [failure(call, NOT_RUN) for call in requests.approvals]
-        parts += [
-            failure(call, INTERRUPTED if call.tool_call_id in self._started else NOT_RUN) for call in requests.calls
-        ]
+        parts += [failure(call, self._run.unfinished_result(call.tool_call_id)) for call in requests.calls]
         state.keep_request(ctx, ModelRequest(parts))
         vars(requests).update(vars(DeferredToolRequests()))  # `run_stream` gives its caller this very object
         return End(FinalResult(self._output_of_stop(ctx)))
 
     def _output_of_stop(self, ctx: RunContext[Any]) -> object:
-        if (error := self._run._going_on().error) is not None:
-            raise error  # the history is whole by now, and `run_stream` must not hand over a made-up output
+        if self._run.error is not None:
+            raise self._run.error  # the history is whole by now, and `run_stream` must not hand over a made-up output
         if not self._output:  # several hooks may ask, and the user's function is called once
             stop = self._run.last_stop
             assert stop is not None

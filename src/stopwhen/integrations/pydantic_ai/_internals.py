@@ -1,4 +1,4 @@
-"""What a stop needs from a Pydantic AI run's state. Two private attributes are read here, each with a fallback."""
+"""All that the integration needs from Pydantic AI beyond its public interface."""
 
 from __future__ import annotations
 
@@ -8,16 +8,28 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 
+from .._extras import require_private_names
+
+PRIVATE_NAMES = {
+    "pydantic_ai:RunContext": "_appended_messages _output_submitter",
+    # What those two lead to.
+    "pydantic_ai._appended_messages:AppendedMessages": "append replace",
+    "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps",
+    "pydantic_ai._agent_graph:GraphAgentDeps": "output_schema",
+    "pydantic_ai._output:OutputSchema": "text_processor",
+    "pydantic_ai._output": "TextOutputProcessor",
+}
+
+
+def check() -> None:
+    require_private_names("pydantic-ai-slim", "2.82.*", PRIVATE_NAMES)
+
 
 def _append(ctx: RunContext[Any], message: ModelMessage) -> None:
     message.run_id = message.run_id or ctx.run_id
     message.conversation_id = message.conversation_id or ctx.conversation_id
     # A compacted run has a second, full history, which is the one that a conversation store saves.
-    full_history = getattr(ctx, "_appended_messages", None)
-    if full_history is None:
-        ctx.messages.append(message)
-    else:
-        full_history.append(ctx.messages, message)
+    ctx._appended_messages.append(ctx.messages, message)
 
 
 def keep_request(ctx: RunContext[Any], request: ModelRequest) -> None:
@@ -37,16 +49,10 @@ def keep_enqueued(ctx: RunContext[Any]) -> None:
 
 def drop_empty_response(ctx: RunContext[Any]) -> None:
     if ctx.messages and isinstance(ctx.messages[-1], ModelResponse) and not ctx.messages[-1].parts:
-        response = ctx.messages.pop()
-        full_history = getattr(ctx, "_appended_messages", None)
-        if full_history is not None:
-            full_history.replace(response, None)
+        ctx._appended_messages.replace(ctx.messages.pop(), None)
 
 
 def may_output_str(ctx: RunContext[Any]) -> bool:
     """Whether plain text is a valid output. `agent.output_type` would miss `run(output_type=...)`."""
-    try:
-        processor = ctx._output_submitter.deps().output_schema.text_processor  # type: ignore[union-attr]
-    except AttributeError:
-        return False  # a needless warning is better than a silent wrong type
+    processor = ctx._output_submitter.deps().output_schema.text_processor  # type: ignore[union-attr]
     return type(processor).__name__ == "TextOutputProcessor"

@@ -24,12 +24,14 @@ from pydantic_ai.messages import (
     UserContent,
     UserPromptPart,
 )
+from pydantic_ai.result import FinalResult
 
-from ..._compat import FunctionCall, FunctionExecutionResult, RequestUsage, TextMessage, ToolCallExecutionEvent
+from ..._compat import FunctionCall, RequestUsage, TextMessage
+from ..._ledger._calls import Call
+from ..._run._driven import DrivenRun
 from ..._run._responses import NOT_RUN, with_attachments
-from ..._run._run import Run
 
-_NOT_ERRORS = ("success", "skipped")
+_PROCESSED = "Final result processed."
 
 
 def trimmed(response: ModelResponse, *, keep_calls: bool = False) -> ModelResponse:
@@ -63,10 +65,8 @@ def failure(call: ToolCallPart, text: str) -> ToolReturnPart:
     return ToolReturnPart(call.tool_name, text, call.tool_call_id, outcome="failed")
 
 
-def _user_message(prompts: Iterable[str | Sequence[UserContent]]) -> TextMessage:
-    items = [item for prompt in prompts for item in ([prompt] if isinstance(prompt, str) else prompt)]
-    texts = [item if isinstance(item, str) else item.content for item in items if isinstance(item, str | TextContent)]
-    return TextMessage(source="user", content="\n".join(texts))
+def _items(prompts: Iterable[str | Sequence[UserContent]]) -> list[UserContent]:
+    return [item for prompt in prompts for item in ([prompt] if isinstance(prompt, str) else prompt)]
 
 
 def _prompts(parts: Iterable[object]) -> list[str | Sequence[UserContent]]:
@@ -74,89 +74,73 @@ def _prompts(parts: Iterable[object]) -> list[str | Sequence[UserContent]]:
 
 
 class Reporter:
-    def __init__(self, run: Run) -> None:
-        self.source = "assistant"
-        self._run = run
-        #: The latest response's calls without a result.
-        self._calls: list[FunctionCall] = []
-        #: The results of its other calls.
+    def __init__(self, run: DrivenRun, source: str) -> None:
+        self._run, self._source = run, source
+        #: The results of the latest response's calls.
         self._answers: dict[str, ToolReturnPart] = {}
         self._enqueued: set[str] = set()
 
     async def task(self, prompt: str | Sequence[UserContent] | None, request: ModelRequest | None) -> None:
         """Without a prompt, the input is that of the request which ends the history, as UI adapters pass it."""
-        prompts = [prompt] if prompt is not None else _prompts(request.parts if request else ())
+        await self._from_user([prompt] if prompt is not None else _prompts(request.parts if request else ()))
+
+    async def _from_user(self, prompts: Sequence[str | Sequence[UserContent]]) -> None:
         if prompts:
-            await self._run.add_messages([_user_message(prompts)])
+            texts = [item for item in _items(prompts) if isinstance(item, str | TextContent)]
+            await self._run.add_task("\n".join(text if isinstance(text, str) else text.content for text in texts))
 
     async def enqueued(self, ctx: RunContext[Any], *, only_asap: bool) -> None:
         for pending in list(ctx.pending_messages or ()):
             if pending.enqueue_id not in self._enqueued and (pending.priority == "asap" or not only_asap):
                 self._enqueued.add(pending.enqueue_id)
-                if prompts := _prompts(part for message in pending.messages for part in message.parts):
-                    await self._run.add_messages([_user_message(prompts)])
+                await self._from_user(_prompts(part for message in pending.messages for part in message.parts))
 
-    async def response(self, response: ModelResponse) -> None:
+    async def response(self, response: ModelResponse, call: Call | None = None) -> None:
+        """Without `call`, as for a second attempt, the agent's policies know one call by its response."""
         usage = RequestUsage(response.usage.input_tokens, response.usage.output_tokens)
         if response.state in ("incomplete", "interrupted") and not (usage.prompt_tokens or usage.completion_tokens):
             # Usage comes last in a stream, so here its absence is no reason for a spend limit to warn.
             if response.text:
-                await self._run.add_messages([TextMessage(source=self.source, content=response.text)])
+                await self._run.add_messages([TextMessage(source=self._source, content=response.text)])
             return
-        if self._calls:  # another capability rejected the previous response, so they will get no results
+        if self._run.unanswered:  # another capability rejected the previous response, so they will get no results
             await self._run.may_continue()
-        calls = [
-            FunctionCall(call.tool_call_id, call.args_as_json_str(), call.tool_name) for call in response.tool_calls
-        ]
-        self._calls, self._answers = list(calls), {}
+        call = call or self._run.call_behind(response, made_inside=False)
+        call.attach(response)
+        self._answers = {}
         await self._run.add_response(
             response.text,
-            tool_calls=calls,
+            tool_calls=[FunctionCall(c.tool_call_id, c.args_as_json_str(), c.tool_name) for c in response.tool_calls],
             usage=usage,
             model=response.model_name,
-            source=self.source,
+            source=self._source,
             thought=response.thinking,
+            call=call,
         )
 
     async def results(self, parts: Sequence[object]) -> None:
-        resumed = []
         # The `content` of a `ToolReturn` comes as a prompt, which does not say whose it is.
-        extra = [item for prompt in _prompts(parts) for item in ([prompt] if isinstance(prompt, str) else prompt)]
+        extra = _items(_prompts(parts))
         for part in parts:
             if isinstance(part, ToolReturnPart):
                 attached = (getattr(item, "data", item) for item in (*part.files, *extra))
-                text = with_attachments(part.model_response_str(wrap_if_error=False), attached)
-                failed = part.outcome not in _NOT_ERRORS
-                if not await self._result(part.tool_call_id, text, failed):
-                    resumed.append(
-                        FunctionExecutionResult(
-                            call_id=part.tool_call_id, name=part.tool_name, content=text, is_error=failed
-                        )
-                    )
-        if resumed:  # a turn of their own, so that they can stop the run before its first model call
-            await self._run.add_messages([ToolCallExecutionEvent(source=self.source, content=resumed)])
+                self._run.expect(part.tool_call_id, part.tool_name, source=self._source)
+                await self._result(part, with_attachments(part.model_response_str(wrap_if_error=False), attached))
 
-    async def _result(self, call_id: str, text: str, failed: bool) -> bool:
-        """False if the latest response has no such call."""
-        for index, call in enumerate(self._calls):
-            if call.id == call_id:
-                del self._calls[index]
-                self._answers[call_id] = ToolReturnPart(
-                    call.name, text, call_id, outcome="failed" if failed else "success"
-                )
-                await self._run.add_tool_result(call_id, text, is_error=failed)
-                return True
-        return False
+    async def _result(self, part: ToolReturnPart, text: str) -> None:
+        self._answers[part.tool_call_id] = part
+        await self._run.add_tool_result(part.tool_call_id, text, is_error=part.outcome not in ("success", "skipped"))
 
     async def watch_tool(self, call: ToolCallPart, execution: Awaitable[Any]) -> Any:
         """`run_stream` keeps the results of its last response out of every hook's sight, so take them as they come."""
         try:
             value = await execution
         except (ModelRetry, ToolFailed, ToolRetryError, ToolFailedError) as error:
-            await self._result(call.tool_call_id, str(error), True)
+            await self._result(failure(call, str(error)), str(error))
             raise
         content = value.return_value if isinstance(value, ToolReturn) else value
-        await self._result(call.tool_call_id, ToolReturnPart(call.tool_name, content).model_response_str(), False)
+        part = ToolReturnPart(call.tool_name, content, call.tool_call_id)
+        await self._result(part, part.model_response_str())
         return value
 
     def missing_results(self, history: Sequence[ModelMessage]) -> ModelRequest:
@@ -164,6 +148,6 @@ class Reporter:
         calls = history[-1].tool_calls if history and isinstance(history[-1], ModelResponse) else []
         return ModelRequest([self._answers.get(call.tool_call_id) or failure(call, NOT_RUN) for call in calls])
 
-    async def streamed_output(self, call_id: str | None) -> None:
-        if call_id is not None:
-            await self._result(call_id, "Final result processed.", False)
+    async def streamed_output(self, final: FinalResult[Any]) -> None:
+        if final.tool_name and final.tool_call_id:
+            await self._result(ToolReturnPart(final.tool_name, _PROCESSED, final.tool_call_id), _PROCESSED)

@@ -1,0 +1,27 @@
+import pytest
+
+import stopwhen as sw
+from support import NOTHING_MAY_SKIP
+
+if not NOTHING_MAY_SKIP:
+    pytest.importorskip("pydantic_ai")
+
+from stopwhen.integrations.pydantic_ai import TerminationCapability, _internals
+
+
+def test_these_are_all():
+    assert _internals.PRIVATE_NAMES == {
+        "pydantic_ai:RunContext": "_appended_messages _output_submitter",
+        "pydantic_ai._appended_messages:AppendedMessages": "append replace",
+        "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps",
+        "pydantic_ai._agent_graph:GraphAgentDeps": "output_schema",
+        "pydantic_ai._output:OutputSchema": "text_processor",
+        "pydantic_ai._output": "TextOutputProcessor",
+    }
+
+
+@pytest.mark.parametrize("missing", ["AppendedMessages", "AppendedMessages.append"])
+def test_a_version_that_lacks_one_is_named(missing, monkeypatch):
+    monkeypatch.delattr(f"pydantic_ai._appended_messages.{missing}")
+    with pytest.raises(RuntimeError, match=r"pydantic-ai-slim \S+ has no \S*AppendedMessages.append.*pip install"):
+        TerminationCapability(sw.MaxMessageTermination(2))
