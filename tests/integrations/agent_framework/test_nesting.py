@@ -117,3 +117,11 @@ async def test_a_run_in_a_context_provider_or_a_selection_function_is_counted(mo
     builder = GroupChatBuilder(participants=[agent("writer", "draft")], selection_func=select, max_rounds=1)
     await finish(with_termination(builder.build(), paying(budget)), mode, "go")
     assert (await budget.status()).tokens == 400
+
+
+async def test_a_workflow_and_its_participant_both_count_an_agent_as_a_tool(mode):
+    own, shared, helper = sw.Budget(10**6), sw.Budget(10**6), agent("helper", "found")
+    policy = paying(own) | sw.MaxToolCallTermination(1)
+    boss = agent("boss", Call("helper"), policy=policy, tools=[helper.as_tool()], client=Delegating)
+    await finish(with_termination(group(boss, max_rounds=1).build(), paying(shared)), mode, "go")
+    assert [(await budget.status()).tokens for budget in (own, shared)] == [200, 200]

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import inspect
 import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
@@ -90,7 +90,7 @@ class _Idle(AgentMiddleware):
         await call_next()
 
 
-class Turn:
+class Turn(Transient, ChatMiddleware):
     """With `usage_only` the policy sees the agent's tokens, and none of its messages."""
 
     def __init__(
@@ -125,7 +125,7 @@ class Turn:
     async def take(self, context: AgentContext, call_next: Next, ending: contextlib.AsyncExitStack) -> None:
         """The body of an agent middleware. A streamed turn goes on after this returns, and takes `ending` along."""
         original = context.client_kwargs
-        hooks: list[object] = [*original.get("middleware", ()), _ModelHook(self)]
+        hooks: list[object] = [*original.get("middleware", ()), self]
         if isinstance(self._agent.client, FunctionInvocationLayer):
             hooks.append(_ToolHook(self))
         context.client_kwargs = {**original, "middleware": hooks}
@@ -181,7 +181,7 @@ class Turn:
         fields = inspect.signature(AgentResponse).parameters.keys() - {"value", "response_format"}
         return AgentResponse(**{name: value for name, value in vars(response).items() if name in fields})
 
-    async def around_model(self, context: ChatContext, call_next: Next) -> None:
+    async def process(self, context: ChatContext, call_next: Next) -> None:
         await self._report_results(context.messages)
         if self.halted and self._refused is not context:
             raise _Restarted
@@ -285,14 +285,14 @@ class Turn:
             await self._run.add_tool_result(call_id, result_text(result), is_error=failed)
 
     async def around_tool(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        call_id, delegate = context.metadata["call_id"], agent_behind(context.function)
+        call_id = context.metadata["call_id"]
         if not self._usage_only:  # it may have waited for an approval in an earlier run
             self._run.expect(call_id, context.function.name, source=self._source)
         span = self._run.work() if self._usage_only else self._run.tool_call(call_id)
         try:
-            with span, _AgentAsTool(self._run).watching(delegate if is_watchable(delegate) else None) as watcher:
+            with span, _AgentAsTool(self._run, context) as watcher:
                 await call_next()
-            if not watcher.halted:
+            if watcher.turn is None or not watcher.turn.halted:
                 return
         except Interrupted:
             if not self._run.stopped:
@@ -301,14 +301,6 @@ class Turn:
         self._cut_tool, context.result = True, None
         # The only way to give an error result its own text.
         raise MiddlewareTermination(result=_failure(text, call_id, context.metadata.get("function_call_occurrence_id")))
-
-
-class _ModelHook(Transient, ChatMiddleware):
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
-
-    async def process(self, context: ChatContext, call_next: Next) -> None:
-        await self._turn.around_model(context, call_next)
 
 
 class _ToolHook(Transient, FunctionMiddleware):
@@ -322,41 +314,36 @@ class _ToolHook(Transient, FunctionMiddleware):
 class _AgentAsTool(Transient, AgentMiddleware):
     """Counts the tokens of one call of `agent.as_tool()`. Other uses of the agent meanwhile pass through."""
 
-    _current: ContextVar[_AgentAsTool | None] = ContextVar("stopwhen_agent_as_tool", default=None)
+    #: Set for every tool, so that a job which an agent's tool starts is not taken for that agent's call.
+    _current: ContextVar[FunctionInvocationContext] = ContextVar("stopwhen_tool_call")
     _lock = threading.Lock()
 
-    def __init__(self, run: DrivenRun) -> None:
-        self._run = run
-        self._turn: Turn | None = None
+    def __init__(self, run: DrivenRun, call: FunctionInvocationContext) -> None:
+        self._run, self._call, self._agent = run, call, agent_behind(call.function)
+        self.turn: Turn | None = None
 
-    @property
-    def halted(self) -> bool:
-        return self._turn is not None and self._turn.halted
-
-    @contextlib.contextmanager
-    def watching(self, agent: Agent[Any] | None) -> Iterator[_AgentAsTool]:
-        """Entered for every tool, so that a job which an agent's tool starts is not taken for that agent's call."""
+    def __enter__(self) -> _AgentAsTool:
         # The tool takes no middleware for its run, so this one joins the agent's for the length of the call.
         # It comes first, so that it sees a stop before a policy of the agent's own answers for the model.
-        if agent is not None:
+        if is_watchable(self._agent):
             with self._lock:
-                agent.middleware = [self, *(agent.middleware or ())]
-        token = self._current.set(self)
-        try:
-            yield self
-        finally:
-            if agent is not None:
-                with self._lock:
-                    agent.middleware = [other for other in agent.middleware or () if other is not self] or None
-            self._current.reset(token)
+                self._agent.middleware = [self, *(self._agent.middleware or ())]
+        self._token = self._current.set(self._call)
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        if is_watchable(self._agent):
+            with self._lock:
+                self._agent.middleware = [other for other in self._agent.middleware or () if other is not self] or None
+        self._current.reset(self._token)
 
     async def process(self, context: AgentContext, call_next: Next) -> None:
-        if self._current.get() is not self:
+        if self._current.get(None) is not self._call:
             await call_next()
             return
-        self._turn = Turn(self._run, context, usage_only=True)
+        self.turn = Turn(self._run, context, usage_only=True)
         async with contextlib.AsyncExitStack() as ending:
-            await self._turn.take(context, call_next, ending)
+            await self.turn.take(context, call_next, ending)
 
 
 def _failure(text: str, call_id: str | None, occurrence_id: str | None) -> Content:
