@@ -48,6 +48,7 @@ def agent_behind(tool: FunctionTool) -> Any:
 
 
 def is_from_a_provider(message: Message) -> bool:
+    """The one private name outside the table: a key in a dict, which no check can find."""
     return "_attribution" in message.additional_properties
 
 
