@@ -32,10 +32,10 @@ class Span:
     read of a stream.
     """
 
-    def __init__(self, run: LifeCycle, *, cuttable: bool, is_model_call: bool = False) -> None:
+    def __init__(self, run: LifeCycle, *, cuttable: bool, is_model_call: bool = False, wide: bool = False) -> None:
         # Weak, because every task that starts in the block keeps it.
         self._run, self._handles = weakref.ref(run), run._handles
-        self._cuttable, self._is_model_call = cuttable, is_model_call
+        self._cuttable, self._is_model_call, self._is_wide = cuttable, is_model_call, wide
         self._block: Interruptible | None = None
         self._outer: Span | None = None
         self._joined: Span | None = None
@@ -54,8 +54,7 @@ class Span:
         self.started, outer = True, _current.get()
         if self._is_model_call:
             call = outer.call if outer is not None and outer._is_free else None
-            # A run that began during the call, such as one that summarises the history, makes calls of its own.
-            if outer and call and not call.counted_by and call.serial > run._ledger.serial:
+            if outer and call and not call.counted_by and (call.serial > run._ledger.serial or not outer._is_wide):
                 self.call, self._joined, outer._is_free = self.call or call, outer, False
             self.call, self._is_free = self.call or Call(), True
         self._outer, self._runs = outer, [self._run]
@@ -142,9 +141,12 @@ class LifeCycle(Lanes):
             finally:
                 asking.reset(token)
 
-    def model_call(self, *, cuttable: bool = True) -> Span:
-        """Its `call` is the one that a driver further out has opened, or else a new one."""
-        return Span(self, cuttable=cuttable, is_model_call=True)
+    def model_call(self, *, cuttable: bool = True, wide: bool = False) -> Span:
+        """Its `call` is the one that a driver further out has opened, or else a new one.
+
+        A `wide` block holds users' hooks too. A run created in it, such as a summariser, makes calls of its own.
+        """
+        return Span(self, cuttable=cuttable, is_model_call=True, wide=wide)
 
     def work(self, *, cuttable: bool = True) -> Span:
         return Span(self, cuttable=cuttable)

@@ -131,7 +131,7 @@ class _RunHooks(TerminationCapability):
         # Asked again here, as any time may pass between the steps of `iter`.
         if await self._run.may_continue():
             try:
-                with self._run.model_call() as span:
+                with self._run.model_call(wide=True) as span:
                     self._call, self._opening = span.call, span if request_context.streaming else None
                     return await handler(request_context)
             except Interrupted:
