@@ -24,10 +24,10 @@ from agents import (
 )
 from agents.lifecycle import RunHooksBase
 
-from ..._compat import HandoffMessage, RequestUsage
-from ..._run._run import Run
+from ..._compat import AnyCondition, HandoffMessage, RequestUsage
+from ..._run._driven import DrivenRun
 from . import _internals as internals
-from ._items import Turn, as_text, field, model_name, result_text
+from ._items import Turn, as_text, field, model_name, result_text, task_of
 
 
 class Stopped(AgentsException):
@@ -77,12 +77,14 @@ class Hooks(RunHooks[Any]):
     It cancels only while a model or tool call is in flight, so never in a session write or an output guardrail.
     """
 
-    def __init__(self, run: Run, input: object, options: Mapping[str, Any], *, can_cut: bool) -> None:
+    def __init__(self, policy: AnyCondition, input: object, options: Mapping[str, Any], *, can_cut: bool) -> None:
         own = options.get("hooks")
         if own is not None and not isinstance(own, RunHooksBase):
             raise TypeError(f"hooks must be a RunHooks instance, got {own!r}. AgentHooks go in Agent(hooks=...).")
         self._own: RunHooks[Any] = RunHooks() if own is None else own
-        self._run, self._config, self._can_cut = run, options.get("run_config"), can_cut
+        self._task_text = task_of(input)
+        self.run = DrivenRun(policy, on_cut=self._on_cut)
+        self._config, self._can_cut = options.get("run_config"), can_cut
         self._session = options.get("session")
         self._started = asyncio.Event()
         self._in_model = False
@@ -105,11 +107,10 @@ class Hooks(RunHooks[Any]):
 
     async def start(self) -> None:
         try:
-            core = self._run._prepare()
-            core._on_interrupt = self._on_interrupt
-            await self._run._start(core)
+            await self.run.start()
+            await self.run.add_task(self._task_text)
             # No hook tells of an approved call at the provider or in an inner agent.
-            if self.pause is not None and self._is_interrupted() and self.pause.is_pending:
+            if self.pause is not None and self.run.is_cut() and self.pause.is_pending:
                 self._cut()
         finally:
             self._started.set()
@@ -119,19 +120,19 @@ class Hooks(RunHooks[Any]):
         for call in self._in_tools.values():
             await self._count_inner_agent(call)
         if self.was_cut and self.turn is not None:
-            for call_id in self._unanswered():
-                _, result, failed = self.turn.outcome(call_id)
-                await self._run.add_tool_result(call_id, result_text(result), is_error=failed)
+            for asked in self.run.unanswered:
+                _, result, failed = self.turn.outcome(asked.id)
+                await self.run.add_tool_result(asked.id, result_text(result), is_error=failed)
 
     async def close(self, *, failed: bool) -> None:
         """Raises a condition's error, unless the run has `failed` for another reason."""
         # A tool that outlives the run reports to nobody.
         self._in_tools.clear()
         self.pause = None
-        await self._run._close(failed=failed)
+        await self.run.close(failed=failed)
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
-        if self.turn is not None and self.pause is None and self._run.stopped and not self._unanswered():
+        if self.turn is not None and self.pause is None and self.run.stopped and not self.run.unanswered:
             raise Stopped
         await self._own.on_agent_start(context, agent)
 
@@ -149,12 +150,12 @@ class Hooks(RunHooks[Any]):
         if self.stream is not None and self._session is not None:
             await internals.save_input(self.stream, self._session)
         # No hook tells of a call that was refused or had no tool. Its answer is in this request.
-        for call_id in self._unanswered():
-            answers = (item for item in reversed(input_items) if field(item, "call_id") == call_id)
+        for call in self.run.unanswered:
+            answers = (item for item in reversed(input_items) if field(item, "call_id") == call.id)
             output = field(next(answers, None), "output")
-            await self._run.add_tool_result(call_id, as_text(output or ""), is_error=True)
+            await self.run.add_tool_result(call.id, as_text(output or ""), is_error=True)
         self.turn = self.pause = None
-        if not await self._run.may_continue():
+        if not await self.run.may_continue():
             raise Stopped
         self._in_model = True
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
@@ -165,7 +166,7 @@ class Hooks(RunHooks[Any]):
             raise Stopped
         turn = self.turn = Turn(agent, response)
         await self._own.on_llm_end(context, agent, response)
-        await self._run.add_response(
+        await self.run.add_response(
             turn.text,
             tool_calls=turn.calls,
             usage=RequestUsage(response.usage.input_tokens, response.usage.output_tokens),
@@ -174,8 +175,8 @@ class Hooks(RunHooks[Any]):
             thought=turn.thought,
         )
         for call_id, content, failed in turn.hosted:
-            await self._run.add_tool_result(call_id, content, is_error=failed)
-        if (turn.local or turn.approvals) and self._is_interrupted():
+            await self.run.add_tool_result(call_id, content, is_error=failed)
+        if (turn.local or turn.approvals) and self.run.is_cut():
             self._give_up_turn()
             raise Stopped
         self._end_stream_if_stopped()
@@ -191,7 +192,7 @@ class Hooks(RunHooks[Any]):
             self.turn.started.add(call_id)
 
     async def _wait_for_cut_if_barred(self) -> None:
-        if self.was_cut or self._is_interrupted():
+        if self.was_cut or self.run.is_cut():
             if not self._can_cut:
                 self._give_up_turn()
                 raise Stopped
@@ -209,9 +210,8 @@ class Hooks(RunHooks[Any]):
             if call is not None and call.inner_usage is not None:
                 context.usage = call.inner_usage.total
                 await self._count_inner_agent(call)
-            await self._run.add_tool_result(
-                call_id, result_text(result), is_error=failed, name=tool.name, source=agent.name
-            )
+            self.run.expect(call_id, tool.name, source=agent.name)
+            await self.run.add_tool_result(call_id, result_text(result), is_error=failed)
             self._end_stream_if_stopped()
         await self._own.on_tool_end(context, agent, tool, result)
 
@@ -220,15 +220,12 @@ class Hooks(RunHooks[Any]):
         await self._own.on_handoff(context=context, from_agent=from_agent, to_agent=to_agent)
         if self.turn is None or self.pause is not None:  # an earlier run asked for it
             content = f"Transferred to {to_agent.name}."
-            await self._run.add_messages(
-                [HandoffMessage(source=from_agent.name, target=to_agent.name, content=content)]
-            )
+            await self.run.add_messages([HandoffMessage(source=from_agent.name, target=to_agent.name, content=content)])
         else:
             # Only now is it certain: a handoff can fail.
-            for response in self._run._open:
-                response.handoff_to = to_agent.name
+            self.run.hand_off(None, to_agent.name)
             if (call_id := self.turn.handoff_call()) is not None:
-                await self._run.add_tool_result(call_id, json.dumps({"assistant": to_agent.name}))
+                await self.run.add_tool_result(call_id, json.dumps({"assistant": to_agent.name}))
         self._end_stream_if_stopped()
 
     def _call_id(self, context: RunContextWrapper[Any], tool: Tool) -> str:
@@ -240,30 +237,24 @@ class Hooks(RunHooks[Any]):
                 return call_id
         return tool.name
 
-    def _is_interrupted(self) -> bool:
-        return self._run._running().is_interrupted()
-
     def _continued(self) -> set[str]:
         """The calls in flight of a resumed turn. An inner agent that paused goes on without `on_tool_start`."""
         if self.turn is None or self.pause is None or not self.pause.is_pending:
             return set()
         return self.turn.started - self.turn.finished.keys()
 
-    def _unanswered(self) -> list[str]:
-        return [call.id for response in self._run._open for call in response.unanswered]
-
     async def _count_inner_agent(self, call: _ToolCall) -> None:
         if call.inner_agent is not None and call.inner_usage is not None:
             model = model_name(call.inner_agent, internals.inner_config(call.tool, self._config))
             for usage in call.inner_usage.calls:
-                await self._run.add_usage(usage, model=model, source=call.inner_agent.name)
+                await self.run.add_usage(usage, model=model, source=call.inner_agent.name)
 
     def _end_stream_if_stopped(self) -> None:
         """Before the SDK counts another turn against `max_turns`."""
-        if self.stream is not None and self._run.stopped and not self._unanswered():
+        if self.stream is not None and self.run.stopped and not self.run.unanswered:
             self.stream.cancel("after_turn")
 
-    def _on_interrupt(self) -> None:
+    def _on_cut(self) -> None:
         if self._can_cut and (self._in_model or (self._in_tools and self.turn is not None) or self._continued()):
             self._cut()
 

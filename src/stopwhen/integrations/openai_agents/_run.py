@@ -10,16 +10,14 @@ from typing import Any, NoReturn
 from agents import Agent, MaxTurnsExceeded, RunItem, Runner, RunResult, RunResultStreaming, RunState, Session
 
 from ..._compat import AnyCondition
-from ..._run._run import DrivenRun, Run
 from ..._warn import warn
 from . import _internals as internals
 from ._hooks import Hooks, Stopped
-from ._items import field, task_of
+from ._items import field
 
 
 async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResult:
-    run = DrivenRun(policy, task_of(input))
-    hooks = Hooks(run, input, options, can_cut=internals.CAN_CUT_PLAIN_RUNS)
+    hooks = Hooks(policy, input, options, can_cut=internals.CAN_CUT_PLAIN_RUNS)
     if not internals.CAN_CUT_PLAIN_RUNS:
         warn(
             "With this version of openai-agents, a deadline or a stop button waits for the call in flight. "
@@ -33,7 +31,7 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
                 raise Stopped
             return await Runner.run(agent, input, **_with_hooks(options, hooks))
         except (Stopped, MaxTurnsExceeded, asyncio.CancelledError) as error:
-            if not (hooks.was_cut if isinstance(error, asyncio.CancelledError) else run.stopped):
+            if not (hooks.was_cut if isinstance(error, asyncio.CancelledError) else hooks.run.stopped):
                 raise
             if hooks.was_cut and hooks.pause is not None:
                 return hooks.pause.result()
@@ -44,10 +42,11 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
     try:
         await hooks.start()
         # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
-        task = hooks.task = asyncio.ensure_future(until_stopped())
+        with hooks.run.work(cuttable=False):
+            task = hooks.task = asyncio.ensure_future(until_stopped())
         await _settle(task)
         result: RunResult = task.result()
-        await _complete(result, run, hooks, agent, input, options)
+        await _complete(result, hooks, agent, input, options)
         failed = False
         return result
     finally:
@@ -55,8 +54,7 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
 
 
 def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResultStreaming:
-    run = DrivenRun(policy, task_of(input))
-    hooks = Hooks(run, input, options, can_cut=True)
+    hooks = Hooks(policy, input, options, can_cut=True)
     sdk_loop: asyncio.Future[asyncio.Task[Any]] = asyncio.get_running_loop().create_future()
 
     async def watch() -> None:
@@ -73,7 +71,7 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
                 internals.end_cut_stream(result)
             elif not isinstance(task.exception(), Stopped):
                 task.result()
-            await _complete(result, run, hooks, agent, input, options)
+            await _complete(result, hooks, agent, input, options)
             failed = False
         finally:
             try:
@@ -85,7 +83,8 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
     # Before the SDK's loop, which acts on approvals as soon as it starts.
     watcher = asyncio.ensure_future(watch())
     try:
-        result = hooks.stream = Runner.run_streamed(agent, input, **_with_hooks(options, hooks))
+        with hooks.run.work(cuttable=False):
+            result = hooks.stream = Runner.run_streamed(agent, input, **_with_hooks(options, hooks))
     except BaseException:
         watcher.cancel()
         raise
@@ -116,7 +115,6 @@ async def _settle(task: asyncio.Task[Any]) -> None:
 
 async def _complete(
     result: RunResult | RunResultStreaming,
-    run: Run,
     hooks: Hooks,
     agent: Agent[Any],
     input: object,
@@ -134,8 +132,8 @@ async def _complete(
         ):
             result.raw_responses = [*result.raw_responses, turn.response]
             await _append(result, [*turn.response_items(), *hooks.answers], session)
-    if run.stopped and result.final_output is None:
-        result.final_output_as = functools.partial(_no_output, str(run.last_stop))  # type: ignore[method-assign]
+    if hooks.run.stopped and result.final_output is None:
+        result.final_output_as = functools.partial(_no_output, str(hooks.run.last_stop))  # type: ignore[method-assign]
 
 
 async def _append(result: RunResult | RunResultStreaming, items: Sequence[RunItem], session: Session | None) -> None:
