@@ -34,7 +34,9 @@ class Span:
 
     def __init__(self, run: LifeCycle, *, cuttable: bool, is_model_call: bool = False, wide: bool = False) -> None:
         # Weak, because every task that starts in the block keeps it.
-        self._run, self._handles = weakref.ref(run), run._handles
+        self._run = weakref.ref(run)
+        # A driver that cannot await may launch the work just before the run starts.
+        self._handles = run._handles if run._has_started else entered.get()
         self._cuttable, self._is_model_call, self._is_wide = cuttable, is_model_call, wide
         self._block: Interruptible | None = None
         self._outer: Span | None = None
@@ -95,7 +97,7 @@ class LifeCycle(Lanes):
         self._ledger = Ledger(self._plan.shares, of_a_run=True)
         self._outers: list[LifeCycle] = []
         self._lock = threading.RLock()
-        self._fired_on_spend = False
+        self._has_started = self._fired_on_spend = False
 
     @property
     def usage(self) -> RequestUsage:
@@ -111,7 +113,7 @@ class LifeCycle(Lanes):
             self._loop = None if blocking else _running_loop()
             span = _current.get()
             self._outers = list(filter(None, [*(ref() for ref in (span._runs if span else ())), *inside]))
-            self._handles = tuple(dict.fromkeys(entered.get()))
+            self._handles, self._has_started = tuple(dict.fromkeys(entered.get())), True
             for handle in self._handles:
                 handle._attach(self, is_inner=span is not None and handle in span._handles)
             await self._start_clocks()
