@@ -33,7 +33,6 @@ from agents import Agent, GuardrailFunctionOutput, RunConfig, function_tool, tes
 from openai.types import responses
 
 from stopwhen.integrations.openai_agents import TerminationRunner
-from stopwhen.integrations.openai_agents import _internals as internals
 from support.drivers import Call, Model, Reply
 from support.drivers.openai_agents import ScriptedModel, run_in, texts_of, unanswered_in
 
@@ -896,14 +895,6 @@ async def test_errors_and_cancels_leave_nothing(mode, ending):
         await asyncio.sleep(0)
     await assert_nothing_is_left()
     assert handle.progress() is None
-
-
-async def test_an_sdk_whose_plain_runs_cannot_be_cut_says_so(monkeypatch):
-    monkeypatch.setattr(internals, "CAN_CUT_PLAIN_RUNS", False)
-    monkeypatch.setattr(internals, "_LOOP", None)
-    with pytest.warns(sw.StopwhenWarning, match="waits for the call in flight"):
-        result, stop = await run("plain", sw.MaxMessageTermination(2), agent_of(Call("ping")))
-    assert stop and texts_of(result.to_input_list()) == ["go", "", "pong"]
 
 
 async def test_bad_arguments():

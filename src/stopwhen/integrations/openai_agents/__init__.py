@@ -15,6 +15,7 @@ from .._extras import requires
 with requires("openai-agents", "'openai-agents==0.28.*'"):
     from agents import Agent, RunResult, RunResultStreaming, RunState, TResponseInputItem
 
+from . import _internals as internals
 from ._run import run_plain, run_streamed
 
 if TYPE_CHECKING:
@@ -34,6 +35,7 @@ class TerminationRunner:
     """
 
     def __init__(self, policy: AnyCondition) -> None:
+        internals.check()
         self._policy = checked("policy", policy)
         warn_of_late_limits(self._policy)
 

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import json
-from collections.abc import Mapping
+import math
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Any
 
 from agents import (
@@ -37,64 +38,55 @@ class Stopped(AgentsException):
 class _InnerUsage(Usage):
     """An inner agent's share of the run's usage, since parallel ones may have different prices."""
 
-    def __init__(self, total: Usage) -> None:
+    def __init__(self, total: Usage, source: str, model: str | None) -> None:
         super().__init__()
-        self.total = total
-        self.calls: list[RequestUsage] = []
+        self.total, self.source, self.model = total, source, model
+        self.calls: list[Usage] = []
 
     def add(self, other: Usage) -> None:
         super().add(other)
         self.total.add(other)
-        self.calls.append(RequestUsage(other.input_tokens, other.output_tokens))
+        self.calls.append(other)
 
 
 class _ToolCall:
     """A tool call in flight."""
 
-    def __init__(self, context: RunContextWrapper[Any], tool: Tool) -> None:
-        self.tool = tool
-        self._span = internals.ToolSpan()
-        self._start = asyncio.get_running_loop().time()
-        self.inner_agent = internals.agent_behind(tool)
-        self.inner_usage: _InnerUsage | None = None
-        if self.inner_agent is not None:
+    def __init__(self, context: RunContextWrapper[Any], tool: Tool, config: object) -> None:
+        self._has_error, self._now = internals.tool_errors(), asyncio.get_running_loop().time
+        self._times_out_at = self._now() + (field(tool, "timeout_seconds") or math.inf)
+        self.inner: _InnerUsage | None = None
+        if behind := internals.agent_behind(tool, config):
             # The context is this call's own, and the inner run counts into its `usage`.
-            context.usage = self.inner_usage = _InnerUsage(context.usage)
+            context.usage = self.inner = _InnerUsage(context.usage, behind[0].name, model_name(*behind))
 
     def failed(self, result: object) -> bool:
-        if self._span.failed:
-            return True
         # A timeout leaves no mark but its message, which the user may have chosen.
-        limit = self.tool.timeout_seconds if isinstance(self.tool, FunctionTool) else None
-        return (
-            limit is not None and isinstance(result, str) and asyncio.get_running_loop().time() >= self._start + limit
-        )
+        return self._has_error() or (isinstance(result, str) and self._now() >= self._times_out_at)
 
 
-class Hooks(RunHooks[Any]):
+class Hooks(internals.TurnWatcher):
     """A gentle stop raises `Stopped` before the next model call. A cut cancels `task`.
 
     It cancels only while a model or tool call is in flight, so never in a session write or an output guardrail.
     """
 
-    def __init__(self, policy: AnyCondition, input: object, options: Mapping[str, Any], *, can_cut: bool) -> None:
+    def __init__(self, policy: AnyCondition, input: object, options: Mapping[str, Any]) -> None:
+        super().__init__(input)
         own = options.get("hooks")
         if own is not None and not isinstance(own, RunHooksBase):
             raise TypeError(f"hooks must be a RunHooks instance, got {own!r}. AgentHooks go in Agent(hooks=...).")
         self._own: RunHooks[Any] = RunHooks() if own is None else own
-        self._task_text = task_of(input)
-        self.run = DrivenRun(policy, on_cut=self._on_cut)
-        self._config, self._can_cut = options.get("run_config"), can_cut
-        self._session = options.get("session")
+        self._task_text, self.run = task_of(input), DrivenRun(policy, on_cut=self._on_cut)
+        self.config, self.session = options.get("run_config"), options.get("session")
         self._started = asyncio.Event()
-        self._in_model = False
+        self._in_model = self.was_cut = False
         self._in_tools: dict[str, _ToolCall] = {}
-        #: The SDK's loop once it is created, and its result if it streams.
+        #: A stream's loop, or the task of a plain run's turn while there is one.
         self.task: asyncio.Task[Any] | None = None
         self.stream: RunResultStreaming | None = None
         #: The latest response, until the next model call.
         self.turn: Turn | None = None
-        self.was_cut = False
         #: The answers to the calls of `turn`, once it is cut.
         self.answers: list[RunItem] = []
         #: Set while `turn` is one that an earlier run paused for an approval.
@@ -109,27 +101,33 @@ class Hooks(RunHooks[Any]):
         try:
             await self.run.start()
             await self.run.add_task(self._task_text)
-            # No hook tells of an approved call at the provider or in an inner agent.
-            if self.pause is not None and self.run.is_cut() and self.pause.is_pending:
+            if self._may_not_resume():
                 self._cut()
         finally:
             self._started.set()
 
     async def finish(self) -> None:
         """Show the policy the end of a turn that was cut, and what unfinished inner agents have spent."""
-        for call in self._in_tools.values():
-            await self._count_inner_agent(call)
+        for running in list(self._in_tools.values()):
+            await self._count(running.inner)
         if self.was_cut and self.turn is not None:
-            for asked in self.run.unanswered:
-                _, result, failed = self.turn.outcome(asked.id)
-                await self.run.add_tool_result(asked.id, result_text(result), is_error=failed)
+            for call in self.run.unanswered:
+                _, result, failed = self.turn.outcome(call.id)
+                await self.run.add_tool_result(call.id, result_text(result), is_error=failed)
 
-    async def close(self, *, failed: bool) -> None:
-        """Raises a condition's error, unless the run has `failed` for another reason."""
-        # A tool that outlives the run reports to nobody.
-        self._in_tools.clear()
-        self.pause = None
-        await self.run.close(failed=failed)
+    async def around_turn(self, turn: Callable[[], Awaitable[Any]]) -> Any:
+        if self._may_not_resume():
+            self._give_up_turn()
+            raise Stopped
+        self.task = asyncio.current_task()
+        try:
+            return await turn()
+        except asyncio.CancelledError:
+            if self.was_cut:
+                raise Stopped from None
+            raise
+        finally:
+            self.task = None
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
         if self.turn is not None and self.pause is None and self.run.stopped and not self.run.unanswered:
@@ -147,8 +145,8 @@ class Hooks(RunHooks[Any]):
         input_items: list[TResponseInputItem],
     ) -> None:
         await self._started.wait()
-        if self.stream is not None and self._session is not None:
-            await internals.save_input(self.stream, self._session)
+        if self.stream is not None and self.session is not None:
+            await internals.save_input(self.stream, self.session)
         # No hook tells of a call that was refused or had no tool. Its answer is in this request.
         for call in self.run.unanswered:
             answers = (item for item in reversed(input_items) if field(item, "call_id") == call.id)
@@ -164,13 +162,15 @@ class Hooks(RunHooks[Any]):
         self._in_model = False
         if self.was_cut:
             raise Stopped
+        if isinstance(context.usage, _InnerUsage):  # this run was given an inner agent's context, and reports itself
+            context.usage.calls = [usage for usage in context.usage.calls if usage is not response.usage]
         turn = self.turn = Turn(agent, response)
         await self._own.on_llm_end(context, agent, response)
         await self.run.add_response(
             turn.text,
             tool_calls=turn.calls,
             usage=RequestUsage(response.usage.input_tokens, response.usage.output_tokens),
-            model=model_name(agent, self._config),
+            model=model_name(agent, self.config),
             source=agent.name,
             thought=turn.thought,
         )
@@ -187,29 +187,26 @@ class Hooks(RunHooks[Any]):
         await self._own.on_tool_start(context, agent, tool)
         await self._wait_for_cut_if_barred()  # that may have taken a while
         call_id = self._call_id(context, tool)
-        self._in_tools[call_id] = _ToolCall(context, tool)
+        self._in_tools[call_id] = _ToolCall(context, tool, self.config)
         if self.turn is not None:
             self.turn.started.add(call_id)
 
     async def _wait_for_cut_if_barred(self) -> None:
-        if self.was_cut or self.run.is_cut():
-            if not self._can_cut:
-                self._give_up_turn()
-                raise Stopped
+        if self.run.is_cut():
             self._cut()
             # An exception would make the SDK save a part of the turn.
             await asyncio.Event().wait()
 
     async def on_tool_end(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object) -> None:
         call_id = self._call_id(context, tool)
-        if not self.was_cut and (call_id in self._in_tools or call_id in self._continued()):
+        if not (self.was_cut or self.run.closed) and (call_id in self._in_tools or call_id in self._continued()):
             call = self._in_tools.pop(call_id, None)
             failed = call is not None and call.failed(result)
             if self.turn is not None and call_id in self.turn.local:
                 self.turn.finished[call_id] = (tool, result, failed)
-            if call is not None and call.inner_usage is not None:
-                context.usage = call.inner_usage.total
-                await self._count_inner_agent(call)
+            if call is not None and call.inner is not None:
+                context.usage = call.inner.total
+                await self._count(call.inner)
             self.run.expect(call_id, tool.name, source=agent.name)
             await self.run.add_tool_result(call_id, result_text(result), is_error=failed)
             self._end_stream_if_stopped()
@@ -243,11 +240,15 @@ class Hooks(RunHooks[Any]):
             return set()
         return self.turn.started - self.turn.finished.keys()
 
-    async def _count_inner_agent(self, call: _ToolCall) -> None:
-        if call.inner_agent is not None and call.inner_usage is not None:
-            model = model_name(call.inner_agent, internals.inner_config(call.tool, self._config))
-            for usage in call.inner_usage.calls:
-                await self.run.add_usage(usage, model=model, source=call.inner_agent.name)
+    def _may_not_resume(self) -> bool:
+        """No hook tells of an approved call at the provider or in an inner agent."""
+        return self.pause is not None and self.pause.is_pending and self.run.is_cut()
+
+    async def _count(self, inner: _InnerUsage | None) -> None:
+        if inner is not None:
+            for usage in inner.calls:
+                spent = RequestUsage(usage.input_tokens, usage.output_tokens)
+                await self.run.add_usage(spent, model=inner.model, source=inner.source)
 
     def _end_stream_if_stopped(self) -> None:
         """Before the SDK counts another turn against `max_turns`."""
@@ -255,11 +256,11 @@ class Hooks(RunHooks[Any]):
             self.stream.cancel("after_turn")
 
     def _on_cut(self) -> None:
-        if self._can_cut and (self._in_model or (self._in_tools and self.turn is not None) or self._continued()):
+        if self._in_model or (self._in_tools and self.turn is not None) or self._continued():
             self._cut()
 
     def _cut(self) -> None:
-        if not self.was_cut and (self.task is None or self.task.cancel()):
+        if not self.was_cut and self.task is not None and self.task.cancel():
             self._give_up_turn()
             if self.stream is not None:
                 internals.cancel_input_guardrails(self.stream)
@@ -270,7 +271,7 @@ class Hooks(RunHooks[Any]):
             return
         agent = self.turn.agent
         # A result that could have been the final output must not get past the output guardrails.
-        guarded = agent.output_guardrails or field(self._config, "output_guardrails")
+        guarded = agent.output_guardrails or field(self.config, "output_guardrails")
         self.answers = self.turn.answers(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
         if self.stream is not None:
             internals.stream_outputs(self.stream, self.answers)

@@ -2,80 +2,100 @@
 
 from __future__ import annotations
 
-import asyncio
-import traceback
-from collections.abc import Sequence
+import copy
+import functools
+from asyncio import CancelledError
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
-from agents import (
-    Agent,
-    RunContextWrapper,
-    RunErrorDetails,
-    RunItem,
-    RunItemStreamEvent,
-    RunResult,
-    RunResultStreaming,
-    RunState,
-    Session,
-    Tool,
-)
-from agents.exceptions import _mark_error_to_drain_stream_events
-from agents.run import AgentRunner
-from agents.run_internal.run_steps import QueueCompleteSentinel
-from agents.tracing import get_current_span
+import agents
+from agents import Agent, RunContextWrapper, RunItem, RunResult, RunResultStreaming, RunState, Tool
+from agents.run_internal import oai_conversation, run_loop, run_steps
 from agents.tracing.spans import NoOpSpan
 
-_LOOP = getattr(getattr(AgentRunner, "_run_impl", None), "__code__", None)
-_GUARDRAILS = [f"{kind}_guardrail_results" for kind in ("input", "output", "tool_input", "tool_output")]
-#: The local variable of the SDK's loop for each field of RunErrorDetails.
-_LOCALS = {
-    "input": "original_input",
-    "new_items": "session_items",
-    "raw_responses": "model_responses",
-    "last_agent": "current_agent",
-    "context_wrapper": "context_wrapper",
-    **{name: name for name in _GUARDRAILS},
+from .._extras import require_private_names
+
+PRIVATE_NAMES: dict[Any, str] = {
+    agents.run: "run_single_turn resolve_interrupted_turn",
+    agents.exceptions: "_mark_error_to_drain_stream_events",
+    run_loop: "_persist_stream_input_if_needed",
+    run_steps: "QueueCompleteSentinel SingleStepResult",
+    oai_conversation: "OpenAIServerConversationTracker",
+    agents.FunctionTool: "_agent_instance _resolve_agent_tool_run_config",
+    RunContextWrapper: "_tool_invocations",
+    RunState: "_auto_previous_response_id _context _conversation_id _current_agent _current_step _generated_items "
+    "_last_processed_response _max_turns _model_responses _pending_session_write _previous_response_id "
+    "_reasoning_item_id_policy _session_items",
+    RunResult: "_auto_previous_response_id _conversation_id _current_turn _last_agent _last_processed_response "
+    "_model_input_items _previous_response_id _reasoning_item_id_policy _replay_from_model_input_items",
+    RunResultStreaming: "_event_queue _input_guardrails_task _state _stored_exception",
 }
-_KEPT_FROM_STATE = (
-    "_current_turn",
-    "_reasoning_item_id_policy",
-    "_conversation_id",
-    "_previous_response_id",
-    "_auto_previous_response_id",
-    "_requires_handoff_input_guardrails",
-)
-#: The SDK gives a plain run's history with its own exceptions, but not with a cancellation. Its frame still holds it.
-CAN_CUT_PLAIN_RUNS = _LOOP is not None and {*_LOCALS.values()} <= {*_LOOP.co_varnames, *_LOOP.co_cellvars}
 
 
-def result_so_far(error: BaseException, max_turns: int | None) -> RunResult:
-    """The finished turns of the plain run that `error` ended."""
-    frames = (frame for frame, _ in traceback.walk_tb(error.__traceback__))
-    found = next((frame.f_locals for frame in frames if frame.f_code is _LOOP), {})
-    data = getattr(error, "run_data", None) or RunErrorDetails(**{key: found[name] for key, name in _LOCALS.items()})
-    result = RunResult(
-        input=data.input,
-        new_items=list(data.new_items),
-        raw_responses=list(data.raw_responses),
-        final_output=None,
-        context_wrapper=data.context_wrapper,
-        _last_agent=data.last_agent,
-        max_turns=found.get("max_turns", max_turns),
-        **{name: getattr(data, name) for name in _GUARDRAILS},
-    )
-    # For `to_state` and `to_input_list`.
-    result._current_turn = len(data.raw_responses)
-    result._model_input_items = list(found.get("generated_items", data.new_items))
-    result._replay_from_model_input_items = result._model_input_items != result.new_items
-    result._reasoning_item_id_policy = found.get("resolved_reasoning_item_id_policy")
-    state = found.get("run_state")
-    if (server := found.get("server_conversation_tracker")) is not None:
+def check() -> None:
+    require_private_names("openai-agents", "0.28.*", PRIVATE_NAMES)
+
+
+class TurnWatcher(agents.RunHooks[Any]):
+    """Hooks that are also around each turn of a plain run.
+
+    The SDK gives a plain run's history only with its own exceptions, so a cut must become one inside its loop.
+    """
+
+    def __init__(self, input: object) -> None:
+        self._state = input if isinstance(input, RunState) else None
+        #: What the model would see next, after handoff filters. None while `_state` has it.
+        self._model_items: list[RunItem] | None = None
+        self._server: oai_conversation.OpenAIServerConversationTracker | None = None
+
+    async def around_turn(self, turn: Callable[[], Awaitable[Any]]) -> Any:
+        raise NotImplementedError
+
+    def result_so_far(self, data: agents.RunErrorDetails) -> RunResult:
+        """The finished turns."""
+        state = self._state or RunState(data.context_wrapper, data.input, data.last_agent, max_turns=0)
+        fields = {name: value for name, value in vars(data).items() if name != "last_agent"}
+        result = RunResult(**fields, final_output=None, _last_agent=data.last_agent, max_turns=state._max_turns)
+        result._current_turn = len(data.raw_responses)
+        result._reasoning_item_id_policy = state._reasoning_item_id_policy
         for name in ("conversation_id", "previous_response_id", "auto_previous_response_id"):
-            setattr(result, f"_{name}", getattr(server, name))
-    for name in ("_requires_handoff_input_guardrails", "_handoff_guardrails_pending"):
-        setattr(result, name, getattr(state, name, False))
-    result._starting_agent_for_state = getattr(state, "_starting_agent", None)
-    return result
+            setattr(result, f"_{name}", getattr(self._server, name) if self._server else getattr(state, f"_{name}"))
+        model_items = state._generated_items if self._model_items is None else self._model_items
+        # A server is sent only the latest items, and allows no filter.
+        _go_on_from(result, state, data.new_items if self._server else model_items)
+        return result
+
+
+def watch_turns() -> None:
+    """Runs with other hooks pass straight through."""
+    for name in PRIVATE_NAMES[agents.run].split():
+        if not hasattr(step := getattr(agents.run, name), "_stopwhen_watches"):
+            setattr(agents.run, name, _watched(step))
+
+
+def _watched(step: Callable[..., Awaitable[run_steps.SingleStepResult]]) -> Callable[..., Awaitable[Any]]:
+    @functools.wraps(step)
+    async def watched(*arguments: Any, **given: Any) -> Any:
+        turn, hooks = functools.partial(step, *arguments, **given), given.get("hooks")
+        if not isinstance(hooks, TurnWatcher):
+            return await turn()
+        hooks._state, hooks._server = given["run_state"], given.get("server_conversation_tracker")
+        hooks._model_items = given.get("generated_items")
+        outcome = await hooks.around_turn(turn)
+        hooks._model_items = outcome.pre_step_items + outcome.new_step_items
+        return outcome
+
+    watched._stopwhen_watches = True  # type: ignore[attr-defined]
+    return watched
+
+
+def _go_on_from(result: RunResult | RunResultStreaming, state: RunState[Any], model_items: Sequence[RunItem]) -> None:
+    """For `to_input_list`, and for `to_state`, which then has no step to finish."""
+    result._model_input_items = list(model_items)
+    result._replay_from_model_input_items = result._model_input_items != result.new_items
+    result.interruptions, result._last_processed_response = [], None
+    result._state = settled = copy.copy(state)  # type: ignore[union-attr]
+    settled._current_step = settled._pending_session_write = settled._last_processed_response = None
 
 
 def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunItem]) -> None:
@@ -85,7 +105,7 @@ def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunItem]) 
 
 def has_begun(context: RunContextWrapper[Any], call_id: str) -> bool:
     """The SDK marks a call just before `on_tool_start`."""
-    return bool(getattr(context._tool_invocations.get(call_id), "executed", False))
+    return call_id in context._tool_invocations and context._tool_invocations[call_id].executed
 
 
 class Pause:
@@ -93,8 +113,8 @@ class Pause:
 
     def __init__(self, state: RunState[Any]) -> None:
         assert state._current_agent is not None and state._context is not None
-        self.state, self.agent, self.context = state, state._current_agent, state._context
-        self.response, self._step = state._model_responses[-1], state._current_step
+        self._live, self._before = state, copy.copy(state)
+        self.agent, self.context, self.response = state._current_agent, state._context, state._model_responses[-1]
         self.items, self._model_items = list(state._session_items), list(state._generated_items)
         #: Whether the session gets the paused turn only after the output guardrails.
         self.is_withheld = bool(state._pending_session_write and state._pending_session_write.get("held"))
@@ -102,46 +122,20 @@ class Pause:
     @property
     def is_pending(self) -> bool:
         """Whether the SDK has yet to finish the paused turn."""
-        return self.state._current_step is self._step
-
-    def result(self) -> RunResult:
-        """The result of a plain run that was cut before it finished the paused turn."""
-        state = self.state
-        result = RunResult(
-            input=state._original_input,
-            new_items=self.items,
-            raw_responses=list(state._model_responses),
-            final_output=None,
-            context_wrapper=self.context,
-            _last_agent=self.agent,
-            max_turns=state._max_turns,
-            **{name: getattr(state, f"_{name}")[:] for name in _GUARDRAILS},
-        )
-        for name in _KEPT_FROM_STATE:
-            setattr(result, name, getattr(state, name))
-        result._starting_agent_for_state = state._starting_agent
-        return result
+        return self._live._current_step is self._before._current_step
 
     def rewind(self, result: RunResult | RunResultStreaming) -> None:
         """Give `result` the history up to the pause, and nothing to resume."""
         result.new_items = self.items
         # A failed attempt to resume leaves outputs that only the model would see.
         outputs = [item.raw_item for item in self.items if item.type == "tool_call_output_item"]
-        result._model_input_items = [
-            item for item in self._model_items if item.type != "tool_call_output_item" or item.raw_item in outputs
-        ]
-        result._replay_from_model_input_items = result._model_input_items != result.new_items
-        result._pending_input_for_state = self.state.pending_input
-        result.interruptions, result._last_processed_response = [], None
-        if isinstance(result, RunResultStreaming):
-            result._state = None
+        kept = [item for item in self._model_items if item.type != "tool_call_output_item" or item.raw_item in outputs]
+        _go_on_from(result, self._before, kept)
 
 
-async def save_input(result: RunResultStreaming, session: Session) -> None:
+async def save_input(result: RunResultStreaming, session: agents.Session) -> None:
     """A stream does this just after `on_llm_start`, where a stop would skip it and a cut could break it."""
-    from agents.run_internal.run_loop import _persist_stream_input_if_needed
-
-    await _persist_stream_input_if_needed(
+    await run_loop._persist_stream_input_if_needed(
         streamed_result=result,
         session=session,
         server_conversation_tracker=None,
@@ -152,12 +146,12 @@ async def save_input(result: RunResultStreaming, session: Session) -> None:
 def stream_outputs(result: RunResultStreaming, items: Sequence[RunItem]) -> None:
     for item in items:
         if item.type == "tool_call_output_item" and not result.is_complete:  # as it is once it is cancelled
-            result._event_queue.put_nowait(RunItemStreamEvent(name="tool_output", item=item))
+            result._event_queue.put_nowait(agents.RunItemStreamEvent(name="tool_output", item=item))
 
 
 def raise_after_events(error: BaseException) -> None:
     """A stream's reader would get `error` in place of the events that it has not read yet."""
-    _mark_error_to_drain_stream_events(error)
+    agents.exceptions._mark_error_to_drain_stream_events(error)
 
 
 def cancel_input_guardrails(result: RunResultStreaming) -> None:
@@ -170,34 +164,25 @@ def end_cut_stream(result: RunResultStreaming) -> None:
     """A loop that is cancelled before its first step does not end its stream."""
     if not result.is_complete:
         result.is_complete = True
-        result._event_queue.put_nowait(QueueCompleteSentinel())
+        result._event_queue.put_nowait(run_steps.QueueCompleteSentinel())
     # A cancellation that lands in a handoff's guardrail is kept, to be raised to the stream's reader.
-    if isinstance(result._stored_exception, asyncio.CancelledError):
+    if isinstance(result._stored_exception, CancelledError):
         result._stored_exception = None
 
 
-def agent_behind(tool: Tool) -> Agent[Any] | None:
-    """The agent of `agent.as_tool()`."""
-    agent = getattr(tool, "_agent_instance", None)
-    return agent if isinstance(agent, Agent) else None
+def agent_behind(tool: Tool, outer_config: Any) -> tuple[Agent[Any], object] | None:
+    """The agent of `agent.as_tool()`, and its run config: its own, or else the outer run's."""
+    if not isinstance(tool, agents.FunctionTool) or not isinstance(tool._agent_instance, Agent):
+        return None
+    resolve = tool._resolve_agent_tool_run_config
+    return tool._agent_instance, outer_config if resolve is None else resolve(outer_config)
 
 
-def inner_config(tool: Tool, outer: object) -> object:
-    """The run config of `agent.as_tool()`: its own, or else the outer run's."""
-    resolve = getattr(tool, "_resolve_agent_tool_run_config", None)
-    return outer if resolve is None else resolve(outer)
-
-
-class ToolSpan:
+def tool_errors() -> Callable[[], bool]:
     """Hooks get a failed call's message like any result. Only the call's own tracing span is told of the error."""
-
-    def __init__(self) -> None:
-        self._errors: list[object] = []
-        span = get_current_span()
-        self._span = span if span is not None and span.span_data.type == "function" else None
-        if isinstance(self._span, NoOpSpan):  # tracing is off, and it would forget
-            self._span.set_error = self._errors.append  # type: ignore[method-assign, assignment]
-
-    @property
-    def failed(self) -> bool:
-        return bool(self._errors) or (self._span is not None and self._span.error is not None)
+    span, errors = agents.get_current_span(), list[object]()
+    if span is None or span.span_data.type != "function":
+        return lambda: False
+    if isinstance(span, NoOpSpan):  # tracing is off, and it would forget
+        span.set_error = errors.append  # type: ignore[method-assign, assignment]
+    return lambda: bool(errors) or span.error is not None

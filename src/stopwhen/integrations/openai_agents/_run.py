@@ -10,51 +10,33 @@ from typing import Any, NoReturn
 from agents import Agent, MaxTurnsExceeded, RunItem, Runner, RunResult, RunResultStreaming, RunState, Session
 
 from ..._compat import AnyCondition
-from ..._warn import warn
 from . import _internals as internals
 from ._hooks import Hooks, Stopped
 from ._items import field
 
 
 async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResult:
-    hooks = Hooks(policy, input, options, can_cut=internals.CAN_CUT_PLAIN_RUNS)
-    if not internals.CAN_CUT_PLAIN_RUNS:
-        warn(
-            "With this version of openai-agents, a deadline or a stop button waits for the call in flight. "
-            "Use run_streamed, or install openai-agents 0.28.",
-            stacklevel=3,
-        )
-
-    async def until_stopped() -> RunResult:
-        try:
-            if hooks.was_cut:
-                raise Stopped
-            return await Runner.run(agent, input, **_with_hooks(options, hooks))
-        except (Stopped, MaxTurnsExceeded, asyncio.CancelledError) as error:
-            if not (hooks.was_cut if isinstance(error, asyncio.CancelledError) else hooks.run.stopped):
-                raise
-            if hooks.was_cut and hooks.pause is not None:
-                return hooks.pause.result()
-            # Here, because Python 3.10 drops the traceback of a cancellation that leaves its task.
-            return internals.result_so_far(error, options.get("max_turns"))
-
-    failed = True
+    internals.watch_turns()
+    hooks, failed = Hooks(policy, input, options), True
     try:
         await hooks.start()
-        # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
         with hooks.run.work(cuttable=False):
-            task = hooks.task = asyncio.ensure_future(until_stopped())
-        await _settle(task)
-        result: RunResult = task.result()
-        await _complete(result, hooks, agent, input, options)
+            # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
+            task = asyncio.ensure_future(Runner.run(agent, input, **_with_hooks(options, hooks)))
+        error = await _error_of(task)
+        if isinstance(error, Stopped | MaxTurnsExceeded) and error.run_data is not None and hooks.run.stopped:
+            result = hooks.result_so_far(error.run_data)
+        else:
+            result = task.result()
+        await _complete(result, hooks, agent, input)
         failed = False
         return result
     finally:
-        await hooks.close(failed=failed)
+        await hooks.run.close(failed=failed)
 
 
 def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResultStreaming:
-    hooks = Hooks(policy, input, options, can_cut=True)
+    hooks = Hooks(policy, input, options)
     sdk_loop: asyncio.Future[asyncio.Task[Any]] = asyncio.get_running_loop().create_future()
 
     async def watch() -> None:
@@ -66,16 +48,16 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
                 await asyncio.gather(await sdk_loop, return_exceptions=True)  # it fails at its first hook
                 raise
             task = await sdk_loop
-            await _settle(task)
+            ending = await _error_of(task)
             if task.cancelled() and hooks.was_cut:
                 internals.end_cut_stream(result)
-            elif not isinstance(task.exception(), Stopped):
+            elif not isinstance(ending, Stopped):
                 task.result()
-            await _complete(result, hooks, agent, input, options)
+            await _complete(result, hooks, agent, input)
             failed = False
         finally:
             try:
-                await hooks.close(failed=failed)
+                await hooks.run.close(failed=failed)
             except Exception as error:
                 internals.raise_after_events(error)
                 raise
@@ -101,7 +83,7 @@ def _with_hooks(options: Mapping[str, Any], hooks: Hooks) -> dict[str, Any]:
     return {"max_turns": None, **options, "hooks": hooks}
 
 
-async def _settle(task: asyncio.Task[Any]) -> None:
+async def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
     """Wait for the SDK's loop. Raises only a cancellation of the caller."""
     try:
         await asyncio.wait([task])
@@ -109,26 +91,19 @@ async def _settle(task: asyncio.Task[Any]) -> None:
         task.cancel()
         await asyncio.gather(task, return_exceptions=True)
         raise
-    if not task.cancelled():
-        task.exception()  # or asyncio would log it
+    return None if task.cancelled() else task.exception()
 
 
-async def _complete(
-    result: RunResult | RunResultStreaming,
-    hooks: Hooks,
-    agent: Agent[Any],
-    input: object,
-    options: Mapping[str, Any],
-) -> None:
+async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, agent: Agent[Any], input: object) -> None:
     """Put back the turn that a cut lost, in the result and the session."""
     await hooks.finish()
-    turn, pause, session = hooks.turn, hooks.pause, options.get("session")
+    turn, pause, session = hooks.turn, hooks.pause, hooks.session
     if turn is not None and hooks.answers:
         if pause is not None:
             pause.rewind(result)
             await _append(result, hooks.answers, None if pause.is_withheld else session)
         elif not any(response is turn.response for response in result.raw_responses) and (
-            isinstance(input, RunState) or _input_was_accepted(result, agent, options)
+            isinstance(input, RunState) or _input_was_accepted(result, agent, hooks.config)
         ):
             result.raw_responses = [*result.raw_responses, turn.response]
             await _append(result, [*turn.response_items(), *hooks.answers], session)
@@ -143,9 +118,9 @@ async def _append(result: RunResult | RunResultStreaming, items: Sequence[RunIte
         await session.add_items(result.to_input_list()[known:])
 
 
-def _input_was_accepted(result: RunResult | RunResultStreaming, agent: Agent[Any], options: Mapping[str, Any]) -> bool:
+def _input_was_accepted(result: RunResult | RunResultStreaming, agent: Agent[Any], config: object) -> bool:
     """Input guardrails run beside the first turn, which must not be kept without their verdict."""
-    guardrails = [*agent.input_guardrails, *(field(options.get("run_config"), "input_guardrails") or ())]
+    guardrails = [*agent.input_guardrails, *(field(config, "input_guardrails") or ())]
     verdicts = result.input_guardrail_results
     return len(verdicts) >= len(guardrails) and not any(verdict.output.tripwire_triggered for verdict in verdicts)
 
