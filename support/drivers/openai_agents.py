@@ -1,7 +1,9 @@
 import asyncio
 import contextlib
+import ssl
 
 import agents
+import openai
 from openai.types.responses import (
     Response,
     ResponseCompletedEvent,
@@ -13,7 +15,8 @@ from openai.types.responses import (
 
 from stopwhen.integrations.openai_agents import TerminationRunner
 
-from . import MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
+from ..scripted_api import url_of
+from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
 
 
 def texts_of(items):
@@ -87,14 +90,34 @@ async def run_in(mode, runner, agent, input, **options):
 class OpenAIAgents(Driver):
     def __init__(self, policy, model, tools=()):
         super().__init__(policy, model, tools)
-        self.runner = agents.Runner if policy is None else TerminationRunner(policy)
+        self.runner = agents.Runner if policy is None or policy is EMPTY else TerminationRunner(policy)
         tools = [agents.function_tool(tool) for tool in tools]
         self.agent = agents.Agent(name="assistant", model=ScriptedModel(model), tools=tools)
 
-    async def run(self, task, mode, after=None):
+    async def run(self, task, mode, after=None, **options):
         input = [*after.state, {"role": "user", "content": task}] if after else task
-        items = (await run_in(mode, self.runner, self.agent, input, max_turns=None)).to_input_list()
+        hooks = agents.RunHooks() if self.policy is EMPTY else None
+        items = (
+            await run_in(mode, self.runner, self.agent, input, max_turns=None, hooks=hooks, **options)
+        ).to_input_list()
         return Outcome(texts_of(items), unanswered_in(items), items)
 
+    async def with_history(self, count):
+        items = [{"role": ("user", "assistant")[n % 2], "content": f"message {n}"} for n in range(count)]
+        return Outcome(texts_of(items), set(), items)
 
-DRIVERS = [OpenAIAgents]
+
+class OpenAIAgentsOverHttp(OpenAIAgents):
+    modes = cuts_model_in = cuts_tool_in = ("plain", "stream")
+
+    async def run(self, task, mode, after=None):
+        http = openai.DefaultAsyncHttpxClient(verify=ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT))  # loads no certificates
+        async with openai.AsyncOpenAI(
+            base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http
+        ) as client:
+            model = agents.OpenAIChatCompletionsModel(MODEL_NAME, client)
+            config = agents.RunConfig(model, model_settings=agents.ModelSettings(include_usage=True))
+            return await super().run(task, mode, after, run_config=config)
+
+
+DRIVERS = [OpenAIAgents, OpenAIAgentsOverHttp]

@@ -236,6 +236,43 @@ async def test_a_stopped_run_resumes_from_its_state(mode, policy):
     assert agent.model.script.requests[-1].texts == texts_of(first.to_input_list())
 
 
+@pytest.mark.parametrize("how", ["handoff", "max_turns", "count", "cut"])
+async def test_a_stop_keeps_what_a_handoff_filtered_from_the_model(mode, how):
+    handle = sw.RunHandle()
+    billing = agent_of(Call("ping"), hanging(handle), name="billing")
+    forget = agents.handoff(billing, input_filter=lambda data: data.clone(pre_handoff_items=(), input_items=()))
+    triage = agent_of(Reply("secret", [Call("ping")]), Call("transfer_to_billing"), handoffs=[forget])
+    policy = {"count": sw.MaxMessageTermination(4), "cut": never()}.get(how, sw.HandoffTermination("billing"))
+    max_turns = 2 if how == "max_turns" else 9
+    result, stop = await run(mode, policy, triage, handle=handle, max_turns=max_turns)
+    seen = ["go", "", "pong"] if how in ("count", "cut") else ["go"]
+    assert stop and result.last_agent is billing and "secret" in texts_of(result.to_input_list())
+    assert texts_of(result.to_input_list(mode="normalized")) == seen and result.max_turns == max_turns
+    if how != "max_turns":
+        billing.model = ScriptedModel(Model("end"))
+        await run(mode, never(), triage, await agents.RunState.from_string(triage, result.to_state().to_string()))
+        assert billing.model.script.requests[0].texts == seen
+
+
+@pytest.mark.parametrize("how", ["count", "cut"])
+async def test_a_stopped_plain_run_keeps_its_settings_and_streams_nothing(how):
+    class Chained(ScriptedModel):
+        stream_response = None
+
+        async def get_response(self, *arguments, **options):
+            await self.script.reply(SimpleNamespace(unanswered=()))
+            return agents.ModelResponse([testing.function_call("ping", {}, call_id="1")], agents.Usage(), "first")
+
+    handle = sw.RunHandle()
+    agent = Agent("a", model=Chained(Model("", hanging(handle))), tools=[ping])
+    policy, config = sw.MaxMessageTermination(2 if how == "count" else 9), RunConfig(reasoning_item_id_policy="omit")
+    with handle:
+        result = await TerminationRunner(policy).run(agent, "go", auto_previous_response_id=True, run_config=config)
+    state = result.to_state().to_json()
+    assert (state["previous_response_id"], state["auto_previous_response_id"]) == ("first", True)
+    assert (state["reasoning_item_id_policy"], state["current_turn"], len(state["generated_items"])) == ("omit", 1, 2)
+
+
 async def test_an_approved_call_counts_in_the_run_that_resumes_it(mode):
     @function_tool(needs_approval=True)
     async def refund() -> str:
