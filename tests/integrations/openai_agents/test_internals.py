@@ -13,12 +13,14 @@ import agents
 from stopwhen.integrations.openai_agents import TerminationRunner, _internals
 
 NAMES = """
-    OpenAIServerConversationTracker QueueCompleteSentinel SingleStepResult _agent_instance _auto_previous_response_id
+    QueueCompleteSentinel _agent_instance _auto_previous_response_id
     _context _conversation_id _current_agent _current_step _current_turn _event_queue _generated_items
     _input_guardrails_task _last_agent _last_processed_response _mark_error_to_drain_stream_events _max_turns
     _model_input_items _model_responses _pending_session_write _persist_stream_input_if_needed _previous_response_id
     _reasoning_item_id_policy _replay_from_model_input_items _resolve_agent_tool_run_config _session_items _state
     _stored_exception _tool_invocations resolve_interrupted_turn run_single_turn
+    generated_items hooks run_state server_conversation_tracker new_step_items pre_step_items
+    auto_previous_response_id conversation_id previous_response_id
 """
 
 

@@ -15,7 +15,8 @@ from .._extras import requires
 with requires("openai-agents", "'openai-agents==0.28.*'"):
     from agents import Agent, RunResult, RunResultStreaming, RunState, TResponseInputItem
 
-from . import _internals as internals
+    from . import _internals as internals
+
 from ._run import run_plain, run_streamed
 
 if TYPE_CHECKING:

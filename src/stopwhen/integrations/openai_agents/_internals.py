@@ -4,23 +4,30 @@ from __future__ import annotations
 
 import copy
 import functools
+import inspect
 from asyncio import CancelledError
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 import agents
 from agents import Agent, RunContextWrapper, RunItem, RunResult, RunResultStreaming, RunState, Tool
-from agents.run_internal import oai_conversation, run_loop, run_steps
+from agents.run_internal import run_loop, run_steps
+from agents.run_internal.oai_conversation import OpenAIServerConversationTracker
+from agents.run_internal.run_loop import run_single_turn
+from agents.run_internal.run_steps import SingleStepResult
 from agents.tracing.spans import NoOpSpan
 
 from .._extras import require_private_names
 
+_TURN_KEYWORDS = type("run_single_turn", (), dict(inspect.signature(run_single_turn).parameters))
 PRIVATE_NAMES: dict[Any, str] = {
     agents.run: "run_single_turn resolve_interrupted_turn",
     agents.exceptions: "_mark_error_to_drain_stream_events",
     run_loop: "_persist_stream_input_if_needed",
-    run_steps: "QueueCompleteSentinel SingleStepResult",
-    oai_conversation: "OpenAIServerConversationTracker",
+    run_steps: "QueueCompleteSentinel",
+    _TURN_KEYWORDS: "generated_items hooks run_state server_conversation_tracker",
+    SingleStepResult: "new_step_items pre_step_items",
+    OpenAIServerConversationTracker: "auto_previous_response_id conversation_id previous_response_id",
     agents.FunctionTool: "_agent_instance _resolve_agent_tool_run_config",
     RunContextWrapper: "_tool_invocations",
     RunState: "_auto_previous_response_id _context _conversation_id _current_agent _current_step _generated_items "
@@ -46,7 +53,7 @@ class TurnWatcher(agents.RunHooks[Any]):
         self._state = input if isinstance(input, RunState) else None
         #: What the model would see next, after handoff filters. None while `_state` has it.
         self._model_items: list[RunItem] | None = None
-        self._server: oai_conversation.OpenAIServerConversationTracker | None = None
+        self._server: OpenAIServerConversationTracker | None = None
 
     async def around_turn(self, turn: Callable[[], Awaitable[Any]]) -> Any:
         raise NotImplementedError
@@ -58,7 +65,7 @@ class TurnWatcher(agents.RunHooks[Any]):
         result = RunResult(**fields, final_output=None, _last_agent=data.last_agent, max_turns=state._max_turns)
         result._current_turn = len(data.raw_responses)
         result._reasoning_item_id_policy = state._reasoning_item_id_policy
-        for name in ("conversation_id", "previous_response_id", "auto_previous_response_id"):
+        for name in PRIVATE_NAMES[OpenAIServerConversationTracker].split():
             setattr(result, f"_{name}", getattr(self._server, name) if self._server else getattr(state, f"_{name}"))
         model_items = state._generated_items if self._model_items is None else self._model_items
         # A server is sent only the latest items, and allows no filter.
@@ -73,7 +80,7 @@ def watch_turns() -> None:
             setattr(agents.run, name, _watched(step))
 
 
-def _watched(step: Callable[..., Awaitable[run_steps.SingleStepResult]]) -> Callable[..., Awaitable[Any]]:
+def _watched(step: Callable[..., Awaitable[SingleStepResult]]) -> Callable[..., Awaitable[Any]]:
     @functools.wraps(step)
     async def watched(*arguments: Any, **given: Any) -> Any:
         turn, hooks = functools.partial(step, *arguments, **given), given.get("hooks")
