@@ -73,9 +73,10 @@ class Ledger:
         for message in messages:
             if message.models_usage is not None:
                 in_team = inside_a_team() if in_team is None else in_team
-                call = call_behind(message)
+                reported = call_behind(message)
+                call = reported or call_behind(message.models_usage)  # metered at its client
                 in_run = call is not None and any(ledger.is_running for ledger in call.counted_by)
-                if call is None or self in call.counted_by or not (in_team or in_run):
+                if call is None or self in call.counted_by or not (in_run or (in_team and reported)):
                     call = Call()
                     if in_team:
                         call.attach(message)

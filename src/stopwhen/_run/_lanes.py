@@ -21,7 +21,7 @@ from .._policy._state import state_of
 from ._alarms import Alarms
 from ._bridge import on_shared_loop
 from ._handle import RunHandle
-from ._interrupt import Interrupter
+from ._interrupt import GRACE_SECONDS, Interrupter, Interruptible
 from ._resetting import reset_in_time
 
 _claim_lock = threading.Lock()
@@ -58,6 +58,8 @@ class Lanes:
         self._held: set[Leaf] = set()
         self._locks: dict[Leaf, asyncio.Lock] = {}
         self._checks: set[asyncio.Future[None]] = set()
+        #: The checks that are being awaited, each with its end.
+        self._waits: dict[Interruptible, asyncio.Future[None]] = {}
         self._claimed = self._plan.nodes
         with _claim_lock:
             for node in self._claimed:
@@ -157,6 +159,7 @@ class Lanes:
         try:
             if self._checks:
                 await asyncio.wait(self._checks)
+            await self._end_waits()
             for leaf in self._plan.leaves:
                 ending = leaf.end_run(is_copy=self._original is not None)
                 on_shared_loop(ending) if leaf.is_remote and self._loop is None else await ending
@@ -169,6 +172,15 @@ class Lanes:
                 # Last, because the wait above looks at deadlines and buttons.
                 self._plan.reset(node for node in nodes if not node.has_custom_reset)
                 self.release()
+
+    async def _end_waits(self) -> None:
+        """A background job may be in a check. A charge gets a moment to land, and the job goes on either way."""
+        if self._waits:
+            await asyncio.wait(self._waits.values(), timeout=GRACE_SECONDS)
+        if self._waits:
+            for block in self._waits:
+                block._cancel_soon()
+            await asyncio.wait(self._waits.values(), timeout=GRACE_SECONDS)
 
     def _is_overdue(self) -> bool:
         """For a run that has ended, whose record must not change."""
@@ -272,11 +284,16 @@ class Lanes:
         async def until_cut() -> None:
             outer = asking.get()
             asking.set((*outer, self))
+            block = self._interrupter.block()
+            if self._loop is not None:
+                self._waits[block] = self._loop.create_future()
             try:
-                with self._interrupter.block():
+                with block:
                     await work
             finally:
                 asking.set(outer)
+                if block in self._waits:
+                    self._waits.pop(block).set_result(None)
 
         if self._loop is None:
             on_shared_loop(until_cut(), lambda: self.is_cut(ask_servers=False))

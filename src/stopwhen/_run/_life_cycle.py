@@ -113,6 +113,7 @@ class LifeCycle(Lanes):
             self._loop = None if blocking else _running_loop()
             span = _current.get()
             self._outers = list(filter(None, [*(ref() for ref in (span._runs if span else ())), *inside]))
+            self._outers = self._outer_runs()  # all of them, since it may outlive the nearest
             self._handles, self._has_started = tuple(dict.fromkeys(entered.get())), True
             for handle in self._handles:
                 handle._attach(self, is_inner=span is not None and handle in span._handles)
@@ -159,12 +160,17 @@ class LifeCycle(Lanes):
             await self._ask(
                 [(leaf, ()) for leaf in self._plan.active if leaf.wants_empty_batches], within_turn=within_turn
             )
+        await self.heed_outer_runs()
+        return not (self.stopped or self.closed)
+
+    async def heed_outer_runs(self) -> None:
+        """Stop if a spend condition of a run around this one has fired."""
         for outer in self._outer_runs():
             if not self.stopped:
                 await self._tell(outer, ())
-                if outer.last_stop is not None and outer._is_spent():
+                if outer.last_stop is not None and outer.is_spent():
+                    self._fired_on_spend = True
                     self._stop_with(outer.last_stop)
-        return not (self.stopped or self.closed)
 
     def call_behind(self, message: object, *, made_inside: bool = True) -> Call:
         """The call that a message tells of, for a driver that did not see it made.
@@ -223,7 +229,8 @@ class LifeCycle(Lanes):
         if outer.error is not None and not had_failed:  # it cannot count this run's calls, so they must end
             self._fail(outer.error)
 
-    def _is_spent(self) -> bool:
+    def is_spent(self) -> bool:
+        """Whether spend is what stopped it."""
         stop = self.last_stop
         return stop is not None and (
             self._fired_on_spend or any(leaf.meters and leaf.condition in stop for leaf in self._plan.leaves)

@@ -107,8 +107,16 @@ class Run:
             raise TypeError(f"tool_calls must be FunctionCall(id, arguments, name) objects, got {shown(tool_calls)}.")
         if usage is not None:
             _check_usage(usage)
-        await self._going_on().add_response(
-            text, tool_calls=tool_calls, usage=usage, model=model, source=source, thought=thought, handoff_to=handoff_to
+        run = self._going_on()
+        await run.add_response(
+            text,
+            tool_calls=tool_calls,
+            usage=usage,
+            model=model,
+            source=source,
+            thought=thought,
+            handoff_to=handoff_to,
+            call=run.call_behind(usage, made_inside=False),  # a team around this run may have metered the client
         )
         self._going_on()
 
@@ -124,7 +132,8 @@ class Run:
     async def add_usage(self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant") -> None:
         """Report a model call that is no turn of the run, and that no run inside this one has reported."""
         _check_usage(usage)
-        await self._going_on().add_usage(usage, model=model, source=source)
+        run = self._going_on()
+        await run.add_usage(usage, model=model, source=source, call=run.call_behind(usage, made_inside=False))
         self._going_on()
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
