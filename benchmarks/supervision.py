@@ -1,4 +1,4 @@
-"""A supervised team beside a plain one: deadlines, a token cap, overhead per turn, and 200 runs at once."""
+"""A supervised team beside a plain one: deadlines, a token cap, overhead per turn, and many runs at once."""
 
 import asyncio
 import statistics
@@ -68,14 +68,32 @@ async def instant(messages):
     return "ok"
 
 
-async def concurrent():
-    for side, wrap in SIDES.items():
-        start = time.perf_counter()
-        late = await asyncio.gather(*(lateness(wrap, 1, 3) for _ in range(200)))
-        print(
-            f"200 runs at once, 1 s deadline, 3 s tool, {side}: all back in {time.perf_counter() - start:.2f} s, "
-            f"{p95(late):.0f} ms late at p95"
-        )
+async def on_one_deadline(runs, seconds):
+    """A timeout's clock starts with its run, so each run is given what is left until the common instant."""
+    deadline, cut, back, in_tool = time.perf_counter() + seconds, [], [], asyncio.Event()
+
+    async def slow() -> str:
+        in_tool.set()
+        try:
+            await asyncio.sleep(600)
+        finally:
+            cut.append((time.perf_counter() - deadline) * 1000)
+
+    async def run(worker):
+        await team_of(sw.supervise, [worker], sw.TimeoutTermination(deadline - time.perf_counter())).run(task="go")
+        back.append((time.perf_counter() - deadline) * 1000)
+
+    tasks = []
+    for _ in range(runs):
+        in_tool.clear()
+        tasks.append(asyncio.ensure_future(run(agent("a", Call("slow"), tools=[slow]))))
+        await asyncio.wait_for(in_tool.wait(), seconds)
+    await asyncio.gather(*tasks)
+    assert len(cut) == runs
+    print(
+        f"{runs} supervised runs on one deadline: calls cut {p95(cut):.0f} ms late at p95 and {max(cut):.0f} ms at most, "
+        f"runs return {p95(back):.0f} ms late at p95"
+    )
 
 
 async def main():
@@ -83,7 +101,8 @@ async def main():
     await token_cap()
     await overhead("AssistantAgent with an instant model", agent)
     await overhead("instant custom agent", lambda name: Custom(name, instant))
-    await concurrent()
+    await on_one_deadline(200, 3)
+    await on_one_deadline(1000, 15)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """A loopback server that speaks OpenAI's chat completions API from a script."""
 
+import contextlib
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -92,8 +93,10 @@ class Handler(BaseHTTPRequestHandler):
 
     def hang(self):
         self.server.hanging.set()
-        if not self.rfile.read(1):
-            self.server.client_left.set()
+        with contextlib.suppress(ConnectionResetError):  # it left without reading what was sent
+            if self.rfile.read(1):
+                return
+        self.server.client_left.set()
 
     def send_json(self, status, body):
         data = json.dumps(body).encode()

@@ -2,10 +2,13 @@ from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.teams import DiGraphBuilder, GraphFlow
 from autogen_core import FunctionCall
 from autogen_core.models import CreateResult, RequestUsage, UserMessage
+from autogen_ext.models.openai import OpenAIChatCompletionClient
+from openai import DefaultAsyncHttpxClient
 
 from stopwhen import supervise
 from stopwhen.messages import ToolCallSummaryMessage
 from support.scripted import Scripted, agent, unanswered_calls
+from support.scripted_api import url_of
 
 from . import MODEL_NAME, TOKENS, Driver, Outcome, Request
 
@@ -35,8 +38,11 @@ class SupervisedAutoGen(Driver):
     modes = ("plain", "stream")
     copies_policy = False
 
+    def client(self):
+        return Client(self.model)
+
     def build(self, stream):
-        worker = AssistantAgent("assistant", Client(self.model), tools=list(self.tools), model_client_stream=stream)
+        worker = AssistantAgent("assistant", self.client(), tools=list(self.tools), model_client_stream=stream)
         never_reached = agent("exit")
         builder = DiGraphBuilder().add_node(worker).add_node(never_reached).set_entry_point(worker)
         builder.add_edge(worker, worker, condition=lambda message: isinstance(message, ToolCallSummaryMessage))
@@ -52,4 +58,12 @@ class SupervisedAutoGen(Driver):
         return Outcome(texts_of(result.messages), unanswered_calls(await worker.model_context.get_messages()), state)
 
 
-DRIVERS = [SupervisedAutoGen]
+class SupervisedAutoGenOverHttp(SupervisedAutoGen):
+    def client(self):
+        http = DefaultAsyncHttpxClient(verify=False)  # loading certificates is slow
+        return OpenAIChatCompletionClient(
+            model=MODEL_NAME, base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http
+        )
+
+
+DRIVERS = [SupervisedAutoGen, SupervisedAutoGenOverHttp]

@@ -5,6 +5,7 @@ import asyncio
 import pytest
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_core import CancellationToken
 
 import stopwhen as sw
 from stopwhen.messages import ModelUsageEvent
@@ -162,3 +163,106 @@ async def test_a_check_that_a_job_is_in_cannot_fire_the_finished_runs_policy():
     release.set()
     await jobs[0]
     assert model.finished == 5 and not policy.terminated
+
+
+GENTLE_STOPS = {
+    "tool cap": lambda: sw.MaxToolCallTermination(1, "start"),
+    "function": lambda: sw.FunctionCallTermination("start"),
+    "tokens": lambda: sw.TokenUsageTermination(100),
+}
+
+
+@pytest.mark.parametrize("job", JOBS)
+@pytest.mark.parametrize("stop", GENTLE_STOPS)
+@pytest.mark.parametrize("nested", [False, True])
+async def test_a_job_outlives_a_turn_that_a_gentle_stop_ends(job, stop, nested):
+    calling, release, jobs = asyncio.Event(), asyncio.Event(), []
+
+    async def held(messages):
+        calling.set()
+        await release.wait()
+        return "ok"
+
+    model = Scripted(held)
+    work = job(model)
+
+    async def start() -> str:
+        jobs.append(asyncio.create_task(work()))
+        await calling.wait()
+        return "started"
+
+    async def ping() -> str:
+        return "pong"
+
+    boss = Scripted(Call("start"), Call("ping"))
+    boss.tokens = (30, 20) if stop == "tokens" else boss.tokens  # the second reply spends the limit
+    member = AssistantAgent("a", boss, tools=[start, ping], max_tool_iterations=9)
+    member = RoundRobinGroupChat([member], name="inner") if nested else member
+    team = sw.supervise(RoundRobinGroupChat([member], termination_condition=GENTLE_STOPS[stop]()))
+    await team.run(task="go")
+    release.set()
+    await jobs[0]
+    assert team.last_stop is not None and (boss.started, model.finished) == (2 if stop == "tokens" else 1, 5)
+
+
+@pytest.mark.parametrize("job", [plain_team, supervised_team])
+async def test_a_team_that_is_started_after_a_spend_stop_ends_gracefully(job):
+    model, jobs = Scripted(), []
+    work = job(model)
+
+    async def start() -> str:
+        jobs.append(asyncio.create_task(work()))
+        await asyncio.wait(jobs)
+        return "finished"
+
+    members = [agent("a", Call("start"), tools=[start])]
+    result = await sw.supervise(RoundRobinGroupChat(members, termination_condition=sw.TokenUsageTermination(100))).run(
+        task="go"
+    )
+    assert ([message.content for message in jobs[0].result().messages], model.started) == (["work"], 0)
+    assert jobs[0].result().stop_reason == result.stop_reason and result.messages[-1].content == "finished"
+
+
+@pytest.mark.parametrize("wrap", [sw.supervise, lambda team: team], ids=["supervised", "plain"])
+@pytest.mark.parametrize("awaited", [False, True])
+async def test_a_team_that_fires_a_tool_cap_ends_only_if_its_tool_waits_for_it(wrap, awaited):
+    async def ping() -> str:
+        return "pong"
+
+    model, jobs = Scripted(Call("ping")), []
+    worker = AssistantAgent("job", model, tools=[ping])
+    inner = wrap(RoundRobinGroupChat([worker], max_turns=5))
+
+    async def start() -> str:
+        jobs.append(asyncio.create_task(inner.run(task="work")))
+        await (jobs[0] if awaited else asyncio.Event().wait())
+
+    members = [agent("a", Call("start"), tools=[start])]
+    await sw.supervise(RoundRobinGroupChat(members, termination_condition=sw.MaxToolCallTermination(2, "ping"))).run(
+        task="go"
+    )
+    assert model.started == 2
+    await asyncio.wait(jobs)
+    assert (jobs[0].cancelled(), model.started) == (awaited, 2 if awaited else 5)
+
+
+async def test_a_job_that_was_given_the_tools_token_outlives_a_gentle_stop():
+    hang, release, jobs = asyncio.Event(), asyncio.Event(), []
+
+    async def held(messages):
+        hang.set()
+        await release.wait()
+        return "ok"
+
+    inner = sw.supervise(job_team(model := Scripted(held)))
+
+    async def start(cancellation_token: CancellationToken) -> str:
+        jobs.append(asyncio.create_task(inner.run(task="work", cancellation_token=cancellation_token)))
+        await hang.wait()
+        return "started"
+
+    members = [agent("a", Call("start"), tools=[start], max_tool_iterations=9)]
+    await sw.supervise(RoundRobinGroupChat(members, termination_condition=sw.MaxToolCallTermination(1))).run(task="go")
+    release.set()
+    await jobs[0]
+    assert model.finished == 5

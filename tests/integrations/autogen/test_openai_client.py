@@ -7,10 +7,12 @@ import pytest
 from autogen_agentchat.agents import AssistantAgent
 from autogen_ext.models.cache import ChatCompletionCache
 from autogen_ext.models.openai import OpenAIChatCompletionClient
+from pydantic import BaseModel
 
 import stopwhen as sw
 from support.agents import HangsOnce, Veto, run_until, speakers, total
 from support.openai_server import OpenAIServer
+from support.provider_server import ProviderServer, Reply
 from support.scripted import Scripted, build_team
 
 
@@ -41,6 +43,21 @@ async def test_streamed_replies_are_counted():
         client, team = team_on(server, sw.TokenUsageTermination(200), stream=True)
         assert "total token count: 200," in (await team.run(task="go")).stop_reason
         assert len(server.requests) == 2
+        await client.close()
+
+
+class Answer(BaseModel):
+    text: str
+
+
+@pytest.mark.parametrize(("usage", "counted"), [((None, 3), 3), ((4, None), 4), ((None, None), 0)])
+@pytest.mark.parametrize("structured", [False, True])
+async def test_a_streamed_reply_with_a_null_token_count_is_kept(usage, counted, structured):
+    with ProviderServer(Reply('{"text":"kept"}', usage=usage)) as server:
+        options = {"response_format": Answer} if structured else {}
+        client, team = team_on(server, sw.MaxMessageTermination(2), stream=True, **options)
+        assert (await team.run(task="go")).messages[-1].content == '{"text":"kept"}'
+        assert (total(team.last_usage), len(server.requests)) == (counted, 1)
         await client.close()
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import functools
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, cast
@@ -15,33 +16,43 @@ from autogen_agentchat.agents import (
     SocietyOfMindAgent,
 )
 from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team, TerminationCondition
-from autogen_agentchat.teams import BaseGroupChat
-from autogen_agentchat.teams._group_chat._events import (
-    GroupChatAgentResponse,
-    GroupChatRequestPublish,
-    GroupChatStart,
-    GroupChatTeamResponse,
-    SerializableException,
-)
-from autogen_agentchat.teams._group_chat._graph._digraph_group_chat import GraphFlowManager
-from autogen_agentchat.teams._group_chat._magentic_one._magentic_one_orchestrator import MagenticOneOrchestrator
-from autogen_agentchat.teams._group_chat._round_robin_group_chat import RoundRobinGroupChatManager
-from autogen_agentchat.teams._group_chat._selector_group_chat import SelectorGroupChatManager
-from autogen_agentchat.teams._group_chat._swarm_group_chat import SwarmGroupChatManager
-from autogen_agentchat.tools._task_runner_tool import TaskRunnerTool
+from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat, SelectorGroupChat
 from autogen_core import (
     EVENT_LOGGER_NAME,
     AgentId,
     CancellationToken,
     DefaultTopicId,
     MessageContext,
-    MessageHandlerContext,
     trace_invoke_agent_span,
 )
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import ChatCompletionClient, LLMMessage
 
 from ..._compat import BaseChatMessage, Message, StopMessage
+from .._extras import require_private_names
+
+_TESTED = "0.7.5"
+
+try:
+    from autogen_agentchat.teams._group_chat._chat_agent_container import ChatAgentContainer
+    from autogen_agentchat.teams._group_chat._events import (
+        GroupChatAgentResponse,
+        GroupChatRequestPublish,
+        GroupChatStart,
+        GroupChatTeamResponse,
+        SerializableException,
+    )
+    from autogen_agentchat.teams._group_chat._graph._digraph_group_chat import GraphFlowManager
+    from autogen_agentchat.teams._group_chat._magentic_one._magentic_one_orchestrator import MagenticOneOrchestrator
+    from autogen_agentchat.teams._group_chat._round_robin_group_chat import RoundRobinGroupChatManager
+    from autogen_agentchat.teams._group_chat._selector_group_chat import SelectorGroupChatManager
+    from autogen_agentchat.teams._group_chat._swarm_group_chat import SwarmGroupChatManager
+    from autogen_agentchat.tools._task_runner_tool import TaskRunnerTool
+except ImportError as error:
+    raise ImportError(
+        f"This AutoGen lacks a part that stopwhen needs ({error}). "
+        f"Upgrade stopwhen, or run: pip install 'autogen-agentchat=={_TESTED}'"
+    ) from error
 
 __all__ = ["TaskRunnerTool"]
 
@@ -56,8 +67,47 @@ _MANAGERS = (
     GraphFlowManager,
 )
 
+PRIVATE_NAMES: dict[type | str, str] = {
+    BaseGroupChat: """_base_group_chat_manager_class _embedded_runtime _group_chat_manager_name
+        _group_chat_manager_topic_type _init _initialized _is_running _participant_topic_types _participants _runtime
+        _team_id _termination_condition""",
+    SelectorGroupChat: "_candidate_func _model_client _selector_func",
+    MagenticOneGroupChat: "_model_client",
+    ChatAgentContainer: "_agent _fifo_lock _log_message _message_buffer _message_factory _parent_topic_type",
+    RoundRobinGroupChatManager: """_active_speakers _current_turn _next_speaker_index _output_message_queue
+        _participant_names _termination_condition""",
+    SelectorGroupChatManager: "_previous_speaker",
+    GraphFlowManager: "_ready",
+    AssistantAgent: "_model_client",
+    MessageFilterAgent: "_wrapped_agent",
+    SocietyOfMindAgent: "_team",
+    TaskRunnerTool: "_task_runner",
+    ChatCompletionContext: "_messages",
+    # Of autogen_ext, which may not be installed. Each is checked when it is met.
+    "BaseAnthropicChatCompletionClient": "_create_args",
+    "BaseOpenAIChatCompletionClient": "_create_args",
+    "McpWorkbench": "_actor",
+}
+
+
+@functools.cache
+def _require_private_names() -> None:
+    names = {owner: words for owner, words in PRIVATE_NAMES.items() if isinstance(owner, type)}
+    require_private_names("autogen-agentchat", _TESTED, names)
+
+
+@functools.lru_cache(maxsize=256)
+def _extension_of(kind: type) -> str | None:
+    """The class of autogen_ext in the table that this one extends."""
+    for base in kind.__mro__:
+        if base.__name__ in PRIVATE_NAMES and base.__module__.startswith("autogen_ext."):
+            require_private_names("autogen-ext", _TESTED, {base: PRIVATE_NAMES[base.__name__]})
+            return base.__name__
+    return None
+
 
 def require_supervisable(team: Any) -> None:
+    _require_private_names()
     if BaseGroupChat not in type(team).__mro__ or not issubclass(team._base_group_chat_manager_class, _MANAGERS):
         raise TypeError(
             f"team must be a RoundRobinGroupChat, SelectorGroupChat, Swarm, MagenticOneGroupChat or GraphFlow, got "
@@ -115,18 +165,11 @@ def thinks_with_claude(agent: object) -> bool:
 
 async def mcp_session_of(workbench: Any) -> object | None:
     """Starts the session if need be, as the workbench's next call would."""
-    if not _is_a(workbench, "McpWorkbench") or not hasattr(workbench, "_actor"):
+    if _extension_of(workbench.__class__) != "McpWorkbench":
         return None
     if workbench._actor is None:
         await workbench.start()
     return cast(object, workbench._actor)
-
-
-def _is_a(item: object, class_name: str) -> bool:
-    """For the classes of autogen_ext, which may not be installed."""
-    return any(
-        kind.__name__ == class_name and kind.__module__.startswith("autogen_ext.") for kind in type(item).__mro__
-    )
 
 
 def runner_name(tool: TaskRunnerTool) -> str:
@@ -150,7 +193,8 @@ def own_context(agent: Any) -> ChatCompletionContext | None:
 def _create_args(client: Any) -> dict[str, Any]:
     while not hasattr(client, "_create_args") and isinstance(getattr(client, "client", None), ChatCompletionClient):
         client = client.client  # ChatCompletionCache
-    return getattr(client, "_create_args", None) or {}
+    _extension_of(client.__class__)
+    return getattr(client, "_create_args", None) or {}  # other clients need not have them
 
 
 def model_name(client: object, options: dict[str, Any]) -> str | None:
@@ -158,19 +202,11 @@ def model_name(client: object, options: dict[str, Any]) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def omits_stream_usage(client: object, options: dict[str, Any]) -> bool:
+def omits_stream_usage(client: Any, options: dict[str, Any]) -> bool:
     """Whether this is OpenAI's client, and the user has made no choice for or against a stream's usage."""
-    if not _is_a(client, "BaseOpenAIChatCompletionClient") or options.get("include_usage") is not None:
+    if _extension_of(client.__class__) != "BaseOpenAIChatCompletionClient" or options.get("include_usage") is not None:
         return False
     return "stream_options" not in {**_create_args(client), **(options.get("extra_create_args") or {})}
-
-
-def inside_a_team() -> bool:
-    try:
-        MessageHandlerContext.agent_id()
-    except RuntimeError:
-        return False
-    return True
 
 
 def as_team_error(error: BaseException) -> BaseException:

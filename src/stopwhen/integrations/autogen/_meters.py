@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import aclosing
+from contextlib import AbstractContextManager, aclosing, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
@@ -59,12 +59,14 @@ async def _with(variable: ContextVar[Any], value: Any, work: Callable[[], Awaita
         variable.reset(token)
 
 
-async def _each_with(scope: Scope, variable: ContextVar[Any], value: Any, stream: _Stream) -> _Stream:
+async def _each_with(
+    scope: Scope, variable: ContextVar[Any], value: Any, stream: _Stream, span: AbstractContextManager[Any]
+) -> _Stream:
     """A generator shares its consumer's context, so the variable is set for one step at a time."""
     async with aclosing(stream):
         while True:
             try:
-                with scope.cuttable():
+                with scope.cuttable(), span:
                     item = await _with(variable, value, stream.__anext__)
             except StopAsyncIteration:
                 return
@@ -77,8 +79,9 @@ async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: d
     with scope.cuttable():
         await scope.before_model_call()
         with scope.in_flight():
-            result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
-            await scope.after_model_call(result, _internals.model_name(client, kwargs))
+            with scope.run.policy.model_call(cuttable=False) as span:
+                result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
+            await scope.after_model_call(result, _internals.model_name(client, kwargs), span.call)
     return result
 
 
@@ -89,11 +92,12 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
     async def metered() -> _Stream:
         await scope.before_model_call()
         stream = await _with(_in_model_call, True, opened)  # a wrapper may return its inner client's stream
-        async with aclosing(_each_with(scope, _in_model_call, True, stream)) as items:
+        span = scope.run.policy.model_call(cuttable=False)
+        async with aclosing(_each_with(scope, _in_model_call, True, stream, span)) as items:
             with scope.in_flight():
                 async for item in items:
                     if isinstance(item, CreateResult):
-                        await scope.after_model_call(item, _internals.model_name(client, kwargs))
+                        await scope.after_model_call(item, _internals.model_name(client, kwargs), span.call)
                     yield item
 
     return _stream_usage.open_stream(client, original, args, kwargs) if _in_model_call.get() else metered()
@@ -114,7 +118,7 @@ async def _list_tools(scope: Scope, workbench: Any, original: Any, args: Any, kw
 
 
 async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with scope.cuttable(), scope.in_flight():
+    with scope.cuttable(), scope.in_flight(is_tool=True):
         await scope.before_tool_call(kwargs.get("call_id"))
         await _protect_session(scope, workbench)
         result = await original(*args, **kwargs)
@@ -123,7 +127,7 @@ async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwa
 
 
 async def _call_tool_stream(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
-    with scope.cuttable(), scope.in_flight():
+    with scope.cuttable(), scope.in_flight(is_tool=True):
         await scope.before_tool_call(kwargs.get("call_id"))
         async with aclosing(original(*args, **kwargs)) as items:
             async for item in items:
@@ -167,7 +171,7 @@ async def _run_agent(scope: Scope, tool: Any, original: Any, args: Any, kwargs: 
 async def _run_agent_stream(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
     # The workbench holds each event back until the next, which would be too late for a limit.
     async with aclosing(
-        _each_with(scope, acting_agent, _internals.runner_name(tool), original(*args, **kwargs))
+        _each_with(scope, acting_agent, _internals.runner_name(tool), original(*args, **kwargs), nullcontext())
     ) as items:
         async for item in items:
             if isinstance(item, BaseAgentEvent | BaseChatMessage) and type(item) is not ModelClientStreamingChunkEvent:

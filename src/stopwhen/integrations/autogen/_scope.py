@@ -3,30 +3,33 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autogen_core.models import CreateResult
 
-from ..._compat import Message
+from ..._compat import AnyCondition, Message
+from ..._ledger._calls import Call
+from ..._run._interrupt import Interrupted
+from ..._run._life_cycle import LifeCycle
 from ..._run._responses import usage_event
 from ._mending import ToolLog
-from ._usage import Unreported
-
-if TYPE_CHECKING:
-    from ._team_run import TeamRun
+from ._patches import Patches
+from ._usage import Metered, counted_once
 
 current: ContextVar[Scope | None] = ContextVar("stopwhen_scope", default=None)
 #: The agent behind an AgentTool, while it works within another agent's turn.
 acting_agent: ContextVar[str | None] = ContextVar("stopwhen_acting_agent", default=None)
-#: The tool calls that the running code is part of.
-_enclosing_calls: ContextVar[tuple[object, ...]] = ContextVar("stopwhen_enclosing_calls", default=())
-
+#: The turns and calls that the running code was started in.
+enclosing: ContextVar[tuple[Step, ...]] = ContextVar("stopwhen_enclosing_steps", default=())
 
 #: A custom condition's `check_again()` reaches its run through the event loop: a wake-up, a timer, a task.
 _LOOP_STEPS_OF_AN_ALARM = 5
+#: Not for ever, because the run may be waiting for the job.
+_SECONDS_FOR_A_SPENT_RUN_TO_END = 2.0
 
 
 def current_scope() -> Scope | None:
@@ -36,21 +39,74 @@ def current_scope() -> Scope | None:
     return next(scope.live(), None)  # a long-lived task has outlived the run that started it
 
 
+class Step:
+    """A turn or a call. What it started and did not wait for is a background job once it has returned."""
+
+    has_returned = False
+
+    def __init__(self, scope: Scope) -> None:
+        self.scope, self.inside = scope, enclosing.get()
+
+
+class ScopedRun:
+    """A team's run, as its scopes see it."""
+
+    task: asyncio.Future[None]
+
+    def __init__(self, team: object, policy: AnyCondition, manager_name: str) -> None:
+        self.team, self.parent, self.inside = team, current_scope(), enclosing.get()
+        if self.parent is not None:
+            self.parent.refuse_if_cut()
+        #: False if another task started it, so that it may turn out to be a background job.
+        self.is_part_of_turn = self.parent is not None and self.parent.owns(asyncio.current_task())
+        self.policy = LifeCycle(policy, copies=False, on_cut=self._on_cut)
+        self.manager = Scope(self, manager_name)
+        #: A turn that has ended is kept alive by its background jobs.
+        self.turns: weakref.WeakSet[Scope] = weakref.WeakSet()
+        self.patches = Patches()
+        self.unreported_usage: list[Message] = []
+        self.stragglers: set[asyncio.Task[Any]] = set()
+        self.stubborn: list[str] = []
+        self.error: BaseException | None = None
+        #: Once it is over, a job that it started is on its own.
+        self.is_cut = self.over = False
+        self.spares_jobs = True
+
+    @property
+    def stopping(self) -> bool:
+        return self.is_cut or self.policy.stopped
+
+    def fail(self, error: BaseException) -> None:
+        self.error = self.error or error
+        self.policy.cut()
+
+    def cut_if_due(self) -> None:
+        """Do not wait for word of a button or a deadline to come through the event loop."""
+        self.policy.is_cut()
+
+    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
+        await self.policy.end_turn(batch, unobserved)
+
+    def _on_cut(self) -> None:
+        self.is_cut, parent = True, self.parent
+        # To its jobs, a cut that only passes on a gentle stop of the team around it is none.
+        self.spares_jobs = bool(parent and parent.is_cut and parent.run.spares_jobs and not parent.is_job(self.inside))
+        for scope in (self.manager, *self.turns):
+            scope.cut()
+
+
 class Scope:
     """The manager's work in one run. A `Turn` extends it."""
 
-    def __init__(self, run: TeamRun, name: str) -> None:
-        self.run = run
-        self.name = name
-        self.is_cut = False
-        self.unreported = Unreported()
-        self.inner_runs: set[TeamRun] = set()
-        self.makes_model_calls = False
-        self.ran_inner_team = False
+    def __init__(self, run: ScopedRun, name: str) -> None:
+        self.run, self.name = run, name
+        self.is_cut = self.makes_model_calls = self.ran_inner_team = False
+        self.metered: list[Metered] = []
+        self.inner_runs: set[ScopedRun] = set()
         self.tools = ToolLog()
         #: While a model's response is on its way to the agent's context and stream.
         self.storing: asyncio.Future[None] | None = None
-        self._in_flight: set[object] = set()
+        self._in_flight: set[Step] = set()
         self._waiting_for_quiet: list[asyncio.Event] = []
         #: This scope, then the turn that its team runs in, and so on outwards.
         self.chain: tuple[Scope, ...] = (self, *(run.parent.live() if run.parent else ()))
@@ -59,20 +115,27 @@ class Scope:
         """The chain, without the runs that this work has outlived."""
         return (scope for scope in self.chain[outer_only:] if not scope.run.over)
 
+    def owns(self, task: asyncio.Task[Any] | None) -> bool:
+        return True
+
+    def is_job(self, inside: Sequence[Step]) -> bool:
+        return any(step.has_returned and self in step.scope.chain for step in inside)
+
     def cut(self) -> None:
+        """End this scope's work. Unless the whole run is cut, its background jobs go on."""
         self.is_cut = True
         for inner in list(self.inner_runs):
-            inner.cut()
+            if inner.is_part_of_turn or not self.run.spares_jobs:
+                inner.policy.cut()
 
-    def cuttable(self) -> AbstractContextManager[Any]:
+    @contextmanager
+    def cuttable(self) -> Iterator[None]:
         """The current task is cancelled if this scope is cut during the block."""
-        return self.run.cuttable()
-
-    def _supervising(self) -> Iterator[Scope]:
-        return (scope for scope in self.live() if scope.run.policy is not None)
-
-    def _is_stopping(self) -> bool:
-        return self.run.stopping
+        try:
+            with self.run.policy.work():
+                yield
+        except Interrupted:
+            raise asyncio.CancelledError from None
 
     def response_stored(self) -> None:
         if self.storing is not None:
@@ -80,56 +143,86 @@ class Scope:
             self.storing = None
 
     def refuse_if_cut(self) -> None:
-        if self.is_cut:
+        if self.is_cut and not (self.run.spares_jobs and self.is_job(enclosing.get())):
             raise asyncio.CancelledError
 
     @contextmanager
-    def in_flight(self) -> Iterator[None]:
+    def in_flight(self, *, is_tool: bool = False) -> Iterator[None]:
         """A model or tool call, which a gentle stop lets finish."""
-        call, enclosing = object(), _enclosing_calls.get()
+        step = Step(self)
         for scope in self.chain:
-            scope._in_flight.add(call)
-        _enclosing_calls.set((*enclosing, call))
+            scope._in_flight.add(step)
+        if is_tool:
+            enclosing.set((*step.inside, step))
         try:
             yield
         finally:
-            _enclosing_calls.set(enclosing)
-            self._land([call])
+            if is_tool:
+                enclosing.set(step.inside)
+            step.has_returned = not self.is_cut
+            for scope in self.chain:
+                scope._land([step])
 
-    def _land(self, calls: Iterable[object]) -> None:
-        for scope in self.chain:
-            scope._in_flight.difference_update(calls)
-            while scope._waiting_for_quiet and not scope._in_flight:
-                scope._waiting_for_quiet.pop().set()
+    def _is_quiet(self) -> bool:
+        return all(self.is_job(step.inside) for step in self._in_flight)
+
+    def _land(self, steps: Sequence[Step]) -> None:
+        self._in_flight.difference_update(steps)
+        while self._waiting_for_quiet and self._is_quiet():
+            self._waiting_for_quiet.pop().set()
+
+    def _stopping_scope(self, inside: Sequence[Step]) -> Scope | None:
+        """The outermost one that has to end with this work."""
+        found = None
+        for scope in self.live():
+            if scope.is_cut or scope.run.stopping:
+                if scope.is_job(inside):
+                    break
+                found = scope
+                if not scope.run.is_part_of_turn:  # it can return to whoever started it
+                    break
+        return found
 
     async def refuse_if_stopping(self) -> None:
-        """Start nothing new in a run that is stopping: cut the turn, once its other calls have finished."""
-        for scope in reversed(list(self.live())):
-            if scope.is_cut or scope._is_stopping():
-                self._land(_enclosing_calls.get())
-                if scope._in_flight and not scope.is_cut:
-                    scope._waiting_for_quiet.append(quiet := asyncio.Event())
-                    with self.cuttable():
-                        await quiet.wait()
-                if not scope.run.over:
-                    scope.cut()
-                    raise asyncio.CancelledError
+        """Start nothing new in a run that is stopping: end the turn, once its other calls have finished."""
+        inside = enclosing.get()
+        while (scope := self._stopping_scope(inside)) is not None:
+            for inner in self.chain[: self.chain.index(scope) + 1]:
+                inner._land(inside)
+            if not (scope.is_cut or scope._is_quiet()):
+                scope._waiting_for_quiet.append(quiet := asyncio.Event())
+                with self.cuttable():
+                    await quiet.wait()
+                continue
+            scope.cut()
+            self.refuse_if_cut()
+            with self.cuttable():  # the turn takes this team with it if it was waiting for it. If not, it is a job
+                await asyncio.wait([scope.run.task])
         self.refuse_if_cut()
 
     async def before_model_call(self) -> None:
         self.response_stored()
-        for scope in self.live():
+        for index, scope in enumerate(self.live()):
             scope.makes_model_calls = True
-            if not scope.run.stopping:
-                await scope.run.observe(())
+            scope.run.cut_if_due()
+            # The innermost run asks the spend conditions of the others, but not their custom ones.
+            if (index == 0 or scope.run.policy.may_veto) and not scope.run.stopping:
+                await scope.run.policy.may_call_model()
         await self.refuse_if_stopping()
+        # Only a job gets here after a stop, and one that is no run of its own cannot end gracefully.
+        for scope in self.live():
+            if scope.run.policy.is_spent() and self.is_job(enclosing.get()):
+                with self.cuttable():
+                    await asyncio.wait([scope.run.task], timeout=_SECONDS_FOR_A_SPENT_RUN_TO_END)
+                if not scope.run.over:
+                    raise asyncio.CancelledError
 
     async def before_tool_call(self, call_id: str | None) -> None:
         """A gentle stop lets the tool start. A cut does not, nor one that is still on its way."""
         self.response_stored()
         if call_id is not None:
             self.tools.started.setdefault(call_id, False)
-        if any(scope.run.policy is not None and scope.run.policy.may_veto for scope in self.live()):
+        if any(scope.run.policy.may_veto for scope in self.live()):
             with self.cuttable():
                 for _ in range(_LOOP_STEPS_OF_AN_ALARM):
                     await asyncio.sleep(0)
@@ -140,27 +233,23 @@ class Scope:
             for scope in self.chain:
                 scope.tools.started[call_id] = True
 
-    async def after_model_call(self, result: CreateResult, model: str | None) -> None:
-        source, usage = acting_agent.get() or self.name, result.usage
+    async def after_model_call(self, result: CreateResult, model: str | None, call: Call | None) -> None:
+        assert call is not None
+        event = usage_event(acting_agent.get() or self.name, result.usage, model)
+        call.attach(result.usage)  # for a team or a loop whose messages we do not see
         self.storing = self.storing or asyncio.get_running_loop().create_future()
         if isinstance(result.content, list):
-            self.tools.requested.update(call.id for call in result.content)
-        for scope in self._supervising():
-            scope.run.count(usage)
-            if self is not self.run.manager:  # no message ever reports a manager's calls
-                scope.unreported.add(source, usage, model)
-        for scope in self._supervising():
-            if scope.run.policy is not None and scope.run.policy.acts_in_mid_turn:
-                await scope.run.observe([usage_event(source, usage, model)])
+            self.tools.requested.update(tool_call.id for tool_call in result.content)
+        if self is not self.run.manager:  # no message ever reports a manager's calls
+            metered = Metered(call, event, result.usage)
+            for scope in self.live():
+                scope.metered.append(metered)
+        policy = next(self.live(), self).run.policy
+        if await policy.settle(event, call) is event:
+            await policy.observe([event])
 
-    def counted_once(self, message: Message) -> Message:
-        """The message as the mid-turn lane sees it: without the usage that it has seen already."""
-        if message.models_usage is None:
-            return message
-        usage = self.unreported.not_yet_counted(message.models_usage)
-        if usage is not None:
-            self.run.count(usage)
-        return message if usage is message.models_usage else message.model_copy(update={"models_usage": usage})
+    async def counted_once(self, message: Message) -> Message:
+        return await counted_once(next(self.live(), self).run.policy, message, self.metered)
 
     async def notice(self, message: Message) -> None:
         """An inner agent or team has produced a message, which may reach this scope's stream later."""

@@ -60,13 +60,12 @@ class SupervisedTeam(Team, Component[_Config]):
     @property
     def last_stop(self) -> StopRecord | None:
         """Why the policy stopped the latest run. None if something else ended it."""
-        return self._latest.policy.stop if self._latest and self._latest.policy else None
+        return self._latest.policy.last_stop if self._latest else None
 
     @property
     def last_usage(self) -> RequestUsage:
         """All the tokens of the latest run, however it ended, including those that no message reports."""
-        usage = self._latest.usage if self._latest else RequestUsage(0, 0)
-        return RequestUsage(usage.prompt_tokens, usage.completion_tokens)
+        return self._latest.policy.usage if self._latest else RequestUsage(0, 0)
 
     async def run(
         self,

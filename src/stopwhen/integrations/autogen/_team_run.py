@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import weakref
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator, Sequence
+from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any
 
 import anyio
@@ -13,16 +13,13 @@ from autogen_agentchat.base import TaskResult
 from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import CancellationToken
 
-from ..._compat import Message, RequestUsage, StopMessage
-from ..._ledger._usage import cleaned
-from ..._policy._record import ALREADY_TERMINATED, as_message
-from ..._run._interrupt import GRACE_SECONDS, Interrupter
-from ..._run._life_cycle import LifeCycle as PolicyRun
+from ..._compat import Message, StopMessage, inside_a_team
+from ..._policy._record import as_message
+from ..._run._life_cycle import without_usage
 from ..._warn import warn
 from ...conditions import ExternalTermination
 from . import _internals, _meters, _scope
 from ._discovery import Reach, discover
-from ._patches import Patches
 from ._turn import Turn
 
 _Stream = AsyncGenerator[Message | TaskResult, None]
@@ -31,7 +28,7 @@ _Stream = AsyncGenerator[Message | TaskResult, None]
 active_runs: dict[BaseGroupChat, TeamRun] = {}
 
 
-class TeamRun:
+class TeamRun(_scope.ScopedRun):
     """The team's own stream is drained by a task that is never cancelled, so AutoGen always ends by its normal path."""
 
     def __init__(
@@ -42,28 +39,15 @@ class TeamRun:
                 "The team is already running, it cannot run again until it is stopped. "
                 "For a concurrent run, build another team with `policy.fresh()`."
             )
-        self.parent = _scope.current_scope()
-        if self.parent is not None:
-            self.parent.refuse_if_cut()
-        self._team, self._condition = team, _internals.policy_of(team)
-        # A team without a policy gets one that never fires, so that a RunHandle can still stop it.
-        self.policy = PolicyRun(self._condition or ExternalTermination(), self.cut) if supervised else None
-        self.manager = _scope.Scope(self, _internals.manager_name(team))
-        self.usage = RequestUsage(0, 0)
-        self.unreported_usage: list[Message] = []
-        self.stragglers: set[asyncio.Task[Any]] = set()
-        #: From here on, a job that the run started is on its own. The policy is reset next.
-        self.over = False
+        condition = _internals.policy_of(team)
+        #: A plain team's condition is asked as AutoGen asks it.
+        self._plain_condition = None if supervised else condition
+        # Any run has a policy, if only one that never fires, so that it can be cut and has a place among the others.
+        policy = condition if supervised and condition is not None else ExternalTermination()
+        super().__init__(team, policy, _internals.manager_name(team))
+        self._team, self._is_supervised = team, supervised
         self.finished = self.abandoned = False
-        self._stubborn: list[str] = []
-        self._error: BaseException | None = None
-        self._interrupter = Interrupter()
-        #: A turn that has ended is kept alive by its background jobs.
-        self.turns: weakref.WeakSet[Turn] = weakref.WeakSet()
-        self._checks: set[asyncio.Future[None]] = set()
-        self._late_checks = Interrupter()
         self._reaches: dict[str, Reach] = {}
-        self.patches = Patches()
         self._output: asyncio.Queue[Message | None] | None = None
         self._result: TaskResult | None = None
         self._token: CancellationToken | None = options.pop("cancellation_token", None)
@@ -100,21 +84,21 @@ class TeamRun:
     async def _abandon_if_running(self) -> None:
         if not self.finished:
             self.abandoned = True
-            self.cut()
+            self.policy.cut()
             with anyio.CancelScope(shield=True):
                 await asyncio.wait([self.task])
 
     def _outcome(self) -> TaskResult:
-        if self._stubborn:
+        if self.stubborn:
             warn(
-                f"Code in the turn of '{self._stubborn[0]}' keeps catching CancelledError, so it is still running. "
+                f"Code in the turn of '{self.stubborn[0]}' keeps catching CancelledError, so it is still running. "
                 "Let CancelledError propagate."
             )
-        if self.policy is not None and self.policy.error is not None:
+        if self.policy.error is not None:
             raise _internals.as_team_error(self.policy.error)
-        if self._error is not None:
-            raise self._error
-        if self._result is None or (self._interrupter.interrupted and not (self.policy and self.policy.stop)):
+        if self.error is not None:
+            raise self.error
+        if self._result is None or (self.is_cut and self.policy.last_stop is None):
             raise asyncio.CancelledError
         return self._result
 
@@ -134,78 +118,23 @@ class TeamRun:
 
         token.add_callback(on_cancel)
 
-    @property
-    def stopping(self) -> bool:
-        return self._interrupter.interrupted or (self.policy is not None and self.policy.stop is not None)
-
-    @property
-    def condition_failed(self) -> bool:
-        return self.policy is not None and self.policy.error is not None
-
-    def cut(self) -> None:
-        if not self.finished:
-            self._interrupter.interrupt()
-            if self.over and self.policy is not None:  # a slow reset is not waited for
-                self.policy.interrupter.interrupt()
-            for scope in (self.manager, *self.turns):
-                if not scope.is_cut:
-                    scope.cut()
-
     def cut_if_due(self) -> None:
-        """Do not wait for word of a cancel, a button or a deadline to come through the event loop."""
         if self._token is not None and self._token.is_cancelled():
             self.fail(asyncio.CancelledError())
-        elif self.policy is not None and self.policy.is_interrupted():
-            self.cut()
+        super().cut_if_due()
 
-    def fail(self, error: BaseException) -> None:
-        self._error = self._error or error
-        self.cut()
-
-    async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
-        """Show events to the mid-turn lane."""
-        if self.policy is None or self.over:
-            return
-        self._checks.add(check := self.task.get_loop().create_future())
-        try:
-            with self._late_checks.block():
-                await self.policy.observe(events, may_veto=may_veto)
-        finally:
-            self._checks.discard(check)
-            check.set_result(None)
-
-    async def _end_checks(self) -> None:
-        """A background job may be in a check. A charge gets a moment to land, and the job goes on either way."""
-        if self._checks:
-            await asyncio.wait(self._checks, timeout=GRACE_SECONDS)
-        if self._checks:
-            self._late_checks.interrupt()
-            await asyncio.wait(self._checks, timeout=GRACE_SECONDS)
-
-    def count(self, usage: RequestUsage) -> None:
-        usage = cleaned(usage)
-        self.usage.prompt_tokens += usage.prompt_tokens
-        self.usage.completion_tokens += usage.completion_tokens
-
-    def give_up_on(self, name: str, tasks: set[asyncio.Task[Any]]) -> None:
-        if tasks:
-            self.stragglers |= tasks
-            [self.manager, *self.manager.live()][-1].run._stubborn.append(name)
-
-    @contextlib.contextmanager
-    def cuttable(self) -> Iterator[None]:
-        with self._interrupter.block() as block:
-            yield
-        if block.cut:
-            raise asyncio.CancelledError
+    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
+        if self._is_supervised:
+            await super().end_turn(batch, unobserved)
 
     async def manage(self, work: Callable[[], Awaitable[Any]]) -> Any:
         await self.manager.refuse_if_stopping()
-        with self.cuttable():
+        with self.manager.cuttable():
             return await work()
 
     async def take_turn(self, seat: _internals.Seat) -> None:
         try:
+            await self.policy.heed_outer_runs()  # the agent may have no client that we can refuse
             await self.manager.refuse_if_stopping()
         except asyncio.CancelledError:
             return
@@ -220,20 +149,18 @@ class TeamRun:
             self.fail(_internals.as_team_error(error))
 
     async def verdict(self, batch: Sequence[Message], *, is_task: bool) -> StopMessage | None:
-        if self.policy is None:
-            if self._condition is None or self.stopping:
-                return None
-            with self.cuttable():
-                return await self._condition(batch)
+        if self._plain_condition is not None and not self.stopping:
+            with self.manager.cuttable():
+                return await self._plain_condition(batch)
         if is_task:  # each reply was checked in its own turn, where parallel branches are not hidden
-            await self.policy.end_turn(batch, batch)
-        return None if self.policy.stop is None else as_message(self.policy.stop)
+            await self.end_turn(batch, [without_usage(message) for message in batch])  # that is an earlier run's
+        return None if self.policy.last_stop is None else as_message(self.policy.last_stop)
 
     def _meter(self, roots: list[object]) -> Reach:
         reach = discover(roots)
         _meters.install(self.patches, reach)
         for team in reach.teams:
-            if team not in (scope.run._team for scope in self.manager.live()):
+            if team not in (scope.run.team for scope in self.manager.live()):
                 _internals.require_supervisable(team)
                 self.patches.wrap(team, "run_stream", _as_inner_run)
         return reach
@@ -243,25 +170,21 @@ class TeamRun:
         _scope.acting_agent.set(None)
         try:
             try:
-                await self._run_team(open_stream)
+                await self.policy.start()
+                with self.policy.work(cuttable=False):
+                    await self._run_team(open_stream)
             finally:
                 self.over = True
-                await self._end_checks()
-                if self.policy is not None:
-                    await self.policy.close(hurry=self._interrupter.interrupted)
-                elif self._condition is not None:
-                    await self._condition.reset()
+                await self.policy.close(failed=self.is_cut)
+                if self._plain_condition is not None:
+                    await self._plain_condition.reset()
         except BaseException as error:
-            self._error = self._error or error
+            self.error = self.error or error
         finally:
             self._release()
 
     async def _run_team(self, open_stream: Callable[[], _Stream]) -> None:
-        if self.policy is not None:
-            await self.policy.start()
-            terminated = self.policy.plan.root.record is ALREADY_TERMINATED
-        else:
-            terminated = self._condition is not None and self._condition.terminated
+        terminated = self.policy.was_terminated if self._plain_condition is None else self._plain_condition.terminated
         harness = _internals.Harness(self._team, self, terminated=terminated)
         try:
             await harness.attach()
@@ -273,12 +196,14 @@ class TeamRun:
                     self._emit(item)
         finally:
             harness.detach()
-        if self._result is not None and self.policy is not None and self.policy.stop is not None and not terminated:
+        if self._result is not None and self.policy.last_stop is not None and not terminated:
             # A team around this one would reject an event type that it does not know.
-            extra = [] if _internals.inside_a_team() else self.unreported_usage
+            extra = [] if inside_a_team() else self.unreported_usage
             for event in extra:
                 self._emit(event)
-            self._result = TaskResult(messages=[*self._result.messages, *extra], stop_reason=self.policy.stop.reason)
+            self._result = TaskResult(
+                messages=[*self._result.messages, *extra], stop_reason=self.policy.last_stop.reason
+            )
 
     def _emit(self, message: Message | None) -> None:
         if self._output is not None:
@@ -289,8 +214,7 @@ class TeamRun:
             return
         self.over = self.finished = True
         del active_runs[self._team]
-        if self.policy is not None:
-            self.policy.release()
+        self.policy.release()
         if self.parent is not None:
             self.parent.inner_runs.discard(self)
         self._emit(None)
@@ -308,5 +232,5 @@ def _as_inner_run(team: BaseGroupChat, original: Callable[..., _Stream], /, **op
                 yield item
 
     scope = _scope.current_scope()
-    is_ours_to_drive = scope is not None and scope.run._team is not team
+    is_ours_to_drive = scope is not None and scope.run.team is not team
     return inner_run() if is_ours_to_drive else original(**options)

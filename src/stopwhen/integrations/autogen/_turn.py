@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from autogen_agentchat.base import Response, TaskResult, Team
 from autogen_agentchat.messages import CodeExecutionEvent, CodeGenerationEvent
@@ -19,49 +19,47 @@ from ..._compat import (
     ToolCallRequestEvent,
 )
 from ..._run._interrupt import GRACE_SECONDS
+from ..._run._life_cycle import without_usage
 from ..._run._responses import usage_event
 from . import _internals, _scope
 from ._cancelling import TurnToken
 from ._discovery import Reach
 from ._mending import CODE
 
-if TYPE_CHECKING:
-    from ._team_run import TeamRun
-
 _WAITS_FOR_CANCELLED_TASKS = (GRACE_SECONDS, GRACE_SECONDS / 2, GRACE_SECONDS / 2)
 _SECONDS_TO_STORE_A_RESPONSE = 1.0
 
 
 class Turn(_scope.Scope):
-    def __init__(self, run: TeamRun, seat: _internals.Seat, reach: Reach) -> None:
+    def __init__(self, run: _scope.ScopedRun, seat: _internals.Seat, reach: Reach) -> None:
         super().__init__(run, seat.participant.name)
         self._seat, self._reach = seat, reach
         self._token = TurnToken()
         self._reply: Response | TaskResult | None = None
-        self._tasks: set[asyncio.Task[Any]] = set()
-        self._cancelled: set[asyncio.Task[Any]] | None = None
+        self._step = _scope.Step(self)
+        #: The tasks that a cut cancels, each with the steps that it is in.
+        self._tasks: dict[asyncio.Task[Any], tuple[_scope.Step, ...]] = {}
         self._ended = asyncio.get_running_loop().create_future()
         self._seen: dict[int, Message] = {}
         #: Produced by inner agents and teams, but not yet passed on by the participant.
         self._in_transit: dict[int, Message] = {}
-        self._began = self._handed_in = False
+        self._began = self._cancelled = self._is_over = False
 
-    def _is_stopping(self) -> bool:
-        # A job that outlasts its turn outlives a run that has only to return.
-        return self.run.stopping and not all(turn._ended.done() for turn in self.run.turns)
+    def owns(self, task: asyncio.Task[Any] | None) -> bool:
+        return task in self._tasks and not self.is_job(_scope.enclosing.get())
 
     async def take(self) -> None:
         """Hand in the participant's reply. A turn that is cut hands in nothing, and the team falls idle."""
         task = asyncio.ensure_future(self._work())
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # an exit has been raised already
-        self._tasks.add(task)
+        self._tasks[task] = ()
         try:
             await self._ended
         except asyncio.CancelledError:  # the event loop is shutting down
             self._cancel()
             raise
         if self.is_cut:
-            if self.storing is not None and any(scope.run.condition_failed for scope in self.chain):
+            if self.storing is not None and any(scope.run.policy.error for scope in self.chain):
                 # The response is paid for, and nobody is waiting for a deadline.
                 await asyncio.wait(
                     [task, self.storing], timeout=_SECONDS_TO_STORE_A_RESPONSE, return_when=asyncio.FIRST_COMPLETED
@@ -70,17 +68,17 @@ class Turn(_scope.Scope):
                 await asyncio.wait([task], timeout=GRACE_SECONDS)  # some agents tidy up after replying
             await self._wind_down()
             await self._token.close_streams()
+        self._is_over, self._step.has_returned = True, not self.is_cut
         if self._reply is None:
             await self._mend()
         else:
-            self._handed_in = True
             await self._seat.hand_in(self._reply)
 
     def cut(self) -> None:
         # The cancel itself comes a moment later, so a reply that is already in hand still gets through.
         super().cut()
         self._end()
-        if self._handed_in:  # only its background jobs are left
+        if self._is_over:  # only its background jobs are left
             self._ended.get_loop().call_soon(self._cancel_tasks)
 
     def _end(self) -> None:
@@ -93,16 +91,17 @@ class Turn(_scope.Scope):
         if task is None or task in self._tasks:
             yield
             return
-        self._tasks.add(task)
+        self._tasks[task] = _scope.enclosing.get()
         try:
             yield
         finally:
-            self._tasks.discard(task)
+            del self._tasks[task]
 
     async def _work(self) -> None:
         self._began = True
         _scope.current.set(self)
         _scope.acting_agent.set(None)
+        _scope.enclosing.set((*self._step.inside, self._step))
         try:
             with self._seat.span():
                 await self._follow_stream()
@@ -119,15 +118,16 @@ class Turn(_scope.Scope):
         stream = self._seat.stream(self._token)
         try:
             async for item in stream:
-                if self._cancelled is not None:
+                if self._cancelled:
                     return
                 if isinstance(item, Response | TaskResult):
                     await self._accept(item)
                     continue
                 await self._seat.show(item)
                 if self._in_transit.pop(id(item), None) is None and type(item) is not ModelClientStreamingChunkEvent:
+                    event = await self.counted_once(item)  # first, as the innermost run settles a call
                     await self._announce(item)
-                    if await self._observe(item, is_past=self._seat.replies_at_once):
+                    if await self._observe(item, event, is_past=self._seat.replies_at_once):
                         return
         finally:
             await getattr(stream, "aclose", _nothing)()
@@ -142,8 +142,7 @@ class Turn(_scope.Scope):
             batch = list(reply.messages)
         self._reply = reply
         unseen = [message for message in batch if id(message) not in self._seen]
-        if self.run.policy is not None:
-            await self.run.policy.end_turn(batch, [self.counted_once(message) for message in unseen])
+        await self.run.end_turn(batch, [await self.counted_once(message) for message in unseen])
         for message in unseen:
             await self._announce(message)
 
@@ -154,27 +153,26 @@ class Turn(_scope.Scope):
     async def notice(self, message: Message) -> None:
         if id(message) not in self._seen:
             self._in_transit[id(message)] = message
-            await self._observe(message)
+            await self._observe(message, await self.counted_once(message))
 
-    async def _observe(self, message: Message, *, is_past: bool = False) -> bool:
-        """Show a message to the mid-turn lane, and say whether the turn ends here."""
+    async def _observe(self, message: Message, event: Message, *, is_past: bool = False) -> bool:
+        """Show a message to the mid-turn lane as `event`, and say whether the turn ends here."""
         self._seen[id(message)] = message
         self._log_tools(message)
         policy = self.run.policy
-        if policy is None:
-            return False
-        event, had_stopped = self.counted_once(message), policy.stop is not None
+        had_stopped = policy.stopped
         if isinstance(event, ToolCallRequestEvent) and not is_past:
             if event.models_usage is not None:  # apart, because a spent budget lets the tools run and a veto does not
-                await self.run.observe([usage_event(event.source, event.models_usage, event.metadata.get("model"))])
-                event = event.model_copy(update={"models_usage": None})
-            await self.run.observe([event], may_veto=policy.may_veto)
+                await policy.observe([usage_event(event.source, event.models_usage, event.metadata.get("model"))])
+            await policy.observe([without_usage(event)], may_veto=policy.may_veto)
             if self.is_cut:
                 for call in event.content:
                     self.tools.started.setdefault(call.id, False)
             return self.is_cut
-        await self.run.observe([event])
-        if policy.stop is None or self._reply is not None or self._seat.replies_at_once:
+        await policy.observe([event])
+        if event.models_usage is not None:
+            await policy.heed_outer_runs()
+        if policy.last_stop is None or self._reply is not None or self._seat.replies_at_once:
             return False
         # A turn whose model calls we see may go on to its next one, so that it can still reply from a tool's result.
         if self.makes_model_calls and (had_stopped or isinstance(message, ToolCallExecutionEvent)):
@@ -194,34 +192,46 @@ class Turn(_scope.Scope):
             self.tools.requested.discard(CODE)
 
     def tool_finished(self, call_id: str, name: str, content: str, is_error: bool) -> None:
-        if self._cancelled is None:
+        if not self._cancelled:
             result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
             self.tools.results[call_id] = result
 
+    def _doomed(self) -> set[asyncio.Task[Any]]:
+        tasks = (task for task in self._tasks if not task.done())
+        return {task for task in tasks if not (self.run.spares_jobs and self.is_job(self._tasks[task]))}
+
     def _cancel_tasks(self) -> set[asyncio.Task[Any]]:
-        tasks = self._cancelled = set(self._tasks)
+        self._cancelled, tasks = True, self._doomed()
         for task in tasks:
             task.cancel()
         return tasks
 
     def _cancel(self) -> set[asyncio.Task[Any]]:
         tasks = self._cancel_tasks()
-        self._token.cancel()
+        has_jobs = any(not run.is_cut for run in self.inner_runs) or any(
+            not task.done() for task in self._tasks.keys() - tasks
+        )
+        if not has_jobs:  # or they may have been given the token
+            self._token.cancel()
         return tasks
 
     async def _wind_down(self) -> None:
-        inner = [run.task for run in self.inner_runs]
         pending = self._cancel()
-        if inner:
-            await asyncio.wait(inner)
         for seconds in _WAITS_FOR_CANCELLED_TASKS:
-            pending = {task for task in pending | self._tasks if not task.done()}
+            await self._let_inner_runs_end()
+            pending = {task for task in pending if not task.done()} | self._doomed()
             if not pending:
                 return
             _, pending = await asyncio.wait(pending, timeout=seconds)
             for task in pending:
                 task.cancel()
-        self.run.give_up_on(self.name, pending)
+        if pending:
+            self.run.stragglers |= pending
+            [self, *self.live()][-1].run.stubborn.append(self.name)
+
+    async def _let_inner_runs_end(self) -> None:
+        if tasks := [run.task for run in self.inner_runs if run.is_cut]:
+            await asyncio.wait(tasks)
 
     async def _mend(self) -> None:
         """Report what the cut turn had done, and leave its agents able to go on."""
@@ -233,7 +243,7 @@ class Turn(_scope.Scope):
         for message in late:
             if self._seat.can_show(message):
                 await self._seat.show(message)
-        self.run.unreported_usage.extend(self.unreported.as_events())
+        self.run.unreported_usage.extend(one.as_event() for one in self.metered if one.unreported is not None)
 
         participant = self._seat.participant
         own = None if isinstance(participant, Team) else _internals.own_context(participant)

@@ -1,40 +1,51 @@
-"""Count each model call once, though it is seen twice: at the client, and again on a message."""
+"""A model call is seen twice: at the client, and again on a message. Tell which calls a message reports."""
 
 from __future__ import annotations
 
+from dataclasses import dataclass
+
 from ..._compat import Message, RequestUsage
+from ..._ledger._calls import Call
 from ..._ledger._usage import cleaned
-from ..._run._responses import usage_event
+from ..._run._life_cycle import LifeCycle, without_usage
 
 
-class Unreported:
-    """The calls of one turn that were counted at the client, and that no message has reported yet."""
+@dataclass
+class Metered:
+    """A call that was settled at its client."""
 
-    def __init__(self) -> None:
-        self._calls: list[tuple[str, RequestUsage, str | None]] = []
+    call: Call
+    event: Message
+    #: The part of its usage that no message has reported yet.
+    unreported: RequestUsage | None
 
-    def add(self, source: str, usage: RequestUsage, model: str | None) -> None:
-        self._calls.append((source, usage, model))
+    def as_event(self) -> Message:
+        self.call.attach(event := self.event.model_copy(update={"models_usage": self.unreported}))
+        return event
 
-    def not_yet_counted(self, usage: RequestUsage) -> RequestUsage | None:
-        """Take a message's usage, and give the part of it that came from clients that we could not find."""
-        for index, (_, counted, _) in enumerate(self._calls):
-            if counted is usage:
-                del self._calls[index]
-                return None
-        if not self._calls:
-            return cleaned(usage)
-        # The agent copied or added up the usage of its calls.
-        usage = cleaned(usage)
-        prompt, completion = usage.prompt_tokens, usage.completion_tokens
-        calls, self._calls = self._calls, []
-        for source, reported, model in calls:
-            counted = cleaned(reported)
-            left = RequestUsage(max(0, counted.prompt_tokens - prompt), max(0, counted.completion_tokens - completion))
-            prompt, completion = max(0, prompt - counted.prompt_tokens), max(0, completion - counted.completion_tokens)
-            if left.prompt_tokens or left.completion_tokens:
-                self.add(source, left, model)
-        return RequestUsage(prompt, completion) if prompt or completion else None
 
-    def as_events(self) -> list[Message]:
-        return [usage_event(*call) for call in self._calls]
+async def counted_once(run: LifeCycle, message: Message, metered: list[Metered]) -> Message:
+    """Settle what came from clients that we could not find. Gives the message with only that usage."""
+    if message.models_usage is None:
+        return message
+    call = run.call_behind(message)
+    if call.counted_by:  # by a run inside this one
+        return await run.settle(message, call)
+    metered[:] = [one for one in metered if one.unreported is not None]
+    # An agent that has not passed on a call's own usage has copied it, or added up that of its calls.
+    same = [one for one in metered if one.unreported is message.models_usage]
+    rest: RequestUsage | None = message.models_usage
+    for one in same[:1] or metered:
+        if rest is not None and one.unreported is not None:
+            rest, one.unreported = _minus(rest, one.unreported), _minus(one.unreported, rest)
+            one.call.attach(message)
+    if rest is None:
+        return without_usage(message)
+    call.attach(message)
+    return await run.settle(message.model_copy(update={"models_usage": cleaned(rest)}), call)
+
+
+def _minus(usage: RequestUsage, other: RequestUsage) -> RequestUsage | None:
+    usage, other = cleaned(usage), cleaned(other)
+    left = max(0, usage.prompt_tokens - other.prompt_tokens), max(0, usage.completion_tokens - other.completion_tokens)
+    return RequestUsage(*left) if any(left) else None
