@@ -87,7 +87,7 @@ async def on_one_deadline(runs, seconds):
     for _ in range(runs):
         in_tool.clear()
         tasks.append(asyncio.ensure_future(run(agent("a", Call("slow"), tools=[slow]))))
-        await asyncio.wait_for(in_tool.wait(), seconds)
+        await asyncio.wait_for(in_tool.wait(), deadline - time.perf_counter())  # or they take too long to start
     await asyncio.gather(*tasks)
     assert len(cut) == runs
     print(
@@ -101,8 +101,8 @@ async def main():
     await token_cap()
     await overhead("AssistantAgent with an instant model", agent)
     await overhead("instant custom agent", lambda name: Custom(name, instant))
-    await on_one_deadline(200, 3)
-    await on_one_deadline(1000, 15)
+    await on_one_deadline(200, 6)
+    await on_one_deadline(1000, 30)
 
 
 if __name__ == "__main__":

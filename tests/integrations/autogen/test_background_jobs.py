@@ -266,3 +266,26 @@ async def test_a_job_that_was_given_the_tools_token_outlives_a_gentle_stop():
     release.set()
     await jobs[0]
     assert model.finished == 5
+
+
+async def test_a_plain_call_of_a_job_is_refused_if_a_spent_run_waits_for_it(monkeypatch):
+    monkeypatch.setattr("stopwhen.integrations.autogen._scope._SECONDS_FOR_A_SPENT_RUN_TO_END", 0.01)
+    model, collecting, jobs = Scripted(), asyncio.Event(), []
+
+    async def work():
+        await collecting.wait()
+        await model.create([])
+
+    async def start() -> str:
+        jobs.append(asyncio.create_task(work()))
+        return "started"
+
+    async def collect() -> str:
+        collecting.set()
+        await asyncio.wait(jobs)
+        return "collected"
+
+    members = [agent("a", Call("start"), Call("collect"), tools=[start, collect])]
+    team = sw.supervise(RoundRobinGroupChat(members, termination_condition=sw.TokenUsageTermination(200)))
+    assert (await team.run(task="go")).messages[-1].content == "collected"
+    assert jobs[0].cancelled() and model.started == 0

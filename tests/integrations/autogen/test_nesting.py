@@ -53,8 +53,7 @@ async def test_nested_teams_charge_one_budget_once(outer, inner, place, kind):
     team = WRAPS[outer](RoundRobinGroupChat(members, termination_condition=sw.BudgetTermination(budget), max_turns=3))
     await team.run(task="go")
     assert model.finished == 4
-    is_hidden = (outer, place) == ("plain", "society")  # no message reports a SocietyOfMindAgent's own call
-    assert await spent(budget) == 500 + (0 if is_hidden else 7 * boss.finished)
+    assert await spent(budget) == 500 + 7 * boss.finished
     if outer == "supervised":
         assert total(team.last_usage) == await spent(budget)
 

@@ -5,6 +5,7 @@ import pickle
 import openai
 import pytest
 from autogen_agentchat.agents import AssistantAgent
+from autogen_agentchat.messages import StructuredMessage
 from autogen_ext.models.cache import ChatCompletionCache
 from autogen_ext.models.openai import OpenAIChatCompletionClient
 from pydantic import BaseModel
@@ -54,9 +55,13 @@ class Answer(BaseModel):
 @pytest.mark.parametrize("structured", [False, True])
 async def test_a_streamed_reply_with_a_null_token_count_is_kept(usage, counted, structured):
     with ProviderServer(Reply('{"text":"kept"}', usage=usage)) as server:
-        options = {"response_format": Answer} if structured else {}
-        client, team = team_on(server, sw.MaxMessageTermination(2), stream=True, **options)
-        assert (await team.run(task="go")).messages[-1].content == '{"text":"kept"}'
+        client = OpenAIChatCompletionClient(model="gpt-4o-2024-08-06", base_url=server.url, api_key="none")
+        worker = AssistantAgent(
+            "a", client, model_client_stream=True, output_content_type=Answer if structured else None
+        )
+        types = [StructuredMessage[Answer]]
+        team = sw.supervise(build_team("round_robin", [worker], None, max_turns=1, custom_message_types=types))
+        assert (await team.run(task="go")).messages[-1].to_text() == '{"text":"kept"}'
         assert (total(team.last_usage), len(server.requests)) == (counted, 1)
         await client.close()
 

@@ -36,6 +36,7 @@ class Turn(_scope.Scope):
         self._seat, self._reach = seat, reach
         self._token = TurnToken()
         self._reply: Response | TaskResult | None = None
+        self._main: asyncio.Task[None]
         self._step = _scope.Step(self)
         #: The tasks that a cut cancels, each with the steps that it is in.
         self._tasks: dict[asyncio.Task[Any], tuple[_scope.Step, ...]] = {}
@@ -43,14 +44,15 @@ class Turn(_scope.Scope):
         self._seen: dict[int, Message] = {}
         #: Produced by inner agents and teams, but not yet passed on by the participant.
         self._in_transit: dict[int, Message] = {}
-        self._began = self._cancelled = self._is_over = False
+        self._cancelled: set[asyncio.Task[Any]] | None = None
+        self._began = self._is_over = False
 
     def owns(self, task: asyncio.Task[Any] | None) -> bool:
         return task in self._tasks and not self.is_job(_scope.enclosing.get())
 
     async def take(self) -> None:
         """Hand in the participant's reply. A turn that is cut hands in nothing, and the team falls idle."""
-        task = asyncio.ensure_future(self._work())
+        task = self._main = asyncio.ensure_future(self._work())
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # an exit has been raised already
         self._tasks[task] = ()
         try:
@@ -59,8 +61,7 @@ class Turn(_scope.Scope):
             self._cancel()
             raise
         if self.is_cut:
-            if self.storing is not None and any(scope.run.policy.error for scope in self.chain):
-                # The response is paid for, and nobody is waiting for a deadline.
+            if self.storing is not None and self._must_store_response():
                 await asyncio.wait(
                     [task, self.storing], timeout=_SECONDS_TO_STORE_A_RESPONSE, return_when=asyncio.FIRST_COMPLETED
                 )
@@ -77,9 +78,19 @@ class Turn(_scope.Scope):
     def cut(self) -> None:
         # The cancel itself comes a moment later, so a reply that is already in hand still gets through.
         super().cut()
-        self._end()
+        self._ended.get_loop().call_soon(self._cancel_first)
+
+    def _cancel_first(self) -> None:
+        """With many runs on one deadline, all their calls are cancelled before any of them tidies up."""
         if self._is_over:  # only its background jobs are left
-            self._ended.get_loop().call_soon(self._cancel_tasks)
+            self._cancel_tasks()
+        elif self._cancelled is None and self._reply is None and not self._must_store_response():
+            self._cancel()
+        self._ended.get_loop().call_soon(self._end)
+
+    def _must_store_response(self) -> bool:
+        """After a condition's error, the response is paid for, and nobody is waiting for a deadline."""
+        return self.storing is not None and any(scope.run.policy.error for scope in self.chain)
 
     def _end(self) -> None:
         if not self._ended.done():
@@ -118,7 +129,7 @@ class Turn(_scope.Scope):
         stream = self._seat.stream(self._token)
         try:
             async for item in stream:
-                if self._cancelled:
+                if self._cancelled is not None:
                     return
                 if isinstance(item, Response | TaskResult):
                     await self._accept(item)
@@ -192,7 +203,7 @@ class Turn(_scope.Scope):
             self.tools.requested.discard(CODE)
 
     def tool_finished(self, call_id: str, name: str, content: str, is_error: bool) -> None:
-        if not self._cancelled:
+        if self._cancelled is None:
             result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
             self.tools.results[call_id] = result
 
@@ -201,9 +212,12 @@ class Turn(_scope.Scope):
         return {task for task in tasks if not (self.run.spares_jobs and self.is_job(self._tasks[task]))}
 
     def _cancel_tasks(self) -> set[asyncio.Task[Any]]:
-        self._cancelled, tasks = True, self._doomed()
+        tasks = self._cancelled = self._doomed()
+        if self._main in tasks and len(tasks) > 1:  # its calls hear of it first
+            self._ended.get_loop().call_soon(self._main.cancel)
         for task in tasks:
-            task.cancel()
+            if task is not self._main or len(tasks) == 1:
+                task.cancel()
         return tasks
 
     def _cancel(self) -> set[asyncio.Task[Any]]:
@@ -216,7 +230,7 @@ class Turn(_scope.Scope):
         return tasks
 
     async def _wind_down(self) -> None:
-        pending = self._cancel()
+        pending = self._cancel() if self._cancelled is None else self._cancelled
         for seconds in _WAITS_FOR_CANCELLED_TASKS:
             await self._let_inner_runs_end()
             pending = {task for task in pending if not task.done()} | self._doomed()
