@@ -1,6 +1,7 @@
 """A supervised team beside a plain one: deadlines, a token cap, overhead per turn, and many runs at once."""
 
 import asyncio
+import gc
 import statistics
 import time
 
@@ -84,14 +85,17 @@ async def on_one_deadline(runs, seconds):
         back.append((time.perf_counter() - deadline) * 1000)
 
     tasks = []
+    gc.disable()  # a pause between a run's creation and its start would move its deadline
     for _ in range(runs):
         in_tool.clear()
         tasks.append(asyncio.ensure_future(run(agent("a", Call("slow"), tools=[slow]))))
         await asyncio.wait_for(in_tool.wait(), deadline - time.perf_counter())  # or they take too long to start
+    gc.collect()  # or the garbage of starting them is charged to the cut
+    gc.enable()
     await asyncio.gather(*tasks)
     assert len(cut) == runs
     print(
-        f"{runs} supervised runs on one deadline: calls cut {p95(cut):.0f} ms late at p95 and {max(cut):.0f} ms at most, "
+        f"{runs} supervised runs on one deadline: calls cut {p95(cut):.0f} ms late at p95 (at most {max(cut):.0f}), "
         f"runs return {p95(back):.0f} ms late at p95"
     )
 

@@ -62,7 +62,11 @@ class SupervisedAutoGenOverHttp(SupervisedAutoGen):
     def client(self):
         http = DefaultAsyncHttpxClient(verify=False)  # loading certificates is slow
         return OpenAIChatCompletionClient(
-            model=MODEL_NAME, base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http
+            model=f"{MODEL_NAME}-2024-08-06",
+            base_url=url_of(self.model),
+            api_key="none",
+            max_retries=0,
+            http_client=http,
         )
 
 

@@ -37,7 +37,8 @@ async def counted_once(run: LifeCycle, message: Message, metered: list[Metered])
     rest: RequestUsage | None = message.models_usage
     for one in same[:1] or metered:
         if rest is not None and one.unreported is not None:
-            rest, one.unreported = _minus(rest, one.unreported), _minus(one.unreported, rest)
+            left = _minus(one.unreported, rest)
+            rest, one.unreported = _minus(rest, one.unreported), left
             one.call.attach(message)
     if rest is None:
         return without_usage(message)
