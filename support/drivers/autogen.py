@@ -1,3 +1,5 @@
+import warnings
+
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.teams import DiGraphBuilder, GraphFlow
 from autogen_core import FunctionCall
@@ -60,13 +62,15 @@ class SupervisedAutoGen(Driver):
 
 class SupervisedAutoGenOverHttp(SupervisedAutoGen):
     def client(self):
-        http = DefaultAsyncHttpxClient(verify=False)  # loading certificates is slow
+        async def as_server_error(response):  # a scripted error comes as a 400, after which a stream is sent again
+            if response.status_code == 400:
+                response.status_code = 500
+
+        warnings.filterwarnings("ignore", "Resolved model mismatch")  # OpenAI would answer with a dated name
+        # Loading certificates is slow.
+        http = DefaultAsyncHttpxClient(verify=False, event_hooks={"response": [as_server_error]})
         return OpenAIChatCompletionClient(
-            model=f"{MODEL_NAME}-2024-08-06",
-            base_url=url_of(self.model),
-            api_key="none",
-            max_retries=0,
-            http_client=http,
+            model=MODEL_NAME, base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http
         )
 
 
