@@ -1,6 +1,6 @@
 """The contract, the composites and the stop record. Mirrors `autogen_agentchat.base`."""
 
-from ._compat import Component, ComponentModel
+from ._compat import AnyCondition, Component, ComponentModel
 from ._policy._adapter import TerminatedException
 from ._policy._composite import AndTerminationCondition, OrTerminationCondition
 from ._policy._composite import OnlyFromTermination as OnlyFromTermination
@@ -13,6 +13,7 @@ from ._policy._record import Firing, StopRecord
 # Then, Times and OnlyFrom are here only because stored configs name them.
 __all__ = [
     "TerminationCondition",
+    "AnyCondition",
     "TerminatedException",
     "AndTerminationCondition",
     "OrTerminationCondition",

@@ -10,10 +10,12 @@ from ._run._coverage import warn_of_late_limits
 if TYPE_CHECKING:
     from autogen_agentchat.base import Team
 
+__all__ = ["supervise"]
+
 if TYPE_CHECKING or CAN_SUPERVISE:
     from .integrations.autogen._team import SupervisedTeam
 
-__all__ = ["supervise", "SupervisedTeam"] if TYPE_CHECKING or CAN_SUPERVISE else ["supervise"]
+    __all__ += ["SupervisedTeam"]
 
 
 def supervise(team: Team) -> SupervisedTeam:

@@ -1,7 +1,8 @@
-"""A user's program, which must pass mypy --strict and pyright."""
+"""A user's program beside AutoGen. A checker must flag the lines that end in `wrong` or its own name, and no other."""
 
 from collections.abc import Sequence
 
+from autogen_agentchat import messages as theirs
 from autogen_agentchat.agents import UserProxyAgent
 from autogen_agentchat.base import TaskResult
 from autogen_agentchat.conditions import MaxMessageTermination as TheirLimit
@@ -11,9 +12,11 @@ from autogen_core import Component
 from pydantic import BaseModel
 from typing_extensions import Self, assert_type
 
-from stopwhen import StopRecord, TerminationCondition, supervise
+from stopwhen import Run, StopRecord, TerminationCondition, supervise
+from stopwhen.base import AnyCondition
 from stopwhen.conditions import FunctionalTermination, MaxMessageTermination, OrTermination, TextMentionTermination
 from stopwhen.messages import BaseAgentEvent, BaseChatMessage, Message, StopMessage
+from stopwhen.supervision import SupervisedTeam
 
 
 class Plain(TerminationCondition):
@@ -25,7 +28,7 @@ class Guide(TerminationCondition):
     async def check(self, messages: Sequence[Message]) -> str | None:
         return None
 
-    def reset(self) -> None:
+    def reset(self) -> None:  # mypy
         pass
 
     @property
@@ -55,7 +58,7 @@ class Classic(TerminationCondition, Component[Settings]):
 
 
 class Extended(MaxMessageTermination):
-    async def __call__(self, messages: Sequence[BaseAgentEvent | BaseChatMessage]) -> StopMessage | None:
+    async def __call__(self, messages: Sequence[theirs.BaseAgentEvent | BaseChatMessage]) -> theirs.StopMessage | None:
         return await super().__call__(messages)
 
     async def reset(self) -> None:
@@ -76,3 +79,9 @@ async def main() -> None:
     assert_type(TerminationCondition.load_component(policy.dump_component(), allow=[Classic]), TerminationCondition)
     policy.reset()
     await policy.reset()
+    assert_type(team, SupervisedTeam)
+    assert_type(team.policy, AnyCondition | None)
+    Run(TheirLimit(3), theirs.TextMessage(source="user", content="go"))
+    supervise(policy)  # wrong
+    print(team.last_stopp)  # wrong
+    RoundRobinGroupChat([UserProxyAgent("a")], termination_condition=Run(policy))  # wrong

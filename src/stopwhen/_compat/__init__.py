@@ -1,73 +1,41 @@
 """The only code that asks whether AutoGen is installed, or which version."""
 
 from importlib import import_module
-from typing import TYPE_CHECKING, Any, Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from ._detect import AUTOGEN_VERSION, CAN_SUPERVISE, HAS_AUTOGEN
-from ._later_messages import (
+from ._classes import (
+    BaseAgentEvent,
+    BaseChatMessage,
+    BaseMessage,
     CodeExecutionEvent,
     CodeGenerationEvent,
+    Component,
+    ComponentModel,
+    FunctionCall,
+    FunctionExecutionResult,
+    HandoffMessage,
+    MemoryQueryEvent,
+    ModelClientStreamingChunkEvent,
+    MultiModalMessage,
+    RequestUsage,
     SelectorEvent,
     SelectSpeakerEvent,
+    StopMessage,
     StructuredMessage,
+    TextMessage,
     ThoughtEvent,
+    ToolCallExecutionEvent,
+    ToolCallRequestEvent,
+    ToolCallSummaryMessage,
+    UserInputRequestedEvent,
 )
-
-if TYPE_CHECKING or HAS_AUTOGEN:
-    from autogen_agentchat.base import TerminatedException as BaseTerminatedException
-    from autogen_agentchat.base import TerminationCondition as AnyCondition
-    from autogen_agentchat.messages import (
-        BaseAgentEvent,
-        BaseChatMessage,
-        BaseMessage,
-        HandoffMessage,
-        MemoryQueryEvent,
-        ModelClientStreamingChunkEvent,
-        MultiModalMessage,
-        StopMessage,
-        TextMessage,
-        ToolCallExecutionEvent,
-        ToolCallRequestEvent,
-        ToolCallSummaryMessage,
-        UserInputRequestedEvent,
-    )
-    from autogen_core import Component, ComponentModel, FunctionCall
-    from autogen_core.models import FunctionExecutionResult, RequestUsage
-else:
-    from ._standalone_base import Component, ComponentModel
-    from ._standalone_base import TerminatedException as BaseTerminatedException
-    from ._standalone_base import TerminationCondition as AnyCondition
-    from ._standalone_messages import (
-        BaseAgentEvent,
-        BaseChatMessage,
-        BaseMessage,
-        FunctionCall,
-        FunctionExecutionResult,
-        HandoffMessage,
-        MemoryQueryEvent,
-        ModelClientStreamingChunkEvent,
-        MultiModalMessage,
-        RequestUsage,
-        StopMessage,
-        TextMessage,
-        ToolCallExecutionEvent,
-        ToolCallRequestEvent,
-        ToolCallSummaryMessage,
-        UserInputRequestedEvent,
-    )
-
-# mypy checks an override against every ancestor, so it would reject a subclass's plain `def reset` because AutoGen's
-# is async. It is shown an unknown base instead, which it also accepts as `termination_condition=`.
-MYPY = False
-if MYPY:
-    ConditionBase: Any
-else:
-    ConditionBase = AnyCondition
+from ._classes import TerminatedException as BaseTerminatedException
+from ._classes import TerminationCondition as AnyCondition
+from ._detect import AUTOGEN_VERSION, CAN_SUPERVISE, HAS_AUTOGEN
 
 __all__ = [
     "AUTOGEN_VERSION",
     "CAN_SUPERVISE",
-    "ConditionBase",
     "AnyCondition",
     "BaseAgentEvent",
     "BaseChatMessage",

@@ -1,9 +1,13 @@
 """Stand-ins for AutoGen's condition and component base classes."""
 
 from abc import ABC
-from typing import Any, ClassVar, Generic, TypeVar
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, TypeVar
 
 from pydantic import BaseModel
+
+if TYPE_CHECKING:
+    from ._standalone_messages import BaseAgentEvent, BaseChatMessage, StopMessage
 
 _Config = TypeVar("_Config", bound=BaseModel)
 
@@ -35,3 +39,13 @@ class TerminationCondition(ABC):  # noqa: B024 - subclasses may still declare ab
 
     def _to_config(self) -> BaseModel:
         raise NotImplementedError
+
+    if TYPE_CHECKING:  # what can be asked of an `AnyCondition`. Our subclass defines it all
+
+        @property
+        def terminated(self) -> bool: ...
+        async def __call__(self, messages: Sequence[BaseAgentEvent | BaseChatMessage]) -> StopMessage | None: ...
+        def reset(self) -> Any: ...
+        def __or__(self, other: "TerminationCondition") -> "TerminationCondition": ...
+        def __and__(self, other: "TerminationCondition") -> "TerminationCondition": ...
+        def dump_component(self) -> ComponentModel: ...

@@ -5,9 +5,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
 from datetime import datetime, timezone
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
 from pydantic import BaseModel, Field
+
+_Self = TypeVar("_Self", bound="BaseMessage")
 
 
 @dataclass
@@ -38,7 +40,7 @@ class BaseMessage(BaseModel, ABC):
         return self.model_dump(mode="json")
 
     @classmethod
-    def load(cls, data: Mapping[str, Any]) -> Any:
+    def load(cls: type[_Self], data: Mapping[str, Any]) -> _Self:
         return cls.model_validate(data)
 
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .. import _validate
-from .._compat import AnyCondition, BaseMessage, ComponentModel, ConditionBase, Message, StopMessage
+from .._compat import AnyCondition, BaseMessage, ComponentModel, Message, StopMessage
 from . import _adapter, _config, _copy, _reset
 from ._hooks import Hooks
 from ._progress import Progress
@@ -37,7 +37,7 @@ def require_messages(messages: Any) -> None:
             )
 
 
-class TerminationCondition(Hooks, ConditionBase):  # type: ignore[misc]
+class TerminationCondition(Hooks, AnyCondition):
     """A stateful rule that says when a run should stop.
 
     To write one, define `check(self, messages)`, plain or async. It gets the messages since the last check, and

@@ -1,6 +1,6 @@
 """The built-in conditions. Mirrors `autogen_agentchat.conditions`."""
 
-from .._ledger._account import Budget, BudgetStatus
+from .._ledger._account import Account, Budget, BudgetStatus
 from .._policy._composite import AndTermination, OrTermination, QuorumTermination
 from ._budget import BudgetTermination
 from ._counts import MaxMessageTermination
@@ -14,6 +14,7 @@ from ._time import TimeoutTermination
 from ._tools import FunctionCallTermination, MaxToolCallTermination, ToolErrorTermination
 
 __all__ = [
+    "Account",
     "AndTermination",
     "Budget",
     "BudgetStatus",

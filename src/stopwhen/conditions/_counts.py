@@ -23,7 +23,7 @@ class MaxMessageTermination(BuiltIn, module="stopwhen.conditions"):
     _message_count = in_state("messages")
     _include_agent_event = False
 
-    def __init__(self, max_messages: int, include_agent_event: bool = False) -> None:
+    def __init__(self, max_messages: float, include_agent_event: bool = False) -> None:
         self._max_messages = _validate.limit("max_messages", max_messages)
         self._include_agent_event = _validate.flag("include_agent_event", include_agent_event)
 

@@ -28,9 +28,9 @@ class TokenUsageTermination(Metered, module="stopwhen.conditions"):
 
     def __init__(
         self,
-        max_total_token: int | None = None,
-        max_prompt_token: int | None = None,
-        max_completion_token: int | None = None,
+        max_total_token: float | None = None,
+        max_prompt_token: float | None = None,
+        max_completion_token: float | None = None,
     ) -> None:
         if max_total_token is None and max_prompt_token is None and max_completion_token is None:
             raise ValueError(
@@ -61,7 +61,7 @@ class TokenUsageTermination(Metered, module="stopwhen.conditions"):
         )
         return fired(self, reason, limit=reached[1], observed=reached[2], argument=reached[0])
 
-    def _stopwhen_limit_reached(self) -> tuple[str, int, int] | None:
+    def _stopwhen_limit_reached(self) -> tuple[str, float, int] | None:
         used = self._stopwhen_state
         if self._max_total_token is not None and used.total >= self._max_total_token:
             return "max_total_token", self._max_total_token, used.total
