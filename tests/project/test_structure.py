@@ -42,13 +42,17 @@ def test_no_frame_is_read():
 
 def private_names(path):
     """Those that it uses of anything but its own classes: attributes, keywords, strings and imports."""
-    found = set()
+    found, no_names = set(), set()
     for node in ast.walk(FILES[path]):
+        if isinstance(node, ast.JoinedStr):
+            no_names.update(node.values)
+        elif isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("TypeVar", "endswith")):
+            no_names.update(node.args)
         if isinstance(node, ast.Attribute) and ast.unparse(node.value) not in ("self", "cls", "super()"):
             found.add(node.attr)
         elif isinstance(node, ast.keyword) and node.arg:
             found.add(node.arg)
-        elif isinstance(node, ast.Constant) and isinstance(node.value, str):
+        elif isinstance(node, ast.Constant) and isinstance(node.value, str) and node not in no_names:
             found.add(node.value)
         elif isinstance(node, ast.ImportFrom) and not node.level:
             hidden = re.search(r"\._|internal", node.module)

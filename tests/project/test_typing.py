@@ -49,7 +49,7 @@ def assert_flags_the_marked_lines(checker, python, folder, programs):
             if line.endswith(("# wrong", f"# {checker.__name__}")):
                 marked[name, number] = line
     flagged = {(Path(file).name, number): message for file, number, message in checker(folder, python)}
-    assert {place: message for place, message in flagged.items() if place not in marked} == {}
+    assert "\n".join(f"{place}: {text}" for place, text in flagged.items() if place not in marked) == ""
     assert {place: line for place, line in marked.items() if place not in flagged} == {}
 
 
@@ -83,7 +83,7 @@ def every_public_name(but=()):
 def every_message_as_autogens():
     lines = ["import autogen_agentchat.messages as theirs", "import stopwhen.messages as ours"]
     for name in import_module("stopwhen.messages").__all__:
-        if hasattr(import_module("autogen_agentchat.messages"), name):
+        if name in import_module("autogen_agentchat.messages").__all__:
             name += "[ours.TextMessage]" * (name == "StructuredMessage")
             lines += [f"def same_{len(lines)}(value: list[ours.{name}]) -> list[theirs.{name}]: return value"]
     return "\n".join(lines)

@@ -6,6 +6,7 @@
 # pyright: reportMissingImports=false, reportAssignmentType=false, reportWildcardImportFromLibrary=false
 # ruff: noqa: F403, I001
 
+from autogen_agentchat.messages import SelectorEvent as SelectorEvent  # not in its `__all__`
 from autogen_agentchat.base import *
 from autogen_agentchat.messages import *
 from autogen_core import *
@@ -19,8 +20,3 @@ from autogen_agentchat.base import *
 from autogen_agentchat.messages import *
 from autogen_core import *
 from autogen_core.models import *
-
-# AutoGen leaves this one out of its `__all__`. It must be AutoGen's own beside AutoGen, so it is Any without.
-from autogen_agentchat import messages as _messages
-
-SelectorEvent = _messages.SelectorEvent
