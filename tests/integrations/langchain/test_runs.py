@@ -664,3 +664,12 @@ async def test_copies_during_and_after_a_run(run):
     for middleware, _ in copies:
         twin = create_agent(Scripted(script=Model(Call("ping"))), [ping], middleware=[middleware])
         assert texts((await run(twin))[0]) == ["go", "", "pong"]
+
+
+async def test_update_state_goes_through_an_edge_without_a_run():
+    builder = StateGraph(MessagesState).add_node("model", lambda state: {"messages": [AIMessage("hi")]})
+    builder.add_conditional_edges(START, unless_stopped(sw.MaxMessageTermination(0), "model"), ["model", END])
+    graph, config = builder.compile(InMemorySaver()), {"configurable": {"thread_id": "1"}}
+    graph.update_state(config, {"messages": ["one"]}, START)
+    await graph.aupdate_state(config, {"messages": ["two"]}, START)
+    assert graph.get_state(config).next == ("model",)

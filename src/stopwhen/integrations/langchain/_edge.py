@@ -13,7 +13,7 @@ from langgraph.constants import END, START
 
 from ..._compat import AnyCondition, TextMessage
 from ..._validate import condition as checked
-from ._internals import Invocation, as_router, require_langgraph, value_at
+from ._internals import Invocation, as_router, is_state_update, require_langgraph, value_at
 from ._run import GraphRun, last_response
 
 
@@ -46,15 +46,17 @@ class _Edge(Runnable[Any, Any]):
         self._policy, self._then, self._on_stop, self._key = policy, then, on_stop, key
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        edges = self._run(invocation := Invocation(config or {}))
-        if not edges.run.wait(edges.may_pass(invocation, input, blocking=True)):
-            return self._on_stop
+        if not is_state_update(config or {}):
+            edges = self._run(invocation := Invocation(config or {}))
+            if not edges.run.wait(edges.may_pass(invocation, input, blocking=True)):
+                return self._on_stop
         return self._then if isinstance(self._then, str) else self._then.invoke(input, config)
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        edges = self._run(invocation := Invocation(config or {}))
-        if not await edges.may_pass(invocation, input, blocking=False):
-            return self._on_stop
+        if not is_state_update(config or {}):
+            edges = self._run(invocation := Invocation(config or {}))
+            if not await edges.may_pass(invocation, input, blocking=False):
+                return self._on_stop
         return self._then if isinstance(self._then, str) else await self._then.ainvoke(input, config)
 
     def _run(self, invocation: Invocation) -> _EdgeRun:

@@ -45,6 +45,12 @@ def _loop_of(config: Mapping[str, Any]) -> Any:
         return None
 
 
+def is_state_update(config: RunnableConfig) -> bool:
+    """`update_state` asks edges where to go next, though no graph runs."""
+    given = config.get("configurable", {})
+    return _constants.CONFIG_KEY_SEND in given and _constants.CONFIG_KEY_CALL not in given
+
+
 class Invocation:
     """The call of `invoke`, `stream` or the like that `config` belongs to. A subgraph has its own."""
 
