@@ -1,6 +1,7 @@
 """The overhead of a policy per model step in each framework, with an instant model. Arguments pick drivers by name."""
 
 import asyncio
+import gc
 import os
 import statistics
 import sys
@@ -13,6 +14,7 @@ os.environ.setdefault("PYDANTIC_AI_NO_VERSION_CHECK", "1")
 from support.drivers import EMPTY, Call, Model, installed
 
 STEPS = 20
+DRIVERS = ["OpenAIAgents", "PydanticAI", "LangGraph", "LangChain", "AgentFramework"]
 
 
 async def ping() -> str:
@@ -34,6 +36,7 @@ async def seconds_per_step(kind, make_policy, history):
     model = Model(*[Call("ping")] * (STEPS - 1), "end")
     driver = kind(make_policy(), model, [ping])
     after = history and await history(driver)
+    gc.collect()  # or a full collection lands on one side
     start = time.process_time()
     await driver.run("go", "plain", after)
     return (time.process_time() - start) / STEPS
@@ -45,9 +48,10 @@ def earlier(messages):
 
 async def main():
     for kind in installed():
-        if not hasattr(kind, "with_history") or kind.__name__ not in (sys.argv[1:] or [kind.__name__]):
+        if kind.__name__ not in (sys.argv[1:] or DRIVERS):
             continue
-        for messages, rounds in ((0, 31), (1000, 7)):
+        gc.freeze()  # so that a collection skips all that was imported
+        for messages, rounds in ((0, 31), (1000, 15)):
             sides = (lambda: None, lambda: EMPTY, policy)
             times = [[await seconds_per_step(kind, make, earlier(messages)) for make in sides] for _ in range(rounds)]
             bare = statistics.median(none for none, _, _ in times)
