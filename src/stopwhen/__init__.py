@@ -1,10 +1,12 @@
 """Composable termination conditions for teams of LLM agents."""
 
 from . import messages as messages
+from ._ledger._totals import Usage
 from ._run._handle import RunHandle
 from ._run._interrupt import Interrupted
 from ._run._own_loop import Run
 from ._warn import StopwhenWarning
+from ._wire._stop_when import BlockHandle, stop_when
 from .base import AndTerminationCondition, OrTerminationCondition, StopRecord, TerminatedException, TerminationCondition
 from .conditions import (
     Budget,
@@ -32,6 +34,9 @@ from .supervision import supervise
 
 __all__ = [
     "supervise",
+    "stop_when",
+    "BlockHandle",
+    "Usage",
     "Run",
     "RunHandle",
     "Interrupted",

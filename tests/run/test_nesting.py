@@ -171,7 +171,7 @@ async def test_a_judge_that_makes_a_run_of_its_own_is_counted_and_does_not_wait_
     async with sw.Run(Judge() | sw.TokenUsageTermination(10**6)) as run:
         await run.add_response("hi", usage=CALL, source="writer")
         await work(sw.ExternalTermination(), calls=1)
-        assert run.progress().children[1].used == 300 and seen.count(ModelUsageEvent) == 1
+        assert run.progress().children[1].used == 300 and seen.count(ModelUsageEvent) == 3
 
 
 async def test_an_outer_limit_that_cannot_price_an_inner_call_ends_both():

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Hashable
-from typing import Any
+from typing import Any, Protocol
 from weakref import ref
+
+from .._compat import Message, RequestUsage
 
 #: Puts calls and ledgers in the order in which they were opened.
 serials = itertools.count()
@@ -13,8 +15,29 @@ serials = itertools.count()
 _behind: dict[int, tuple[ref[Any], Call]] = {}
 
 
+class Flight(Protocol):
+    """A call as the wire sees it."""
+
+    is_over: bool
+
+    def event(self) -> Message:
+        """Its usage so far."""
+
+    def enter(self) -> None:
+        """Count it in all its runs."""
+
+    def enter_so_far(self, run: Any) -> None:
+        """Count it in a run that ends before it does."""
+
+    def reported(self, message: Message) -> Call:
+        """End it, because a driver has reported its response. Gives its identity."""
+
+    def cut(self) -> None:
+        """Safe from any thread."""
+
+
 class Call:
-    __slots__ = ("counted_by", "paid", "reported_to", "serial")
+    __slots__ = ("counted_by", "flight", "is_narrated", "paid", "reported_to", "serial", "usage")
 
     def __init__(self) -> None:
         self.serial = next(serials)
@@ -23,6 +46,14 @@ class Call:
         #: The ledgers that have it, and of those, the ones whose own driver has told of it.
         self.counted_by: set[Any] = set()
         self.reported_to: set[Any] = set()
+        #: Its latest attempt on the wire, until that is counted, and then the figures that the wire gave.
+        self.flight: Flight | None = None
+        self.usage: RequestUsage | None = None
+        #: Whether the blocks around it have been told what was said.
+        self.is_narrated = False
+
+    def become(self, attempt: Call) -> None:
+        self.paid, self.counted_by, self.flight = attempt.paid, attempt.counted_by, None
 
     def attach(self, message: object) -> None:
         """Note that `message` carries this call's usage, for whoever sees it later. The message is not changed."""

@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Awaitable, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
 
@@ -10,7 +12,11 @@ from .._compat import Message, RequestUsage, inside_a_team
 from ._account import Account, BudgetStatus
 from ._calls import Call, call_behind, serials
 from ._pricing import Pricing
-from ._usage import cleaned
+from ._usage import cleaned, is_estimated
+
+#: That of the innermost `stop_when` block.
+enclosing: ContextVar[Ledger | None] = ContextVar("stopwhen_ledger", default=None)
+_REMEMBERED_CALLS = 256
 
 
 class Payer:
@@ -56,6 +62,22 @@ class Ledger:
         self.is_running = of_a_run
         self.serial = next(serials)
         self.usage = RequestUsage(0, 0)
+        #: The latest calls that the wire has counted outside any driver's model call. A message may tell of them again.
+        self.metered: deque[Call] = deque(maxlen=_REMEMBERED_CALLS)
+
+    def metered_call(self, usage: RequestUsage | None, asker: Ledger, since: int) -> Call | None:
+        """Only the figures can tell. Frameworks differ on cached input and on reasoning, so one of the two will do."""
+        best, best_score, told = None, 0, cleaned(usage or RequestUsage(0, 0))
+        for call in reversed(list(self.metered)):
+            if call.serial > since and asker not in call.reported_to and (seen := call.usage) is not None:
+                score = 2 * (seen.prompt_tokens == told.prompt_tokens)
+                score += 2 * (seen.completion_tokens == told.completion_tokens)
+                if score == 4:
+                    return call
+                score += is_estimated(seen) or not (told.prompt_tokens or told.completion_tokens)
+                if score > best_score:
+                    best, best_score = call, score
+        return best
 
     def enter(self, message: Message, call: Call) -> None:
         """Count the usage on `message`, and charge each account that has not paid for the call."""
@@ -77,7 +99,9 @@ class Ledger:
                 call = reported or call_behind(message.models_usage)  # metered at its client
                 in_run = call is not None and any(ledger.is_running for ledger in call.counted_by)
                 if call is None or self in call.counted_by or not (in_run or (in_team and reported)):
-                    call = Call()
+                    block = enclosing.get()
+                    call = (block and block.is_running and block.metered_call(message.models_usage, self, -1)) or Call()
+                    call.reported_to.add(self)
                     if in_team:
                         call.attach(message)
                 call.counted_by.add(self)

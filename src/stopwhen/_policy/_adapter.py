@@ -254,7 +254,8 @@ class _Own(Leaf):
             self.has_custom_reset = "reset" in condition._stopwhen_overrides
         self.cuts, self.is_remote = condition._stopwhen_cuts, condition._stopwhen_is_remote
         self.fires_unprompted = condition._stopwhen_fires_unprompted
-        self.meters = condition._stopwhen_meters
+        self.meters, self.pricing = condition._stopwhen_meters, condition._stopwhen_pricing
+        self.runs_users_code = not self.has_stock_rule or condition._stopwhen_calls_users_code
         if condition._stopwhen_ledger is not None:
             self.share = Share(condition._stopwhen_ledger.shares[0].payer, sources, active=False)
         super().__init__(condition, sources)

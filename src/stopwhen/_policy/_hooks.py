@@ -11,6 +11,7 @@ from typing import Any, ClassVar
 
 from .._compat import AnyCondition, Message
 from .._ledger._ledger import Ledger
+from .._ledger._pricing import Pricing
 from ._nodes import Node
 from ._record import Verdict, operands_of
 from ._reset import Reset
@@ -36,6 +37,9 @@ class Hooks:
     _stopwhen_cuts: ClassVar[bool] = False
     #: True for a condition on spend: it also counts the calls of runs inside its own, and stops those.
     _stopwhen_meters: ClassVar[bool] = False
+    _stopwhen_pricing: Pricing | None = None
+    #: Whether a built-in's rule calls a function that it was given.
+    _stopwhen_calls_users_code: ClassVar[bool] = False
     #: Charges its account when it is awaited directly.
     _stopwhen_ledger: Ledger | None = None
     #: Attributes that a `fresh()` copy shares with its original.

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._compat import AnyCondition, Message
 from .._ledger._ledger import Share
+from .._ledger._pricing import Pricing
 from ._fold import fold
 from ._progress import Progress
 from ._record import ALREADY_TERMINATED, StopRecord, Verdict, joined
@@ -149,7 +150,10 @@ class Leaf(Node):
     cuts = meters = False
     is_remote = False
     fires_unprompted = True
+    #: Whether asking it runs code that is not ours.
+    runs_users_code = True
     share: Share | None = None
+    pricing: Pricing | None = None
 
     def __init__(self, condition: AnyCondition, sources: frozenset[str] | None = None) -> None:
         super().__init__(condition)

@@ -3,7 +3,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import math
-import threading
 from collections.abc import Callable
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -11,6 +10,7 @@ from time import monotonic
 from weakref import WeakMethod
 
 from .._policy._nodes import Leaf
+from ._bridge import running_loop
 
 #: The leaf whose alarm the running check answers, and the delay that was asked for.
 _ringing: ContextVar[tuple[Leaf, float] | None] = ContextVar("stopwhen_ringing", default=None)
@@ -31,11 +31,10 @@ class Alarms:
     such one, or every message would start another endless chain of checks.
     """
 
-    def __init__(self, ring: Callable[[Leaf], None]) -> None:
+    def __init__(self, ring: Callable[[Leaf], None], loop: asyncio.AbstractEventLoop) -> None:
         # Weak, so that a run which a framework dropped after an error stops polling.
         self._ring: WeakMethod[Callable[[Leaf], None]] | None = WeakMethod(ring)
-        self._loop = asyncio.get_running_loop()
-        self._thread = threading.get_ident()
+        self._loop = loop
         self._pending: dict[object, _Alarm] = {}
 
     def set(self, leaf: Leaf, after: float) -> None:
@@ -44,7 +43,7 @@ class Alarms:
         due = monotonic() + after
         # Requests for the same millisecond share a check.
         key = (leaf, "poll", after) if _ringing.get() == (leaf, after) else (leaf, due * 1000 // 1)
-        if after == 0 or threading.get_ident() != self._thread:
+        if after == 0 or running_loop() is not self._loop:
             # Also wakes a sleeping loop when called from a signal handler.
             with contextlib.suppress(RuntimeError):  # the loop has closed
                 self._loop.call_soon_threadsafe(self._set, key, leaf, after, due)
@@ -68,6 +67,13 @@ class Alarms:
 
     def cancel(self) -> None:
         self._ring = None
+        if running_loop() is self._loop:
+            self._clear()
+        elif self._pending:
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self._loop.call_soon_threadsafe(self._clear)
+
+    def _clear(self) -> None:
         for alarm in self._pending.values():
             alarm.timer.cancel()
         self._pending.clear()

@@ -12,6 +12,8 @@ from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
+#: Where a caller waits: on an event loop, or with None by blocking its thread.
+Loop = asyncio.AbstractEventLoop | None
 _POLL_SECONDS = 0.01
 _loop_lock = threading.Lock()
 #: On a shared loop's own thread, how many such loops are waiting for its code.
@@ -29,18 +31,33 @@ def inline(step: Coroutine[Any, Any, _Result]) -> _Result:
     raise RuntimeError("A step of a synchronous run waited for an event loop.")
 
 
+def running_loop() -> Loop:
+    try:
+        return asyncio.get_running_loop()
+    except RuntimeError:
+        return None
+
+
+async def outcome_of(work: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
+    try:
+        return await work, None
+    except BaseException as error:  # in a task, SystemExit would end the loop and not the caller
+        return None, error
+
+
+def shared_loop() -> asyncio.AbstractEventLoop:
+    with _loop_lock:
+        return _shared_loop(os.getpid(), getattr(_here, "depth", 0))
+
+
+def is_shared_loop() -> bool:
+    """Whether that is where the running code is."""
+    return hasattr(_here, "depth")
+
+
 def on_shared_loop(work: Coroutine[Any, Any, _Result], meanwhile: Callable[[], object] | None = None) -> _Result:
     """Block until `work` is done, and call `meanwhile` now and then."""
-
-    async def outcome() -> tuple[Any, BaseException | None]:
-        try:
-            return await work, None
-        except BaseException as error:  # in a task, SystemExit would end the loop and not the caller
-            return None, error
-
-    with _loop_lock:
-        loop = _shared_loop(os.getpid(), getattr(_here, "depth", 0))
-    future = asyncio.run_coroutine_threadsafe(outcome(), loop)
+    future = asyncio.run_coroutine_threadsafe(outcome_of(work), shared_loop())
     try:
         while not concurrent.futures.wait([future], _POLL_SECONDS if meanwhile else None).done:
             if meanwhile is not None:

@@ -19,8 +19,9 @@ from .._compat import (
     ToolCallExecutionEvent,
 )
 from .._ledger._calls import Call
-from ._life_cycle import LifeCycle, Span, without_usage
-from ._responses import INTERRUPTED, NOT_RUN, Response, usage_event
+from ._life_cycle import LifeCycle
+from ._responses import INTERRUPTED, NOT_RUN, Response, tool_result, usage_event, without_usage
+from ._span import Span
 
 
 class DrivenRun(LifeCycle):
@@ -37,6 +38,7 @@ class DrivenRun(LifeCycle):
         self._strays: list[Message] = []
         self._tools: dict[str, Span] = {}
         self._answered: set[str] = set()
+        self._narrates = True
 
     async def close(self, *, failed: bool = False) -> None:
         try:
@@ -62,8 +64,21 @@ class DrivenRun(LifeCycle):
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
         """Report a whole turn that is already in our vocabulary."""
-        unobserved = [m if m.models_usage is None else await self.settle(m, self.call_behind(m)) for m in messages]
+        calls = [(m, self.call_behind(m, m.models_usage)) for m in messages if m.models_usage is not None]
+        for message, call in calls:
+            self.enter_reported(message, call)
+        unobserved = list(map(without_usage, messages))
+        if self._may_narrate(*(call for _, call in calls)):
+            await self.share_turn(messages, unobserved)
+        await self.tell_outer_runs()
         await self._judge_turn(messages, unobserved)
+
+    def _may_narrate(self, *calls: Call) -> bool:
+        """The first to tell the blocks of a call is the only one."""
+        self._narrates = not any(call.is_narrated for call in calls) if calls else self._narrates
+        for call in calls:
+            call.is_narrated = True
+        return self._narrates
 
     async def add_response(
         self,
@@ -79,34 +94,33 @@ class DrivenRun(LifeCycle):
     ) -> None:
         """Report the response to `call`. Its turn ends when each of its tool calls has a result."""
         if self._resumed:
-            self._strays += (resumed := self._take_resumed())
+            self._strays += (resumed := await self._take_resumed())
             await self.observe(resumed)
         # Zero rather than None, so that a token or cost limit warns that it is blind.
         usage, call = usage or RequestUsage(0, 0), call or Call()
         response = Response(source, text or "", tool_calls, usage, model, thought, handoff_to)
         *thinking, first = events = response.opening()
-        if not tool_calls:
-            await self._judge_turn(events, [*thinking, await self.settle(first, call)])
-            return
-        self._open.append(response)
-        self._answered.clear()
-        if self.may_veto:  # apart, because a spent budget lets the tools run and a veto does not
-            call.attach(first)
-            await self._observe_usage(usage_event(source, usage, model), call)
-            await self.observe([*thinking, without_usage(first)], may_veto=True)
-        else:
-            await self.observe([*thinking, await self.settle(first, call)])
+        self.enter_reported(first, call)
+        response.is_shared = self._may_narrate(call)
+        if tool_calls:
+            self._open.append(response)
+            self._answered.clear()
+        for block in self.audience if response.is_shared else ():
+            await block.hear_response(response, self._ledger.serial, self._loop)
+        await self.tell_outer_runs()
+        unobserved = [*thinking, without_usage(first)]
+        await (self.observe(unobserved, may_veto=self.may_veto) if tool_calls else self._judge_turn(events, unobserved))
 
     async def add_usage(
         self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant", call: Call | None = None
     ) -> None:
         """Report a model call that is no turn of the run, such as a tool's own."""
         self._strays.append(event := usage_event(source, usage, model))
-        await self._observe_usage(event, call or Call())
-
-    async def _observe_usage(self, event: Message, call: Call) -> None:
-        if await self.settle(event, call) is event:
-            await self.observe([event])
+        speaker = self.speaker
+        await self.settle(event, call or Call())
+        self.speaker = speaker
+        if self._unheard:
+            await self.observe(())
 
     @property
     def unanswered(self) -> list[FunctionCall]:
@@ -146,7 +160,7 @@ class DrivenRun(LifeCycle):
                 if call.id == call_id:
                     self._answered.add(call_id)
                     response.unanswered.remove(call)
-                    response.results.append(_result(call, content, is_error))
+                    response.results.append(tool_result(call, content, is_error))
                     if not response.unanswered:
                         self._open.remove(response)
                         await self._end_turn(response)
@@ -158,15 +172,18 @@ class DrivenRun(LifeCycle):
         return True
 
     def add_earlier_result(self, call: FunctionCall, source: str, content: str, *, is_error: bool) -> None:
-        self._resumed.setdefault(source, []).append(_result(call, content, is_error))
+        self._resumed.setdefault(source, []).append(tool_result(call, content, is_error))
 
-    def _take_resumed(self) -> list[Message]:
+    async def _take_resumed(self) -> list[Message]:
         resumed, self._resumed = self._resumed, {}
-        return [ToolCallExecutionEvent(source=source, content=results) for source, results in resumed.items()]
+        events: list[Message] = [ToolCallExecutionEvent(source=name, content=own) for name, own in resumed.items()]
+        if self._narrates:
+            await self.share_turn(events, events)
+        return events
 
     async def _judge_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
         if self._resumed:
-            resumed = self._take_resumed()
+            resumed = await self._take_resumed()
             batch, unobserved = [*resumed, *batch], [*resumed, *unobserved]
         strays, self._strays = self._strays, []
         await self.end_turn([*strays, *batch], unobserved)
@@ -180,8 +197,6 @@ class DrivenRun(LifeCycle):
 
     async def _end_turn(self, response: Response) -> None:
         ending = response.ending()
+        for block in self.audience if response.is_shared else ():
+            await block.hear_results(response, ending, self._ledger.serial, self._loop)
         await self._judge_turn([*response.events, *ending], ending)
-
-
-def _result(call: FunctionCall, content: str, is_error: bool) -> FunctionExecutionResult:
-    return FunctionExecutionResult(call_id=call.id, name=call.name, content=content, is_error=is_error)

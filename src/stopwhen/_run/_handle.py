@@ -11,6 +11,7 @@ from ..conditions import ExternalTermination
 
 if TYPE_CHECKING:
     from ._lanes import Lanes
+    from ._responses import Audience
 
 entered: ContextVar[tuple[RunHandle, ...]] = ContextVar("stopwhen_handles", default=())
 
@@ -20,6 +21,9 @@ class RunHandle:
 
     It follows the context, so tasks that are created in the block belong to it too.
     """
+
+    #: Who is told what the runs inside have said.
+    _audience: Audience | None = None
 
     def __init__(self) -> None:
         self._button = ExternalTermination()
@@ -46,6 +50,9 @@ class RunHandle:
     def stop(self, *, after_turn: bool = False) -> None:
         """Stop this handle's runs, those to come included. Safe from any thread."""
         self._button.set(after_turn=after_turn)
+        self._wake_runs()
+
+    def _wake_runs(self) -> None:
         with self._lock:
             runs = list(self._runs)
         for run in runs:
@@ -73,6 +80,13 @@ class RunHandle:
     def _record(self, run: Lanes) -> None:
         if self._first_run() is run:
             self._last_stop = run.last_stop
+
+    def _bear_on(self, run: Lanes, *, within_turn: bool) -> None:
+        record = self._verdict(within_turn=within_turn)
+        if record is not None:
+            run._stop_with(record)
+            if within_turn:
+                run.cut()
 
     def _verdict(self, *, within_turn: bool) -> StopRecord | None:
         self._button._stopwhen.within_turn = within_turn

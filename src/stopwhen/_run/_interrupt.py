@@ -5,15 +5,19 @@ from __future__ import annotations
 import asyncio
 from types import TracebackType
 
+from .._policy._record import StopRecord
+
 #: How long cancelled code may clean up before it is cancelled again.
 GRACE_SECONDS = 0.1
 
 
 class Interrupted(Exception):
-    """`Run.call` was cut, or not started, because of a deadline or a stop button."""
+    """A call was cut, or not started, because the run has stopped."""
 
     #: False if the call never began, so that it cannot have had any effect.
     started = True
+    #: Why. None if a condition has raised an error.
+    last_stop: StopRecord | None = None
 
 
 class Interrupter:

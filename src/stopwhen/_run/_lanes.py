@@ -6,9 +6,11 @@ import asyncio
 import contextlib
 import functools
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+import weakref
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, TypeVar
 
 from .._compat import AnyCondition, Message
 from .._policy._composite import plan_of
@@ -19,14 +21,19 @@ from .._policy._progress import Progress
 from .._policy._record import ALREADY_TERMINATED, StopRecord, Verdict, resolved
 from .._policy._state import state_of
 from ._alarms import Alarms
-from ._bridge import on_shared_loop
+from ._bridge import on_shared_loop, running_loop
 from ._handle import RunHandle
 from ._interrupt import GRACE_SECONDS, Interrupter, Interruptible
+from ._refusal import Refusal, refusal_behind
 from ._resetting import reset_in_time
 
+_Result = TypeVar("_Result")
+_Asks = Sequence[tuple[Leaf, Sequence[Message]]]
+
 _claim_lock = threading.Lock()
-#: The runs whose conditions the running code is part of.
-asking: ContextVar[tuple[Lanes, ...]] = ContextVar("stopwhen_asking", default=())
+#: The runs whose conditions the running code is part of. Weak, because timers and tasks keep their context.
+asking: ContextVar[tuple[weakref.ref[Lanes], ...]] = ContextVar("stopwhen_asking", default=())
+_MOST_UNHEARD = 10_000
 _LEAVING = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
 
@@ -44,9 +51,16 @@ class Lanes:
         self.last_stop: StopRecord | None = None
         #: What a condition raised.
         self.error: BaseException | None = None
+        #: The latest one of a call in its work.
+        self.refusal: Refusal | None = None
         self.closed = False
         #: Whether a condition might fire on a tool request. No built-in does.
         self.may_veto = any(map(_may_veto, self._plan.leaves))
+        self.limits_spend = any(leaf.meters for leaf in self._plan.leaves)
+        self._runs_users_code = any(leaf.runs_users_code for leaf in self._plan.leaves)
+        #: Usage that the mid-turn lane has yet to see, and usage that only its built-in spend conditions have seen.
+        self._unheard: deque[Message] = deque()
+        self._half_heard: deque[Message] = deque(maxlen=_MOST_UNHEARD)
         self._interrupter = Interrupter()
         #: None in a blocking run, which has no alarms.
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -78,30 +92,54 @@ class Lanes:
         """Whether the policy had fired before the run began, as with a limit of 0."""
         return self._plan.root.record is ALREADY_TERMINATED
 
+    @property
+    def is_asking(self) -> bool:
+        """Whether the running code is part of one of its conditions."""
+        return weakref.ref(self) in asking.get()
+
     def progress(self) -> Progress:
         return self._plan.progress()
 
     async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
         """Show events to the mid-turn lane. With `may_veto` they announce work, and a stop that they cause is a cut."""
+        if may_veto and (self._unheard or self._half_heard):  # apart, because a spent budget is no veto
+            await self.observe(())
         had_stopped = self.stopped
         leaves = [leaf for leaf in self._plan.active if leaf.mid_turn]
         if may_veto and had_stopped:  # a spent budget lets the tools run, but must not silence what forbids them
             leaves = [leaf for leaf in self._plan.decisive() if _may_veto(leaf) and leaf.record is None]
-        await self._ask([(leaf, events) for leaf in leaves], within_turn=True)
+        await self._ask(self._with_usage([(leaf, events) for leaf in leaves]), within_turn=True)
         if may_veto and (any(leaf.record for leaf in leaves) if had_stopped else self.stopped):
             self.cut()
 
-    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
-        """Show a whole turn to the per-turn lane, and what it has not seen yet to the mid-turn lane."""
+    async def end_turn(
+        self, batch: Sequence[Message], unobserved: Sequence[Message], own: Mapping[Leaf, Sequence[Message]] = {}
+    ) -> None:
+        """Show a whole turn to the per-turn lane, and what it has not seen yet to the mid-turn lane.
+
+        Some leaves may have batches of their `own`.
+        """
         held, self._held = self._held, set()
-        asks = [(leaf, unobserved if leaf.mid_turn else batch) for leaf in self._plan.active if leaf not in held]
-        await self._ask(asks, within_turn=False)
+        leaves = (leaf for leaf in self._plan.active if leaf not in held)
+        asks = [(leaf, own.get(leaf, unobserved if leaf.mid_turn else batch)) for leaf in leaves]
+        await self._ask(self._with_usage(asks), within_turn=False)
+
+    def _with_usage(self, asks: _Asks) -> _Asks:
+        if not (self._unheard or self._half_heard):
+            return asks
+        old, new = _drained(self._half_heard), _drained(self._unheard)
+        return [
+            (leaf, [*(() if _needs_no_wait(leaf) else old), *new, *batch] if leaf.mid_turn else batch)
+            for leaf, batch in asks
+        ]
 
     def cut(self) -> None:
+        """Safe from any thread."""
         if not self._interrupter.interrupted:
             self._interrupter.interrupt()
             if self._on_cut is not None:
-                self._on_cut()
+                at_once = self._loop is None or self._loop is running_loop() or self._loop.is_closed()
+                self._on_cut() if at_once else self._loop.call_soon_threadsafe(self._on_cut)  # type: ignore[union-attr]
 
     def is_cut(self, *, ask_servers: bool = True) -> bool:
         """Whether nothing may start. An alarm may not have rung yet, and a blocking run has none, so this looks."""
@@ -150,24 +188,31 @@ class Lanes:
             return
         for leaf in leaves:
             if leaf.mid_turn and self._loop is not None:
-                self._alarms = self._alarms or Alarms(self._ring)
+                self._alarms = self._alarms or Alarms(self._ring, self._alarm_loop())
                 leaf.state.waker = functools.partial(self._alarms.set, leaf)
-            leaf.begin_run(is_copy=self._original is not None)
+            self._begin_leaf(leaf)
+
+    def _alarm_loop(self) -> asyncio.AbstractEventLoop:
+        return asyncio.get_running_loop()
+
+    def _begin_leaf(self, leaf: Leaf) -> None:
+        leaf.begin_run(is_copy=self._original is not None)
 
     async def _wind_up(self) -> None:
         self._silence()
         try:
             if self._checks:
                 await asyncio.wait(self._checks)
-            await self._end_waits()
+            if self._waits:
+                await self._at_home(self._end_waits())
             for leaf in self._plan.leaves:
                 ending = leaf.end_run(is_copy=self._original is not None)
-                on_shared_loop(ending) if leaf.is_remote and self._loop is None else await ending
+                await (self._at_home(ending) if leaf.is_remote else ending)
         finally:
             nodes: list[Node] = self._plan.nodes
             try:
                 custom = [node for node in nodes if node.has_custom_reset]
-                await reset_in_time(custom, self._is_overdue, blocking=self._loop is None)
+                await reset_in_time(custom, self._is_overdue, self._at_home)
             finally:
                 # Last, because the wait above looks at deadlines and buttons.
                 self._plan.reset(node for node in nodes if not node.has_custom_reset)
@@ -184,7 +229,7 @@ class Lanes:
 
     def _is_overdue(self) -> bool:
         """For a run that has ended, whose record must not change."""
-        clocks = (leaf for leaf in self._cutters if leaf.has_stock_rule and leaf.begun and not leaf.is_remote)
+        clocks = filter(self._is_clock, self._cutters)
         return (
             self._interrupter.interrupted
             or any(handle._verdict(within_turn=False) for handle in self._handles)
@@ -208,11 +253,14 @@ class Lanes:
         for check in self._checks:
             check.cancel()
 
-    async def _ask(self, asks: Sequence[tuple[Leaf, Sequence[Message]]], *, within_turn: bool) -> None:
+    async def _ask(self, asks: _Asks, *, within_turn: bool) -> None:
         if self.closed:  # work that has outlived the run
             return
         answers: list[tuple[Leaf, Verdict]] = []
         try:
+            token = (
+                asking.set((*asking.get(), weakref.ref(self))) if self._runs_users_code else None
+            )  # it may call a model
             try:
                 for leaf, batch in asks if self.error is None else ():
                     if not (batch or leaf.wants_empty_batches or not leaf.mid_turn):
@@ -226,6 +274,9 @@ class Lanes:
                 self._plan.abandon(answers)
                 self._take_stock()
                 raise
+            finally:
+                if token is not None:
+                    asking.reset(token)
             if self._plan.shares:
                 answers += self._plan.unread_receipts()
             if answers:
@@ -238,8 +289,9 @@ class Lanes:
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, _LEAVING):
             raise error
-        self.error = self.error or error
-        self.cut()
+        if not (self.stopped and refusal_behind(error, self.refusal)):  # a condition's own call, which the stop refused
+            self.error = self.error or error
+            self.cut()
 
     def _judge(self, leaf: Leaf, batch: Sequence[Message], within_turn: bool) -> Verdict:
         lock = self._locks.get(leaf)
@@ -283,7 +335,7 @@ class Lanes:
 
         async def until_cut() -> None:
             outer = asking.get()
-            asking.set((*outer, self))
+            asking.set((*outer, weakref.ref(self)))
             block = self._interrupter.block()
             if self._loop is not None:
                 self._waits[block] = self._loop.create_future()
@@ -295,23 +347,27 @@ class Lanes:
                 if block in self._waits:
                     self._waits.pop(block).set_result(None)
 
+        await self._at_home(until_cut())
+
+    async def _at_home(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """Await it where the run's asynchronous conditions live."""
         if self._loop is None:
-            on_shared_loop(until_cut(), lambda: self.is_cut(ask_servers=False))
-        else:
-            await until_cut()
+            return on_shared_loop(work, lambda: self.is_cut(ask_servers=False))
+        return await work
 
-    def _may_be_awaited_from(self, other: Lanes) -> bool:
-        """Not from another loop or a blocking run, nor from one of its own conditions, which would wait for itself."""
-        return self._loop is other._loop and self not in asking.get()
-
-    def _ask_without_waiting(self, events: Sequence[Message]) -> None:
+    def _ask_without_waiting(self) -> None:
         """Only the built-in spend conditions, and a remote account as it was last known."""
-        for leaf in self._plan.active:
-            if leaf.meters and leaf.mid_turn and leaf.has_stock_rule and leaf.record is None:
-                record = leaf.judge_offline(events)
-                if isinstance(record, StopRecord):
-                    self._plan.conclude([(leaf, record)])
-                    self._take_stock()
+        events = _drained(self._unheard)
+        self._half_heard += events
+        try:
+            for leaf in self._plan.active:
+                if _needs_no_wait(leaf) and leaf.record is None:
+                    record = leaf.judge_offline(events)
+                    if isinstance(record, StopRecord):
+                        self._plan.conclude([(leaf, record)])
+            self._take_stock()
+        except Exception as error:
+            self._fail(error)
 
     def _take_stock(self) -> None:
         root = self._plan.root
@@ -336,11 +392,7 @@ class Lanes:
 
     def _heed_handles(self, *, within_turn: bool) -> None:
         for handle in self._handles:
-            record = handle._verdict(within_turn=within_turn)
-            if record is not None:
-                self._stop_with(record)
-                if within_turn:
-                    self.cut()
+            handle._bear_on(self, within_turn=within_turn)
 
     def _cut_if_stopped(self, fired: Leaf) -> None:
         """After a gentle stop, a deadline still cuts whatever is finishing."""
@@ -349,8 +401,13 @@ class Lanes:
             if self.last_stop is not None:
                 self.cut()
 
+    @staticmethod
+    def _is_clock(leaf: Leaf) -> bool:
+        """A deadline or a button that can be read at once."""
+        return leaf.cuts and leaf.has_stock_rule and leaf.begun and not leaf.is_remote
+
     def _ring(self, leaf: Leaf) -> None:
-        if leaf.cuts and leaf.has_stock_rule and leaf.begun and not leaf.is_remote:
+        if self._is_clock(leaf):
             self.is_cut()  # no task, so that many runs on one deadline are all cut in one step of the loop
             return
         check = asyncio.ensure_future(self._check_on_alarm(leaf))
@@ -366,6 +423,19 @@ class Lanes:
 async def _holding(lock: asyncio.Lock, verdict: Awaitable[StopRecord | None]) -> StopRecord | None:
     async with lock:
         return await verdict
+
+
+def _drained(queue: deque[Message]) -> list[Message]:
+    """Other threads may add to it, and take from it."""
+    taken = []
+    with contextlib.suppress(IndexError):
+        while queue:
+            taken.append(queue.popleft())
+    return taken
+
+
+def _needs_no_wait(leaf: Leaf) -> bool:
+    return leaf.meters and leaf.mid_turn and leaf.has_stock_rule
 
 
 def _may_veto(leaf: Leaf) -> bool:

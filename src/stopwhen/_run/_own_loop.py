@@ -116,7 +116,7 @@ class Run:
             source=source,
             thought=thought,
             handoff_to=handoff_to,
-            call=run.call_behind(usage, made_inside=False),  # a team around this run may have metered the client
+            call=run.call_behind(usage, usage, made_inside=False),  # a team around this run may have metered the client
         )
         self._going_on()
 
@@ -133,7 +133,7 @@ class Run:
         """Report a model call that is no turn of the run, and that no run inside this one has reported."""
         _check_usage(usage)
         run = self._going_on()
-        await run.add_usage(usage, model=model, source=source, call=run.call_behind(usage, made_inside=False))
+        await run.add_usage(usage, model=model, source=source, call=run.call_behind(usage, usage, made_inside=False))
         self._going_on()
 
     async def add_messages(self, messages: Sequence[Message]) -> None:

@@ -7,15 +7,15 @@ from collections.abc import Callable
 
 from .._policy import _reset
 from .._policy._nodes import Node
+from .._policy._plan import Wait
 from .._warn import warn
-from ._bridge import on_shared_loop
 from ._interrupt import Interrupter
 
 #: How long a run that is past its deadline, or was told to end, still waits.
 _GRACE_SECONDS = 0.25
 
 
-async def reset_in_time(nodes: list[Node], is_overdue: Callable[[], bool], *, blocking: bool) -> None:
+async def reset_in_time(nodes: list[Node], is_overdue: Callable[[], bool], wait: Wait) -> None:
     errors: dict[Node, Exception] = {}
     for node in nodes:
         try:
@@ -25,8 +25,7 @@ async def reset_in_time(nodes: list[Node], is_overdue: Callable[[], bool], *, bl
             errors[node] = error
             _reset.Reset(node.condition.reset, node.state.resets, tried=True)
     if waiting := [node for node in nodes if node.state.resets and node not in errors]:
-        work = _finish(waiting, errors, is_overdue)
-        on_shared_loop(work) if blocking else await work
+        await wait(_finish(waiting, errors, is_overdue))
     for node in nodes:
         if node.state.resets:
             problem = f"raised {errors[node]!r:.200}" if node in errors else "did not return in time"

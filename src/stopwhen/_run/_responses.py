@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Hashable, Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 
 from .._compat import (
     FunctionCall,
@@ -20,13 +20,19 @@ from .._compat import (
     ToolCallRequestEvent,
     ToolCallSummaryMessage,
 )
-from .._ledger._usage import cleaned
+from .._ledger._calls import Call
+from .._ledger._usage import bill_of, billed, cleaned
 from .._unique import unique_id
+from ._bridge import Loop
 
 #: The result of a tool call that never started.
 NOT_RUN = "Error: the run was stopped, so this tool call was not run."
 #: The result of a tool call that was cut.
 INTERRUPTED = "Error: the run was stopped before this tool call finished. It may or may not have taken effect."
+
+
+def tool_result(call: FunctionCall, content: str, is_error: bool) -> FunctionExecutionResult:
+    return FunctionExecutionResult(call_id=call.id, name=call.name, content=content, is_error=is_error)
 
 
 def _envelope(source: str, usage: RequestUsage | None = None, model: str | None = None) -> dict[str, Any]:
@@ -45,6 +51,37 @@ def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsa
     return ModelUsageEvent(**_envelope(source, usage, model))
 
 
+def as_usage_event(message: Message, call: Call) -> ModelUsageEvent:
+    """With a usage object of its own, by which a copy of it is known for the same call."""
+    assert message.models_usage is not None
+    told = cleaned(message.models_usage)
+    usage = billed(told.prompt_tokens, told.completion_tokens, bill_of(told))
+    call.attach(usage)
+    return usage_event(message.source, usage, getattr(message, "metadata", {}).get("model"))
+
+
+def without_usage(message: Message) -> Message:
+    return message if message.models_usage is None else message.model_copy(update={"models_usage": None})
+
+
+class Audience(Protocol):
+    """A block that is told what was said in it. `speaker` stands for a conversation, and `loop` is the caller's."""
+
+    async def hear_response(self, response: Response, speaker: Hashable, loop: Loop) -> None: ...
+
+    async def hear_results(
+        self, response: Response, ending: Sequence[Message], speaker: Hashable, loop: Loop
+    ) -> None: ...
+
+    async def hear_events(
+        self, events: Sequence[Message], speaker: Hashable, loop: Loop, *, may_veto: bool
+    ) -> None: ...
+
+    async def hear_turn(
+        self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: Hashable, loop: Loop
+    ) -> None: ...
+
+
 @dataclass(eq=False)
 class Response:
     source: str
@@ -56,6 +93,8 @@ class Response:
     handoff_to: str | None
     #: The arguments of the output tool's call, once they are accepted as the run's answer.
     output: str | None = None
+    #: Whether the blocks around its run get it from that run, and not from the wire or another run.
+    is_shared: bool = False
     #: The events so far, as the per-turn lane will get them.
     events: list[Message] = field(default_factory=list)
     results: list[FunctionExecutionResult] = field(default_factory=list)

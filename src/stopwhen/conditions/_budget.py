@@ -95,7 +95,7 @@ class BudgetTermination(Metered, module="stopwhen.conditions"):
 
 
 def _spend_from(condition: BudgetTermination, account: Account, pricing: Pricing | None) -> None:
-    condition._stopwhen_payer = Payer(account, pricing)
+    condition._stopwhen_payer, condition._stopwhen_pricing = Payer(account, pricing), pricing
     condition._stopwhen_ledger = Ledger([Share(condition._stopwhen_payer)])
     condition._stopwhen_is_remote = not isinstance(account, Budget)
 

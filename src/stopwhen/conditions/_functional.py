@@ -13,6 +13,8 @@ class FunctionalTermination(BuiltIn, module="stopwhen.conditions"):
 
     _stopwhen_shared = ("_func",)
 
+    _stopwhen_calls_users_code = True
+
     def __init__(self, func: Callable[[Sequence[Message]], object]) -> None:
         if not callable(func):
             raise TypeError(f"func must be callable, got {shown(func)}. Pass a function that takes the new messages.")

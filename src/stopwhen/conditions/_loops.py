@@ -1,11 +1,31 @@
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 from typing import Any
 
 from .. import _validate
 from .._compat import Message
 from .._policy._builtin import BuiltIn, fired
 from .._policy._record import StopRecord
+from .._policy._state import conversation
 from ._repetition import Repetition
+
+_MOST_CONVERSATIONS = 256
+
+
+@dataclass
+class _Conversations:
+    """A run is one conversation. A `stop_when` block may hold many, whose steps do not repeat each other."""
+
+    #: The latest to be heard comes last.
+    seen: dict[str, Repetition] = field(default_factory=dict)
+
+    def current(self) -> Repetition:
+        name = str(conversation.get() or "")
+        seen = self.seen.pop(name) if name in self.seen else Repetition()
+        self.seen[name] = seen
+        if len(self.seen) > _MOST_CONVERSATIONS:
+            del self.seen[next(iter(self.seen))]
+        return seen
 
 
 class LoopTermination(BuiltIn, module="stopwhen.conditions"):
@@ -17,7 +37,7 @@ class LoopTermination(BuiltIn, module="stopwhen.conditions"):
 
     mid_turn = True
     _stopwhen_fires_unprompted = False
-    _stopwhen_state: Repetition
+    _stopwhen_state: _Conversations
     _ignore_tools: list[str] | None = None
 
     def __init__(self, repeats: int = 3, *, ignore_tools: str | Iterable[str] | None = None) -> None:
@@ -31,7 +51,7 @@ class LoopTermination(BuiltIn, module="stopwhen.conditions"):
             cls.mid_turn &= owner is not LoopTermination  # its own code expects whole turns, unless it says otherwise
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        seen = self._stopwhen_state
+        seen = self._stopwhen_state.current()
         seen.see(messages, self._repeats, self._ignore_tools or ())
         if (count := seen.in_a_row) >= self._repeats:
             summary, repeated = f"no progress in {seen.stale_steps} steps", tuple(seen.parties.values())
@@ -44,5 +64,5 @@ class LoopTermination(BuiltIn, module="stopwhen.conditions"):
         return fired(self, reason, limit=self._repeats, observed=count, repeated=repeated)
 
     def _stopwhen_gauge(self) -> tuple[float, float, str]:
-        seen = self._stopwhen_state
-        return max(seen.in_a_row, len(seen.near_repeats)), self._repeats, "repeats"
+        counts = (max(seen.in_a_row, len(seen.near_repeats)) for seen in list(self._stopwhen_state.seen.values()))
+        return max(counts, default=0), self._repeats, "repeats"

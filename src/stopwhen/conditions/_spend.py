@@ -97,6 +97,7 @@ class CostTermination(Metered, module="stopwhen.conditions"):
     """
 
     _stopwhen_state: _Spent
+    _stopwhen_pricing: Pricing
 
     def __init__(
         self,

@@ -32,8 +32,8 @@ from agent_framework import (
 from ..._compat import AnyCondition
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._life_cycle import Span
 from ..._run._responses import INTERRUPTED, NOT_RUN
+from ..._run._span import Span
 from ._cut import trim
 from ._history import History
 from ._internals import agent_behind
@@ -189,7 +189,7 @@ class Turn(Transient, ChatMiddleware):
         try:
             # `may_continue` would end the turn of the agent that is waiting for this one.
             if await (self._run.may_call_model() if self._usage_only else self._run.may_continue()):
-                with self._run.model_call() as span:
+                with self._run.model_call(self._source, narrates=not self._usage_only) as span:
                     await call_next()
                 if isinstance(context.result, ResponseStream):
                     context.result = self._model_stream(context, context.result, span)

@@ -11,6 +11,7 @@ from autogen_core.models import CreateResult
 from autogen_core.tools import StaticWorkbench, ToolResult
 
 from ..._compat import BaseAgentEvent, BaseChatMessage, ModelClientStreamingChunkEvent
+from ..._run._span import Span
 from . import _internals, _stream_usage
 from ._cancelling import shielded_mcp_command
 from ._discovery import Reach
@@ -73,15 +74,20 @@ async def _each_with(
             yield item
 
 
+def _model_call(scope: Scope) -> Span:
+    return scope.run.policy.model_call(acting_agent.get() or scope.name, cuttable=False)
+
+
 async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if _in_model_call.get():
         return await original(*args, **kwargs)
     with scope.cuttable():
         await scope.before_model_call()
-        with scope.in_flight():
-            with scope.run.policy.model_call(cuttable=False) as span:
-                result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
-            await scope.after_model_call(result, _internals.model_name(client, kwargs), span.call)
+        async with scope.ending_at_a_refusal():
+            with scope.in_flight():
+                with _model_call(scope) as span:
+                    result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
+                await scope.after_model_call(result, _internals.model_name(client, kwargs), span.call)
     return result
 
 
@@ -92,8 +98,11 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
     async def metered() -> _Stream:
         await scope.before_model_call()
         stream = await _with(_in_model_call, True, opened)  # a wrapper may return its inner client's stream
-        span = scope.run.policy.model_call(cuttable=False)
-        async with aclosing(_each_with(scope, _in_model_call, True, stream, span)) as items:
+        span = _model_call(scope)
+        async with (
+            scope.ending_at_a_refusal(),
+            aclosing(_each_with(scope, _in_model_call, True, stream, span)) as items,
+        ):
             with scope.in_flight():
                 async for item in items:
                     if isinstance(item, CreateResult):

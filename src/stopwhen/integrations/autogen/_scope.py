@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import AsyncIterator, Iterator, Sequence
+from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import Any
 
@@ -84,7 +84,14 @@ class ScopedRun:
         """Do not wait for word of a button or a deadline to come through the event loop."""
         self.policy.is_cut()
 
-    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
+    async def observe(self, event: Message, *, announces_work: bool = False) -> None:
+        if self.parent is None:  # which passes on its inner teams' messages too
+            await self.policy.share([event], may_veto=announces_work)
+        await self.policy.observe([event], may_veto=announces_work and self.policy.may_veto)
+
+    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message], *, is_task: bool = False) -> None:
+        if self.parent is None and not is_task:
+            await self.policy.share_turn(batch, unobserved)
         await self.policy.end_turn(batch, unobserved)
 
     def _on_cut(self) -> None:
@@ -217,6 +224,16 @@ class Scope:
                 if not scope.run.over:
                     raise asyncio.CancelledError
 
+    @asynccontextmanager
+    async def ending_at_a_refusal(self) -> AsyncIterator[None]:
+        """A stop may come between `before_model_call` and the request, or between its retries."""
+        try:
+            yield
+        except Interrupted:
+            self.run.cut_if_due()
+            await self.refuse_if_stopping()
+            raise
+
     async def before_tool_call(self, call_id: str | None) -> None:
         """A gentle stop lets the tool start. A cut does not, nor one that is still on its way."""
         self.response_stored()
@@ -245,8 +262,9 @@ class Scope:
             for scope in self.live():
                 scope.metered.append(metered)
         policy = next(self.live(), self).run.policy
-        if await policy.settle(event, call) is event:
-            await policy.observe([event])
+        await policy.settle(event, call)
+        if policy.has_news:
+            await policy.observe(())
 
     async def counted_once(self, message: Message) -> Message:
         return await counted_once(next(self.live(), self).run.policy, message, self.metered)

@@ -15,7 +15,7 @@ from autogen_core import CancellationToken
 
 from ..._compat import Message, StopMessage, inside_a_team
 from ..._policy._record import as_message
-from ..._run._life_cycle import without_usage
+from ..._run._responses import without_usage
 from ..._warn import warn
 from ...conditions import ExternalTermination
 from . import _internals, _meters, _scope
@@ -123,9 +123,9 @@ class TeamRun(_scope.ScopedRun):
             self.fail(asyncio.CancelledError())
         super().cut_if_due()
 
-    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
+    async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message], *, is_task: bool = False) -> None:
         if self._is_supervised:
-            await super().end_turn(batch, unobserved)
+            await super().end_turn(batch, unobserved, is_task=is_task)
 
     async def manage(self, work: Callable[[], Awaitable[Any]]) -> Any:
         await self.manager.refuse_if_stopping()
@@ -153,7 +153,7 @@ class TeamRun(_scope.ScopedRun):
             with self.manager.cuttable():
                 return await self._plain_condition(batch)
         if is_task:  # each reply was checked in its own turn, where parallel branches are not hidden
-            await self.end_turn(batch, [without_usage(message) for message in batch])  # that is an earlier run's
+            await self.end_turn(batch, list(map(without_usage, batch)), is_task=True)  # that is an earlier run's
         return None if self.policy.last_stop is None else as_message(self.policy.last_stop)
 
     def _meter(self, roots: list[object]) -> Reach:

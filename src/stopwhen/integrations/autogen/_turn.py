@@ -19,8 +19,6 @@ from ..._compat import (
     ToolCallRequestEvent,
 )
 from ..._run._interrupt import GRACE_SECONDS
-from ..._run._life_cycle import without_usage
-from ..._run._responses import usage_event
 from . import _internals, _scope
 from ._cancelling import TurnToken
 from ._discovery import Reach
@@ -173,15 +171,13 @@ class Turn(_scope.Scope):
         policy = self.run.policy
         had_stopped = policy.stopped
         if isinstance(event, ToolCallRequestEvent) and not is_past:
-            if event.models_usage is not None:  # apart, because a spent budget lets the tools run and a veto does not
-                await policy.observe([usage_event(event.source, event.models_usage, event.metadata.get("model"))])
-            await policy.observe([without_usage(event)], may_veto=policy.may_veto)
+            await self.run.observe(event, announces_work=True)
             if self.is_cut:
                 for call in event.content:
                     self.tools.started.setdefault(call.id, False)
             return self.is_cut
-        await policy.observe([event])
-        if event.models_usage is not None:
+        await self.run.observe(event)
+        if message.models_usage is not None:
             await policy.heed_outer_runs()
         if policy.last_stop is None or self._reply is not None or self._seat.replies_at_once:
             return False

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from ..._compat import Message, RequestUsage
 from ..._ledger._calls import Call
 from ..._ledger._usage import cleaned
-from ..._run._life_cycle import LifeCycle, without_usage
+from ..._run._life_cycle import LifeCycle
+from ..._run._responses import without_usage
 
 
 @dataclass
@@ -25,11 +26,12 @@ class Metered:
 
 
 async def counted_once(run: LifeCycle, message: Message, metered: list[Metered]) -> Message:
-    """Settle what came from clients that we could not find. Gives the message with only that usage."""
+    """Settle what came from clients that we could not find. Gives the message for the mid-turn lane."""
     if message.models_usage is None:
         return message
-    call = run.call_behind(message)
-    if call.counted_by:  # by a run inside this one
+    is_at_client = any(one.unreported is message.models_usage for one in metered)
+    call = run.call_behind(message, message.models_usage, on_wire=not is_at_client)
+    if call.counted_by:  # by the wire, or by a run inside this one
         return await run.settle(message, call)
     metered[:] = [one for one in metered if one.unreported is not None]
     # An agent that has not passed on a call's own usage has copied it, or added up that of its calls.

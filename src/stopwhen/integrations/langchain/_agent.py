@@ -55,8 +55,13 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
         if not agent.run.wait(agent.may_call_model(invocation, request, blocking=True)):
             return agent.no_response()
-        with agent.run.model_call(cuttable=False) as span:
-            response = handler(request)
+        try:
+            with agent.run.model_call(cuttable=False) as span:
+                response = handler(request)
+        except Interrupted:
+            if not agent.run.stopped:
+                raise
+            return agent.no_response()
         return agent.run.wait(agent.after_model(response, span.call))
 
     async def awrap_tool_call(
@@ -79,10 +84,14 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     ) -> _ToolResult:
         agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy)
         call_id = agent.run.wait(agent.before_tool(invocation, request, blocking=True))
-        if agent.run.wait(agent.may_call_tool()):
+        try:
+            if not agent.run.wait(agent.may_call_tool()):
+                raise Interrupted
             with agent.run.tool_call(call_id, cuttable=False):
                 result = handler(request)
-        else:
+        except Interrupted:
+            if not (agent.run.stopped or agent.run.closed):
+                raise
             result = agent.refuse(invocation, request)
         agent.from_workers.append((call_id, result))
         return result
@@ -132,11 +141,9 @@ class _AgentRun(GraphRun):
         return ModelResponse(result=[])
 
     async def after_model(self, response: ModelResponse[Any], call: Call | None) -> ModelResponse[Any]:
-        assert call is not None
         for message in response.result:
             if isinstance(message, AIMessage):
-                # A run further in may have taken the call for another, such as that of a middleware's own agent.
-                await self.add_response(message, self.run.call_behind(message) if call.counted_by else call)
+                await self.add_response(message, call)
             elif isinstance(message, ToolMessage) and response.structured_response is not None:
                 self.run.accept_output(message.tool_call_id)
         # LangChain answers a call of the `response_format` tool itself, and does not mark a failure as one.

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
@@ -12,8 +12,10 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import END, START
 
 from ..._compat import AnyCondition, TextMessage
+from ..._run._driven import DrivenRun
+from ..._run._span import finders
 from ..._validate import condition as checked
-from ._internals import Invocation, as_router, is_state_update, require_langgraph, value_at
+from ._internals import Invocation, as_router, attached_here, is_state_update, require_langgraph, value_at
 from ._run import GraphRun, last_response
 
 
@@ -36,6 +38,8 @@ def unless_stopped(
     if not isinstance(messages_key, str) or not messages_key:
         raise TypeError(f"messages_key must be a key of the state, got {messages_key!r}. Pass one, such as 'messages'.")
     require_langgraph()
+    if _edge_runs not in finders:
+        finders.append(_edge_runs)
     return _Edge(policy, then if isinstance(then, str) else as_router(then), on_stop, messages_key)
 
 
@@ -153,9 +157,14 @@ class _EdgeRun(GraphRun):
             if self.run.unanswered:  # the graph went on without answering them
                 await self.run.may_continue()
             self._responded_after_stop = self.run.stopped
-            await self.add_response(message, self.run.call_behind(message, made_inside=False))
+            await self.add_response(message, None)
         elif isinstance(message, HumanMessage):
             await self.run.add_task(TextMessage(source=message.name or "user", content=str(message.text)))
+
+
+def _edge_runs() -> Iterator[DrivenRun]:
+    """Those of the graphs whose nodes the running code is in. An edge has no hook around a node."""
+    return (found.run for found in attached_here() if isinstance(found, _EdgeRun))
 
 
 def _identity(messages: Sequence[Any], index: int) -> Hashable:

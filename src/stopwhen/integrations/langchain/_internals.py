@@ -11,6 +11,7 @@ from contextlib import AsyncExitStack
 from typing import Any
 
 from langchain_core.runnables import Runnable, RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal import _constants, _runnable
 from langgraph.pregel._loop import AsyncPregelLoop
 from langgraph.types import Command, Send
@@ -45,6 +46,17 @@ def _loop_of(config: Mapping[str, Any]) -> Any:
         return None
 
 
+def _attached_from(config: Mapping[str, Any]) -> Iterator[Any]:
+    while (loop := _loop_of(config)) is not None:
+        yield from list(vars(loop).get("_stopwhen", {}).values())
+        config = loop.config
+
+
+def attached_here() -> Iterator[Any]:
+    """To the invocations in whose nodes the running code is."""
+    return _attached_from(var_child_runnable_config.get() or {})
+
+
 def is_state_update(config: RunnableConfig) -> bool:
     """`update_state` asks edges where to go next, though no graph runs."""
     given = config.get("configurable", {})
@@ -69,9 +81,7 @@ class Invocation:
 
     def attached_further_out(self) -> Iterator[Any]:
         """To the invocations in whose nodes this one runs."""
-        loop = self._loop
-        while (loop := _loop_of(loop.config)) is not None:
-            yield from list(vars(loop).get("_stopwhen", {}).values())
+        return _attached_from(self._loop.config)
 
     @property
     def is_resumed(self) -> bool:

@@ -86,17 +86,23 @@ class GraphRun:
         said = [message for message in last_response(messages)[1] if isinstance(message, HumanMessage)]
         await self.run.add_task(str(said[-1].text) if said else "")
 
-    async def add_response(self, message: AIMessage, call: Call) -> None:
-        call.attach(message)
+    async def add_response(self, message: AIMessage, call: Call | None) -> None:
+        """Without a `call`, no hook saw it made."""
         self.note_invalid_calls(message)
-        usage, details = message.usage_metadata, message.response_metadata
+        counts, details = message.usage_metadata, message.response_metadata
+        usage = RequestUsage(counts.get("input_tokens", 0), counts.get("output_tokens", 0)) if counts else None
+        if call is None:
+            call = self.run.call_behind(message, usage, made_inside=False)
+        elif call.reported_to:  # a run further in may have taken it for another, such as that of a middleware's agent
+            call = self.run.call_behind(message, usage)
+        call.attach(message)
         await self.run.add_response(
             str(message.text),
             tool_calls=[
                 FunctionCall(tool["id"] or "", json.dumps(tool["args"], ensure_ascii=False, default=str), tool["name"])
                 for tool in message.tool_calls
             ],
-            usage=RequestUsage(usage.get("input_tokens", 0), usage.get("output_tokens", 0)) if usage else None,
+            usage=usage,
             model=details.get("model_name") or details.get("model"),
             source=message.name or "assistant",
             thought=_reasoning(message),

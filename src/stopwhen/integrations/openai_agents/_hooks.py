@@ -27,6 +27,7 @@ from agents.lifecycle import RunHooksBase
 
 from ..._compat import AnyCondition, HandoffMessage, RequestUsage
 from ..._run._driven import DrivenRun
+from ..._run._refusal import refusal_behind
 from . import _internals as internals
 from ._items import Turn, as_text, field, model_name, result_text, task_of
 
@@ -78,6 +79,8 @@ class Hooks(internals.TurnWatcher):
             raise TypeError(f"hooks must be a RunHooks instance, got {own!r}. AgentHooks go in Agent(hooks=...).")
         self._own: RunHooks[Any] = RunHooks() if own is None else own
         self._task_text, self.run = task_of(input), DrivenRun(policy, on_cut=self._on_cut)
+        #: Around the SDK's whole loop, which has no hook around a call.
+        self.span = self.run.work(cuttable=False)
         self.config, self.session = options.get("run_config"), options.get("session")
         self._started = asyncio.Event()
         self._in_model = self.was_cut = False
@@ -126,8 +129,20 @@ class Hooks(internals.TurnWatcher):
             if self.was_cut:
                 raise Stopped from None
             raise
+        except Exception as error:
+            if self.is_refusal(error):
+                raise Stopped from None
+            raise
         finally:
             self.task = None
+
+    def is_refusal(self, error: BaseException | None) -> bool:
+        """Whether that is the stop refusing or cutting a model call. If so, the turn is over."""
+        if error is None or not self.run.stopped or refusal_behind(error, self.run.refusal) is None:
+            return False
+        if not self.was_cut:
+            self._give_up_turn()
+        return True
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
         if self.turn is not None and self.pause is None and self.run.stopped and not self.run.unanswered:
@@ -156,6 +171,7 @@ class Hooks(internals.TurnWatcher):
         if not await self.run.may_continue():
             raise Stopped
         self._in_model = True
+        self.span.expect_call(self.task, agent.name)
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
@@ -166,14 +182,19 @@ class Hooks(internals.TurnWatcher):
             context.usage.calls = [usage for usage in context.usage.calls if usage is not response.usage]
         turn = self.turn = Turn(agent, response)
         await self._own.on_llm_end(context, agent, response)
+        usage, call = RequestUsage(response.usage.input_tokens, response.usage.output_tokens), self.span.call
+        if call is not None and call.flight is None:  # another task may have made it, as with a timeout
+            call = self.run.seen_on_wire(usage, since=call) or call
         await self.run.add_response(
             turn.text,
             tool_calls=turn.calls,
-            usage=RequestUsage(response.usage.input_tokens, response.usage.output_tokens),
+            usage=usage,
             model=model_name(agent, self.config),
             source=agent.name,
             thought=turn.thought,
+            call=call,
         )
+        self.span.call = None
         for call_id, content, failed in turn.hosted:
             await self.run.add_tool_result(call_id, content, is_error=failed)
         if (turn.local or turn.approvals) and self.run.is_cut():
@@ -248,7 +269,9 @@ class Hooks(internals.TurnWatcher):
         if inner is not None:
             for usage in inner.calls:
                 spent = RequestUsage(usage.input_tokens, usage.output_tokens)
-                await self.run.add_usage(spent, model=inner.model, source=inner.source)
+                await self.run.add_usage(
+                    spent, model=inner.model, source=inner.source, call=self.run.seen_on_wire(spent)
+                )
 
     def _end_stream_if_stopped(self) -> None:
         """Before the SDK counts another turn against `max_turns`."""

@@ -167,13 +167,13 @@ def cancel_input_guardrails(result: RunResultStreaming) -> None:
         result._input_guardrails_task.cancel()
 
 
-def end_cut_stream(result: RunResultStreaming) -> None:
+def end_cut_stream(result: RunResultStreaming, ending: BaseException | None) -> None:
     """A loop that is cancelled before its first step does not end its stream."""
     if not result.is_complete:
         result.is_complete = True
         result._event_queue.put_nowait(run_steps.QueueCompleteSentinel())
     # A cancellation that lands in a handoff's guardrail is kept, to be raised to the stream's reader.
-    if isinstance(result._stored_exception, CancelledError):
+    if isinstance(result._stored_exception, CancelledError) or result._stored_exception is ending:
         result._stored_exception = None
 
 

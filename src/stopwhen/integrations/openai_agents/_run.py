@@ -20,7 +20,7 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
     hooks, failed = Hooks(policy, input, options), True
     try:
         await hooks.start()
-        with hooks.run.work(cuttable=False):
+        with hooks.span:
             # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
             task = asyncio.ensure_future(Runner.run(agent, input, **_with_hooks(options, hooks)))
         error = await _error_of(task)
@@ -49,8 +49,8 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
                 raise
             task = await sdk_loop
             ending = await _error_of(task)
-            if task.cancelled() and hooks.was_cut:
-                internals.end_cut_stream(result)
+            if (task.cancelled() and hooks.was_cut) or hooks.is_refusal(ending):
+                internals.end_cut_stream(result, ending)
             elif not isinstance(ending, Stopped):
                 task.result()
             await _complete(result, hooks, agent, input)
@@ -65,7 +65,7 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
     # Before the SDK's loop, which acts on approvals as soon as it starts.
     watcher = asyncio.ensure_future(watch())
     try:
-        with hooks.run.work(cuttable=False):
+        with hooks.span:
             result = hooks.stream = Runner.run_streamed(agent, input, **_with_hooks(options, hooks))
     except BaseException:
         watcher.cancel()

@@ -12,8 +12,8 @@ from ..._policy._record import StopRecord
 from ..._run._coverage import warn_of_late_limits
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._life_cycle import Span
 from ..._run._responses import NOT_RUN
+from ..._run._span import Span
 from ..._validate import condition as checked
 from ..._warn import warn
 from .._extras import requires
@@ -103,7 +103,8 @@ class _RunHooks(TerminationCapability):
         self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
     ) -> AgentRunResult[Any]:
         self._run = DrivenRun(self._policy)
-        self._reporter = Reporter(self._run, (ctx.agent and ctx.agent.name) or "assistant")
+        self._source = (ctx.agent and ctx.agent.name) or "assistant"
+        self._reporter = Reporter(self._run, self._source)
         await self._run.start()
         failed = True
         try:
@@ -131,7 +132,7 @@ class _RunHooks(TerminationCapability):
         # Asked again here, as any time may pass between the steps of `iter`.
         if await self._run.may_continue():
             try:
-                with self._run.model_call(wide=True) as span:
+                with self._run.model_call(self._source, wide=True) as span:
                     self._call, self._opening = span.call, span if request_context.streaming else None
                     return await handler(request_context)
             except Interrupted:

@@ -105,7 +105,7 @@ class Reporter:
             return
         if self._run.unanswered:  # another capability rejected the previous response, so they will get no results
             await self._run.may_continue()
-        call = call or self._run.call_behind(response, made_inside=False)
+        call = call or self._run.call_behind(response, usage, made_inside=False)
         call.attach(response)
         self._answers = {}
         await self._run.add_response(

@@ -1,0 +1,65 @@
+"""What a request's calls add up to, for its caller."""
+
+from __future__ import annotations
+
+import contextlib
+import copy
+from collections.abc import Iterable
+from dataclasses import dataclass
+from decimal import Decimal
+
+from .._compat import Message
+from ._pricing import Pricing
+from ._usage import is_estimated
+
+#: Prices are looked up late, because loading them takes a moment and many callers never ask.
+_MOST_UNPRICED = 256
+
+
+@dataclass(frozen=True)
+class Usage:
+    """`usd` is None if a call has no known price. `estimated` says that some tokens were not the provider's count."""
+
+    calls: int
+    input_tokens: int
+    output_tokens: int
+    total_tokens: int
+    usd: float | None
+    estimated: bool
+
+
+class Totals:
+    def __init__(self, pricing: Pricing | None) -> None:
+        self._pricing = pricing
+        self.calls = self._input = self._output = 0
+        self._estimated = False
+        self._usd: Decimal | None = Decimal(0)
+        self._unpriced: list[Message] = []
+
+    def add(self, event: Message) -> None:
+        assert event.models_usage is not None
+        self.calls += 1
+        self._input += event.models_usage.prompt_tokens
+        self._output += event.models_usage.completion_tokens
+        self._estimated |= is_estimated(event.models_usage)
+        self._unpriced.append(event)
+        if len(self._unpriced) >= _MOST_UNPRICED:
+            self._price()
+
+    def _price(self) -> None:
+        events, self._unpriced, usd = self._unpriced, [], self._usd
+        if events and usd is not None:
+            self._usd = None
+            with contextlib.suppress(ImportError, ValueError):
+                self._pricing = self._pricing or Pricing(None, None, None)
+                self._usd = sum(map(self._pricing.cost, events), usd)
+
+    def read(self, uncounted: Iterable[Message]) -> Usage:
+        self._price()
+        both = copy.copy(self)
+        both._unpriced = []
+        for event in uncounted:
+            both.add(event)
+        both._price()
+        usd = None if both._usd is None else float(both._usd)
+        return Usage(both.calls, both._input, both._output, both._input + both._output, usd, both._estimated)

@@ -1,0 +1,113 @@
+"""The run of a `stop_when` block. It has no driver: the wire and the runs inside it tell it what was said."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Coroutine, Hashable, Sequence
+from typing import Any
+
+from .._compat import AnyCondition, Message, TextMessage
+from .._ledger._calls import Call
+from .._ledger._totals import Totals, Usage
+from .._policy._nodes import Leaf
+from .._policy._progress import Progress
+from .._policy._state import conversation
+from ..conditions import LoopTermination, MaxMessageTermination
+from ._bridge import Loop
+from ._responses import Response, without_usage
+from ._shared import SharedRun
+
+
+class BlockRun(SharedRun):
+    """Once it has stopped for any reason, no call starts inside it."""
+
+    def __init__(self, policy: AnyCondition, home: Loop, on_cut: Callable[[], None]) -> None:
+        super().__init__(policy, home)
+        self._tell_of_cut = on_cut
+        leaves = self._plan.leaves
+        #: They count a response at once. Its tools may run whole agents first, or never be answered.
+        self._counters = {leaf for leaf in leaves if _is_stock(leaf, MaxMessageTermination)}
+        self.tells_conversations_apart = any(isinstance(leaf.condition, LoopTermination) for leaf in leaves)
+        self._totals = Totals(next(filter(None, (leaf.pricing for leaf in leaves)), None))
+        self._final_progress: Progress | None = None
+        self.was_cut = False
+
+    @property
+    def totals(self) -> Usage:
+        with self._entering:
+            over = (flight for flight in list(self.flights) if flight.is_over or self.closed)
+            return self._totals.read(flight.event() for flight in over)
+
+    def enter(self, event: Message, call: Call, *, is_unclaimed: bool = False) -> None:
+        with self._entering:
+            # A call that outlives the block stays among the flights, so that the totals get its final figures.
+            if not (self.closed or self._ledger in call.counted_by or call.flight in self.flights):
+                self._totals.add(event)
+            super().enter(event, call, is_unclaimed=is_unclaimed)
+
+    def progress(self) -> Progress:
+        return self._final_progress or super().progress()
+
+    async def _wind_up(self) -> None:
+        self._final_progress = super().progress()
+        await super()._wind_up()
+
+    @property
+    def has_calls(self) -> bool:
+        return bool(self._totals.calls or self.flights)
+
+    @property
+    def bars_leftovers(self) -> bool:
+        """Whether work that outlives it stays refused. Otherwise that is a background job, and on its own."""
+        return self.stopped and (self.was_cut or self.refusal is not None)
+
+    def is_spent(self) -> bool:
+        return self.stopped
+
+    def cut(self) -> None:
+        if not self.was_cut and not self.closed:
+            self.was_cut = True
+            self._interrupter.interrupt()
+            self._tell_of_cut()
+            for flight in list(self.flights):
+                flight.cut()
+
+    async def hear_response(self, response: Response, speaker: Hashable, loop: Loop) -> None:
+        await self._hear(self._open_turn(response), speaker, loop)
+
+    async def hear_results(self, response: Response, ending: Sequence[Message], speaker: Hashable, loop: Loop) -> None:
+        await self._hear(self._close_turn(response, ending), speaker, loop)
+
+    async def hear_events(self, events: Sequence[Message], speaker: Hashable, loop: Loop, *, may_veto: bool) -> None:
+        await self._hear(self.observe(_bare(events), may_veto=may_veto and self.may_veto), speaker, loop)
+
+    async def hear_turn(
+        self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: Hashable, loop: Loop
+    ) -> None:
+        await self._hear(self.end_turn(batch, _bare(unobserved)), speaker, loop)
+
+    async def _hear(self, step: Coroutine[Any, Any, None], speaker: Hashable, loop: Loop) -> None:
+        token = conversation.set(speaker)
+        try:
+            await self.take(step, loop)
+        finally:
+            conversation.reset(token)
+
+    async def _open_turn(self, response: Response) -> None:
+        if not response.calls:
+            await self.end_turn(response.events, _bare(response.events))
+            return
+        await self.observe(_bare(response.events), may_veto=self.may_veto)
+        if counters := [leaf for leaf in self._plan.active if leaf in self._counters]:
+            batch = [*response.events, TextMessage(content=response.text, source=response.source)]
+            await self._ask([(leaf, batch) for leaf in counters], within_turn=False)
+
+    async def _close_turn(self, response: Response, ending: Sequence[Message]) -> None:
+        await self.end_turn([*response.events, *ending], ending, dict.fromkeys(self._counters, ending[:-1]))
+
+
+def _is_stock(leaf: Leaf, kind: type) -> bool:
+    return leaf.has_stock_rule and isinstance(leaf.condition, kind)
+
+
+def _bare(events: Sequence[Message]) -> list[Message]:
+    return list(map(without_usage, events))

@@ -1,0 +1,71 @@
+"""The error for a model call that a stop refuses or cuts, and how to know it again once frameworks have wrapped it."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from traceback import extract_tb
+from types import TracebackType
+from typing import Any
+
+from .._policy._record import StopRecord
+from ._interrupt import Interrupted
+
+#: These SDKs retry and wrap any error from their transport that is not one of their own.
+_SDK_ERRORS = {"openai": "OpenAIError", "anthropic": "AnthropicError"}
+_INSTALLED_PACKAGE = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
+_LONGEST_CHAIN = 32
+
+
+class Refusal(Interrupted):
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Interrupted, self.args, vars(self)
+
+
+def refusal(stop: StopRecord | None, *, started: bool) -> Refusal:
+    """Without a `stop`, a condition has raised an error."""
+    bases = (getattr(sys.modules.get(module), name, None) for module, name in _SDK_ERRORS.items())
+    error = _kind(*filter(None, bases))("A condition failed, so the run was stopped" if stop is None else stop.reason)
+    error.started, error.last_stop = started, stop
+    return error
+
+
+@functools.cache
+def _kind(*bases: type) -> type[Refusal]:
+    return type("Interrupted", (Refusal, *bases), {"__module__": "stopwhen"})
+
+
+def refusal_behind(
+    error: BaseException, latest: Refusal | None, caught_at: TracebackType | None = None
+) -> Refusal | None:
+    """The refusal that `error` is, or that libraries have wrapped in it. None if it is the user's own error.
+
+    A library's wrapper gives the refusal as its cause, or quotes it. What the user's code raises may do the same, so
+    only the place where it was raised tells them apart. That code is not installed, or is in the package `caught_at`.
+    """
+    if latest is None:
+        return None
+    own_package = caught_at and _package(extract_tb(caught_at, limit=1)[0].filename)
+    reason, link, is_quoted = str(latest).partition("\n")[0], error, False
+    for _ in range(_LONGEST_CHAIN):
+        if isinstance(link, Refusal):
+            return link
+        if hasattr(link, "subgroup"):  # an exception group, also the backport for Python 3.10
+            found = [refusal_behind(part, latest, caught_at) for part in getattr(link, "exceptions")]  # noqa: B009
+            return found[0] if all(found) else None
+        places = extract_tb(link.__traceback__, limit=-1)
+        if not isinstance(link, Exception) or (places and _package(places[0].filename) in (None, own_package)):
+            return None
+        quotes = reason in str(link).partition("\n")[0]
+        is_quoted |= quotes
+        inner = link.__cause__ or (link.__context__ if quotes else None)
+        if inner is None:
+            return latest if is_quoted else None  # AutoGen keeps only the text
+        link = inner
+    return None
+
+
+def _package(filename: str) -> str | None:
+    found = _INSTALLED_PACKAGE.search(filename)
+    return found and found[1]

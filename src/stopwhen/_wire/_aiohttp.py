@@ -1,0 +1,97 @@
+"""The seam in aiohttp, which Google's asynchronous client prefers."""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import json
+from types import SimpleNamespace
+from typing import Any
+from urllib.parse import urlsplit
+
+from .._run._bridge import running_loop
+from ._exchange import Exchange, sending
+from ._watchers import may_be_watched
+from .apis import may_be_model_call
+
+#: Our reader pulls its data, so it has no flow to control.
+_NO_PROTOCOL = SimpleNamespace(
+    connected=True, _reading_paused=False, pause_reading=lambda: None, resume_reading=lambda **_: None
+)
+
+
+def patch(aiohttp: Any) -> None:
+    send = aiohttp.ClientSession._request
+
+    class Reader(aiohttp.StreamReader):  # type: ignore[misc]
+        """Stands in for a response's `content`. Every way of reading that waits in `_wait`."""
+
+        def __init__(self, response: Any, exchange: Exchange) -> None:
+            self._inner, self._exchange = response.content, exchange
+            super().__init__(_NO_PROTOCOL, self._inner.get_read_buffer_limits()[0])
+            self._chunks = exchange.relay_async(aiter(self._inner.iter_any()))
+            self._close = response.connection.close if response.connection else lambda: None
+            exchange.hang_up_on_loop(self._close)
+
+        async def _wait(self, name: str) -> None:
+            try:
+                chunk = await anext(self._chunks, None)
+            except BaseException as error:
+                self._close()
+                self.set_exception(error if isinstance(error, Exception) else aiohttp.ClientConnectionError("Closed"))
+                raise
+            self.feed_eof() if chunk is None else self.feed_data(chunk)
+
+        def set_exception(self, error: BaseException, *cause: Any) -> None:
+            """The response does this when it is closed."""
+            self._exchange.abandon()
+            self._inner.set_exception(error, *cause)
+            super().set_exception(error, *cause)
+
+        def __del__(self) -> None:
+            self._exchange.abandon()
+
+    @functools.wraps(send)
+    async def watched(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
+        exchange = _exchange_for(session, method, str(str_or_url), options) if may_be_watched() else None
+        if exchange is None:
+            return await send(session, method, str_or_url, **options)
+        await exchange.admit()
+        with exchange:
+            try:
+                response = await send(session, method, str_or_url, **_edited(session, options, exchange))
+                if is_rejected := exchange.may_reject_edit(response.status):
+                    response.close()
+            except aiohttp.ClientResponseError as error:  # with `raise_for_status`
+                if not (is_rejected := exchange.may_reject_edit(error.status)):
+                    raise
+            if is_rejected:
+                response = await send(session, method, str_or_url, **options)
+        if exchange.is_served(response.status):
+            response.content = Reader(response, exchange)
+        return response
+
+    aiohttp.ClientSession._request = watched
+
+
+def _exchange_for(session: Any, method: str, url: str, options: dict[str, Any]) -> Exchange | None:
+    parts = urlsplit(url)
+    if sending.get() is not None or not may_be_model_call(method, parts.path if parts.netloc else f"/{parts.path}"):
+        return None
+    body = options.get("data")
+    if options.get("json") is not None:
+        with contextlib.suppress(Exception):  # aiohttp will say what is wrong with it
+            body = session.json_serialize(options["json"])
+    address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
+    return Exchange.of(address, f"/{parts.path.lstrip('/')}", body, running_loop())
+
+
+def _edited(session: Any, options: dict[str, Any], exchange: Exchange) -> dict[str, Any]:
+    given = dict(options.get("headers") or ())
+    body = exchange.edited_body({name.lower(): value for name, value in {**session.headers, **given}.items()})
+    if body is None:
+        return options
+    headers = {name: value for name, value in given.items() if name.lower() != "content-length"}
+    if options.get("json") is not None:
+        return {**options, "headers": headers, "json": json.loads(body)}
+    return {**options, "headers": headers, "data": body.decode() if isinstance(options["data"], str) else body}

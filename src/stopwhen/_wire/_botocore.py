@@ -1,0 +1,85 @@
+"""The seam in botocore. It is below the signing and the retries, so it sees each attempt and changes none."""
+
+from __future__ import annotations
+
+import functools
+import io
+from collections.abc import Iterator
+from importlib import import_module
+from typing import Any
+from urllib.parse import urlsplit
+
+from .._run._bridge import inline
+from ._exchange import Exchange, sending
+from ._watchers import may_be_watched
+from .apis import may_be_model_call
+
+
+def patch(httpsession: Any) -> None:
+    connection = import_module("botocore.awsrequest").AWSConnection
+    send, write = httpsession.URLLib3Session.send, connection.send
+
+    @functools.wraps(send)
+    def watched(session: Any, request: Any) -> Any:
+        exchange = _exchange_for(request) if may_be_watched() else None
+        if exchange is None:
+            return send(session, request)
+        inline(exchange.admit())
+        token = sending.set(exchange)
+        try:
+            with exchange:
+                response = send(session, request)
+        finally:
+            sending.reset(token)
+        if not exchange.is_served(response.status_code):
+            return response
+        if request.url.endswith("-stream"):
+            response.raw = _Events(response.raw, exchange)
+        elif request.stream_output:  # `invoke_model` leaves its body for the caller to read
+            content = b"".join(exchange.relay(response.raw.stream()))
+            response.raw = import_module("urllib3").HTTPResponse(io.BytesIO(content), preload_content=False)
+        else:
+            b"".join(exchange.relay(iter([response.content])))
+        return response
+
+    @functools.wraps(write)
+    def watched_write(self: Any, data: Any) -> Any:
+        if (exchange := sending.get()) is not None:
+            if self.sock is None:
+                self.connect()
+            exchange.is_on(self.sock)
+        return write(self, data)
+
+    httpsession.URLLib3Session.send, connection.send = watched, watched_write
+
+
+def _exchange_for(request: Any) -> Exchange | None:
+    parts = urlsplit(request.url)
+    if not may_be_model_call(request.method, parts.path):
+        return None
+    return Exchange.of(f"{parts.scheme}://{parts.netloc}{parts.path}", parts.path, request.body, None)
+
+
+class _Events:
+    """Stands in for the urllib3 response under an event stream."""
+
+    def __init__(self, raw: Any, exchange: Exchange) -> None:
+        self._raw, self._exchange = raw, exchange
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._raw, name)
+
+    def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
+        try:
+            yield from self._exchange.relay(self._raw.stream(*args, **kwargs))
+        finally:
+            if self._exchange.was_cut:
+                self._raw.close()
+                self._raw.release_conn()
+
+    def close(self) -> None:
+        self._exchange.abandon()
+        self._raw.close()
+
+    def __del__(self) -> None:
+        self._exchange.abandon()

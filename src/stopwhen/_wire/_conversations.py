@@ -1,0 +1,176 @@
+"""Put the calls of a block together into turns. A tool's result shows only in a later request."""
+
+from __future__ import annotations
+
+import contextlib
+import itertools
+import json
+import threading
+from collections import defaultdict, deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from .._compat import FunctionCall, RequestUsage
+from .._run._block import BlockRun
+from .._run._bridge import Loop
+from .._run._responses import Response, tool_result
+from .._unique import unique_id
+from .apis import Asked, Reading, Result
+
+_MOST_OPEN_TURNS = 1024
+_REMEMBERED = 1024
+#: How far back a request is searched. Frameworks put messages after a handoff's result.
+_DEPTH = 32
+
+
+@dataclass(eq=False)
+class Conversation:
+    """One agent's line of calls. Agents that begin alike are told apart by being busy at the same time."""
+
+    name: str = field(default_factory=unique_id)
+    is_busy: bool = True
+
+
+@dataclass(eq=False)
+class Turn:
+    response: Response
+    conversation: Conversation
+    #: For each call without a result: its id, or its name if the provider gave none.
+    keys: list[str]
+
+
+class Conversations:
+    def __init__(self, run: BlockRun) -> None:
+        self.run = run
+        #: Responses that have ended, each as the arguments of `_tell`.
+        self.untold: deque[Callable[[], tuple[Reading, Conversation, RequestUsage, str]]] = deque()
+        self._lock = threading.RLock()
+        self._open: dict[Turn, None] = {}
+        self._waiting: dict[str, list[tuple[Turn, FunctionCall]]] = {}
+        #: Some servers use the same ids again.
+        self._answered: dict[str, None] = {}
+        #: By a hash of their opening, and by the id of their latest response.
+        self._known: dict[object, Conversation] = {}
+
+    def begin(self, reading: Reading) -> tuple[Conversation, list[Turn]]:
+        """The conversation of a request, and the turns that its tool results complete."""
+        with self._lock:
+            answered = self._answer(reading) if self._waiting else []
+            conversation = answered[0].conversation if answered else self._conversation_of(reading)
+            conversation.is_busy = True
+            ended = [turn for turn in dict.fromkeys(answered) if not turn.response.unanswered]
+            if len(self._open) - len(ended) > _MOST_OPEN_TURNS:
+                ended.append(next(turn for turn in self._open if turn not in ended))
+            return conversation, list(map(self._close, ended))
+
+    def _conversation_of(self, reading: Reading) -> Conversation:
+        if not self.run.tells_conversations_apart:
+            return Conversation("")
+        mark = reading.follows() or hash(repr(reading.opening()))
+        known = self._known.pop(mark, None)
+        conversation = Conversation() if known is None or known.is_busy else known
+        _remember(self._known, mark, conversation)
+        return conversation
+
+    def _answer(self, reading: Reading) -> list[Turn]:
+        results: list[tuple[Result, bool]] = []
+        asked: dict[str | None, list[Asked]] = defaultdict(list)
+        for item in itertools.islice(reading.history(), _DEPTH + 2 * len(self._waiting)):
+            if isinstance(item, Asked):
+                asked[self._key(item)].append(item)
+            # An older result with an id that has been used before is not this call's.
+            elif (key := self._key(item)) and (not asked or (key == item.id and key not in self._answered)):
+                results.append((item, key in self._answered))
+        turns, calls = [], {key: iter(asked[key]) for key in (self._key(result) for result, _ in results)}
+        paired = [(result, reused, next(calls[self._key(result)], None)) for result, reused in results]
+        for result, is_reused, call in reversed(paired):
+            if turn := self._give(result, call, must_match=is_reused):
+                turns.append(turn)
+        return turns[::-1]
+
+    def _key(self, item: Asked | Result) -> str | None:
+        """Frameworks make up ids where the provider gave none."""
+        return next((key for key in (item.id, item.name and f" {item.name}") if key in self._waiting), None)
+
+    def _give(self, result: Result, asked: Asked | None, *, must_match: bool) -> Turn | None:
+        if (key := self._key(result)) is None:
+            return None
+        candidates = self._waiting[key]
+        if asked is not None and (must_match or len(candidates) > 1):
+            given = _parsed(asked.arguments)
+            same = [one for one in candidates if _parsed(one[1].arguments) == given]
+            candidates = same or ([] if must_match else candidates)
+        if not candidates:
+            return None
+        turn, call = candidates[0]
+        self._forget(key, turn, call)
+        _remember(self._answered, key, None)
+        turn.keys.pop(index := next(i for i, other in enumerate(turn.response.unanswered) if other is call))
+        del turn.response.unanswered[index]
+        turn.response.results.append(tool_result(call, result.text(), result.failed))
+        return turn
+
+    def _forget(self, key: str, turn: Turn, call: FunctionCall) -> None:
+        self._waiting[key] = [one for one in self._waiting[key] if one[1] is not call]
+        if not self._waiting[key]:
+            del self._waiting[key]
+
+    def _close(self, turn: Turn) -> Turn:
+        del self._open[turn]
+        for key, call in zip(turn.keys, turn.response.unanswered, strict=True):
+            self._forget(key, turn, call)
+        return turn
+
+    async def end(self, turns: list[Turn], loop: Loop) -> None:
+        for turn in turns:
+            await self.run.hear_results(turn.response, turn.response.ending(), turn.conversation.name, loop)
+
+    async def tell_untold(self, loop: Loop) -> None:
+        while self.untold:
+            try:
+                telling = self.untold.popleft()
+            except IndexError:  # another thread took it
+                return
+            self.run.collect()
+            await self._tell(*telling(), loop)
+
+    async def end_all(self, loop: Loop) -> None:
+        await self.tell_untold(loop)
+        with self._lock:
+            turns = list(map(self._close, list(self._open)))
+        await self.end(turns, loop)
+
+    async def _tell(
+        self, reading: Reading, conversation: Conversation, usage: RequestUsage, source: str, loop: Loop
+    ) -> None:
+        """Report a response. One that was left unfinished has its text so far, and no tool calls."""
+        tools = list(reading.tools.values()) if reading.is_finished else []
+        calls = [FunctionCall(tool.id or unique_id(), str(tool.arguments) or "{}", tool.name) for tool in tools]
+        response = Response(source, str(reading.text), calls, usage, reading.model, str(reading.thought), None)
+        response.opening()
+        turn = Turn(response, conversation, [tool.id or f" {tool.name}" for tool in tools])
+        with self._lock:
+            conversation.is_busy = bool(calls)
+            if reading.id is not None and conversation.name:
+                _remember(self._known, reading.id, conversation)
+            if calls and not reading.asks_for_typed_answer():
+                self._open[turn] = None
+                for key, call in zip(turn.keys, calls, strict=True):
+                    self._waiting.setdefault(key, []).append((turn, call))
+        await self.run.hear_response(response, conversation.name, loop)
+        if calls and reading.asks_for_typed_answer():
+            response.output, conversation.is_busy = calls[0].arguments, False
+            await self.end([turn], loop)
+
+
+def _remember(known: dict[Any, Any], key: object, value: object) -> None:
+    known[key] = value
+    if len(known) > _REMEMBERED:
+        del known[next(iter(known))]
+
+
+def _parsed(arguments: object) -> object:
+    with contextlib.suppress(ValueError, RecursionError):
+        return json.loads(arguments) if isinstance(arguments, str) else arguments
+    return arguments

@@ -1,0 +1,317 @@
+"""One model call over HTTP, for the runs that it is made in. The seams give it the bytes, and it does the rest."""
+
+from __future__ import annotations
+
+import contextlib
+import json
+import socket
+import threading
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from contextvars import ContextVar
+from types import TracebackType
+
+from .._compat import Message, RequestUsage
+from .._ledger._calls import Call
+from .._run._bridge import Loop, inline
+from .._run._interrupt import Interrupter, Interruptible
+from .._run._life_cycle import LifeCycle
+from .._run._refusal import Refusal
+from .._run._responses import usage_event
+from ._conversations import Conversation, Conversations, Turn
+from ._framing import Body
+from ._metering import usage_of
+from ._watchers import Watchers
+from .apis import OpenAIChat, Reading, recognised
+
+#: The call whose request is being sent. A library further down, such as aiohttp under httpx, leaves it alone.
+sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=None)
+
+#: The addresses and models that reject a request for usage.
+_rejecting: set[tuple[str, str]] = set()
+_MOST_REJECTING = 1024
+_TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
+_SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
+
+
+class Exchange:
+    """`with exchange:` goes around each wait for the provider. It raises `Interrupted` once a block is cut."""
+
+    def __init__(self, reading: Reading, watchers: Watchers, url: str, loop: Loop) -> None:
+        self._reading, self._watchers, self._url, self._loop = reading, watchers, url, loop
+        self._body: Body | None = Body(reading)
+        self._call = Call()
+        self._uncounted = list(watchers.runs)
+        self._conversations: list[tuple[Conversations, Conversation]] = []
+        self._usage: RequestUsage | None = None
+        self._source = watchers.source
+        self._earlier_attempt = watchers.call.flight if watchers.call else None
+        self.is_over = self.is_edited = self.was_cut = self._is_answered = self._was_rejected = False
+        self._interrupter = Interrupter()
+        self._block: Interruptible | None = None
+        self._hang_up: Callable[[], object] | None = None
+        self._lock = threading.RLock()
+
+    @staticmethod
+    def of(url: str, path: str, body: object, loop: Loop) -> Exchange | None:
+        """None if it is no model call, or no run wants to know. `url` has no query, which may hold a key."""
+        watchers = Watchers.here(loop) if isinstance(body, bytes | str) and sending.get() is None else None
+        reading = watchers and recognised(path, body)  # type: ignore[arg-type]
+        return Exchange(reading, watchers, url, loop) if watchers and reading else None
+
+    async def admit(self) -> None:
+        """Raises `Interrupted` if the call may not be sent."""
+        watchers = self._watchers
+        try:
+            for block in watchers.audience:
+                await block.tell_untold(self._loop)
+                conversation, ended = Conversation(), list[Turn]()
+                with self._parsing():
+                    conversation, ended = block.begin(self._reading)
+                self._conversations.append((block, conversation))
+                await block.end(ended, self._loop)
+            for run in watchers.runs:
+                if watchers.call is None or self._earlier_attempt:  # or its driver has just asked
+                    await run.hear_spend(self._loop)
+            for run in watchers.runs:
+                run.flights.add(self)  # before the last look, so that no cut falls between the two
+            watchers.refuse_if_spent()
+        except BaseException:
+            self.drop()
+            raise
+        self._call.flight = self
+        if watchers.call is not None:
+            watchers.call.flight = self
+
+    def edited_body(self, headers: Mapping[str, str]) -> bytes | None:
+        """The request with usage asked for, if it needs that and may be changed."""
+        reading, scheme = self._reading, headers.get("authorization", "bearer").partition(" ")[0].lower()
+        if not isinstance(reading, OpenAIChat) or not reading.request.get("stream") or self._body is None:
+            return None
+        is_signed = any(sign in name.lower() for name in headers for sign in _SIGNS_OF_A_SIGNATURE)
+        if is_signed or scheme not in ("bearer", "basic") or self._place() in _rejecting:
+            return None
+        with self._parsing():
+            if (request := reading.asking_for_usage()) is not None:
+                self._body, self.is_edited = Body(reading, hides_usage=True), True
+                return json.dumps(request, separators=(",", ":")).encode()
+        return None
+
+    def may_reject_edit(self, status: int) -> bool:
+        """If so, send the request again as it was. Only an answer to that shows what the cause was."""
+        if self.is_edited and status in (400, 422):
+            self._body, self.is_edited, self._is_answered = Body(self._reading), False, False
+            self._was_rejected = True
+            return True
+        return False
+
+    def _place(self) -> tuple[str, str]:
+        return self._url, str(self._reading.request.get("model"))
+
+    def is_served(self, status: int) -> bool:
+        """A request that the provider refused costs nothing."""
+        self._is_answered = 200 <= status < 300
+        if not self._is_answered:
+            self.drop()
+        elif self._was_rejected and len(_rejecting) < _MOST_REJECTING:
+            _rejecting.add(self._place())
+        return self._is_answered
+
+    def __enter__(self) -> None:
+        if self.was_cut:
+            raise self.interruption()
+        if self._loop is not None and self._watchers.blocks:
+            self._block = self._interrupter.block().__enter__()
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        block, self._block = self._block, None
+        was_cancelled_by_us = block is not None and block.__exit__(kind, error, traceback)
+        if error is None:
+            return
+        if self.was_cut and (was_cancelled_by_us or isinstance(error, Exception)):
+            raise self.interruption() from None
+        # A provider goes on working for a caller that has lost patience.
+        gave_up = not isinstance(error, Exception) or type(error).__name__ in _TIMEOUTS_AFTER_SENDING
+        self.abandon() if self._is_answered or gave_up else self.drop()
+
+    def interruption(self) -> Refusal:
+        self.abandon()
+        return self._watchers.refusal(started=True)
+
+    def cut(self) -> None:
+        with self._lock:
+            if not (self.is_over or self.was_cut):
+                self.was_cut = True
+                self._interrupter.interrupt()
+                if self._hang_up is not None:
+                    with contextlib.suppress(OSError, RuntimeError):  # the socket or the loop has closed
+                        self._hang_up()
+
+    def is_on(self, connection: socket.socket) -> None:
+        """A cut shuts it down, which wakes a blocked reader as `close` does not, and leaves its pool whole."""
+        self.hang_up_with(lambda: socket.socket.shutdown(connection, socket.SHUT_RDWR))  # not TLS's own
+        if self.was_cut:
+            raise ConnectionAbortedError
+
+    def hang_up_with(self, hang_up: Callable[[], object]) -> None:
+        with self._lock:
+            self._hang_up = None if self.is_over else hang_up
+
+    def hang_up_on_loop(self, close: Callable[[], object]) -> None:
+        """For a stream whose reader is busy with something else at the cut."""
+        loop = self._loop
+        if loop is not None:
+            self.hang_up_with(lambda: loop.call_soon_threadsafe(lambda: self._block is None and close()))
+
+    def relay(self, chunks: Iterator[bytes]) -> Generator[bytes]:
+        try:
+            while not self.is_over:
+                with self:
+                    chunk = next(chunks, None)
+                passed = self._feed(chunk)
+                if chunk is None or self._reading.is_closed:
+                    inline(self._finish())
+                if passed:
+                    yield passed
+            if self.was_cut:
+                raise self.interruption()
+            if self._body is not None and (rest := self._body.rest()):
+                yield rest
+            yield from chunks
+        finally:
+            self.abandon()
+
+    async def relay_async(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        try:
+            while not self.is_over:
+                with self:
+                    chunk = await anext(chunks, None)
+                passed = self._feed(chunk)
+                if chunk is None or self._reading.is_closed:
+                    await self._finish()
+                if passed:
+                    yield passed
+            if self.was_cut:
+                raise self.interruption()
+            if self._body is not None and (rest := self._body.rest()):
+                yield rest
+            async for rest in chunks:
+                yield rest
+        finally:
+            self.abandon()
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
+
+    def _feed(self, chunk: bytes | None) -> bytes:
+        if chunk is None and self.was_cut:  # to a reader, a socket that was shut down looks like the end
+            raise self.interruption()
+        body = self._body
+        if body is None:
+            return chunk or b""
+        try:
+            return body.end() if chunk is None else body.feed(chunk)
+        except Exception as error:
+            self._body = None
+            self._watchers.warn_of_parser(self._reading, error)
+            return body.rest(chunk or b"")
+
+    @contextlib.contextmanager
+    def _parsing(self) -> Iterator[None]:
+        try:
+            yield
+        except Exception as error:
+            self._watchers.warn_of_parser(self._reading, error)
+
+    def _end(self) -> bool:
+        """True for the one caller that ends it."""
+        with self._lock:
+            was_over, self.is_over, self._hang_up = self.is_over, True, None
+        return not was_over
+
+    def drop(self) -> None:
+        """It costs nothing."""
+        self._end()
+        self._uncounted.clear()
+        for run in self._watchers.runs:
+            run.flights.discard(self)
+        for _, conversation in self._conversations:
+            conversation.is_busy = False
+        if self._watchers.call is not None:
+            self._watchers.call.flight = self._earlier_attempt
+
+    def abandon(self) -> None:
+        """It has ended early. This may be the garbage collector's call, so the runs count it when they next look."""
+        if self._end():
+            self._land()
+
+    def _land(self) -> None:
+        reading = self._reading
+        if reading.has_error and not (reading.usage or reading.text or reading.tools):
+            self.drop()
+            return
+        for block, conversation in self._conversations:
+            if self._is_answered:
+                block.untold.append(self._telling(conversation))
+            else:
+                conversation.is_busy = False
+        for run in self._uncounted:
+            run.landed.append(self)
+
+    def _telling(self, conversation: Conversation) -> Callable[[], tuple[Reading, Conversation, RequestUsage, str]]:
+        return lambda: (self._reading, conversation, self._final_usage(), self._speaker())
+
+    async def _finish(self) -> None:
+        if not self._end():
+            return
+        self._land()
+        # A driver's call waits for its report. A stop that the usage causes must not cut the reply off on its way.
+        if self._watchers.call is None:
+            self.enter()
+            for block, _ in self._conversations:
+                await block.tell_untold(self._loop)
+            for run in self._watchers.runs:
+                if run.has_news:
+                    await run.hear_spend(self._loop)
+
+    def _speaker(self) -> str:
+        return self._source or self._watchers.speaker()
+
+    def _final_usage(self) -> RequestUsage:
+        if self._usage is None or not self.is_over:
+            usage = usage_of(self._reading, self._url)
+            self._usage = usage if self.is_over else None
+            return usage
+        return self._usage
+
+    def event(self) -> Message:
+        usage = self._final_usage()
+        self._call.attach(usage)
+        self._call.usage = usage
+        return usage_event(self._speaker(), usage, self._reading.model)
+
+    def enter(self) -> None:
+        event = None
+        while self._uncounted:
+            with contextlib.suppress(IndexError):  # another thread took it
+                run = self._uncounted.pop()
+                run.flights.discard(self)
+                self._enter_in(run, event := event or self.event())
+        self._call.flight = None
+
+    def enter_so_far(self, run: LifeCycle) -> None:
+        with contextlib.suppress(ValueError):
+            self._uncounted.remove(run)
+            self._enter_in(run, self.event())
+
+    def _enter_in(self, run: LifeCycle, event: Message) -> None:
+        self._call.is_narrated = bool(self._conversations)
+        run.enter(event, self._call, is_unclaimed=self._watchers.call is None)
+
+    def reported(self, message: Message) -> Call:
+        self.abandon()
+        self._source = message.source
+        if self._usage is None and message.models_usage is not None:
+            is_whole = self._reading.is_finished or self._body is None
+            self._usage = usage_of(self._reading, self._url, told=message.models_usage, told_is_whole=is_whole)
+        return self._call

@@ -1,0 +1,96 @@
+"""From a response's bytes, split anywhere, to its events."""
+
+from __future__ import annotations
+
+import base64
+import json
+import re
+from typing import Any
+
+from .apis import Reading
+
+_END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r|\n\r\n")
+_NULL_USAGE = re.compile(rb',\s?"usage":\s?null|"usage":\s?null,\s?')
+_decode = json.JSONDecoder().decode
+
+
+class Body:
+    """Feeds a `Reading`. With `hides_usage`, it takes out what a stream has only because we asked for usage.
+
+    The first byte tells the format, since servers ignore `stream` and mislabel their content.
+    """
+
+    def __init__(self, reading: Reading, *, hides_usage: bool = False) -> None:
+        self._reading, self._hides_usage = reading, hides_usage
+        self._buffer = bytearray()
+        self._kind = b""
+        self._aws: Any = None
+        self._has_events = False
+        #: What the caller has yet to get. It survives the parser's errors.
+        self._ready = bytearray()
+
+    def feed(self, chunk: bytes) -> bytes:
+        """Gives the bytes for the caller."""
+        self._kind = self._kind or chunk.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
+        if self._kind == b"\0":  # the length of a frame
+            self._feed_aws(chunk)
+            return chunk
+        searched = max(0, len(self._buffer) - 3)
+        self._buffer += chunk
+        if self._kind not in (b"{", b"[", b""):
+            self._feed_events(searched)
+        if not self._hides_usage:
+            return chunk
+        ready, self._ready = self._ready, bytearray()
+        return bytes(ready)
+
+    def end(self) -> bytes:
+        if self._kind in (b"{", b"["):
+            whole = json.loads(self._buffer)
+            for event in whole if isinstance(whole, list) else [whole]:
+                self._reading.take(event)
+            self._reading.is_finished = True
+        elif self._buffer.strip():
+            self._take_event(bytes(self._buffer))
+        if not (self._reading.is_finished or self._has_events or self._aws):
+            raise ValueError
+        return self.rest()
+
+    def rest(self, chunk: bytes = b"") -> bytes:
+        """What the caller is owed if parsing ends here. `chunk` was the last to be fed."""
+        rest, self._ready, self._buffer = self._ready + self._buffer, bytearray(), bytearray()
+        return bytes(rest) if self._hides_usage else chunk
+
+    def _feed_events(self, searched: int) -> None:
+        buffer, start = self._buffer, 0
+        try:
+            while found := _END_OF_EVENT.search(buffer, max(start, searched)):
+                frame = bytes(buffer[start : found.end()])
+                is_only_usage = self._take_event(frame)
+                start = found.end()
+                if self._hides_usage and not is_only_usage:
+                    self._ready += _NULL_USAGE.sub(b"", frame, 1) if b'"usage"' in frame else frame
+        finally:
+            del buffer[:start]
+
+    def _take_event(self, frame: bytes) -> bool:
+        lines = frame.removeprefix(b"\xef\xbb\xbf").splitlines()
+        data = b"\n".join([line[5:] for line in lines if line.startswith(b"data:")]).strip()
+        if data == b"[DONE]":
+            self._reading.is_finished = self._reading.is_closed = True
+        elif data:
+            event = _decode(data.decode(errors="replace"))
+            self._reading.take(event)
+            self._has_events = True
+            return self._hides_usage and bool(event.get("usage")) and not event.get("choices")
+        return False
+
+    def _feed_aws(self, chunk: bytes) -> None:
+        if self._aws is None:
+            from botocore.eventstream import EventStreamBuffer  # type: ignore[import-untyped]
+
+            self._aws = EventStreamBuffer()
+        self._aws.add_data(chunk)
+        for frame in self._aws:
+            kind, payload = frame.headers.get(":event-type", "error"), json.loads(frame.payload or b"{}")
+            self._reading.take(json.loads(base64.b64decode(payload["bytes"])) if kind == "chunk" else {kind: payload})

@@ -1,0 +1,111 @@
+"""Put our hooks into HTTP libraries: now for those that are imported, and on import for the others."""
+
+from __future__ import annotations
+
+import functools
+import os
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+from .._warn import warn
+from . import _aiohttp, _botocore, _httpx
+from ._watchers import CONTEXT, Watchers, may_be_watched
+
+_SEAMS: dict[str, Callable[[Any], None]] = {
+    "httpx": _httpx.patch,
+    "httpx2": _httpx.patch,
+    "httpcore": _httpx.patch_sockets,
+    "httpcore2": _httpx.patch_sockets,
+    "aiohttp": _aiohttp.patch,
+    "botocore.httpsession": _botocore.patch,
+}
+_lock = threading.RLock()
+_patched: dict[str, ModuleType] = {}
+
+
+def install() -> bool:
+    """False if the user has forbidden it."""
+    if os.environ.get("STOPWHEN_PATCH", "").strip().lower() in ("0", "false", "no", "off"):
+        return False
+    if len(_patched) < len(_SEAMS) or _ON_IMPORT not in sys.meta_path:
+        with _lock:
+            if _ON_IMPORT not in sys.meta_path:
+                sys.meta_path.insert(0, _ON_IMPORT)
+                _carry_context_into_executors()
+        for name in _SEAMS:
+            if name not in _patched and sys.modules.get(name) is not None:
+                __import__(name)  # waits for another thread that is importing it
+                _patch(name, sys.modules[name])
+    return True
+
+
+def _patch(name: str, module: ModuleType) -> None:
+    with _lock:
+        if _patched.get(name) is module:
+            return
+        _patched[name] = module
+        try:
+            _SEAMS[name](module)
+        except (AttributeError, ImportError) as error:
+            warn(
+                f"This version of {name} lacks a part that stopwhen needs ({error}), so model calls through it may be "
+                "neither counted nor cut. Upgrade stopwhen."
+            )
+
+
+class _OnImport:
+    """Importing the libraries ourselves would cost a third of a second each."""
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
+        if name not in _SEAMS:
+            return None
+        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
+        if spec is not None and spec.loader is not None:
+            spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]
+        return spec
+
+
+class _PatchingLoader:
+    def __init__(self, loader: Any) -> None:
+        self._loader = loader
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._loader, name)
+
+    def exec_module(self, module: ModuleType) -> None:
+        assert module.__spec__ is not None
+        module.__loader__ = module.__spec__.loader = self._loader
+        self._loader.exec_module(module)
+        _patch(module.__name__, module)
+
+
+_ON_IMPORT = _OnImport()
+
+
+@functools.cache
+def _carry_context_into_executors() -> None:
+    """Only our own variables. Python gives a pool's threads none of the caller's."""
+    original: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
+
+    @functools.wraps(original)
+    def submit(self: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
+        if may_be_watched() and Watchers.here(None) is not None:
+            function = functools.partial(_in_context, [variable.get() for variable in CONTEXT], function)
+        return original(self, function, *args, **kwargs)
+
+    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
+
+
+def _in_context(values: list[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
+    tokens = [variable.set(value) for variable, value in zip(CONTEXT, values, strict=True)]
+    try:
+        return function(*args, **kwargs)
+    finally:
+        for variable, token in zip(CONTEXT, tokens, strict=True):
+            variable.reset(token)

@@ -1,0 +1,126 @@
+"""`stop_when`: one policy over every model call of a block of code."""
+
+from __future__ import annotations
+
+from types import TracebackType
+
+from .. import _validate
+from .._compat import AnyCondition
+from .._ledger._ledger import enclosing
+from .._ledger._totals import Totals, Usage
+from .._policy._progress import Progress
+from .._run._block import BlockRun
+from .._run._bridge import Loop, inline, running_loop
+from .._run._coverage import warn_of_late_limits
+from .._run._handle import RunHandle
+from .._run._lanes import Lanes
+from .._run._refusal import refusal_behind
+from .._warn import warn
+from ._conversations import Conversations
+from ._patching import install
+from ._watchers import blocks
+
+
+def stop_when(policy: AnyCondition) -> BlockHandle:
+    """For `with` or `async with`: a fresh copy of `policy` sees, refuses and cuts the block's model calls."""
+    _validate.condition("policy", policy)
+    warn_of_late_limits(policy)
+    return BlockHandle(policy)
+
+
+class BlockHandle(RunHandle):
+    """What `stop_when` gives. All of it stays readable after the block."""
+
+    def __init__(self, policy: AnyCondition) -> None:
+        super().__init__()
+        self._policy = policy
+        self._run: BlockRun | None = None
+
+    @property
+    def usage(self) -> Usage:
+        """Of the block's calls so far."""
+        return Totals(None).read(()) if self._run is None else self._run.totals
+
+    def progress(self) -> Progress | None:
+        """That of the block's policy. None before the block."""
+        return None if self._run is None else self._run.progress()
+
+    def __enter__(self) -> BlockHandle:
+        inline(self._open(None))
+        return self
+
+    async def __aenter__(self) -> BlockHandle:
+        await self._open(running_loop())
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        inline(self._close(None, *error[1:]))  # type: ignore[arg-type]
+
+    async def __aexit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        await self._close(running_loop(), error, traceback)
+
+    async def _open(self, loop: Loop) -> None:
+        if self._run is not None:
+            raise RuntimeError("What stop_when(policy) gives is for one block. Call it again for the next.")
+        run = self._run = BlockRun(self._policy, loop, self._wake_runs)
+        run.is_metered = install()
+        super().__enter__()
+        try:
+            await run.take(run.start(), loop)
+        except BaseException:
+            super().__exit__()
+            raise
+        self._audience, self._conversations = run, Conversations(run)
+        self._span, self._outer_blocks, self._outer_ledger = run.work(cuttable=False), blocks.get(), enclosing.get()
+        self._span.__enter__()
+        if run.is_metered:
+            blocks.set((*self._outer_blocks, self._conversations))
+            enclosing.set(run._ledger)
+
+    async def _close(self, loop: Loop, error: BaseException | None, traceback: TracebackType | None) -> None:
+        run = self._run
+        assert run is not None
+        self._span.__exit__(None, None, None)
+        blocks.set(self._outer_blocks)
+        enclosing.set(self._outer_ledger)
+        super().__exit__()
+        refusal = error and refusal_behind(error, run.refusal, traceback)
+        failed = True
+        try:
+            if error is None or refusal is not None:
+                run.collect()
+                await self._conversations.end_all(loop)
+                failed = False
+        finally:
+            await run.take(run.close(failed=failed), loop)
+        if refusal is not None and refusal is not error:
+            raise refusal from None
+        if error is None and run.limits_spend and not (run.stopped or run.has_calls):
+            _warn_of_no_calls(run)
+
+    def _bear_on(self, run: Lanes, *, within_turn: bool) -> None:
+        super()._bear_on(run, within_turn=within_turn)
+        block = self._run
+        if block is None or block is run or (block.closed and not block.bars_leftovers):
+            return
+        if within_turn:
+            block.is_cut()  # its alarm may not have rung yet
+        if block.error is not None:
+            run._fail(block.error)
+        elif block.last_stop is not None:
+            run._stop_with(block.last_stop)
+            if block.was_cut:
+                run.cut()
+
+
+def _warn_of_no_calls(run: BlockRun) -> None:
+    cause = (
+        "Calls from a bare thread, or over gRPC, WebSockets or another HTTP library, are not seen"
+        if run.is_metered
+        else "With STOPWHEN_PATCH=0 it sees only what integrations report"
+    )
+    warn(
+        f"The stop_when block saw no model call, so its spend limit counted nothing. {cause}. "
+        "If there were calls, add your framework's integration, or see 'What escapes' in docs/stop-when.md.",
+        stacklevel=5,
+    )

@@ -1,0 +1,62 @@
+"""Amazon Bedrock's Converse API. An event of a stream is given as {its type: its payload}."""
+
+from collections.abc import Iterator
+from urllib.parse import unquote
+
+from ._reading import Asked, Json, Reading, Result, items
+
+
+class Bedrock(Reading):
+    title = "Bedrock Converse"
+    suffixes = ("/converse", "/converse-stream")
+
+    def __init__(self, path: str, request: Json) -> None:
+        super().__init__(path, request)
+        self.model = unquote(path.partition("/model/")[2].rpartition("/")[0])
+
+    @staticmethod
+    def is_call(request: Json) -> bool:
+        return "messages" in request or "promptVariables" in request
+
+    def take(self, event: Json) -> None:
+        if block := event.get("contentBlockDelta"):
+            delta = block["delta"]
+            self.text.add(delta.get("text"))
+            self.thought.add((delta.get("reasoningContent") or {}).get("text"))
+            tool = self.tools.get(block.get("contentBlockIndex"))
+            (tool.arguments if tool else self.unshown).add((delta.get("toolUse") or {}).get("input"))
+        elif block := event.get("contentBlockStart"):
+            self._take_block(block.get("contentBlockIndex"), block.get("start") or {})
+        elif "messageStop" in event:
+            self.is_finished = True
+        elif "output" in event or "metadata" in event:
+            self.usage, self.is_closed = event.get("metadata", event).get("usage") or {}, True
+            for index, block in enumerate(items(event.get("output", {}).get("message", {}).get("content"))):
+                self._take_block(index, block)
+        elif "error" in event:
+            self.has_error = True
+
+    def _take_block(self, index: object, block: Json) -> None:
+        self.text.add(block.get("text"))
+        self.thought.add(block.get("reasoningContent", {}).get("reasoningText", {}).get("text"))
+        if (call := block.get("toolUse")) and call.get("type") != "server_tool_use":
+            self.add_tool(index, call.get("toolUseId"), call["name"], call.get("input"))
+
+    def tokens(self) -> tuple[int | None, int | None]:
+        return self.total("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens"), self.total("outputTokens")
+
+    def history(self) -> Iterator[Asked | Result]:
+        for message in reversed(items(self.request.get("messages"))):
+            for block in reversed(items(message.get("content"))):
+                if result := block.get("toolResult"):
+                    yield Result(result.get("toolUseId"), None, result.get("content"), result.get("status") == "error")
+                elif call := block.get("toolUse"):
+                    yield Asked(call.get("toolUseId"), call.get("name"), call.get("input"))
+
+    def opening(self) -> object:
+        return self.request.get("system"), items(self.request.get("messages"))[:1]
+
+    def asks_for_typed_answer(self) -> bool:
+        config = self.request.get("toolConfig") or {}
+        tools = [tool for tool in items(config.get("tools")) if "toolSpec" in tool]
+        return len(tools) == 1 and not {"any", "tool"}.isdisjoint(config.get("toolChoice") or ())

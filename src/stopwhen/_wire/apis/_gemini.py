@@ -1,0 +1,68 @@
+"""Gemini's generateContent, on the developer API and on Vertex AI. Requests may spell keys in either case."""
+
+from collections.abc import Iterator
+from typing import Any
+from urllib.parse import unquote
+
+from ._reading import Asked, Json, Reading, Result, as_text, items
+
+
+class Gemini(Reading):
+    title = "Gemini"
+    suffixes = (":generateContent", ":streamGenerateContent")
+
+    def __init__(self, path: str, request: Json) -> None:
+        super().__init__(path, request)
+        self.model = unquote(path.rpartition("/")[2].rpartition(":")[0])
+
+    @staticmethod
+    def is_call(request: Json) -> bool:
+        return "contents" in request
+
+    def take(self, event: Json) -> None:
+        self.model = event.get("modelVersion") or self.model
+        self.usage.update(event.get("usageMetadata") or ())
+        if event.get("error"):
+            self.has_error = True
+        for candidate in event.get("candidates") or ():
+            if candidate.get("finishReason"):
+                self.is_finished = True
+            for part in (candidate.get("content") or {}).get("parts") or ():
+                if candidate.get("index"):
+                    self.unshown.add(as_text(part.get("text") or part.get("functionCall")))
+                elif (call := part.get("functionCall")) and call.get("name"):
+                    self.add_tool(len(self.tools), call.get("id"), call["name"], call.get("args"))
+                else:
+                    (self.thought if part.get("thought") else self.text).add(part.get("text"))
+
+    def tokens(self) -> tuple[int | None, int | None]:
+        if "promptTokenCount" not in self.usage:
+            return None, None
+        # A count of zero is left out.
+        output = (self.total("candidatesTokenCount") or 0) + (self.total("thoughtsTokenCount") or 0)
+        return self.total("promptTokenCount", "toolUsePromptTokenCount"), output
+
+    def history(self) -> Iterator[Asked | Result]:
+        for content in reversed(items(self.request["contents"])):
+            for part in reversed(items(content.get("parts"))):
+                if result := _either(part, "functionResponse", "function_response"):
+                    given = result.get("response") or {}
+                    text = next(iter(given.values())) if len(given) == 1 else given
+                    parts = [as_text(text), *(result.get("parts") or ())]
+                    yield Result(result.get("id"), result.get("name"), parts, bool(given.get("error")))
+                elif call := _either(part, "functionCall", "function_call"):
+                    yield Asked(call.get("id"), call.get("name"), call.get("args") or {})
+
+    def opening(self) -> object:
+        return _either(self.request, "systemInstruction", "system_instruction"), items(self.request["contents"])[:1]
+
+    def asks_for_typed_answer(self) -> bool:
+        config = _either(self.request, "toolConfig", "tool_config") or {}
+        mode = (_either(config, "functionCallingConfig", "function_calling_config") or {}).get("mode")
+        tools = items(self.request.get("tools"))
+        count = sum(len(_either(tool, "functionDeclarations", "function_declarations") or ()) for tool in tools)
+        return count == 1 and mode == "ANY"
+
+
+def _either(value: Json, camel: str, snake: str) -> Any:
+    return value.get(camel) or value.get(snake)

@@ -1,0 +1,79 @@
+"""OpenAI's chat completions, which Azure, vLLM, Ollama, llama.cpp and litellm speak too."""
+
+from collections.abc import Iterator
+
+from ._reading import Asked, Json, Reading, Result, Tool, as_text, items, up_to_first_user
+
+
+class OpenAIChat(Reading):
+    title = "chat completions"
+    suffixes = ("/chat/completions",)
+    _latest: object = None
+
+    @staticmethod
+    def is_call(request: Json) -> bool:
+        return "messages" in request
+
+    def asking_for_usage(self) -> Json | None:
+        """The request with usage asked for, if it is for a stream and does not ask."""
+        options = self.request.get("stream_options") or {}
+        if not self.request.get("stream") or options.get("include_usage"):
+            return None
+        return {**self.request, "stream_options": {**options, "include_usage": True}}
+
+    def take(self, event: Json) -> None:
+        self.model = event.get("model") or self.model
+        self.usage = event.get("usage") or self.usage
+        if event.get("error"):
+            self.has_error = True
+        for choice in event.get("choices") or ():
+            said = choice.get("delta") or choice.get("message") or {}
+            if choice.get("index"):
+                self.unshown.add(as_text(said.get("content") or said.get("tool_calls")))
+                continue
+            if choice.get("finish_reason"):
+                self.is_finished = True
+            content = said.get("content") or said.get("refusal")
+            if isinstance(content, list):
+                content = "".join(part.get("text") or "" for part in items(content))
+            self.text.add(content)
+            if thought := said.get("reasoning_content") or said.get("reasoning"):
+                self.thought.add(as_text(thought))
+            for call in said.get("tool_calls") or ():
+                self._take_call(call, is_whole="message" in choice)
+            if legacy := said.get("function_call"):
+                self._take_call({"index": 0, "function": legacy}, is_whole=False)
+
+    def _take_call(self, call: Json, *, is_whole: bool) -> None:
+        key = len(self.tools) if is_whole else call.get("index")
+        known = self.tools.get(key)
+        # Some servers give every call the same index, or none.
+        if call.get("id") and (key is None or (known is not None and known.id not in (None, call["id"]))):
+            key = call["id"]
+        elif key is None or (isinstance(self._latest, str) and not call.get("id")):
+            key = self._latest
+        self._latest, given = key, call.get("function") or call.get("custom") or {}
+        tool = self.tools.setdefault(key, Tool())
+        tool.id, tool.name = tool.id or call.get("id"), tool.name or given.get("name") or ""
+        tool.arguments.add(as_text(given.get("arguments", given.get("input"))))
+
+    def tokens(self) -> tuple[int | None, int | None]:
+        prompt, completion = self.total("prompt_tokens"), self.total("completion_tokens")
+        if prompt is not None and (total := self.total("total_tokens")):  # xAI's reasoning shows only there
+            completion = max(completion or 0, total - prompt)
+        return prompt, completion
+
+    def history(self) -> Iterator[Asked | Result]:
+        for message in reversed(self.request["messages"]):
+            if message.get("role") in ("tool", "function"):
+                yield Result(message.get("tool_call_id"), message.get("name"), message.get("content"))
+            for call in reversed(items(message.get("tool_calls"))):
+                given = call.get("function") or call.get("custom") or {}
+                yield Asked(call.get("id"), given.get("name"), given.get("arguments", given.get("input")))
+
+    def opening(self) -> object:
+        return up_to_first_user(self.request["messages"])
+
+    def asks_for_typed_answer(self) -> bool:
+        choice = self.request.get("tool_choice")
+        return len(self.request.get("tools") or ()) == 1 and (choice == "required" or isinstance(choice, dict))

@@ -1,0 +1,83 @@
+"""OpenAI's Responses API."""
+
+from collections.abc import Iterator
+
+from ._reading import Asked, Json, Reading, Result, as_text, items, up_to_first_user
+
+_ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_THOUGHTS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
+
+
+class OpenAIResponses(Reading):
+    title = "Responses"
+    suffixes = ("/responses",)
+
+    @staticmethod
+    def is_call(request: Json) -> bool:
+        return "model" in request or isinstance(request.get("prompt"), dict)  # a stored prompt names its own
+
+    def take(self, event: Json) -> None:
+        kind = event.get("type")
+        if kind in ("response.output_text.delta", "response.refusal.delta"):
+            self.text.add(event["delta"])
+        elif kind in _THOUGHTS:
+            self.thought.add(event["delta"])
+        elif kind == "response.output_item.done":
+            self._take_call(event["item"])
+        elif kind == "error":
+            self.has_error = True
+        elif kind is None or kind in _ENDINGS:
+            self._take_response(event.get("response", event))
+        elif kind == "response.created":
+            self.model = event["response"].get("model") or self.model
+        elif kind.endswith(".delta"):
+            self.unshown.add(as_text(event.get("delta")))
+
+    def _take_response(self, response: Json) -> None:
+        self.model, self.id = response.get("model") or self.model, response.get("id")
+        self.usage, self.has_error = response.get("usage") or {}, bool(response.get("error"))
+        self.is_finished = self.is_closed = True
+        self.unshown.clear()
+        if output := response.get("output"):
+            self.text.clear()
+            self.thought.clear()
+            for item in output:
+                self._take_call(item)
+                into = self.thought if item.get("type") == "reasoning" else self.text
+                for part in (*items(item.get("summary")), *items(item.get("content"))):
+                    into.add(part.get("text") or part.get("refusal"))
+
+    def _take_call(self, item: Json) -> None:
+        if call := _call_in(item):
+            self.add_tool(call.id, call.id, call.name or "", call.arguments)
+
+    def tokens(self) -> tuple[int | None, int | None]:
+        return self.total("input_tokens"), self.total("output_tokens")
+
+    def history(self) -> Iterator[Asked | Result]:
+        for item in reversed(items(self.request.get("input"))):
+            if item.get("type", "").endswith("_call_output"):
+                output = item.get("output")
+                content = [output] if isinstance(output, dict) else output  # a screenshot
+                yield Result(item.get("call_id") or item.get("id"), None, content, item.get("status") == "failed")
+            elif call := _call_in(item):
+                yield call
+
+    def opening(self) -> object:
+        return self.request.get("instructions"), up_to_first_user(self.request.get("input"))
+
+    def follows(self) -> str | None:
+        return self.request.get("previous_response_id")
+
+    def asks_for_typed_answer(self) -> bool:
+        choice = self.request.get("tool_choice")
+        return len(self.request.get("tools") or ()) == 1 and (choice == "required" or isinstance(choice, dict))
+
+
+def _call_in(item: Json) -> Asked | None:
+    """The provider's own tools have no `call_id`."""
+    kind = item.get("type", "")
+    if not (kind.endswith("_call") and item.get("call_id")):
+        return None
+    arguments = next((item[key] for key in ("arguments", "input", "action", "operation") if key in item), "")
+    return Asked(item["call_id"], item.get("name") or kind.removesuffix("_call"), arguments)
