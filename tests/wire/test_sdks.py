@@ -152,16 +152,11 @@ async def test_a_dripping_stream_is_cut_while_its_reader_does_something_else(nam
 
 @every_stream
 async def test_a_stream_that_is_closed_early_is_estimated_and_counts_as_a_call(name, mode):
-    import gc
-
     with WireServer(Reply(*["word "] * 50), drip=0.001) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(sw.Interrupted), sw.stop_when(sw.MaxMessageTermination(2)) as handle:
                 for _ in range(5):
                     await sdk.ask("Hi", lambda chunks: len(chunks) == 8)
-                    if name == "gemini":  # its SDK drops the response without closing it
-                        gc.collect()
-                        await asyncio.sleep(0.02)
     assert server.calls == handle.usage.calls == 2 and handle.usage.estimated and handle.usage.output_tokens > 0
 
 

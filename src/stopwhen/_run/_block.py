@@ -92,14 +92,23 @@ class BlockRun(SharedRun):
         finally:
             conversation.reset(token)
 
+    async def count_reply(self, source: str, loop: Loop) -> None:
+        if self._counters:
+            await self.take(self._count([TextMessage(content="", source=source)]), loop)
+
+    async def _count(self, batch: Sequence[Message]) -> None:
+        await self._ask([(leaf, batch) for leaf in self._plan.active if leaf in self._counters], within_turn=False)
+
     async def _open_turn(self, response: Response) -> None:
+        events = response.events
         if not response.calls:
-            await self.end_turn(response.events, _bare(response.events))
+            own = dict.fromkeys(self._counters, events[:-1]) if response.is_counted else {}
+            await self.end_turn(events, _bare(events), own)
             return
-        await self.observe(_bare(response.events), may_veto=self.may_veto)
-        if counters := [leaf for leaf in self._plan.active if leaf in self._counters]:
-            batch = [*response.events, TextMessage(content=response.text, source=response.source)]
-            await self._ask([(leaf, batch) for leaf in counters], within_turn=False)
+        await self.observe(_bare(events), may_veto=self.may_veto)
+        if self._counters:
+            reply = [] if response.is_counted else [TextMessage(content="", source=response.source)]
+            await self._count([*events, *reply])
 
     async def _close_turn(self, response: Response, ending: Sequence[Message]) -> None:
         await self.end_turn([*response.events, *ending], ending, dict.fromkeys(self._counters, ending[:-1]))

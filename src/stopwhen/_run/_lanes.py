@@ -127,7 +127,7 @@ class Lanes:
     def _with_usage(self, asks: _Asks) -> _Asks:
         if not (self._unheard or self._half_heard):
             return asks
-        old, new = _drained(self._half_heard), _drained(self._unheard)
+        old, new = drained(self._half_heard), drained(self._unheard)
         return [
             (leaf, [*(() if _needs_no_wait(leaf) else old), *new, *batch] if leaf.mid_turn else batch)
             for leaf, batch in asks
@@ -357,7 +357,7 @@ class Lanes:
 
     def _ask_without_waiting(self) -> None:
         """Only the built-in spend conditions, and a remote account as it was last known."""
-        events = _drained(self._unheard)
+        events = drained(self._unheard)
         self._half_heard += events
         try:
             for leaf in self._plan.active:
@@ -425,7 +425,7 @@ async def _holding(lock: asyncio.Lock, verdict: Awaitable[StopRecord | None]) ->
         return await verdict
 
 
-def _drained(queue: deque[Message]) -> list[Message]:
+def drained(queue: deque[_Result]) -> list[_Result]:
     """Other threads may add to it, and take from it."""
     taken = []
     with contextlib.suppress(IndexError):

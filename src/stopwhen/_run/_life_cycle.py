@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterable, Sequence
@@ -14,7 +13,7 @@ from .._ledger._calls import Call, Flight, call_behind
 from .._ledger._ledger import Ledger
 from ._bridge import Loop, inline, running_loop
 from ._handle import entered
-from ._lanes import Lanes, asking
+from ._lanes import Lanes, asking, drained
 from ._responses import Audience, as_usage_event, without_usage
 from ._span import Span, current, runs_around
 
@@ -227,9 +226,8 @@ class LifeCycle(Lanes):
 
     def collect(self) -> None:
         """Count the calls that ended where they could not be, such as a stream that was dropped."""
-        while self.landed:
-            with contextlib.suppress(IndexError):  # another thread took it
-                self.landed.popleft().enter()
+        for flight in drained(self.landed) if self.landed else ():
+            flight.enter()
 
     async def hear_spend(self, loop: Loop) -> None:
         """Ask about spend, for work inside this run that is on `loop`, or blocks."""

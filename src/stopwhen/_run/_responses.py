@@ -95,6 +95,8 @@ class Response:
     output: str | None = None
     #: Whether the blocks around its run get it from that run, and not from the wire or another run.
     is_shared: bool = False
+    #: Whether a block has counted it as a message before it was whole.
+    is_counted: bool = False
     #: The events so far, as the per-turn lane will get them.
     events: list[Message] = field(default_factory=list)
     results: list[FunctionExecutionResult] = field(default_factory=list)

@@ -14,6 +14,7 @@ from typing import Any
 from .._compat import FunctionCall, RequestUsage
 from .._run._block import BlockRun
 from .._run._bridge import Loop
+from .._run._lanes import drained
 from .._run._responses import Response, tool_result
 from .._unique import unique_id
 from .apis import Asked, Reading, Result
@@ -40,11 +41,22 @@ class Turn:
     keys: list[str]
 
 
+@dataclass(eq=False)
+class Line:
+    """One call's place in a block."""
+
+    conversation: Conversation = field(default_factory=Conversation)
+    source: str = "assistant"
+    #: Whether the conditions that count messages have had it already.
+    is_counted: bool = False
+
+
 class Conversations:
     def __init__(self, run: BlockRun) -> None:
         self.run = run
-        #: Responses that have ended, each as the arguments of `_tell`.
-        self.untold: deque[Callable[[], tuple[Reading, Conversation, RequestUsage, str]]] = deque()
+        #: Responses that have begun, and those that have ended and that the block has yet to hear of.
+        self.begun: deque[Line] = deque()
+        self.untold: deque[tuple[Line, Reading, Callable[[], RequestUsage]]] = deque()
         self._lock = threading.RLock()
         self._open: dict[Turn, None] = {}
         self._waiting: dict[str, list[tuple[Turn, FunctionCall]]] = {}
@@ -127,13 +139,16 @@ class Conversations:
             await self.run.hear_results(turn.response, turn.response.ending(), turn.conversation.name, loop)
 
     async def tell_untold(self, loop: Loop) -> None:
-        while self.untold:
-            try:
-                telling = self.untold.popleft()
-            except IndexError:  # another thread took it
-                return
+        for line, reading, usage in drained(self.untold):
             self.run.collect()
-            await self._tell(*telling(), loop)
+            await self._tell(line, reading, usage(), loop)
+
+    async def count_begun(self, loop: Loop) -> None:
+        """Before another call is sent, since a stream may be dropped without a word."""
+        for line in drained(self.begun):
+            if not line.is_counted:
+                line.is_counted = True
+                await self.run.count_reply(line.source, loop)
 
     async def end_all(self, loop: Loop) -> None:
         await self.tell_untold(loop)
@@ -141,14 +156,13 @@ class Conversations:
             turns = list(map(self._close, list(self._open)))
         await self.end(turns, loop)
 
-    async def _tell(
-        self, reading: Reading, conversation: Conversation, usage: RequestUsage, source: str, loop: Loop
-    ) -> None:
+    async def _tell(self, line: Line, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
         """Report a response. One that was left unfinished has its text so far, and no tool calls."""
         tools = list(reading.tools.values()) if reading.is_finished else []
         calls = [FunctionCall(tool.id or unique_id(), str(tool.arguments) or "{}", tool.name) for tool in tools]
-        response = Response(source, str(reading.text), calls, usage, reading.model, str(reading.thought), None)
+        response = Response(line.source, str(reading.text), calls, usage, reading.model, str(reading.thought), None)
         response.opening()
+        conversation, response.is_counted, line.is_counted = line.conversation, line.is_counted, True
         turn = Turn(response, conversation, [tool.id or f" {tool.name}" for tool in tools])
         with self._lock:
             conversation.is_busy = bool(calls)

@@ -17,7 +17,7 @@ from .._run._interrupt import Interrupter, Interruptible
 from .._run._life_cycle import LifeCycle
 from .._run._refusal import Refusal
 from .._run._responses import usage_event
-from ._conversations import Conversation, Conversations, Turn
+from ._conversations import Conversations, Line, Turn
 from ._framing import Body
 from ._metering import usage_of
 from ._watchers import Watchers
@@ -41,7 +41,7 @@ class Exchange:
         self._body: Body | None = Body(reading)
         self._call = Call()
         self._uncounted = list(watchers.runs)
-        self._conversations: list[tuple[Conversations, Conversation]] = []
+        self._lines: list[tuple[Conversations, Line]] = []
         self._usage: RequestUsage | None = None
         self._source = watchers.source
         self._earlier_attempt = watchers.call.flight if watchers.call else None
@@ -64,10 +64,11 @@ class Exchange:
         try:
             for block in watchers.audience:
                 await block.tell_untold(self._loop)
-                conversation, ended = Conversation(), list[Turn]()
+                await block.count_begun(self._loop)
+                line, ended = Line(source=self._speaker()), list[Turn]()
                 with self._parsing():
-                    conversation, ended = block.begin(self._reading)
-                self._conversations.append((block, conversation))
+                    line.conversation, ended = block.begin(self._reading)
+                self._lines.append((block, line))
                 await block.end(ended, self._loop)
             for run in watchers.runs:
                 if watchers.call is None or self._earlier_attempt:  # or its driver has just asked
@@ -112,9 +113,12 @@ class Exchange:
         self._is_answered = 200 <= status < 300
         if not self._is_answered:
             self.drop()
-        elif self._was_rejected and len(_rejecting) < _MOST_REJECTING:
+            return False
+        for block, line in self._lines:
+            block.begun.append(line)
+        if self._was_rejected and len(_rejecting) < _MOST_REJECTING:
             _rejecting.add(self._place())
-        return self._is_answered
+        return True
 
     def __enter__(self) -> None:
         if self.was_cut:
@@ -235,8 +239,8 @@ class Exchange:
         self._uncounted.clear()
         for run in self._watchers.runs:
             run.flights.discard(self)
-        for _, conversation in self._conversations:
-            conversation.is_busy = False
+        for _, line in self._lines:
+            line.conversation.is_busy, line.is_counted = False, True
         if self._watchers.call is not None:
             self._watchers.call.flight = self._earlier_attempt
 
@@ -250,16 +254,13 @@ class Exchange:
         if reading.has_error and not (reading.usage or reading.text or reading.tools):
             self.drop()
             return
-        for block, conversation in self._conversations:
+        for block, line in self._lines:
             if self._is_answered:
-                block.untold.append(self._telling(conversation))
+                block.untold.append((line, reading, self._final_usage))
             else:
-                conversation.is_busy = False
+                line.conversation.is_busy = False
         for run in self._uncounted:
             run.landed.append(self)
-
-    def _telling(self, conversation: Conversation) -> Callable[[], tuple[Reading, Conversation, RequestUsage, str]]:
-        return lambda: (self._reading, conversation, self._final_usage(), self._speaker())
 
     async def _finish(self) -> None:
         if not self._end():
@@ -268,7 +269,7 @@ class Exchange:
         # A driver's call waits for its report. A stop that the usage causes must not cut the reply off on its way.
         if self._watchers.call is None:
             self.enter()
-            for block, _ in self._conversations:
+            for block, _ in self._lines:
                 await block.tell_untold(self._loop)
             for run in self._watchers.runs:
                 if run.has_news:
@@ -305,7 +306,7 @@ class Exchange:
             self._enter_in(run, self.event())
 
     def _enter_in(self, run: LifeCycle, event: Message) -> None:
-        self._call.is_narrated = bool(self._conversations)
+        self._call.is_narrated = bool(self._lines)
         run.enter(event, self._call, is_unclaimed=self._watchers.call is None)
 
     def reported(self, message: Message) -> Call:
