@@ -95,15 +95,21 @@ class BudgetContract:
             assert (await budget.status()).tokens == 400
 
     async def test_an_error_costs_no_charge(self, make):
-        budget = make(max_total_token=10**6)
+        budget = make(max_total_token=10**6, max_usd=10)
         for policy in (
-            sw.FunctionalTermination(lambda batch: 1 / 0) | sw.BudgetTermination(budget),
+            sw.FunctionalTermination(lambda batch: 1 / 0) | sw.BudgetTermination(budget, "m", prices={"m": (1, 1)}),
             sw.BudgetTermination(budget, prices={"another": (1, 1)}),
         ):
             with pytest.raises((ZeroDivisionError, ValueError)):
                 async with sw.Run(policy) as run:
                     await run.add_response("hi", usage=RequestUsage(60, 40))
         assert (await budget.status()).tokens == 200
+
+    async def test_without_a_limit_in_dollars_a_model_needs_no_price(self, make):
+        budget = make(max_total_token=10**6)
+        async with sw.Run(sw.BudgetTermination(budget, prices={"another": (1, 1)})) as run:
+            await run.add_response("hi", usage=RequestUsage(60, 40), model="unknown")
+        assert (await budget.status()).tokens == 100
 
     async def test_bad_input(self, make):
         for arguments, text in (

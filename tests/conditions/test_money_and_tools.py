@@ -3,7 +3,7 @@ import re
 import pytest
 
 import stopwhen as sw
-from stopwhen._ledger import _pricing
+from stopwhen._ledger import _listed
 from support import AUTOGEN, AUTOGEN_07, first_stop, needs, say, tool_use
 
 MILLION_IN = (1_000_000, 0)
@@ -52,7 +52,7 @@ async def test_an_unknown_price_is_never_a_silent_zero():
 
 
 def test_without_the_extra_the_error_says_what_to_install(monkeypatch):
-    monkeypatch.setattr(_pricing, "find_spec", lambda name: None)
+    monkeypatch.setattr(_listed, "find_spec", lambda name: None)
     with pytest.raises(ImportError, match="`cost` extra"):
         sw.CostTermination(1, "gpt-4o")
 

@@ -37,7 +37,7 @@ class Flight(Protocol):
 
 
 class Call:
-    __slots__ = ("counted_by", "flight", "is_narrated", "paid", "reported_to", "serial", "usage")
+    __slots__ = ("counted_by", "flight", "is_free", "is_narrated", "paid", "reported_to", "serial", "usage")
 
     def __init__(self) -> None:
         self.serial = next(serials)
@@ -49,11 +49,14 @@ class Call:
         #: Its latest attempt on the wire, until that is counted, and then the figures that the wire gave.
         self.flight: Flight | None = None
         self.usage: RequestUsage | None = None
+        #: Whether a local cache answered it.
+        self.is_free = False
         #: Whether the blocks around it have been told what was said.
         self.is_narrated = False
 
     def become(self, attempt: Call) -> None:
         self.paid, self.counted_by, self.flight = attempt.paid, attempt.counted_by, None
+        self.is_free, self.is_narrated = False, self.is_narrated or attempt.is_narrated
 
     def attach(self, message: object) -> None:
         """Note that `message` carries this call's usage, for whoever sees it later. The message is not changed."""

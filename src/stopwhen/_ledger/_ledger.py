@@ -35,9 +35,17 @@ class Payer:
                 self.pricing = Pricing(None, None, None)  # a limit in dollars was added later
             if self.pricing is not None:
                 for message in messages:
-                    usd += self.pricing.cost(message)
+                    usd += self._cost(self.pricing, message)
         finally:  # tokens that cannot be priced were spent all the same
             self.receipt = self.account._charge(tokens, usd)
+
+    def _cost(self, pricing: Pricing, message: Message) -> Decimal:
+        try:
+            return pricing.cost(message)
+        except ValueError:
+            if self.account._limits()[1] is None:  # nothing depends on the price
+                return Decimal(0)
+            raise
 
     def read(self) -> BudgetStatus | Awaitable[BudgetStatus]:
         """A remote account writes and reads in one round trip."""

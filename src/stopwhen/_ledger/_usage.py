@@ -1,7 +1,8 @@
 """Token counts as clients really report them."""
 
 import math
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from typing import Any
 
 from .._compat import RequestUsage
@@ -12,6 +13,32 @@ class Bill:
     """What is known of a call beyond its two counts."""
 
     estimated: bool = False
+    #: Parts of the counts and further things billed, by genai-prices' names, such as `cache_read_tokens`.
+    units: Mapping[str, int] = field(default_factory=dict)
+    #: What selects a variant of the price, such as `service_tier`.
+    context: Mapping[str, str] = field(default_factory=dict)
+    #: Who served it, by the address and by the framework's word.
+    url: str | None = None
+    provider: str | None = None
+    #: The model that was asked for, and the framework's name for it. The response may give another.
+    requested: str | None = None
+    named: str | None = None
+    #: Whether the user has told the framework to price by that provider.
+    is_provider_chosen: bool = False
+    #: The provider's own account of the usage, and its API.
+    raw: Mapping[str, Any] | None = None
+    api: str | None = None
+
+
+def detailed(prompt: Any, completion: Any, total: Any = None, /, **details: Any) -> RequestUsage:
+    """From a framework's figures. Some providers' reasoning shows only in the `total`."""
+    prompt, completion = whole(prompt), whole(completion)
+    if prompt and total:
+        completion = max(completion, whole(total) - prompt)
+    units = {unit: whole(count) for unit, count in details.pop("units", {}).items() if count}
+    context = {key: value for key, value in details.pop("context", {}).items() if isinstance(value, str)}
+    has_detail = units or context or any(details.values())
+    return billed(prompt, completion, Bill(units=units, context=context, **details) if has_detail else None)
 
 
 def billed(prompt: int, completion: int, bill: Bill | None) -> RequestUsage:

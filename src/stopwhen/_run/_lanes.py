@@ -61,6 +61,8 @@ class Lanes:
         #: Usage that the mid-turn lane has yet to see, and usage that only its built-in spend conditions have seen.
         self._unheard: deque[Message] = deque()
         self._half_heard: deque[Message] = deque(maxlen=_MOST_UNHEARD)
+        #: Those of the leaves that have been asked, while users' plain code has yet to return.
+        self._answers: list[tuple[Leaf, Verdict]] = []
         self._interrupter = Interrupter()
         #: None in a blocking run, which has no alarms.
         self._loop: asyncio.AbstractEventLoop | None = None
@@ -258,9 +260,10 @@ class Lanes:
             return
         answers: list[tuple[Leaf, Verdict]] = []
         try:
-            token = (
-                asking.set((*asking.get(), weakref.ref(self))) if self._runs_users_code else None
-            )  # it may call a model
+            token = None
+            if self._runs_users_code:  # it may call a model, which a limit that this very batch has reached must refuse
+                token, self._answers = asking.set((*asking.get(), weakref.ref(self))), answers
+                asks = sorted(asks, key=lambda ask: not _needs_no_wait(ask[0]))
             try:
                 for leaf, batch in asks if self.error is None else ():
                     if not (batch or leaf.wants_empty_batches or not leaf.mid_turn):
@@ -277,6 +280,7 @@ class Lanes:
             finally:
                 if token is not None:
                     asking.reset(token)
+                    self._answers = []
             if self._plan.shares:
                 answers += self._plan.unread_receipts()
             if answers:
@@ -360,6 +364,10 @@ class Lanes:
         events = drained(self._unheard)
         self._half_heard += events
         try:
+            if self.is_asking:
+                fired = [answer for answer in self._answers if isinstance(answer[1], StopRecord)]
+                self._answers[:] = [answer for answer in self._answers if not isinstance(answer[1], StopRecord)]
+                self._plan.conclude(fired)
             for leaf in self._plan.active:
                 if _needs_no_wait(leaf) and leaf.record is None:
                     record = leaf.judge_offline(events)

@@ -25,6 +25,8 @@ class LifeCycle(Lanes):
 
     #: Starts to watch HTTP, and says whether that is allowed. The layer above provides it.
     watch_wire: ClassVar[Callable[[], bool]]
+    #: False where the user reports each call.
+    may_be_metered = True
 
     def __init__(self, policy: AnyCondition, *, copies: bool = True, on_cut: Callable[[], None] | None = None) -> None:
         super().__init__(policy, copies=copies, on_cut=on_cut)
@@ -54,6 +56,7 @@ class LifeCycle(Lanes):
         """
         try:
             self._loop = None if blocking else self._home()
+            self.is_metered = self.is_metered or (self.limits_spend and self.may_be_metered and LifeCycle.watch_wire())
             span = current.get()
             self._outers = runs_around(inside)
             self._outers = self.outer_runs()  # all of them, since it may outlive the nearest
@@ -181,10 +184,15 @@ class LifeCycle(Lanes):
         call.reported_to.add(self._ledger)
         if call.flight is not None:  # the wire's figures win
             call.become(call.flight.reported(message))
+        elif not call.counted_by and (seen := self.seen_on_wire(message.models_usage, since=call)):
+            seen.reported_to.add(self._ledger)  # it was made outside the driver's span, as in another task
+            call.become(seen)
         self.collect()
         event = None
         for run in (self, *self._outers):
-            if run._ledger not in call.counted_by:
+            if call.is_free:
+                call.counted_by.add(run._ledger)
+            elif run._ledger not in call.counted_by:
                 run.enter(event := event or as_usage_event(message, call), call)
 
     async def tell_outer_runs(self) -> None:

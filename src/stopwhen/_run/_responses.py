@@ -21,7 +21,7 @@ from .._compat import (
     ToolCallSummaryMessage,
 )
 from .._ledger._calls import Call
-from .._ledger._usage import bill_of, billed, cleaned
+from .._ledger._usage import bill_of, billed, cleaned, is_estimated
 from .._unique import unique_id
 from ._bridge import Loop
 
@@ -48,7 +48,10 @@ def with_attachments(text: str, attachments: Iterable[object]) -> str:
 
 
 def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsageEvent:
-    return ModelUsageEvent(**_envelope(source, usage, model))
+    fields = _envelope(source, usage, model)
+    if is_estimated(usage):
+        fields["metadata"]["estimated"] = "true"
+    return ModelUsageEvent(**fields)
 
 
 def as_usage_event(message: Message, call: Call) -> ModelUsageEvent:

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import contextlib
 import time
 import types
 from collections.abc import Coroutine, Generator
@@ -14,6 +13,7 @@ from .._compat import AnyCondition
 from .._policy._nodes import Leaf
 from .._warn import warn
 from ._bridge import Loop, outcome_of, running_loop, shared_loop
+from ._interrupt import GRACE_SECONDS
 from ._life_cycle import LifeCycle
 
 _Result = TypeVar("_Result")
@@ -35,6 +35,8 @@ class SharedRun(LifeCycle):
         self._users_loop = home
         self._pinged_at: float | None = None
         self._has_warned = False
+        #: Steps that no caller is waiting for.
+        self._unattended: set[concurrent.futures.Future[None]] = set()
 
     def _home(self) -> asyncio.AbstractEventLoop:
         return self._users_loop or shared_loop()
@@ -75,12 +77,24 @@ class SharedRun(LifeCycle):
             )
 
     def _finish_later(self, step: Coroutine[Any, Any, None], waiting: _Future | None) -> None:
-        def go_on(_: object) -> None:
-            with contextlib.suppress(RuntimeError):  # the loop has closed
-                home.call_soon_threadsafe(lambda: home.create_task(self.take(step, home)))
+        async def finish(waiting: _Future) -> None:
+            await asyncio.wrap_future(waiting)
+            await self.take(step, asyncio.get_running_loop())
 
-        home = self._home()
-        step.close() if waiting is None else waiting.add_done_callback(go_on)
+        step.close() if waiting is None else self._start_at_home(finish(waiting))
+
+    def _start_at_home(self, work: Coroutine[Any, Any, None]) -> None:
+        self._unattended.add(future := asyncio.run_coroutine_threadsafe(work, self._home()))
+        future.add_done_callback(self._unattended.discard)
+
+    async def close(self, *, failed: bool = False) -> None:
+        if self._unattended and not self.closed:
+            await self._at_home(self._catch_up(GRACE_SECONDS if failed or self.stopped else _SILENT_SECONDS))
+        await super().close(failed=failed)
+
+    async def _catch_up(self, seconds: float) -> None:
+        if waiting := [asyncio.wrap_future(future) for future in list(self._unattended)]:
+            await asyncio.wait(waiting, timeout=seconds)
 
     def _block_on(self, waiting: _Future) -> bool:
         """False if it would never end."""
@@ -139,8 +153,7 @@ class SharedRun(LifeCycle):
         if self._is_clock(leaf):
             self._look()
         elif not self.closed:
-            home = self._home()
-            home.call_soon_threadsafe(lambda: home.create_task(self.take(self._check_on_alarm(leaf), home)))
+            self._start_at_home(self.take(self._check_on_alarm(leaf), self._loop))
 
     async def hear_spend(self, loop: Loop) -> None:
         self.collect()

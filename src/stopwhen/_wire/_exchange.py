@@ -26,9 +26,11 @@ from .apis import OpenAIChat, Reading, recognised
 #: The call whose request is being sent. A library further down, such as aiohttp under httpx, leaves it alone.
 sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=None)
 
-#: The addresses and models that reject a request for usage.
+#: The addresses and models that reject a request for usage, and those that have just rejected the caller's own.
 _rejecting: set[tuple[str, str]] = set()
+_suspected: set[tuple[str, str]] = set()
 _MOST_REJECTING = 1024
+_REJECTIONS = (400, 422)
 _TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
 _SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
 
@@ -62,6 +64,8 @@ class Exchange:
         """Raises `Interrupted` if the call may not be sent."""
         watchers = self._watchers
         try:
+            if self._earlier_attempt is not None and self._earlier_attempt.is_over:
+                self._earlier_attempt.enter()
             for block in watchers.audience:
                 await block.tell_untold(self._loop)
                 await block.count_begun(self._loop)
@@ -91,6 +95,10 @@ class Exchange:
         is_signed = any(sign in name.lower() for name in headers for sign in _SIGNS_OF_A_SIGNATURE)
         if is_signed or scheme not in ("bearer", "basic") or self._place() in _rejecting:
             return None
+        if self._place() in _suspected and "stream_options" not in reading.request:  # the caller's own second try
+            _suspected.discard(self._place())
+            self._was_rejected = True
+            return None
         with self._parsing():
             if (request := reading.asking_for_usage()) is not None:
                 self._body, self.is_edited = Body(reading, hides_usage=True), True
@@ -99,7 +107,7 @@ class Exchange:
 
     def may_reject_edit(self, status: int) -> bool:
         """If so, send the request again as it was. Only an answer to that shows what the cause was."""
-        if self.is_edited and status in (400, 422):
+        if self.is_edited and status in _REJECTIONS:
             self._body, self.is_edited, self._is_answered = Body(self._reading), False, False
             self._was_rejected = True
             return True
@@ -112,6 +120,12 @@ class Exchange:
         """A request that the provider refused costs nothing."""
         self._is_answered = 200 <= status < 300
         if not self._is_answered:
+            if (
+                status in _REJECTIONS
+                and self._reading.request.get("stream_options")
+                and len(_suspected) < _MOST_REJECTING
+            ):
+                _suspected.add(self._place())
             self.drop()
             return False
         for block, line in self._lines:
@@ -259,14 +273,15 @@ class Exchange:
                 block.untold.append((line, reading, self._final_usage))
             else:
                 line.conversation.is_busy = False
-        for run in self._uncounted:
+        # A driver's call waits for its report, so that a stop or an error that it causes cannot cut off the reply.
+        driver = self._watchers.driver
+        for run in self._uncounted if driver is None or driver.closed else [driver]:
             run.landed.append(self)
 
     async def _finish(self) -> None:
         if not self._end():
             return
         self._land()
-        # A driver's call waits for its report. A stop that the usage causes must not cut the reply off on its way.
         if self._watchers.call is None:
             self.enter()
             for block, _ in self._lines:
@@ -314,5 +329,5 @@ class Exchange:
         self._source = message.source
         if self._usage is None and message.models_usage is not None:
             is_whole = self._reading.is_finished or self._body is None
-            self._usage = usage_of(self._reading, self._url, told=message.models_usage, told_is_whole=is_whole)
+            self._usage = usage_of(self._reading, self._url, message, is_whole=is_whole)
         return self._call

@@ -1,24 +1,38 @@
-"""A call's tokens: the provider's count, or else the framework's, or else an estimate."""
+"""A call's usage: the provider's count, or else the framework's, or else an estimate."""
 
 from __future__ import annotations
 
-from .._compat import RequestUsage
+from typing import Any
+
+from .._compat import Message, RequestUsage
 from .._ledger._estimate import tokens_in_request, tokens_in_text
-from .._ledger._usage import Bill, billed, cleaned
+from .._ledger._usage import Bill, bill_of, cleaned, detailed
 from .apis import Reading
 
 
-def usage_of(reading: Reading, url: str, told: RequestUsage | None = None, told_is_whole: bool = False) -> RequestUsage:
+def usage_of(reading: Reading, url: str, report: Message | None = None, *, is_whole: bool = False) -> RequestUsage:
+    """`report` is what the framework has reported. It may know the provider behind an address that we do not."""
+    told = None if report is None else report.models_usage
     try:
-        prompt, completion = reading.tokens()
+        (prompt, completion), units = reading.tokens(), reading.units()
     except (AttributeError, TypeError):  # usage of a shape that no provider documents
-        prompt = completion = None
-    if prompt and completion is not None and reading.is_finished:
-        return billed(prompt, completion, Bill())
-    if told is not None and told_is_whole and (told := cleaned(told)).prompt_tokens:
-        return billed(told.prompt_tokens, told.completion_tokens, None)
-    parts = (reading.text, reading.thought, reading.unshown, *(tool.arguments for tool in reading.tools.values()))
-    seen = sum(tokens_in_text(str(part)) for part in parts) + sum(
-        tokens_in_text(t.name) for t in reading.tools.values()
-    )
-    return billed(prompt or tokens_in_request(reading.request), max(completion or 0, seen), Bill(estimated=True))
+        prompt, completion, units = None, None, {}
+    is_counted = bool(prompt) and completion is not None and reading.is_finished
+    if not is_counted and told is not None and is_whole and cleaned(told).prompt_tokens:
+        return cleaned(told)
+    framework, requested = (told and bill_of(told)) or Bill(), reading.request.get("model")
+    details: dict[str, Any] = {
+        "units": units,
+        "context": {"service_tier": reading.tier, "speed": reading.usage.get("speed") if prompt else None},
+        "url": None if framework.is_provider_chosen else url,
+        "provider": framework.provider,
+        "requested": requested if isinstance(requested, str) else None,
+        "named": getattr(report, "metadata", {}).get("model"),
+        "raw": reading.usage if prompt else None,
+        "api": reading.name,
+    }
+    if is_counted:
+        return detailed(prompt, completion, **details)
+    tools = (part for tool in reading.tools.values() for part in (tool.name, tool.arguments))
+    seen = sum(tokens_in_text(str(part)) for part in (reading.text, reading.thought, reading.unshown, *tools))
+    return detailed(prompt or tokens_in_request(reading.request), max(completion or 0, seen), estimated=True, **details)

@@ -35,6 +35,7 @@ class Watchers:
         span, is_a_conditions = current.get(), bool(asking.get())
         #: The driver's call that this one is an attempt at, if any.
         self.call = None if span is None or is_a_conditions else span.open_call(loop)
+        self.driver = span._run() if span is not None and self.call else None
         self.source = span.source if span is not None and self.call else None
         is_told = is_a_conditions or (span is not None and self.call is not None and span.narrates)
         #: The blocks that learn from the wire what was said.

@@ -66,7 +66,8 @@ async def test_a_streamed_reply_with_a_null_token_count_is_kept(usage, counted, 
         await client.close()
 
 
-async def test_a_choice_against_usage_stands_and_warns():
+async def test_unpatched_a_choice_against_usage_stands_and_warns(monkeypatch):
+    monkeypatch.setenv("STOPWHEN_PATCH", "0")
     with OpenAIServer("hello") as server:
         policy = sw.TokenUsageTermination(200) | sw.MaxMessageTermination(4)
         client, team = team_on(server, policy, stream=True, stream_options={"include_usage": False})
@@ -99,12 +100,21 @@ async def test_a_server_that_refuses_to_report_usage_is_asked_once(status):
         await client.close()
 
 
-async def test_a_limit_that_the_refusal_blinds_says_so():
+async def test_unpatched_a_limit_that_the_refusal_blinds_says_so(monkeypatch):
+    monkeypatch.setenv("STOPWHEN_PATCH", "0")
     with OpenAIServer("hello", refuse=lambda request: "stream_options" in request and 400) as server:
         client, team = team_on(server, sw.TokenUsageTermination(50) | sw.MaxMessageTermination(4), stream=True)
         with pytest.warns(sw.StopwhenWarning, match="no token usage"):
             await team.run(task="go")
         await client.close()
+
+
+async def test_after_the_refusal_a_limit_holds_by_estimates_and_nobody_asks_again():
+    with OpenAIServer("hello", refuse=lambda request: "stream_options" in request and 400) as server:
+        client, team = team_on(server, sw.TokenUsageTermination(200), stream=True)
+        assert "Token usage limit" in (await team.run(task="go")).stop_reason
+        await client.close()
+    assert ["stream_options" in request for request in server.attempts] == [True] + [False] * len(server.requests)
 
 
 @pytest.mark.parametrize(("status", "attempts"), [(400, [True, False]), (401, [True]), (500, [True])])

@@ -1,6 +1,7 @@
 """Anthropic's Messages API, also as Bedrock and Vertex AI serve it."""
 
 from collections.abc import Iterator
+from typing import Any
 from urllib.parse import unquote
 
 from ..._ledger._usage import whole
@@ -10,6 +11,7 @@ _INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_token
 
 
 class Anthropic(Reading):
+    name = "anthropic"
     title = "Anthropic Messages"
     suffixes = ("/messages", "/invoke", "/invoke-with-response-stream", ":rawPredict", ":streamRawPredict")
 
@@ -68,6 +70,9 @@ class Anthropic(Reading):
                 prompt = (prompt or 0) + sum(whole(step.get(name) or 0) for name in _INPUT)
                 completion = (completion or 0) + whole(step.get("output_tokens") or 0)
         return prompt, completion
+
+    def units(self) -> dict[str, Any]:
+        return {"cache_read_tokens": self.usage.get(_INPUT[1]), "cache_write_tokens": self.usage.get(_INPUT[2])}
 
     def history(self) -> Iterator[Asked | Result]:
         for message in reversed(self.request["messages"]):

@@ -1,12 +1,14 @@
 """Amazon Bedrock's Converse API. An event of a stream is given as {its type: its payload}."""
 
 from collections.abc import Iterator
+from typing import Any
 from urllib.parse import unquote
 
 from ._reading import Asked, Json, Reading, Result, items
 
 
 class Bedrock(Reading):
+    name = "bedrock"
     title = "Bedrock Converse"
     suffixes = ("/converse", "/converse-stream")
 
@@ -31,6 +33,7 @@ class Bedrock(Reading):
             self.is_finished = True
         elif "output" in event or "metadata" in event:
             self.usage, self.is_closed = event.get("metadata", event).get("usage") or {}, True
+            self.tier = (event.get("metadata", event).get("serviceTier") or {}).get("type")
             for index, block in enumerate(items(event.get("output", {}).get("message", {}).get("content"))):
                 self._take_block(index, block)
         elif "error" in event:
@@ -44,6 +47,10 @@ class Bedrock(Reading):
 
     def tokens(self) -> tuple[int | None, int | None]:
         return self.total("inputTokens", "cacheReadInputTokens", "cacheWriteInputTokens"), self.total("outputTokens")
+
+    def units(self) -> dict[str, Any]:
+        read, written = self.usage.get("cacheReadInputTokens"), self.usage.get("cacheWriteInputTokens")
+        return {"cache_read_tokens": read, "cache_write_tokens": written}
 
     def history(self) -> Iterator[Asked | Result]:
         for message in reversed(items(self.request.get("messages"))):

@@ -8,12 +8,14 @@ from ._reading import Asked, Json, Reading, Result, as_text, items
 
 
 class Gemini(Reading):
+    name = "gemini"
     title = "Gemini"
     suffixes = (":generateContent", ":streamGenerateContent")
 
     def __init__(self, path: str, request: Json) -> None:
         super().__init__(path, request)
         self.model = unquote(path.rpartition("/")[2].rpartition(":")[0])
+        self._queries: set[str] = set()
 
     @staticmethod
     def is_call(request: Json) -> bool:
@@ -22,11 +24,15 @@ class Gemini(Reading):
     def take(self, event: Json) -> None:
         self.model = event.get("modelVersion") or self.model
         self.usage.update(event.get("usageMetadata") or ())
+        if tier := self.usage.get("serviceTier") or self.usage.get("trafficType"):
+            self.tier = tier.lower().removeprefix("on_demand_")
         if event.get("error"):
             self.has_error = True
         for candidate in event.get("candidates") or ():
             if candidate.get("finishReason"):
                 self.is_finished = True
+            if grounding := candidate.get("groundingMetadata"):
+                self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
             for part in (candidate.get("content") or {}).get("parts") or ():
                 if candidate.get("index"):
                     self.unshown.add(as_text(part.get("text") or part.get("functionCall")))
@@ -41,6 +47,12 @@ class Gemini(Reading):
         # A count of zero is left out.
         output = (self.total("candidatesTokenCount") or 0) + (self.total("thoughtsTokenCount") or 0)
         return self.total("promptTokenCount", "toolUsePromptTokenCount"), output
+
+    def units(self) -> dict[str, Any]:
+        # Before Gemini 3, a grounded prompt is billed once however many searches it took.
+        is_early = (self.model or "").startswith(("gemini-1", "gemini-2"))
+        searches = min(1, len(self._queries)) if is_early else len(self._queries)
+        return {"cache_read_tokens": self.usage.get("cachedContentTokenCount"), "web_searches": searches}
 
     def history(self) -> Iterator[Asked | Result]:
         for content in reversed(items(self.request["contents"])):

@@ -1,11 +1,13 @@
 """OpenAI's chat completions, which Azure, vLLM, Ollama, llama.cpp and litellm speak too."""
 
 from collections.abc import Iterator
+from typing import Any
 
 from ._reading import Asked, Json, Reading, Result, Tool, as_text, items, up_to_first_user
 
 
 class OpenAIChat(Reading):
+    name = "chat"
     title = "chat completions"
     suffixes = ("/chat/completions",)
     _latest: object = None
@@ -24,6 +26,7 @@ class OpenAIChat(Reading):
     def take(self, event: Json) -> None:
         self.model = event.get("model") or self.model
         self.usage = event.get("usage") or self.usage
+        self.tier = event.get("service_tier") or self.tier
         if event.get("error"):
             self.has_error = True
         for choice in event.get("choices") or ():
@@ -62,6 +65,11 @@ class OpenAIChat(Reading):
         if prompt is not None and (total := self.total("total_tokens")):  # xAI's reasoning shows only there
             completion = max(completion or 0, total - prompt)
         return prompt, completion
+
+    def units(self) -> dict[str, Any]:
+        details = self.usage.get("prompt_tokens_details") or {}
+        read = details.get("cached_tokens") or self.usage.get("prompt_cache_hit_tokens")  # DeepSeek's
+        return {"cache_read_tokens": read, "cache_write_tokens": details.get("cache_write_tokens")}
 
     def history(self) -> Iterator[Asked | Result]:
         for message in reversed(self.request["messages"]):

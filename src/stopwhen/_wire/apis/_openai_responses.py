@@ -1,16 +1,24 @@
 """OpenAI's Responses API."""
 
+from collections import Counter
 from collections.abc import Iterator
+from typing import Any
 
 from ._reading import Asked, Json, Reading, Result, as_text, items, up_to_first_user
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
+_SEARCHES = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
 _THOUGHTS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 
 
 class OpenAIResponses(Reading):
+    name = "responses"
     title = "Responses"
     suffixes = ("/responses",)
+
+    def __init__(self, path: str, request: Json) -> None:
+        super().__init__(path, request)
+        self._searches: dict[object, str] = {}
 
     @staticmethod
     def is_call(request: Json) -> bool:
@@ -35,6 +43,7 @@ class OpenAIResponses(Reading):
 
     def _take_response(self, response: Json) -> None:
         self.model, self.id = response.get("model") or self.model, response.get("id")
+        self.tier = response.get("service_tier")
         self.usage, self.has_error = response.get("usage") or {}, bool(response.get("error"))
         self.is_finished = self.is_closed = True
         self.unshown.clear()
@@ -50,9 +59,20 @@ class OpenAIResponses(Reading):
     def _take_call(self, item: Json) -> None:
         if call := _call_in(item):
             self.add_tool(call.id, call.id, call.name or "", call.arguments)
+        # To open or read a page that was found is free.
+        elif item.get("type") in _SEARCHES and (item.get("action") or {}).get("type", "search") == "search":
+            self._searches[item.get("id")] = _SEARCHES[item["type"]]
 
     def tokens(self) -> tuple[int | None, int | None]:
         return self.total("input_tokens"), self.total("output_tokens")
+
+    def units(self) -> dict[str, Any]:
+        details = self.usage.get("input_tokens_details") or {}
+        cached = {
+            "cache_read_tokens": details.get("cached_tokens"),
+            "cache_write_tokens": details.get("cache_write_tokens"),
+        }
+        return {**cached, **Counter(self._searches.values())}
 
     def history(self) -> Iterator[Asked | Result]:
         for item in reversed(items(self.request.get("input"))):

@@ -57,6 +57,7 @@ class Tool:
 class Reading:
     """One call: its request, and its response as far as that has come."""
 
+    name: ClassVar[str]
     title: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
 
@@ -70,6 +71,7 @@ class Reading:
         self.tools: dict[object, Tool] = {}
         #: As the provider gave it.
         self.usage: dict[str, Any] = {}
+        self.tier: str | None = None
         #: Whether the model has finished, and whether the response has nothing more to give.
         self.is_finished = self.is_closed = False
         self.has_error = False
@@ -84,6 +86,10 @@ class Reading:
 
     def tokens(self) -> tuple[int | None, int | None]:
         """All input, cached or not, and all output, reasoning included. None where the provider has not said."""
+        raise NotImplementedError
+
+    def units(self) -> dict[str, Any]:
+        """The cached input and the provider's own tools, by genai-prices' names."""
         raise NotImplementedError
 
     def history(self) -> Iterator[Asked | Result]:

@@ -3,14 +3,23 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any
 
 from agent_framework import Content, Message, UsageDetails
 
 from ..._compat import FunctionCall, RequestUsage
+from ..._ledger._usage import detailed
 from ..._run._responses import with_attachments
 
 _ANSWERS = ("function_result", "function_approval_response")
+
+_UNITS = {
+    "cache_read_tokens": "cache_read_input_token_count",
+    "cache_write_tokens": "cache_creation_input_token_count",
+    "input_audio_tokens": "prompt/audio_tokens",
+    "output_audio_tokens": "completion/audio_tokens",
+}
 
 
 def contents_of(messages: Iterable[Message], *kinds: str) -> Iterator[Content]:
@@ -70,8 +79,9 @@ def result_text(result: Content) -> str:
 
 
 def usage_of(details: UsageDetails | None) -> RequestUsage:
-    details = details or {}
-    return RequestUsage(details.get("input_token_count") or 0, details.get("output_token_count") or 0)
+    counts: Mapping[str, Any] = details or {}
+    units = {unit: counts.get(key) for unit, key in _UNITS.items()}
+    return detailed(*(counts.get(f"{kind}_token_count") for kind in ("input", "output", "total")), units=units)
 
 
 def latest_results(messages: Sequence[Message], call_ids: Iterable[str]) -> list[tuple[Content, str]]:

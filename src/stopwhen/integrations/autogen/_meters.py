@@ -22,7 +22,8 @@ from ._scope import Scope, acting_agent, current_scope
 _Stream = AsyncGenerator[Any, None]
 
 #: A client may call another, or its own `create` from `create_stream`. Only the outermost call counts.
-_in_model_call: ContextVar[bool] = ContextVar("stopwhen_in_model_call", default=False)
+#: This has the clients that it has reached.
+_in_model_call: ContextVar[list[object] | None] = ContextVar("stopwhen_in_model_call", default=None)
 
 
 def install(patches: Patches, reach: Reach) -> None:
@@ -79,15 +80,17 @@ def _model_call(scope: Scope) -> Span:
 
 
 async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    if _in_model_call.get():
+    if outer := _in_model_call.get():
+        outer.append(client)
         return await original(*args, **kwargs)
+    clients = [client]
     with scope.cuttable():
         await scope.before_model_call()
         async with scope.ending_at_a_refusal():
             with scope.in_flight():
                 with _model_call(scope) as span:
-                    result = await _with(_in_model_call, True, lambda: original(*args, **kwargs))
-                await scope.after_model_call(result, _internals.model_name(client, kwargs), span.call)
+                    result = await _with(_in_model_call, clients, lambda: original(*args, **kwargs))
+                await _report(scope, result, clients, kwargs, span)
     return result
 
 
@@ -97,19 +100,33 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
 
     async def metered() -> _Stream:
         await scope.before_model_call()
-        stream = await _with(_in_model_call, True, opened)  # a wrapper may return its inner client's stream
+        stream = await _with(_in_model_call, clients, opened)  # a wrapper may return its inner client's stream
         span = _model_call(scope)
         async with (
             scope.ending_at_a_refusal(),
-            aclosing(_each_with(scope, _in_model_call, True, stream, span)) as items,
+            aclosing(_each_with(scope, _in_model_call, clients, stream, span)) as items,
         ):
             with scope.in_flight():
                 async for item in items:
                     if isinstance(item, CreateResult):
-                        await scope.after_model_call(item, _internals.model_name(client, kwargs), span.call)
+                        await _report(scope, item, clients, kwargs, span)
                     yield item
 
-    return _stream_usage.open_stream(client, original, args, kwargs) if _in_model_call.get() else metered()
+    outer = _in_model_call.get()
+    clients = outer or []
+    clients.append(client)
+    return _stream_usage.open_stream(client, original, args, kwargs) if outer else metered()
+
+
+async def _report(
+    scope: Scope, result: CreateResult, clients: list[object], options: dict[str, Any], span: Span
+) -> None:
+    assert span.call is not None
+    # The flag alone proves nothing: AutoGen's scripted client sets it on every reply.
+    span.call.is_free = result.cached and any(
+        kind.__name__ == "ChatCompletionCache" for kind in type(clients[-1]).__mro__
+    )
+    await scope.after_model_call(result, _internals.model_name(clients[0], options), span.call)
 
 
 async def _protect_session(scope: Scope, workbench: Any) -> None:

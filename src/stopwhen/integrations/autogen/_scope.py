@@ -250,8 +250,7 @@ class Scope:
             for scope in self.chain:
                 scope.tools.started[call_id] = True
 
-    async def after_model_call(self, result: CreateResult, model: str | None, call: Call | None) -> None:
-        assert call is not None
+    async def after_model_call(self, result: CreateResult, model: str | None, call: Call) -> None:
         event = usage_event(acting_agent.get() or self.name, result.usage, model)
         call.attach(result.usage)  # for a team or a loop whose messages we do not see
         self.storing = self.storing or asyncio.get_running_loop().create_future()

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import json
+import re
 from collections.abc import Hashable, Iterable, Sequence
 from typing import Any, Self
 
@@ -12,6 +13,7 @@ from langgraph.errors import GraphBubbleUp
 
 from ..._compat import AnyCondition, FunctionCall, RequestUsage
 from ..._ledger._calls import Call
+from ..._ledger._usage import detailed
 from ..._run._driven import DrivenRun
 from ..._run._responses import NOT_RUN, with_attachments
 from ._internals import Invocation
@@ -89,13 +91,15 @@ class GraphRun:
     async def add_response(self, message: AIMessage, call: Call | None) -> None:
         """Without a `call`, no hook saw it made."""
         self.note_invalid_calls(message)
-        counts, details = message.usage_metadata, message.response_metadata
-        usage = RequestUsage(counts.get("input_tokens", 0), counts.get("output_tokens", 0)) if counts else None
+        details, usage = message.response_metadata, _usage_of(message)
         if call is None:
             call = self.run.call_behind(message, usage, made_inside=False)
         elif call.reported_to:  # a run further in may have taken it for another, such as that of a middleware's agent
             call = self.run.call_behind(message, usage)
         call.attach(message)
+        call.is_free = (
+            dict(message.usage_metadata or {}).get("total_cost") == 0
+        )  # how LangChain marks a hit of its cache
         await self.run.add_response(
             str(message.text),
             tool_calls=[
@@ -126,6 +130,26 @@ class GraphRun:
         refusals = [ToolMessage(NOT_RUN, tool_call_id=key, name=name, status="error") for key, name in names.items()]
         await self.add_results(refusals)
         return refusals
+
+
+def _usage_of(message: AIMessage) -> RequestUsage | None:
+    counts, about = message.usage_metadata, message.response_metadata
+    if not counts:
+        return None
+    # With a service tier, OpenAI's keys start with its name.
+    given = {re.sub("^(priority|flex)_", "", key): n for key, n in (counts.get("input_token_details") or {}).items()}
+    written: list[Any] = [given.get(f"ephemeral_{life}_input_tokens") or 0 for life in ("5m", "1h")]
+    units = {
+        "cache_read_tokens": given.get("cache_read"),
+        "cache_write_tokens": given.get("cache_creation") or sum(written),
+        "cache_write_1h_tokens": written[1],
+        "input_audio_tokens": given.get("audio"),
+        "output_audio_tokens": (counts.get("output_token_details") or {}).get("audio"),
+        "web_searches": ((about.get("usage") or {}).get("server_tool_use") or {}).get("web_search_requests"),
+    }
+    totals = (counts.get(key) for key in ("input_tokens", "output_tokens", "total_tokens"))
+    context = {"service_tier": about.get("service_tier")}
+    return detailed(*totals, units=units, context=context, provider=about.get("model_provider"))
 
 
 def _result_text(message: ToolMessage) -> str:

@@ -25,11 +25,11 @@ from agents import (
 )
 from agents.lifecycle import RunHooksBase
 
-from ..._compat import AnyCondition, HandoffMessage, RequestUsage
+from ..._compat import AnyCondition, HandoffMessage
 from ..._run._driven import DrivenRun
 from ..._run._refusal import refusal_behind
 from . import _internals as internals
-from ._items import Turn, as_text, field, model_name, result_text, task_of
+from ._items import Turn, as_text, field, model_name, result_text, task_of, usage_of
 
 
 class Stopped(AgentsException):
@@ -182,17 +182,14 @@ class Hooks(internals.TurnWatcher):
             context.usage.calls = [usage for usage in context.usage.calls if usage is not response.usage]
         turn = self.turn = Turn(agent, response)
         await self._own.on_llm_end(context, agent, response)
-        usage, call = RequestUsage(response.usage.input_tokens, response.usage.output_tokens), self.span.call
-        if call is not None and call.flight is None:  # another task may have made it, as with a timeout
-            call = self.run.seen_on_wire(usage, since=call) or call
         await self.run.add_response(
             turn.text,
             tool_calls=turn.calls,
-            usage=usage,
+            usage=usage_of(response.usage),
             model=model_name(agent, self.config),
             source=agent.name,
             thought=turn.thought,
-            call=call,
+            call=self.span.call,
         )
         self.span.call = None
         for call_id, content, failed in turn.hosted:
@@ -268,7 +265,7 @@ class Hooks(internals.TurnWatcher):
     async def _count(self, inner: _InnerUsage | None) -> None:
         if inner is not None:
             for usage in inner.calls:
-                spent = RequestUsage(usage.input_tokens, usage.output_tokens)
+                spent = usage_of(usage)
                 await self.run.add_usage(
                     spent, model=inner.model, source=inner.source, call=self.run.seen_on_wire(spent)
                 )

@@ -25,11 +25,13 @@ from agents import (
     Tool,
     ToolCallItem,
     ToolCallOutputItem,
+    Usage,
 )
 from agents.models import get_default_model
 from pydantic_core import to_jsonable_python
 
-from ..._compat import FunctionCall
+from ..._compat import FunctionCall, RequestUsage
+from ..._ledger._usage import detailed
 from ..._run._responses import INTERRUPTED, NOT_RUN, with_attachments
 
 #: Calls that this process answers. The provider has already run any other.
@@ -93,6 +95,12 @@ def model_name(agent: Agent[Any], run_config: object) -> str | None:
         return get_default_model() if isinstance(provider, MultiProvider | OpenAIProvider | None) else None
     name = model if isinstance(model, str) else getattr(model, "model", None)
     return name if isinstance(name, str) else None
+
+
+def usage_of(usage: Usage) -> RequestUsage:
+    details = usage.input_tokens_details
+    units = {"cache_read_tokens": details.cached_tokens, "cache_write_tokens": field(details, "cache_write_tokens")}
+    return detailed(usage.input_tokens, usage.output_tokens, usage.total_tokens, units=units)
 
 
 def _handoff_names(agent: Agent[Any]) -> set[str]:

@@ -162,8 +162,10 @@ class _RunHooks(TerminationCapability):
         """Cut a model's stream by ending it, which keeps the text so far and raises nothing in the reader."""
         opening.stop_cutting()
         while True:
+            reading = self._run.work(cuttable=not self._answered)
+            reading.call, reading.source = opening.call, opening.source  # the first read may send the request
             try:
-                with self._run.work(cuttable=not self._answered):
+                with reading:
                     event = await anext(events)
             except StopAsyncIteration:
                 return

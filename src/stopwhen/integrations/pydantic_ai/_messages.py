@@ -28,6 +28,7 @@ from pydantic_ai.result import FinalResult
 
 from ..._compat import FunctionCall, RequestUsage, TextMessage
 from ..._ledger._calls import Call
+from ..._ledger._usage import detailed
 from ..._run._driven import DrivenRun
 from ..._run._responses import NOT_RUN, with_attachments
 
@@ -97,9 +98,11 @@ class Reporter:
 
     async def response(self, response: ModelResponse, call: Call | None = None) -> None:
         """Without `call`, as for a second attempt, the agent's policies know one call by its response."""
-        usage = RequestUsage(response.usage.input_tokens, response.usage.output_tokens)
+        usage = _usage_of(response)
         if response.state in ("incomplete", "interrupted") and not (usage.prompt_tokens or usage.completion_tokens):
             # Usage comes last in a stream, so here its absence is no reason for a spend limit to warn.
+            if call is not None and call.flight is not None:  # the wire has an estimate
+                await self._run.add_usage(usage, model=response.model_name, source=self._source, call=call)
             if response.text:
                 await self._run.add_messages([TextMessage(source=self._source, content=response.text)])
             return
@@ -151,3 +154,18 @@ class Reporter:
     async def streamed_output(self, final: FinalResult[Any]) -> None:
         if final.tool_name and final.tool_call_id:
             await self._result(ToolReturnPart(final.tool_name, _PROCESSED, final.tool_call_id), _PROCESSED)
+
+
+def _usage_of(response: ModelResponse) -> RequestUsage:
+    """Pydantic AI's usage has genai-prices' own names."""
+    units = {unit: count for unit, count in vars(response.usage).items() if isinstance(count, int | float)}
+    chosen = response.pricing_provider
+    return detailed(
+        units.pop("input_tokens", 0),
+        units.pop("output_tokens", 0),
+        units=units,
+        context=response.provider_details or {},
+        url=None if chosen else response.provider_url,
+        provider=chosen or response.provider_name,
+        is_provider_chosen=bool(chosen),
+    )

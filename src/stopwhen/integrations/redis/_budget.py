@@ -267,7 +267,7 @@ class RedisBudget(Account):
     async def _settle(self) -> None:
         """Wait for the charges whose checks were cut, but only while Redis answers: a stop must not be late."""
         left = [charge for charge in list(self._unwritten) if not charge.attended]
-        while left and not (self._link.is_down or self._refused or Line.of(self._link.client).seems_hung):
+        while left and not (self._link.is_down or self._refused or Line.of(self._link.client_here()).seems_hung):
             self._keep_retrying()
             if self._retry is None:  # another run's check has taken them along
                 await asyncio.sleep(_SETTLE_POLL_SECONDS)

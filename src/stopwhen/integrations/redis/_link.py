@@ -2,18 +2,21 @@
 
 from __future__ import annotations
 
+import asyncio
 import logging
 import time
+import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, Literal, NoReturn, TypeVar
 from urllib.parse import quote
 
-from redis.asyncio import Redis
+from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
 
 from ... import _validate
 from ..._ledger._account import Unavailable
+from ..._run._bridge import is_shared_loop
 from ..._warn import warn
 from ._line import Line
 
@@ -25,6 +28,7 @@ DEFAULT_PREFIX = "stopwhen"
 DEFAULT_TIMEOUT = 2.0
 
 logger = logging.getLogger("stopwhen")
+_twins: weakref.WeakKeyDictionary[Redis, dict[object, Redis]] = weakref.WeakKeyDictionary()
 _loading_client: ContextVar[Redis | None] = ContextVar("stopwhen_redis_client", default=None)
 
 
@@ -67,6 +71,18 @@ class Link:
         self._failed_at: float | None = None
         self._warned = False
 
+    def client_here(self) -> Redis:
+        """A client is tied to one event loop, so synchronous runs and `with stop_when` get a twin of the user's."""
+        pool = self.client.connection_pool
+        if not is_shared_loop() or type(pool) not in (ConnectionPool, BlockingConnectionPool):
+            return self.client
+        loop, twins = asyncio.get_running_loop(), _twins.setdefault(self.client, {})
+        if loop not in twins:
+            own = ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs)
+            twins[loop] = Redis(connection_pool=own)
+            weakref.finalize(self.client, loop.call_soon_threadsafe, lambda: loop.create_task(own.disconnect()))
+        return twins[loop]
+
     def key(self, kind: str) -> str:
         return f"{self.prefix}:{FORMAT}:{kind}:{{{quote(self.name, safe='', errors='surrogatepass')}}}"
 
@@ -81,7 +97,7 @@ class Link:
         return recent and self.on_error == "continue"
 
     async def run(self, script: str, keys: list[str], arguments: list[Any], *, see_through: bool = False) -> Any:
-        line = Line.of(self.client)
+        line = Line.of(self.client_here())
         try:
             reply = await line.run(script, (len(keys), *keys, *arguments), self.timeout, see_through=see_through)
         except Unavailable:

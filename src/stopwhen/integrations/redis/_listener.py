@@ -75,7 +75,7 @@ class Listener:
 
     async def _listen(self) -> None:
         while self._waiting:
-            pubsub = self._link.client.pubsub()
+            pubsub = self._link.client_here().pubsub()
             with self._interrupter.block():
                 with contextlib.suppress(*_FAILURES):
                     await self._relay(pubsub)
