@@ -1,0 +1,51 @@
+"""Redis budgets and buttons under both forms of `stop_when`, on the client that the program also uses itself."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+import stopwhen as sw
+from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
+from support import eventually, needs
+from support.sdks import connected
+from support.wire_server import Reply, WireServer
+
+pytestmark = [
+    needs("openai"),
+    pytest.mark.parametrize("mode", ["sync", "async", "async stream"]),
+    pytest.mark.parametrize("form", ["with", "async with"]),
+]
+
+
+async def until_stopped(form, policy, sdk):
+    with pytest.raises(sw.Interrupted) as caught:
+        async with contextlib.AsyncExitStack() as stack:
+            block = sw.stop_when(policy)
+            stack.enter_context(block) if form == "with" else await stack.enter_async_context(block)
+            while True:
+                await sdk.ask("Hi")
+    return str(caught.value)
+
+
+async def test_a_budget_spans_blocks(client, form, mode):
+    budget = RedisBudget(client, "acme", 500, timeout=30)
+    await budget.charge(tokens=100)
+    with WireServer("Fine.") as server:
+        async with connected("chat", mode, server) as sdk:
+            for most in (1, 9, 9):
+                reason = await until_stopped(form, sw.BudgetTermination(budget) | sw.MaxMessageTermination(most), sdk)
+    assert "500 of 500" in reason and server.calls == 4 and (await budget.status()).tokens == 500
+
+
+async def test_a_remote_stop_cuts_a_call_and_that_call_is_charged(client, form, mode):
+    budget = RedisBudget(client, "acme", 10**6, timeout=30)
+    policy = RedisExternalTermination(client, "run-7", timeout=30) | sw.BudgetTermination(budget)
+    with WireServer(Reply("Slow.", hang_after=0)) as server:
+        async with connected("chat", mode, server) as sdk:
+            stopped = asyncio.ensure_future(until_stopped(form, policy, sdk))
+            await eventually(server.hanging.is_set)
+            await request_stop(client, "run-7")
+            assert await stopped == "External termination requested"
+            await eventually(server.client_left.is_set)
+    assert server.calls == 1 and (await budget.status()).tokens > 0
