@@ -24,7 +24,9 @@ bench: .venv/ready redis
 	.venv/bin/python -m benchmarks.supervision
 	.venv/bin/python -m benchmarks.loops
 	.venv/bin/python -m benchmarks.frameworks
+	.venv/bin/python -m benchmarks.wire
 	.venv/bin/python -m benchmarks.redis_budgets
+	.venv/bin/python -m benchmarks.estimates
 
 stress: .venv/ready
 	STOPWHEN_STRESS_ENDINGS=10000 .venv/bin/python -m pytest tests/integrations/autogen/test_stress.py

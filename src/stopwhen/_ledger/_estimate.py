@@ -5,8 +5,14 @@ from __future__ import annotations
 import math
 import re
 
-#: What a token is worth of each kind of piece, fitted to lie a little above common tokenizers.
-_PIECES = re.compile(r" ?[A-Z]?[a-z]{1,7}| ?[A-Z]{1,3}|\d{1,2}|\s{1,8}|[!-~]{1,2}(?<![A-Za-z\d])|.", re.DOTALL)
+#: About one token each: a short word or part of a long one, a digit, a run of blanks or signs, any other character.
+_PIECES = re.compile(
+    r" ?[A-Z]?[a-z]{1,6}| ?[A-Z]{1,3}|\s{1,8}|[!-/:-@[-`{-~]{1,2}| ?[\x80-\u07ff]{1,2}|.",
+    re.DOTALL,
+)
+#: Small vocabularies spend more than one token on a Chinese character or an emoji.
+_WIDE = re.compile(r"[^\x00-\u07ff]")
+_EXTRA_PER_WIDE = 0.3
 _SAMPLE = 20_000
 #: An image, a sound or a file, whose data says little of its tokens.
 _ATTACHMENT_TOKENS = 1600
@@ -16,7 +22,7 @@ _ENCODED = re.compile(r"(?:data:[^,]{0,100},)?[A-Za-z\d+/_-]{500}")
 def tokens_in_text(text: str) -> int:
     """A long text is judged by ten samples."""
     if len(text) <= _SAMPLE:
-        return _PIECES.subn("", text)[1]
+        return _PIECES.subn("", text)[1] + math.ceil(_WIDE.subn("", text)[1] * _EXTRA_PER_WIDE)
     step, size = len(text) // 10, _SAMPLE // 10
     sample = "".join(text[start : start + size] for start in range(0, step * 10, step))
     return math.ceil(tokens_in_text(sample) * len(text) / len(sample))

@@ -6,7 +6,7 @@ import contextlib
 import functools
 import re
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from decimal import Decimal
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -27,6 +27,8 @@ _HOMES = {
     "gemini": ("google", "default"),
     "bedrock": ("aws", "default"),
 }
+_TOTALS = {"prompt_tokens", "completion_tokens", "input_tokens", "output_tokens", "total_tokens"}
+_TOTALS |= {"promptTokenCount", "candidatesTokenCount", "totalTokenCount", "inputTokens", "outputTokens", "totalTokens"}
 
 
 def has_genai_prices() -> bool:
@@ -63,21 +65,26 @@ def listed_price(model: str, url: str | None = None, provider: str | None = None
     return None
 
 
+def _has_details(raw: Mapping[str, Any]) -> bool:
+    """Whether the provider's usage has a count besides its totals."""
+    values = (value for key, value in raw.items() if value and key not in _TOTALS and not isinstance(value, str))
+    return any(not isinstance(value, dict) or _has_details(value) for value in values)
+
+
 class Listed:
     def __init__(self, provider: str, name: str) -> None:
         self._provider, self._name = provider, name
-        self._rates: tuple[int, tuple[Decimal, Decimal] | None] = -1, None
+        self._flat_rates = functools.lru_cache(maxsize=8)(self._find_flat_rates)
 
     def __call__(self, usage: RequestUsage) -> Decimal:
         prompt, completion, bill = usage.prompt_tokens, usage.completion_tokens, bill_of(usage)
-        if bill is None or not (bill.raw or bill.units or bill.context):
-            if rates := self._flat_rates():
-                return (prompt * rates[0] + completion * rates[1]) / MILLION
-            return self._cost(prompt, completion)
-        try:
-            return self._cost(prompt, completion, self._units(bill), bill.context)
-        except ValueError:  # details that contradict the totals
-            return self._cost(prompt, completion, None, bill.context)
+        context = bill.context if bill else {}
+        if bill is not None and (bill.units or _has_details(bill.raw or {})):
+            with contextlib.suppress(ValueError):  # details that contradict the totals
+                return self._cost(prompt, completion, self._units(bill), context)
+        if rates := self._flat_rates(int(time.time() // 60), *context.items()):
+            return (prompt * rates[0] + completion * rates[1]) / MILLION
+        return self._cost(prompt, completion, None, context)
 
     def _cost(self, prompt: int, completion: int, units: Any = None, context: Any = None) -> Decimal:
         import genai_prices
@@ -85,13 +92,11 @@ class Listed:
         usage = SimpleNamespace(**{**(units or {}), "input_tokens": prompt, "output_tokens": completion})
         return genai_prices.calc_price(usage, self._name, provider_id=self._provider, price_context=context).total_price
 
-    def _flat_rates(self) -> tuple[Decimal, Decimal] | None:
+    def _find_flat_rates(self, minute: int, *context: tuple[str, str]) -> tuple[Decimal, Decimal] | None:
         """A lookup costs more than a Redis round trip. Without tiers or fees, one a minute follows price changes."""
-        minute, huge = int(time.time() // 60), 10**8
-        if self._rates[0] != minute:
-            rates = self._cost(1, 0) * MILLION, self._cost(0, 1) * MILLION
-            self._rates = minute, rates if self._cost(huge, huge) == huge * sum(rates) / MILLION else None
-        return self._rates[1]
+        cost, huge = functools.partial(self._cost, context=dict(context)), 10**8
+        rates = cost(1, 0) * MILLION, cost(0, 1) * MILLION
+        return rates if cost(huge, huge) == huge * sum(rates) / MILLION else None
 
     def _units(self, bill: Bill) -> dict[str, Any]:
         """As genai-prices reads this provider's usage, or else that of the API's own provider."""

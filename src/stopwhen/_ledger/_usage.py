@@ -7,8 +7,10 @@ from typing import Any
 
 from .._compat import RequestUsage
 
+_PRICE_VARIANTS = ("service_tier", "speed", "route")
 
-@dataclass(frozen=True)
+
+@dataclass
 class Bill:
     """What is known of a call beyond its two counts."""
 
@@ -36,7 +38,8 @@ def detailed(prompt: Any, completion: Any, total: Any = None, /, **details: Any)
     if prompt and total:
         completion = max(completion, whole(total) - prompt)
     units = {unit: whole(count) for unit, count in details.pop("units", {}).items() if count}
-    context = {key: value for key, value in details.pop("context", {}).items() if isinstance(value, str)}
+    given = details.pop("context", {})
+    context = {key: given[key] for key in _PRICE_VARIANTS if isinstance(given.get(key), str)}
     has_detail = units or context or any(details.values())
     return billed(prompt, completion, Bill(units=units, context=context, **details) if has_detail else None)
 
@@ -67,6 +70,8 @@ def cleaned(usage: RequestUsage) -> RequestUsage:
 
 
 def whole(count: Any) -> int:
+    if type(count) is int and count >= 0:
+        return count
     try:
         return max(0, math.ceil(float(count)))
     except (TypeError, ValueError, OverflowError):

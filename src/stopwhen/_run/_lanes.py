@@ -436,9 +436,11 @@ async def _holding(lock: asyncio.Lock, verdict: Awaitable[StopRecord | None]) ->
 def drained(queue: deque[_Result]) -> list[_Result]:
     """Other threads may add to it, and take from it."""
     taken = []
-    with contextlib.suppress(IndexError):
-        while queue:
+    while queue:
+        try:
             taken.append(queue.popleft())
+        except IndexError:
+            break
     return taken
 
 

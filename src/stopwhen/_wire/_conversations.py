@@ -45,7 +45,7 @@ class Turn:
 class Line:
     """One call's place in a block."""
 
-    conversation: Conversation = field(default_factory=Conversation)
+    conversation: Conversation = field(default_factory=lambda: Conversation(""))
     source: str = "assistant"
     #: Whether the conditions that count messages have had it already.
     is_counted: bool = False

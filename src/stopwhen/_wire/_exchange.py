@@ -6,6 +6,7 @@ import contextlib
 import json
 import socket
 import threading
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
 from contextvars import ContextVar
 from types import TracebackType
@@ -14,6 +15,7 @@ from .._compat import Message, RequestUsage
 from .._ledger._calls import Call
 from .._run._bridge import Loop, inline
 from .._run._interrupt import Interrupter, Interruptible
+from .._run._lanes import drained
 from .._run._life_cycle import LifeCycle
 from .._run._refusal import Refusal
 from .._run._responses import usage_event
@@ -42,7 +44,7 @@ class Exchange:
         self._reading, self._watchers, self._url, self._loop = reading, watchers, url, loop
         self._body: Body | None = Body(reading)
         self._call = Call()
-        self._uncounted = list(watchers.runs)
+        self._uncounted = deque(watchers.runs)
         self._lines: list[tuple[Conversations, Line]] = []
         self._usage: RequestUsage | None = None
         self._source = watchers.source
@@ -70,8 +72,10 @@ class Exchange:
                 await block.tell_untold(self._loop)
                 await block.count_begun(self._loop)
                 line, ended = Line(source=self._speaker()), list[Turn]()
-                with self._parsing():
+                try:
                     line.conversation, ended = block.begin(self._reading)
+                except Exception as error:
+                    watchers.warn_of_parser(self._reading, error)
                 self._lines.append((block, line))
                 await block.end(ended, self._loop)
             for run in watchers.runs:
@@ -99,11 +103,10 @@ class Exchange:
             _suspected.discard(self._place())
             self._was_rejected = True
             return None
-        with self._parsing():
-            if (request := reading.asking_for_usage()) is not None:
-                self._body, self.is_edited = Body(reading, hides_usage=True), True
-                return json.dumps(request, separators=(",", ":")).encode()
-        return None
+        if (request := reading.asking_for_usage()) is None:
+            return None
+        self._body, self.is_edited = Body(reading, hides_usage=True), True
+        return json.dumps(request, separators=(",", ":")).encode()
 
     def may_reject_edit(self, status: int) -> bool:
         """If so, send the request again as it was. Only an answer to that shows what the cause was."""
@@ -234,13 +237,6 @@ class Exchange:
             self._watchers.warn_of_parser(self._reading, error)
             return body.rest(chunk or b"")
 
-    @contextlib.contextmanager
-    def _parsing(self) -> Iterator[None]:
-        try:
-            yield
-        except Exception as error:
-            self._watchers.warn_of_parser(self._reading, error)
-
     def _end(self) -> bool:
         """True for the one caller that ends it."""
         with self._lock:
@@ -308,11 +304,9 @@ class Exchange:
 
     def enter(self) -> None:
         event = None
-        while self._uncounted:
-            with contextlib.suppress(IndexError):  # another thread took it
-                run = self._uncounted.pop()
-                run.flights.discard(self)
-                self._enter_in(run, event := event or self.event())
+        for run in drained(self._uncounted):
+            run.flights.discard(self)
+            self._enter_in(run, event := event or self.event())
         self._call.flight = None
 
     def enter_so_far(self, run: LifeCycle) -> None:

@@ -19,7 +19,7 @@ class OpenAIChat(Reading):
     def asking_for_usage(self) -> Json | None:
         """The request with usage asked for, if it is for a stream and does not ask."""
         options = self.request.get("stream_options") or {}
-        if not self.request.get("stream") or options.get("include_usage"):
+        if not isinstance(options, dict) or not self.request.get("stream") or options.get("include_usage"):
             return None
         return {**self.request, "stream_options": {**options, "include_usage": True}}
 

@@ -43,6 +43,8 @@ class Text(bytearray):
             self.extend(piece.encode(errors="surrogatepass"))
 
     def __str__(self) -> str:
+        if 0xED not in self:
+            return self.decode()
         # A stream may split a surrogate pair.
         return self.decode(errors="surrogatepass").encode("utf-16", "surrogatepass").decode("utf-16", "replace")
 

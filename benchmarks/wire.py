@@ -1,0 +1,63 @@
+"""What `stop_when` adds to a request, beside the same request through the unpatched method in the same process."""
+
+import json
+import statistics
+import time
+
+import httpx
+
+import stopwhen as sw
+from support.wire_server import Reply, Request, rendered
+
+URL = "http://127.0.0.1/v1/chat/completions"
+BODY = {"model": "gpt-4o", "messages": [{"role": "user", "content": "What is the weather in Paris?"}]}
+CHUNKS = 2000
+
+
+class Chunks(httpx.SyncByteStream):
+    def __init__(self, chunks):
+        self.chunks = chunks
+
+    def __iter__(self):
+        return iter(self.chunks)
+
+
+def policy():
+    return sw.MaxMessageTermination(10**9) | sw.TokenUsageTermination(10**12) | sw.TimeoutTermination(600)
+
+
+def added(body, reply, calls):
+    """(seconds without us, seconds added) for each call. The transport is in memory, so that only our work differs."""
+    asked = {**body, "stream_options": {"include_usage": True}}
+    whole, events = rendered(Request("chat", URL, {}, b"", asked, 0), reply)
+    chunks = events if body.get("stream") else [json.dumps(whole).encode()]
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, stream=Chunks(chunks))))
+    request, patched = client.build_request("POST", URL, json=body), httpx.Client._send_single_request
+
+    def seconds(send):
+        start = time.perf_counter()
+        for _ in range(calls):
+            send(client, request).read()
+        return (time.perf_counter() - start) / calls
+
+    rounds = [(seconds(patched.__wrapped__), seconds(patched)) for _ in range(21)]
+    return statistics.median(bare for bare, _ in rounds), statistics.median(ours - bare for bare, ours in rounds)
+
+
+def show(what, figures, target, per=1):
+    bare, extra = (figure * 1e6 / per for figure in figures)
+    print(f"{what}: {extra:+.1f} µs on httpx's own {bare:.1f} µs, {1 + extra / bare:.2f}x (target {target} µs)")
+
+
+def main():
+    small, long = Reply("It is raining."), Reply(*["two words "] * (CHUNKS // 2))
+    with sw.stop_when(policy()):
+        show("a small call inside a block", added(BODY, small, 200), 100)
+        asking = {**BODY, "stream": True, "stream_options": {"include_usage": True}}
+        show("a chunk", added(asking, long, 1), 10, CHUNKS)
+        show("a chunk of a stream whose usage we hide", added({**BODY, "stream": True}, long, 1), 10, CHUNKS)
+    show("a request outside a block", added(BODY, small, 1000), 5)
+
+
+if __name__ == "__main__":
+    main()
