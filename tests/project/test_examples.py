@@ -1,3 +1,4 @@
+import runpy
 import subprocess
 import sys
 from pathlib import Path
@@ -41,7 +42,7 @@ def run(name, *arguments):
 
 
 def test_every_example_is_listed():
-    assert {path.name for path in EXAMPLES.glob("*.py")} == {*EXPECTED, "shared_policy.py"}
+    assert {path.name for path in EXAMPLES.glob("*.py")} == {*EXPECTED, "scripted_server.py", "shared_policy.py"}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=REQUIRES.get(name, needs_autogen_07)) for name in EXPECTED])
@@ -59,3 +60,20 @@ def test_the_demo_with_a_model_behind_an_api(monkeypatch):
         output = run("demo.py", "--model", "local", "--base-url", server.url)
     assert "Model: local" in output and "writer: From the server." in output
     assert {request["model"] for request in server.requests} == {"local"}
+
+
+@needs("openai")
+def test_the_scripted_server_answers_a_real_client():
+    from openai import NotFoundError, OpenAI
+
+    scripted = runpy.run_path(str(EXAMPLES / "scripted_server.py"))
+    steps = scripted["ToolCall"]("search", name="rain"), lambda request: request["messages"][0]["content"].upper()
+    request = {"model": "gpt-4o", "messages": [{"role": "user", "content": "hi"}]}
+    with scripted["ScriptedServer"](*steps) as server, OpenAI(base_url=server.url, api_key="unused") as client:
+        create = client.chat.completions.create
+        assert create(**request).choices[0].message.tool_calls[0].function.arguments == '{"name": "rain"}'
+        assert [chunk.choices[0].delta.content for chunk in create(**request, stream=True)] == ["HI"]
+        *_, last = create(**request, stream=True, stream_options={"include_usage": True})
+        with pytest.raises(NotFoundError):
+            client.responses.create(model="gpt-4o", input="hi")
+    assert (server.calls, server.tokens, last.usage.total_tokens) == (3, 300, 100)
