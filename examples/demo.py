@@ -2,19 +2,25 @@
 
 import argparse
 import asyncio
+import contextlib
 import logging
 import os
 
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.teams import RoundRobinGroupChat
+from autogen_agentchat.tools import AgentTool
 from autogen_core.models import CreateResult, ModelInfo
+from autogen_ext.models.openai import OpenAIChatCompletionClient
 from autogen_ext.models.replay import ReplayChatCompletionClient
+from scripted_server import ScriptedServer, ToolCall
 
 from stopwhen import (
+    Interrupted,
     MaxMessageTermination,
     TextMentionTermination,
     TextMessageTermination,
     TimeoutTermination,
+    stop_when,
     supervise,
 )
 from stopwhen.messages import FunctionCall, RequestUsage, text_of
@@ -34,8 +40,6 @@ MODEL_INFO = ModelInfo(
 def model_client(options, script):
     if options.model is None:
         return ReplayChatCompletionClient(script)
-    from autogen_ext.models.openai import OpenAIChatCompletionClient
-
     return OpenAIChatCompletionClient(
         model=options.model,
         base_url=options.base_url,
@@ -71,6 +75,58 @@ async def hung_tool():
     await show("The same team goes on", team, task=None)
 
 
+def search(query: str) -> str:
+    """Search the web."""
+    return "Nothing new."
+
+
+def keep_busy(request):
+    """The boss asks each worker in turn, and a worker searches, for as long as they are allowed to."""
+    tools = [tool["function"]["name"] for tool in request["tools"]]
+    if tools == ["search"]:
+        return ToolCall("search", query="weather in Paris")
+    asked = sum(message["role"] == "tool" for message in request["messages"])
+    return ToolCall(tools[asked % len(tools)], task="Find out more.")
+
+
+@contextlib.asynccontextmanager
+async def boss_and_workers(server):
+    """A plain AutoGen team. Each agent has a limit of its own, and the limits multiply."""
+    model = OpenAIChatCompletionClient(
+        model="gpt-4o-2024-08-06", base_url=server.url, api_key="unused", parallel_tool_calls=False
+    )
+    workers = [AssistantAgent(name, model, tools=[search], max_tool_iterations=5) for name in ("forecaster", "scout")]
+    boss = AssistantAgent("boss", model, tools=[AgentTool(worker) for worker in workers], max_tool_iterations=5)
+    try:
+        yield RoundRobinGroupChat([boss], max_turns=1)
+    finally:
+        await model.close()
+
+
+async def one_cap_over_all():
+    print("\n== A boss and two workers, each allowed 5 model calls a task. AutoGen's OpenAI client, a scripted server")
+    with ScriptedServer(keep_busy) as server:
+        async with boss_and_workers(server) as team:
+            await team.run(task=TASK)
+    print(f"  the server billed: {server.calls} calls, {server.tokens} tokens")
+
+    cap = MaxMessageTermination(5)
+    print(f"\n== The same under stop_when({cap!r})")
+    with ScriptedServer(keep_busy) as server:
+        try:
+            async with boss_and_workers(server) as team, stop_when(cap) as handle:
+                await team.run(task=TASK)
+        except Interrupted as stop:
+            print(f"  STOPPED: {stop.last_stop.reason}")
+    print(f"  the server billed: {server.calls} calls, {server.tokens} tokens")
+    print(f"  handle.usage:      {handle.usage.calls} calls, {handle.usage.total_tokens} tokens")
+
+
+def is_not_a_refusal(record):
+    """A plain team logs the traceback of every error, also of a model call that was refused."""
+    return not (record.exc_info and isinstance(record.exc_info[1], Interrupted))
+
+
 async def main(options):
     clients = []
 
@@ -94,6 +150,7 @@ async def main(options):
     await show(repr(both), haiku_team(both))
 
     await hung_tool()
+    await one_cap_over_all()
 
     for client in clients:
         await client.close()
@@ -109,4 +166,5 @@ if __name__ == "__main__":
     if arguments.model and not arguments.base_url and "OPENAI_API_KEY" not in os.environ:
         parser.error("--model needs OPENAI_API_KEY in the environment, or --base-url")
     logging.getLogger("autogen_core.events").setLevel(logging.ERROR)  # the scripted client's notes on token counts
+    logging.getLogger("autogen_core").addFilter(is_not_a_refusal)
     asyncio.run(main(arguments))

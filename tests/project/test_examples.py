@@ -17,6 +17,8 @@ EXPECTED = {
         "STOPPED: Text 'APPROVE' mentioned, Maximum number of messages 7 reached, current message count: 7",
         "STOPPED: Timeout of 1 seconds reached",
         "writer: No forecast came",
+        "the server billed: 30 calls, 3000 tokens",
+        "the server billed: 5 calls, 500 tokens\n  handle.usage:      5 calls, 500 tokens",
     ],
     "custom_condition.py": ["13 words written", "Stopped by the budget: True"],
     "progress_bars.py": ["messages |####", "Maximum number of messages 8 reached"],
