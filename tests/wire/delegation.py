@@ -31,6 +31,8 @@ class Team:
     #: How many workers run at once, and so how many calls may be in flight when a cap is reached.
     width: int = 1
     answer: str = ANSWER
+    #: For `LoopTermination`.
+    repeats: int = 3
 
 
 def team(teams, *modules, orders=None, modes=(None,), **traits):
@@ -135,8 +137,9 @@ class Contract:
         assert not outcome.error.started
 
     def test_a_workers_loop_is_stopped(self, team):
-        outcome = attempt(team, lambda request: call("search", query="the same"), sw.LoopTermination())
-        assert_billed(outcome, 5, slack=4 * (team.width - 1))
+        outcome = attempt(team, lambda request: call("search", query="the same"), sw.LoopTermination(team.repeats))
+        searches = 1 + team.repeats
+        assert_billed(outcome, 1 + searches, slack=searches * (team.width - 1))
         assert_interrupted(outcome)
 
     def test_a_deadline_cuts_a_workers_hung_call(self, team):

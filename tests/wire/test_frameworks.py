@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 import pytest
 
 import stopwhen as sw
-from support import needs, needs_autogen_07
+from support import needs
 from support.wire_server import WireServer, call
 
 from . import delegation
@@ -230,14 +230,42 @@ class TestFrameworks(delegation.Contract):
     pass
 
 
-@needs_autogen_07
+@needs(*LANGCHAIN)
+def test_a_framework_that_swallows_the_refusal_returns_and_only_the_handle_tells():
+    from langchain.agents import create_agent
+    from langchain.agents.middleware import ModelRetryMiddleware
+
+    with WireServer(delegation.for_ever) as server, http_client(is_async=False) as http:
+        agent = create_agent(chat_openai(server, http), [search], middleware=[ModelRetryMiddleware(initial_delay=0)])
+        with sw.stop_when(sw.MaxMessageTermination(5)) as handle:
+            answer = last_text(agent.invoke(QUESTION))
+    assert len(server.requests) == 5 and handle.last_stop.reason in answer
+
+
+@needs("openai")
+def test_results_are_heard_from_a_framework_that_loses_the_ids_of_tool_calls():
+    """CrewAI does, when it streams through litellm."""
+    messages, cap = [{"role": "user", "content": TASK}], sw.MaxToolCallTermination(3)
+    with (
+        WireServer(delegation.for_ever) as server,
+        openai_client(server, is_async=False) as client,
+        pytest.raises(sw.Interrupted),
+        sw.stop_when(cap),
+    ):
+        for _ in range(10):
+            reply = client.chat.completions.create(model="gpt-4o", messages=messages).choices[0].message
+            messages.append({"role": "assistant", "tool_calls": [{**reply.tool_calls[0].model_dump(), "id": None}]})
+            messages.append({"role": "tool", "tool_call_id": None, "name": "search", "content": "Found."})
+    assert server.calls == 3
+
+
 @needs(*AUTOGEN)
 @pytest.mark.parametrize("mode", ["agent_tool", "stream_with_usage", "plain_tool"])
 async def test_a_budget_that_both_a_plain_team_and_the_block_name_is_charged_once(mode):
     budget = sw.Budget(10_000)
     orders = delegation.Team(None, [call("worker", task="Look.")])
     with WireServer(delegation.script(orders, delegation.twice)) as server:
-        async with asynccontextmanager(autogen)(server, mode, sw.BudgetTermination(budget)) as run:
-            async with sw.stop_when(sw.BudgetTermination(budget)) as handle:
-                assert await run() == delegation.ANSWER
+        built = asynccontextmanager(autogen)(server, mode, sw.BudgetTermination(budget))
+        async with built as run, sw.stop_when(sw.BudgetTermination(budget)) as handle:
+            assert await run() == delegation.ANSWER
     assert (await budget.status()).tokens == handle.usage.total_tokens == server.tokens == 500
