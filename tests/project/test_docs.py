@@ -21,6 +21,8 @@ REQUIRES = {
     "openai-agents.md": needs("agents"),
     "pydantic-ai.md": needs("pydantic_ai"),
     "budgets.md": pytest.mark.skipif(not BINARY and not NOTHING_MAY_SKIP, reason="needs redis-server"),
+    "README.md": needs("openai"),
+    "stop-when.md": needs("openai"),
     "guide.md": needs("genai_prices"),
 }
 

@@ -101,7 +101,7 @@ def python_without_autogen(folder):
 
 
 @needs_autogen_07
-@needs("autogen_ext")
+@needs("autogen_ext", "openai")
 @pytest.mark.parametrize("checker", [mypy, pyright])
 def test_beside_autogen(checker, tmp_path):
     programs = {
@@ -109,7 +109,8 @@ def test_beside_autogen(checker, tmp_path):
         "program.py": data("typed_program.py"),
         "names.py": every_public_name(),
         "same.py": every_message_as_autogens(),
-        "readme.py": examples("README.md"),
+        "readme.py": examples("README.md").replace("examples.scripted_server", "scripted"),
+        "scripted.py": "# mypy: ignore-errors\n# pyright: basic\n" + (ROOT / "examples" / "scripted_server.py").read_text(encoding="utf-8"),
         "guide.py": examples("docs/guide.md"),
     }
     assert_flags_the_marked_lines(checker, sys.executable, tmp_path / "user", programs)

@@ -180,10 +180,11 @@ class RedisBudget(Account):
         return self._known
 
     async def _exchange(self, script: str = _CHARGE) -> None:
-        charges = list(itertools.islice(self._queued, _MAX_CHARGES_PER_CALL))
+        # A synchronous run's loop may be taking them too.
+        first = list(itertools.islice(self._queued, _MAX_CHARGES_PER_CALL))
+        charges = [charge for charge in first if self._queued.pop(charge, False) is None]
         keys, arguments = [f"{self._key}:spent", f"{self._key}:limits"], [self._period_ms]
         for charge in charges:
-            del self._queued[charge]
             keys.append(charge.receipt)
             arguments += (charge.tokens, charge.picousd)
         try:
