@@ -102,13 +102,17 @@ class Conversations:
         return turns[::-1]
 
     def _key(self, item: Asked | Result) -> str | None:
-        """Frameworks make up ids where the provider gave none."""
-        return next((key for key in (item.id, item.name and f" {item.name}") if key in self._waiting), None)
+        """Frameworks make up ids where the provider gave none, and some lose those that it gave."""
+        key = next((key for key in (item.id, item.name and f" {item.name}") if key in self._waiting), None)
+        return key or (f" {item.name}" if not item.id and self._calls_of(item.name) else None)
+
+    def _calls_of(self, name: str | None) -> list[tuple[Turn, FunctionCall]]:
+        return [one for waiting in self._waiting.values() for one in waiting if one[1].name == name]
 
     def _give(self, result: Result, asked: Asked | None, *, must_match: bool) -> Turn | None:
         if (key := self._key(result)) is None:
             return None
-        candidates = self._waiting[key]
+        candidates = self._waiting.get(key) or self._calls_of(result.name)
         if asked is not None and (must_match or len(candidates) > 1):
             given = _parsed(asked.arguments)
             same = [one for one in candidates if _parsed(one[1].arguments) == given]
@@ -116,9 +120,9 @@ class Conversations:
         if not candidates:
             return None
         turn, call = candidates[0]
-        self._forget(key, turn, call)
+        index = next(i for i, other in enumerate(turn.response.unanswered) if other is call)
+        self._forget(turn.keys.pop(index), turn, call)
         _remember(self._answered, key, None)
-        turn.keys.pop(index := next(i for i, other in enumerate(turn.response.unanswered) if other is call))
         del turn.response.unanswered[index]
         turn.response.results.append(tool_result(call, result.text(), result.failed))
         return turn

@@ -43,6 +43,8 @@ class Anthropic(Reading):
         elif kind == "message_delta":  # its counts are totals so far
             self.usage.update((key, value) for key, value in (event.get("usage") or {}).items() if value is not None)
             self.is_finished = True
+            # litellm neither reads on to `message_stop` nor closes the stream.
+            self.is_closed = bool(event.get("usage") and (event.get("delta") or {}).get("stop_reason"))
         elif kind == "message_stop":
             self.is_closed = True
         elif kind == "error":

@@ -29,6 +29,8 @@ class OpenAIChat(Reading):
         self.tier = event.get("service_tier") or self.tier
         if event.get("error"):
             self.has_error = True
+        if self.is_finished and event.get("usage") and not event.get("choices"):
+            self.is_closed = True  # some callers stop reading here
         for choice in event.get("choices") or ():
             said = choice.get("delta") or choice.get("message") or {}
             if choice.get("index"):
