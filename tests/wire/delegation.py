@@ -99,7 +99,8 @@ def attempt(team, work, policy):
             with outcome.handle:
                 return run()
 
-    with WireServer(script(team, work)) as server:
+    # Events come apart, as a provider's do, so a client that stops reading early misses the last ones.
+    with WireServer(script(team, work), drip=0.002) as server:
         outcome, built = Outcome(server, policy, None if policy is None else sw.stop_when(policy)), team.build(server)
         try:
             outcome.answer = asyncio.run(in_a_loop()) if hasattr(built, "__aenter__") else plainly()
@@ -117,9 +118,9 @@ def assert_interrupted(outcome):
 
 def assert_billed(outcome, calls, slack):
     server, usage = outcome.server, outcome.handle.usage
-    assert calls <= len(server.requests) <= calls + slack
+    assert calls <= len(server.requests) <= calls + slack, len(server.requests)
     billed = (server.calls, server.input_tokens, server.output_tokens, False)
-    assert (usage.calls, usage.input_tokens, usage.output_tokens, usage.estimated) == billed
+    assert (usage.calls, usage.input_tokens, usage.output_tokens, usage.estimated) == billed, (usage, billed)
 
 
 class Contract:

@@ -3,13 +3,13 @@
 import asyncio
 import functools
 import json
-from contextlib import asynccontextmanager
+from contextlib import ExitStack, asynccontextmanager
 
 import pytest
 
 import stopwhen as sw
 from support import needs
-from support.wire_server import WireServer, call
+from support.wire_server import Reply, WireServer, call
 
 from . import delegation
 from .delegation import BOSS, REPORT, TASK, WORKER, search
@@ -257,6 +257,26 @@ def test_results_are_heard_from_a_framework_that_loses_the_ids_of_tool_calls():
             messages.append({"role": "assistant", "tool_calls": [{**reply.tool_calls[0].model_dump(), "id": None}]})
             messages.append({"role": "tool", "tool_call_id": None, "name": "search", "content": "Found."})
     assert server.calls == 3
+
+
+@needs("anthropic")
+def test_a_stream_that_is_left_open_after_its_stop_reason_is_heard_before_the_next_call():
+    """litellm does not wait for Anthropic's last event, which says nothing."""
+    import anthropic
+
+    request = {"model": "claude-sonnet-4-6", "max_tokens": 100, "messages": [{"role": "user", "content": TASK}]}
+    with (
+        WireServer(Reply(REPORT, hang_after=len(Reply(REPORT).events("anthropic")) - 1)) as server,
+        anthropic.Anthropic(base_url=server.root, api_key="unused") as client,
+        ExitStack() as streams,
+        pytest.raises(sw.Interrupted),
+        sw.stop_when(sw.TokenUsageTermination(300)) as handle,
+    ):
+        for _ in range(10):
+            stream = streams.enter_context(client.messages.create(**request, stream=True))
+            while next(stream).type != "message_delta":
+                pass
+    assert (server.calls, handle.usage.total_tokens, handle.usage.estimated) == (3, 300, False)
 
 
 @needs(*AUTOGEN)

@@ -1,6 +1,7 @@
 """Each framework here has its own environment. CI names its file there, and pytest never ignores a named file."""
 
 import sys
+import warnings
 from importlib.util import find_spec
 
 import pytest
@@ -24,6 +25,12 @@ def refuse_remote_hosts(event, arguments):
 
 if len(collect_ignore) < len(FRAMEWORKS):
     sys.addaudithook(refuse_remote_hosts)
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_unconfigure():
+    if is_installed("crewai"):  # it and litellm leave clients open, which pytest collects after the last test
+        warnings.simplefilter("ignore", ResourceWarning)
 
 
 @pytest.fixture(autouse=True)

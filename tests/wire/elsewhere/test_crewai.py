@@ -32,8 +32,10 @@ with warnings.catch_warnings():
     from crewai import LLM, Agent, Crew, Task
     from crewai.tools import tool
 
-# Both leave clients open and use what is deprecated, with or without a block.
-pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
+# They cause these, with or without a block.
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::DeprecationWarning", "ignore::ResourceWarning", "ignore:Item .* is using the `ReadOnly` qualifier"
+)
 
 TEAMS = []
 team = functools.partial(delegation.team, TEAMS)
