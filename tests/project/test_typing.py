@@ -110,7 +110,8 @@ def test_beside_autogen(checker, tmp_path):
         "names.py": every_public_name(),
         "same.py": every_message_as_autogens(),
         "readme.py": examples("README.md").replace("examples.scripted_server", "scripted"),
-        "scripted.py": "# mypy: ignore-errors\n# pyright: basic\n" + (ROOT / "examples" / "scripted_server.py").read_text(encoding="utf-8"),
+        "scripted.py": "# mypy: ignore-errors\n# pyright: basic\n"
+        + (ROOT / "examples" / "scripted_server.py").read_text(encoding="utf-8"),
         "guide.py": examples("docs/guide.md"),
     }
     assert_flags_the_marked_lines(checker, sys.executable, tmp_path / "user", programs)

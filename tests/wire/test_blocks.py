@@ -13,6 +13,7 @@ from contextlib import closing, suppress
 import pytest
 
 import stopwhen as sw
+from stopwhen._run._span import current
 from stopwhen.messages import RequestUsage
 from support import eventually, needs
 from support.sdks import Chat, connected
@@ -349,14 +350,30 @@ async def test_a_job_that_outlives_the_block_goes_on_unless_the_block_refused_or
     assert isinstance(outcome, sw.Interrupted) == (ending in ("refused", "cut")) and handle.usage.calls == 1
 
 
-async def test_a_stream_that_outlives_the_block_is_charged_an_estimate_and_goes_on(server):
+async def test_a_stream_that_outlives_the_block_is_charged_an_estimate_and_later_the_rest(server):
     budget = sw.Budget(10**6)
     async with connected("chat", "async stream", server) as sdk:
         async with sw.stop_when(sw.BudgetTermination(budget)) as handle:
             stream = await sdk.send(sdk.opened("Hi"))
         assert handle.usage.estimated and (await budget.status()).tokens == handle.usage.total_tokens > 0
         assert sdk.read([chunk async for chunk in stream]).text == "Fine."
-    assert (handle.usage.total_tokens, handle.usage.estimated) == (100, False)
+    assert (handle.usage.total_tokens, handle.usage.estimated, (await budget.status()).tokens) == (100, False, 100)
+
+
+def test_a_generator_that_leaves_its_context_says_so_and_leaves_no_block_behind(ask):
+    def steps():
+        with sw.stop_when(sw.MaxMessageTermination(9)):
+            yield
+
+    moving = steps()
+    with pytest.warns(sw.StopwhenWarning, match="another context"):
+        for _ in range(2):
+            contextvars.copy_context().run(next, moving, None)
+    first, second = steps(), steps()
+    with pytest.warns(sw.StopwhenWarning, match="another context"):
+        for generator in (first, second, first, second):
+            next(generator, None)
+    assert current.get() is None
 
 
 def test_a_dropped_stream_is_charged_when_it_is_collected(server):

@@ -1,6 +1,8 @@
 """Patching is late and inert, and our failures are not the user's."""
 
 import asyncio
+import contextlib
+import io
 import json
 import logging
 import subprocess
@@ -12,7 +14,7 @@ import pytest
 
 import stopwhen as sw
 from support import needs
-from support.sdks import EVERY_WAY, REQUIRED, Chat, connected
+from support.sdks import EVERY_WAY, REQUIRED, Bedrock, Chat, connected
 from support.wire_server import Reply, WireServer, call
 
 pytestmark = needs(*REQUIRED, "httpx", "httpx2")
@@ -196,6 +198,73 @@ async def test_we_log_nothing_and_no_error_holds_a_key_or_a_prompt(name, mode, c
                 await sdk.work("A secret prompt")
     assert not [record for record in caplog.records if record.name.startswith("stopwhen")]
     assert "secret" not in repr((caught.value, vars(caught.value), handle.usage, handle.progress()))
+
+
+@pytest.mark.parametrize("library", ["httpx", "httpx2", "httpx sync", "aiohttp"])
+async def test_calls_that_wait_for_a_connection_are_not_sent_after_the_stop(library):
+    import aiohttp
+
+    async def one(client):
+        if library == "httpx sync":
+            return await asyncio.to_thread(client.post, url, json=HELLO)
+        response = await client.post(url, json=HELLO)
+        return await response.read() if library == "aiohttp" else response
+
+    async with contextlib.AsyncExitStack() as stack:
+        if library == "aiohttp":
+            client = await stack.enter_async_context(aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=1)))
+        else:
+            httpx = __import__(library.removesuffix(" sync"))
+            options = {"limits": httpx.Limits(max_connections=1), "verify": False}
+            sync = library.endswith("sync")
+            client = (
+                stack.enter_context(httpx.Client(**options))
+                if sync
+                else await stack.enter_async_context(httpx.AsyncClient(**options))
+            )
+        with WireServer("Hi") as server:
+            url = f"{server.url}/chat/completions"
+            with sw.stop_when(sw.TokenUsageTermination(200)) as handle:
+                outcomes = await asyncio.gather(*(one(client) for _ in range(12)), return_exceptions=True)
+            refused = sum(isinstance(outcome, sw.Interrupted) for outcome in outcomes)
+            # aiohttp frees a connection before its response has been read.
+            assert 12 - refused == server.calls == handle.usage.calls <= 3
+            await one(client)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_a_redirected_call_and_one_whose_body_is_an_iterator_are_seen(is_async):
+    import httpx
+
+    def pieces():
+        yield json.dumps(STREAMED).encode()
+
+    async def pieces_async():
+        yield json.dumps(STREAMED).encode()
+
+    with WireServer("Hi") as server, sw.stop_when(NO_LIMIT) as handle:
+        url, headers = f"{server.url}/chat/completions", {"Content-Type": "application/json"}
+        moved = httpx.MockTransport(lambda request: httpx.Response(307, headers={"Location": url}))
+        options = {"mounts": {"http://moved.invalid": moved}, "follow_redirects": True, "verify": False}
+        if is_async:
+            async with httpx.AsyncClient(**options) as client:
+                await client.post("http://moved.invalid/v1/chat/completions", json=STREAMED)
+                await client.post(url, content=pieces_async(), headers=headers)
+        else:
+            with httpx.Client(**options) as client:
+                client.post("http://moved.invalid/v1/chat/completions", json=STREAMED)
+                client.post(url, content=pieces(), headers=headers)
+    assert (server.calls, handle.usage.total_tokens, handle.usage.estimated) == (2, 200, False)
+
+
+@pytest.mark.parametrize("as_body", [bytes, io.BytesIO])
+def test_claude_through_boto3s_invoke_model(as_body):
+    body = json.dumps({"anthropic_version": "bedrock-2023-05-31", "max_tokens": 9, "messages": []}).encode()
+    with WireServer("Hi") as server, contextlib.closing(Bedrock(server).client) as client:
+        with sw.stop_when(NO_LIMIT) as handle:
+            whole = json.load(client.invoke_model(modelId="claude", body=as_body(body))["body"])
+            events = list(client.invoke_model_with_response_stream(modelId="claude", body=as_body(body))["body"])
+    assert whole == server.bodies[0] and len(events) > 3 and handle.usage.total_tokens == server.tokens == 200
 
 
 async def test_httpx_over_aiohttp_is_one_call():

@@ -105,6 +105,11 @@ def test_a_surrogate_pair_that_two_chunks_share_is_one_character():
     [
         ("/chat/completions", {"usage": {"prompt_tokens": 10, "completion_tokens": 5, "total_tokens": 55}}, (10, 45)),
         ("/chat/completions", {"usage": {"prompt_tokens": 9.5, "completion_tokens": -5}}, (10, 0)),
+        (
+            "/responses/compact",
+            {"object": "response.compaction", "usage": {"input_tokens": 9, "output_tokens": 2}},
+            (9, 2),
+        ),
         ("/messages", {"usage": {"input_tokens": 1, "cache_read_input_tokens": 20, "output_tokens": 5}}, (21, 5)),
         (
             "/messages",

@@ -2,14 +2,15 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections import deque
-from collections.abc import Awaitable, Iterable, Sequence
+from collections.abc import Awaitable, Hashable, Iterable, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
 
 from .._compat import Message, RequestUsage, inside_a_team
-from ._account import Account, BudgetStatus
+from ._account import Account, BudgetStatus, Unavailable
 from ._calls import Call, call_behind, serials
 from ._pricing import Pricing
 from ._usage import cleaned, is_estimated
@@ -17,6 +18,16 @@ from ._usage import cleaned, is_estimated
 #: That of the innermost `stop_when` block.
 enclosing: ContextVar[Ledger | None] = ContextVar("stopwhen_ledger", default=None)
 _REMEMBERED_CALLS = 256
+
+
+def _tokens(message: Message) -> int:
+    usage = message.models_usage and cleaned(message.models_usage)
+    return 0 if usage is None else usage.prompt_tokens + usage.completion_tokens
+
+
+async def written(receipt: Awaitable[BudgetStatus]) -> None:
+    with contextlib.suppress(Unavailable):  # the account keeps the charge, and says so
+        await receipt
 
 
 class Payer:
@@ -28,8 +39,7 @@ class Payer:
         self.receipt: BudgetStatus | Awaitable[BudgetStatus] | None = None
 
     def pay(self, messages: Sequence[Message]) -> None:
-        usages = [cleaned(message.models_usage) for message in messages if message.models_usage is not None]
-        tokens, usd = sum(usage.prompt_tokens + usage.completion_tokens for usage in usages), Decimal(0)
+        tokens, usd = sum(map(_tokens, messages)), Decimal(0)
         try:
             if self.pricing is None and self.account._limits()[1] is not None:
                 self.pricing = Pricing(None, None, None)  # a limit in dollars was added later
@@ -38,6 +48,13 @@ class Payer:
                     usd += self._cost(self.pricing, message)
         finally:  # tokens that cannot be priced were spent all the same
             self.receipt = self.account._charge(tokens, usd)
+
+    def pay_difference(self, charged: Message, final: Message) -> BudgetStatus | Awaitable[BudgetStatus]:
+        usd = Decimal(0)
+        if self.pricing is not None:
+            with contextlib.suppress(ValueError):  # its run has ended, so nobody is left to tell
+                usd = max(usd, self.pricing.cost(final) - self.pricing.cost(charged))
+        return self.account._charge(max(0, _tokens(final) - _tokens(charged)), usd)
 
     def _cost(self, pricing: Pricing, message: Message) -> Decimal:
         try:
@@ -116,6 +133,16 @@ class Ledger:
                 calls.append((message, call))
         if calls:
             self._charge(calls)
+
+    def charge_difference(self, charged: Message, final: Message, paid: set[Hashable]) -> list[Awaitable[BudgetStatus]]:
+        """What an estimate left out. Gives the writes that have yet to be awaited."""
+        writes = []
+        for share in self.shares:
+            account = share.payer.account._identity()
+            if share.active and account not in paid and (share.sources is None or final.source in share.sources):
+                paid.add(account)
+                writes.append(share.payer.pay_difference(charged, final))
+        return [write for write in writes if not isinstance(write, BudgetStatus)]
 
     def _charge(self, calls: Sequence[tuple[Message, Call]]) -> None:
         errors = []

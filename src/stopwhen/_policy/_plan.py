@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import contextlib
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 import anyio
 
 from .._compat import Message
-from .._ledger._account import BudgetStatus, Unavailable
-from .._ledger._ledger import Ledger
+from .._ledger._account import BudgetStatus
+from .._ledger._ledger import Ledger, written
 from . import _reset
 from ._fold import fold
 from ._nodes import Leaf, Node, Quorum
@@ -105,7 +104,7 @@ class Plan:
         """A remote account is written to when its receipt is awaited, also if no condition asks it any more."""
         payers = ((leaf, leaf.share.payer) for leaf in self._paying if leaf.share is not None and leaf not in but)
         receipts = [(leaf, payer.read()) for leaf, payer in payers if payer.receipt is not None]
-        return [(leaf, _written(receipt)) for leaf, receipt in receipts if not isinstance(receipt, BudgetStatus)]
+        return [(leaf, written(receipt)) for leaf, receipt in receipts if not isinstance(receipt, BudgetStatus)]
 
     def start(self) -> None:
         if not self.started:
@@ -186,11 +185,6 @@ class Plan:
             leaf.share.active = leaf.was_active and (leaf.has_stock_rule or not is_asked)
         if any(node.state.resets for node in self._resettable if node in reachable):
             self._ready = False
-
-
-async def _written(receipt: Awaitable[BudgetStatus]) -> None:
-    with contextlib.suppress(Unavailable):  # the account keeps the charge, and says so
-        await receipt
 
 
 async def _hear(leaf: Leaf, pending: Awaitable[StopRecord | None]) -> None:

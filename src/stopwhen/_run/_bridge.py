@@ -15,7 +15,7 @@ _Result = TypeVar("_Result")
 #: Where a caller waits: on an event loop, or with None by blocking its thread.
 Loop = asyncio.AbstractEventLoop | None
 _POLL_SECONDS = 0.01
-_loop_lock = threading.Lock()
+_loop_lock = threading.RLock()  # a finalizer may ask
 #: On a shared loop's own thread, how many such loops are waiting for its code.
 _here = threading.local()
 

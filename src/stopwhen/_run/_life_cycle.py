@@ -5,13 +5,13 @@ from __future__ import annotations
 import asyncio
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from .._compat import AnyCondition, Message, RequestUsage
 from .._ledger._calls import Call, Flight, call_behind
-from .._ledger._ledger import Ledger
-from ._bridge import Loop, inline, running_loop
+from .._ledger._ledger import Ledger, written
+from ._bridge import Loop, inline, running_loop, shared_loop
 from ._handle import entered
 from ._lanes import Lanes, asking, drained
 from ._responses import Audience, as_usage_event, without_usage
@@ -226,6 +226,16 @@ class LifeCycle(Lanes):
                 except Exception as error:
                     self._fired_on_spend = True
                     self._fail(error)
+
+    @property
+    def has_accounts(self) -> bool:
+        return bool(self._ledger.shares)
+
+    def charge_the_rest(self, charged: Message, final: Message, paid: set[Hashable]) -> None:
+        """For a call that has outlived the run. `paid` has the accounts that another run has seen to."""
+        for pending in self._ledger.charge_difference(charged, final, paid):
+            loop = shared_loop() if self._loop is None or self._loop.is_closed() else self._loop
+            asyncio.run_coroutine_threadsafe(written(pending), loop)
 
     @property
     def has_news(self) -> bool:

@@ -91,6 +91,16 @@ class Span:
             if run is not None and run.stopped and (refusal := refusal_behind(error, run.refusal)):
                 raise refusal from None
 
+    def leave(self) -> None:
+        """Also out of turn, as two generators do that take turns in one context."""
+        inner = current.get()
+        while inner is not None and inner._outer is not self:
+            inner = inner._outer
+        if inner is None:
+            self.__exit__(None, None, None)
+        else:
+            inner._outer, self._outer = self._outer, None
+
     def stop_cutting(self) -> None:
         """For the rest of the block, because another task has taken over the waiting. That task may call this."""
         block, self._block = self._block, None

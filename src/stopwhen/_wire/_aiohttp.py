@@ -21,7 +21,7 @@ _NO_PROTOCOL = SimpleNamespace(
 
 
 def patch(aiohttp: Any) -> None:
-    send = aiohttp.ClientSession._request
+    send, write = aiohttp.ClientSession._request, aiohttp.ClientRequest.send
 
     class Reader(aiohttp.StreamReader):  # type: ignore[misc]
         """Stands in for a response's `content`. Every way of reading that waits in `_wait`."""
@@ -57,7 +57,7 @@ def patch(aiohttp: Any) -> None:
         if exchange is None:
             return await send(session, method, str_or_url, **options)
         await exchange.admit()
-        with exchange:
+        with exchange.sending_it():
             try:
                 response = await send(session, method, str_or_url, **_edited(session, options, exchange))
                 if is_rejected := exchange.may_reject_edit(response.status):
@@ -71,7 +71,13 @@ def patch(aiohttp: Any) -> None:
             response.content = Reader(response, exchange)
         return response
 
-    aiohttp.ClientSession._request = watched
+    @functools.wraps(write)
+    async def watched_write(request: Any, *args: Any, **kwargs: Any) -> Any:
+        if (exchange := sending.get()) is not None:
+            exchange.begin_sending()
+        return await write(request, *args, **kwargs)
+
+    aiohttp.ClientSession._request, aiohttp.ClientRequest.send = watched, watched_write
 
 
 def _exchange_for(session: Any, method: str, url: str, options: dict[str, Any]) -> Exchange | None:

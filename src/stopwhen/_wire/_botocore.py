@@ -25,12 +25,8 @@ def patch(httpsession: Any) -> None:
         if exchange is None:
             return send(session, request)
         inline(exchange.admit())
-        token = sending.set(exchange)
-        try:
-            with exchange:
-                response = send(session, request)
-        finally:
-            sending.reset(token)
+        with exchange.sending_it():
+            response = send(session, request)
         if not exchange.is_served(response.status_code):
             return response
         if request.url.endswith("-stream"):
@@ -57,7 +53,11 @@ def _exchange_for(request: Any) -> Exchange | None:
     parts = urlsplit(request.url)
     if not may_be_model_call(request.method, parts.path):
         return None
-    return Exchange.of(f"{parts.scheme}://{parts.netloc}{parts.path}", parts.path, request.body, None)
+    body = request.body
+    if hasattr(body, "seek"):  # a file, as `invoke_model` takes
+        start, body = body.tell(), body.read()
+        request.body.seek(start)
+    return Exchange.of(f"{parts.scheme}://{parts.netloc}{parts.path}", parts.path, body, None)
 
 
 class _Events:

@@ -7,13 +7,13 @@ import json
 import socket
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Hashable, Iterator, Mapping
 from contextvars import ContextVar
 from types import TracebackType
 
 from .._compat import Message, RequestUsage
 from .._ledger._calls import Call
-from .._run._bridge import Loop, inline
+from .._run._bridge import Loop, inline, shared_loop
 from .._run._interrupt import Interrupter, Interruptible
 from .._run._lanes import drained
 from .._run._life_cycle import LifeCycle
@@ -49,7 +49,9 @@ class Exchange:
         self._usage: RequestUsage | None = None
         self._source = watchers.source
         self._earlier_attempt = watchers.call.flight if watchers.call else None
-        self.is_over = self.is_edited = self.was_cut = self._is_answered = self._was_rejected = False
+        self.is_over = self.is_edited = self.was_cut = self._is_answered = self._was_rejected = self._is_sent = False
+        #: The runs that ended before it did, each with what it was charged.
+        self._charged_early: deque[tuple[LifeCycle, Message]] = deque()
         self._interrupter = Interrupter()
         self._block: Interruptible | None = None
         self._hang_up: Callable[[], object] | None = None
@@ -137,6 +139,25 @@ class Exchange:
             _rejecting.add(self._place())
         return True
 
+    @contextlib.contextmanager
+    def sending_it(self) -> Iterator[None]:
+        token = sending.set(self)
+        try:
+            with self:
+                yield
+        finally:
+            sending.reset(token)
+
+    def begin_sending(self) -> None:
+        """It may have waited for a connection since it was admitted."""
+        if not self._is_sent:
+            self._is_sent = True
+            try:
+                self._watchers.refuse_if_spent()
+            except Refusal:
+                self.drop()
+                raise
+
     def __enter__(self) -> None:
         if self.was_cut:
             raise self.interruption()
@@ -150,7 +171,7 @@ class Exchange:
         was_cancelled_by_us = block is not None and block.__exit__(kind, error, traceback)
         if error is None:
             return
-        if self.was_cut and (was_cancelled_by_us or isinstance(error, Exception)):
+        if self.was_cut and (was_cancelled_by_us or isinstance(error, Exception)) and not isinstance(error, Refusal):
             raise self.interruption() from None
         # A provider goes on working for a caller that has lost patience.
         gave_up = not isinstance(error, Exception) or type(error).__name__ in _TIMEOUTS_AFTER_SENDING
@@ -258,6 +279,13 @@ class Exchange:
         """It has ended early. This may be the garbage collector's call, so the runs count it when they next look."""
         if self._end():
             self._land()
+            if self._charged_early:
+                shared_loop().call_soon_threadsafe(self._charge_the_rest)
+
+    def _charge_the_rest(self) -> None:
+        paid: set[Hashable] = set()
+        for run, event in drained(self._charged_early):
+            run.charge_the_rest(event, self.event(), paid)
 
     def _land(self) -> None:
         reading = self._reading
@@ -278,6 +306,7 @@ class Exchange:
         if not self._end():
             return
         self._land()
+        self._charge_the_rest()
         if self._watchers.call is None:
             self.enter()
             for block, _ in self._lines:
@@ -312,7 +341,9 @@ class Exchange:
     def enter_so_far(self, run: LifeCycle) -> None:
         with contextlib.suppress(ValueError):
             self._uncounted.remove(run)
-            self._enter_in(run, self.event())
+            self._enter_in(run, event := self.event())
+            if run.has_accounts:
+                self._charged_early.append((run, event))
 
     def _enter_in(self, run: LifeCycle, event: Message) -> None:
         self._call.is_narrated = bool(self._lines)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import functools
 from collections.abc import AsyncIterator, Callable, Iterator
+from importlib import import_module
 from typing import Any
 
 from .._run._bridge import Loop, inline, running_loop
@@ -20,19 +21,16 @@ def patch(httpx: Any) -> None:
 
     @functools.wraps(send)
     def watched(client: Any, request: Any) -> Any:
-        exchange = _exchange_for(request, None) if may_be_watched() else None
+        is_candidate = may_be_watched() and _is_candidate(request)
+        exchange = _exchange_for(request, request.read(), None) if is_candidate else None
         if exchange is None:
             return send(client, request)
         inline(exchange.admit())
-        token = sending.set(exchange)
-        try:
-            with exchange:
-                response = send(client, _edited(request, exchange))
-                if exchange.may_reject_edit(response.status_code):
-                    response.close()
-                    response = send(client, request)
-        finally:
-            sending.reset(token)
+        with exchange.sending_it():
+            response = send(client, _edited(request, exchange))
+            if exchange.may_reject_edit(response.status_code):
+                response.close()
+                response = send(client, request)
         response.request = request
         if not exchange.is_served(response.status_code):
             return response
@@ -44,19 +42,16 @@ def patch(httpx: Any) -> None:
 
     @functools.wraps(send_async)
     async def watched_async(client: Any, request: Any) -> Any:
-        exchange = _exchange_for(request, running_loop()) if may_be_watched() else None
+        is_candidate = may_be_watched() and _is_candidate(request)
+        exchange = _exchange_for(request, await request.aread(), running_loop()) if is_candidate else None
         if exchange is None:
             return await send_async(client, request)
         await exchange.admit()
-        token = sending.set(exchange)
-        try:
-            with exchange:
-                response = await send_async(client, _edited(request, exchange))
-                if exchange.may_reject_edit(response.status_code):
-                    await response.aclose()
-                    response = await send_async(client, request)
-        finally:
-            sending.reset(token)
+        with exchange.sending_it():
+            response = await send_async(client, _edited(request, exchange))
+            if exchange.may_reject_edit(response.status_code):
+                await response.aclose()
+                response = await send_async(client, request)
         response.request = request
         if not exchange.is_served(response.status_code):
             return response
@@ -69,12 +64,16 @@ def patch(httpx: Any) -> None:
     httpx.Client._send_single_request, httpx.AsyncClient._send_single_request = watched, watched_async
 
 
-def _exchange_for(request: Any, loop: Loop) -> Exchange | None:
+def _is_candidate(request: Any) -> bool:
+    """A body that is no JSON may be an upload, which must not be read into memory."""
+    return may_be_model_call(request.method, request.url.path) and (
+        hasattr(request, "_content") or "json" in request.headers.get("content-type", "")
+    )
+
+
+def _exchange_for(request: Any, body: bytes, loop: Loop) -> Exchange | None:
     url = request.url
-    if not may_be_model_call(request.method, path := url.path):
-        return None
-    address = f"{url.scheme}://{url.netloc.decode()}{path}"
-    return Exchange.of(address, path, getattr(request, "_content", None), loop)  # an upload has none
+    return Exchange.of(f"{url.scheme}://{url.netloc.decode()}{url.path}", url.path, body, loop)
 
 
 def _edited(request: Any, exchange: Exchange) -> Any:
@@ -82,6 +81,7 @@ def _edited(request: Any, exchange: Exchange) -> Any:
     if body is None:
         return request
     headers = request.headers.copy()
+    headers.pop("Transfer-Encoding", None)
     headers["Content-Length"] = str(len(body))
     return type(request)(request.method, request.url, headers=headers, content=body, extensions=request.extensions)
 
@@ -130,16 +130,28 @@ class _AsyncStream(_Watched):
 
 
 def patch_sockets(httpcore: Any) -> None:
-    """Nothing public tells which socket a request is on before its response begins."""
+    """Nothing public tells which socket a request is on, or when its wait for a free one ends."""
     stream = httpcore._backends.sync.SyncStream
-    write = stream.write
+    async_stream = import_module(f"{httpcore.__name__}._backends.anyio").AnyIOStream
+    write, write_async = stream.write, async_stream.write
 
     @functools.wraps(write)
     def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (exchange := sending.get()) is not None:
-            tls = self.get_extra_info("ssl_object")
-            if tls is None or tls.selected_alpn_protocol() != "h2":  # other requests share such a connection
-                exchange.is_on(self.get_extra_info("socket"))
+        if (exchange := sending.get()) is not None and _is_its_own(self):
+            exchange.begin_sending()
+            exchange.is_on(self.get_extra_info("socket"))
         return write(self, *args, **kwargs)
 
-    stream.write = watched
+    @functools.wraps(write_async)
+    async def watched_async(self: Any, *args: Any, **kwargs: Any) -> Any:
+        if (exchange := sending.get()) is not None and _is_its_own(self):
+            exchange.begin_sending()
+        return await write_async(self, *args, **kwargs)
+
+    stream.write, async_stream.write = watched, watched_async
+
+
+def _is_its_own(stream: Any) -> bool:
+    """Other requests share an HTTP/2 connection."""
+    tls = stream.get_extra_info("ssl_object")
+    return tls is None or tls.selected_alpn_protocol() != "h2"

@@ -12,7 +12,7 @@ from .._policy._progress import Progress
 from .._run._block import BlockRun
 from .._run._bridge import Loop, inline, running_loop
 from .._run._coverage import warn_of_late_limits
-from .._run._handle import RunHandle
+from .._run._handle import RunHandle, entered
 from .._run._lanes import Lanes
 from .._run._refusal import refusal_behind
 from .._warn import warn
@@ -71,18 +71,19 @@ class BlockHandle(RunHandle):
             super().__exit__()
             raise
         self._audience, self._conversations = run, Conversations(run)
-        self._span, self._outer_blocks, self._outer_ledger = run.work(cuttable=False), blocks.get(), enclosing.get()
-        self._span.__enter__()
+        self._span = run.work(cuttable=False).__enter__()
         if run.is_metered:
-            blocks.set((*self._outer_blocks, self._conversations))
+            blocks.set((*blocks.get(), self._conversations))
             enclosing.set(run._ledger)
 
     async def _close(self, loop: Loop, error: BaseException | None, traceback: TracebackType | None) -> None:
         run = self._run
         assert run is not None
-        self._span.__exit__(None, None, None)
-        blocks.set(self._outer_blocks)
-        enclosing.set(self._outer_ledger)
+        is_in_its_context = self in entered.get() and blocks.get()[-1:] in ((), (self._conversations,))
+        if self in entered.get():
+            self._span.leave()
+            blocks.set(tuple(block for block in blocks.get() if block is not self._conversations))
+            enclosing.set(blocks.get()[-1].run._ledger if blocks.get() else None)
         super().__exit__()
         refusal = error and refusal_behind(error, run.refusal, traceback)
         failed = True
@@ -95,7 +96,14 @@ class BlockHandle(RunHandle):
             await run.take(run.close(failed=failed), loop)
         if refusal is not None and refusal is not error:
             raise refusal from None
-        if error is None and run.limits_spend and not (run.stopped or run.has_calls):
+        if error is None and not is_in_its_context:
+            warn(
+                "The stop_when block ended in another context than it began in, as in a generator that takes turns "
+                "with others or moves between threads. So it may have missed calls, or counted others'. Put the "
+                "block around the code that reads the generator, or in an async generator that one task reads.",
+                stacklevel=4,
+            )
+        elif error is None and run.limits_spend and not (run.stopped or run.has_calls):
             _warn_of_no_calls(run)
 
     def _bear_on(self, run: Lanes, *, within_turn: bool) -> None:

@@ -14,7 +14,7 @@ _THOUGHTS = ("response.reasoning_summary_text.delta", "response.reasoning_text.d
 class OpenAIResponses(Reading):
     name = "responses"
     title = "Responses"
-    suffixes = ("/responses",)
+    suffixes = ("/responses", "/responses/compact")
 
     def __init__(self, path: str, request: Json) -> None:
         super().__init__(path, request)
@@ -47,7 +47,7 @@ class OpenAIResponses(Reading):
         self.usage, self.has_error = response.get("usage") or {}, bool(response.get("error"))
         self.is_finished = self.is_closed = True
         self.unshown.clear()
-        if output := response.get("output"):
+        if (output := response.get("output")) and response.get("object") != "response.compaction":  # that is history
             self.text.clear()
             self.thought.clear()
             for item in output:
