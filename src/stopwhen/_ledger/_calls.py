@@ -37,7 +37,17 @@ class Flight(Protocol):
 
 
 class Call:
-    __slots__ = ("counted_by", "flight", "is_free", "is_narrated", "paid", "reported_to", "serial", "usage")
+    __slots__ = (
+        "counted_by",
+        "flight",
+        "is_free",
+        "is_narrated",
+        "paid",
+        "reported_to",
+        "serial",
+        "usage",
+        "was_tried",
+    )
 
     def __init__(self) -> None:
         self.serial = next(serials)
@@ -49,6 +59,8 @@ class Call:
         #: Its latest attempt on the wire, until that is counted, and then the figures that the wire gave.
         self.flight: Flight | None = None
         self.usage: RequestUsage | None = None
+        #: Whether the wire has let an attempt at it through, billed or not.
+        self.was_tried = False
         #: Whether a local cache answered it.
         self.is_free = False
         #: Whether the blocks around it have been told what was said.

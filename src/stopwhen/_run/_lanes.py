@@ -130,6 +130,10 @@ class Lanes:
         if not (self._unheard or self._half_heard):
             return asks
         old, new = drained(self._half_heard), drained(self._unheard)
+        if self.stopped:  # a user's condition that keeps accounts still gets every call
+            asked = {leaf for leaf, _ in asks}
+            others = (leaf for leaf in self._plan.decisive() if _may_veto(leaf) and leaf not in asked)
+            asks = [*asks, *((leaf, ()) for leaf in others if leaf.record is None)]
         return [
             (leaf, [*(() if _needs_no_wait(leaf) else old), *new, *batch] if leaf.mid_turn else batch)
             for leaf, batch in asks
@@ -290,10 +294,14 @@ class Lanes:
         if self._handles:
             self._heed_handles(within_turn=within_turn)
 
+    def has_refused(self, error: BaseException | None) -> bool:
+        """Whether `error` is a model call that its stop refused or cut, however that was wrapped."""
+        return error is not None and self.stopped and refusal_behind(error, self.refusal) is not None
+
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, _LEAVING):
             raise error
-        if not (self.stopped and refusal_behind(error, self.refusal)):  # a condition's own call, which the stop refused
+        if not self.has_refused(error):  # a condition's own call, which the stop refused
             self.error = self.error or error
             self.cut()
 

@@ -85,7 +85,7 @@ class LifeCycle(Lanes):
                 self.collect()
                 for flight in list(self.flights):
                     flight.enter_so_far(self)
-                if self._unheard and not failed:
+                if (self._unheard or self._half_heard) and (self.last_stop is not None or not failed):
                     await self.observe(())
             finally:
                 await self._wind_up()

@@ -81,7 +81,7 @@ class Exchange:
                 self._lines.append((block, line))
                 await block.end(ended, self._loop)
             for run in watchers.runs:
-                if watchers.call is None or self._earlier_attempt:  # or its driver has just asked
+                if watchers.call is None or watchers.call.was_tried:  # or its driver has just asked
                     await run.hear_spend(self._loop)
             for run in watchers.runs:
                 run.flights.add(self)  # before the last look, so that no cut falls between the two
@@ -91,7 +91,7 @@ class Exchange:
             raise
         self._call.flight = self
         if watchers.call is not None:
-            watchers.call.flight = self
+            watchers.call.flight, watchers.call.was_tried = self, True
 
     def edited_body(self, headers: Mapping[str, str]) -> bytes | None:
         """The request with usage asked for, if it needs that and may be changed."""
