@@ -6,7 +6,8 @@ import contextlib
 import functools
 import re
 import time
-from collections.abc import Iterator, Mapping
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 from decimal import Decimal
 from importlib.util import find_spec
 from types import SimpleNamespace
@@ -19,6 +20,10 @@ MILLION = Decimal(1_000_000)
 _LONGEST_NAME = 256
 #: As in "amazon.nova-pro-v1:0" and "us.anthropic.claude-sonnet-4-6".
 _BEDROCK_ID = re.compile(r"[a-z][a-z\d-]*\.[a-z]")
+_SEARCHES: dict[str | None, str] = {"web_search": "web_searches", "file_search": "storage_searches"}
+#: These bill a grounded prompt once, however many searches it took.
+_ONE_SEARCH_A_PROMPT = ("gemini-1", "gemini-2")
+_NO_OVERLAP = {f"cache_{kind}_read_tokens": 0 for kind in ("audio", "image", "video")}
 #: For each API, the provider that defined it, and genai-prices' name for it there.
 _HOMES = {
     "chat": ("openai", "chat"),
@@ -29,6 +34,15 @@ _HOMES = {
 }
 _TOTALS = {"prompt_tokens", "completion_tokens", "input_tokens", "output_tokens", "total_tokens"}
 _TOTALS |= {"promptTokenCount", "candidatesTokenCount", "totalTokenCount", "inputTokens", "outputTokens", "totalTokens"}
+
+
+def searches(calls: Iterable[tuple[str | None, str | None]]) -> Counter[str]:
+    """The units for (tool, action) of the calls that a provider has run. To open or read a page is free."""
+    return Counter(_SEARCHES[tool] for tool, action in calls if tool in _SEARCHES and action in (None, "search"))
+
+
+def _fees(units: Mapping[str, Any]) -> dict[str, Any]:
+    return {unit: count for unit, count in units.items() if unit.endswith("searches")}
 
 
 def has_genai_prices() -> bool:
@@ -80,8 +94,13 @@ class Listed:
         prompt, completion, bill = usage.prompt_tokens, usage.completion_tokens, bill_of(usage)
         context = bill.context if bill else {}
         if bill is not None and (bill.units or _has_details(bill.raw or {})):
-            with contextlib.suppress(ValueError):  # details that contradict the totals
-                return self._cost(prompt, completion, self._units(bill), context)
+            units = self._units(bill)
+            if units.get("web_searches") and self._name.startswith(_ONE_SEARCH_A_PROMPT):
+                units["web_searches"] = 1
+            # Details may leave out how they overlap, or contradict the totals.
+            for attempt in (units, _NO_OVERLAP | units, _fees(units)):
+                with contextlib.suppress(ValueError):
+                    return self._cost(prompt, completion, attempt, context)
         if rates := self._flat_rates(int(time.time() // 60), *context.items()):
             return (prompt * rates[0] + completion * rates[1]) / MILLION
         return self._cost(prompt, completion, None, context)
@@ -108,6 +127,5 @@ class Listed:
             for provider, name in ((self._provider, bill.api), (home, flavor)):
                 with contextlib.suppress(LookupError, ValueError):
                     found = genai_prices.extract_usage(response, provider_id=provider, api_flavor=name)
-                    searches = {unit: count for unit, count in bill.units.items() if unit.endswith("searches")}
-                    return {**searches, **vars(found.usage)}
+                    return {**_fees(bill.units), **vars(found.usage)}
         return dict(bill.units)
