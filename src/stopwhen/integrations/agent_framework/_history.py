@@ -8,6 +8,7 @@ from typing import Any
 from agent_framework import Agent, AgentResponse, AgentSession, HistoryProvider, Message, SessionContext
 
 from ._internals import is_from_a_provider
+from ._messages import new_input
 
 _OWED = "stopwhen_unsent"
 
@@ -60,6 +61,30 @@ class History:
                 state = session.state.setdefault(provider.source_id, {})
                 await provider.after_run(agent=agent, session=session, context=context, state=state)
 
+    async def keep_all(self, messages: Sequence[Message]) -> None:
+        """For an agent's run that has not reached its end. Each provider may have stored the start of them."""
+        agent, session = self._agent, self._session
+        if session is None:
+            return
+        providers = [one for one in agent.context_providers if isinstance(one, HistoryProvider) and one.load_messages]
+        if session.service_session_id is not None or (self._stores() and not providers):
+            session.state[_OWED] = [*session.state.get(_OWED, self._owed), *new_input(messages)]
+            return
+        marks = list(map(_mark, messages))
+        for provider in providers:
+            state = session.state.setdefault(provider.source_id, {})
+            stored = list(map(_mark, (await provider.get_messages(session.session_id, state=state))[-len(marks) :]))
+            known = max(count for count in range(len(stored) + 1) if stored[len(stored) - count :] == marks[:count])
+            rest = messages[known:]
+            first_reply = next((index for index, one in enumerate(rest) if one.role == "assistant"), len(rest))
+            context = _Answered(session_id=session.session_id, input_messages=list(rest[:first_reply]))
+            context.response = AgentResponse(messages=rest[first_reply:])
+            await provider.after_run(agent=agent, session=session, context=context, state=state)
+
     def _stores(self) -> bool:
         store = self._options.get("store", self._agent.default_options.get("store"))
         return bool(getattr(self._agent.client, "STORES_BY_DEFAULT", False) if store is None else store)
+
+
+def _mark(message: Message) -> object:
+    return message.role, message.text, {content.call_id for content in message.contents}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -11,7 +12,21 @@ from agent_framework import Content, Message, UsageDetails
 from ..._compat import FunctionCall, RequestUsage
 from ..._ledger._usage import detailed
 from ..._run._responses import with_attachments
+from ..._wire.apis import Reading
+from ..._wire.apis._anthropic import Anthropic
+from ..._wire.apis._bedrock import Bedrock
+from ..._wire.apis._gemini import Gemini
+from ..._wire.apis._openai_chat import OpenAIChat
+from ..._wire.apis._openai_responses import OpenAIResponses
 
+#: By the module of the SDK's objects. boto3 gives plain dicts.
+_APIS: dict[str, type[Reading]] = {
+    "openai.types.chat": OpenAIChat,
+    "openai.types.responses": OpenAIResponses,
+    "anthropic.": Anthropic,
+    "google.genai.": Gemini,
+    "builtins": Bedrock,
+}
 _ANSWERS = ("function_result", "function_approval_response")
 
 _UNITS = {
@@ -78,10 +93,27 @@ def result_text(result: Content) -> str:
     return with_attachments("" if result.result is None else _as_text(result.result), attached)
 
 
-def usage_of(details: UsageDetails | None) -> RequestUsage:
+def usage_of(details: UsageDetails | None, raw: object = None) -> RequestUsage:
+    """`raw` is the SDK's response or its events, which have details that the framework drops."""
     counts: Mapping[str, Any] = details or {}
     units = {unit: counts.get(key) for unit, key in _UNITS.items()}
-    return detailed(*(counts.get(f"{kind}_token_count") for kind in ("input", "output", "total")), units=units)
+    totals = [counts.get(f"{kind}_token_count") for kind in ("input", "output", "total")]
+    with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):  # a client of the user's own
+        if (reading := _read(raw)) is not None and reading.tokens()[0] == totals[0]:
+            context = {"service_tier": reading.tier, "speed": reading.usage.get("speed")}
+            return detailed(*totals, units=reading.units(), context=context, raw=reading.usage, api=reading.name)
+    return detailed(*totals, units=units)
+
+
+def _read(raw: object) -> Reading | None:
+    events: list[Any] = [event for event in (raw if isinstance(raw, list) else [raw]) if event is not None]
+    module = type(events[0]).__module__ if events else ""
+    reading = next((api("", {}) for prefix, api in _APIS.items() if module.startswith(prefix)), None)
+    if reading is not None:
+        for event in events:
+            options = {"mode": "json", "by_alias": True, "exclude_none": True, "warnings": False}
+            reading.take(event if isinstance(event, dict) else event.model_dump(**options))
+    return reading
 
 
 def latest_results(messages: Sequence[Message], call_ids: Iterable[str]) -> list[tuple[Content, str]]:

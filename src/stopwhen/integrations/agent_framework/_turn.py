@@ -114,13 +114,16 @@ class Turn(Transient, ChatMiddleware):
         self._partial_reply: list[Message] = []
         #: What the agent has streamed of the latest model call.
         self._streamed: list[AgentResponseUpdate] = []
-        self._cut_tool = self._handed_off = False
+        self._input = list(context.messages)
+        #: What this turn's tools have given, by call id.
+        self._results: dict[str | None, Any] = {}
+        self._cut_tool = self._handed_off = self._was_thrown_out = False
         self.responses = 0
 
     @property
     def halted(self) -> bool:
         """Whether the stop kept the agent from giving its final reply."""
-        return self._refused is not None or self._cut_tool
+        return self._refused is not None or self._cut_tool or self._was_thrown_out
 
     async def take(self, context: AgentContext, call_next: Next, ending: contextlib.AsyncExitStack) -> None:
         """The body of an agent middleware. A streamed turn goes on after this returns, and takes `ending` along."""
@@ -137,6 +140,11 @@ class Turn(Transient, ChatMiddleware):
                 await call_next()
         except _Restarted:
             context.result = AgentResponse(messages=self._messages)
+        except Interrupted:
+            if not self._run.stopped:
+                raise
+            response = await self._salvage()
+            context.result = ResponseStream(_no_updates(), finalizer=lambda _: response) if context.stream else response
         except MiddlewareTermination as termination:
             early_answer = termination
             context.result = termination.result if context.result is None else context.result
@@ -164,13 +172,30 @@ class Turn(Transient, ChatMiddleware):
                         final = await inner.get_final_response()
                 except _Restarted:
                     final = AgentResponse(messages=self._messages)
+                except Interrupted:
+                    if not self._run.stopped:
+                        raise
+                    final = await self._salvage()
                 final = await self._finish(final)
 
         return ResponseStream(updates(), finalizer=lambda _: final or inner.get_final_response())
 
+    async def _salvage(self) -> AgentResponse[Any]:
+        """The stop has refused a model call of other middleware or a context provider, which ends the agent's run."""
+        self._was_thrown_out = True
+        results = [
+            Content.from_function_result(call.call_id or "", id=call.id, result=self._results[call.call_id])
+            if call.call_id in self._results
+            else _failure(self._run.unfinished_result(call.call_id or ""), call.call_id, call.id)
+            for call in open_calls(self._messages)
+        ]
+        messages = [*self._messages, *([Message("tool", results)] if results else [])]
+        await self._history.keep_all([*self._input, *messages])
+        return AgentResponse(messages=messages)
+
     async def _finish(self, response: AgentResponse[Any]) -> AgentResponse[Any]:
         await self._report_results(response.messages)
-        if not self.halted:
+        if self._was_thrown_out or not self.halted:
             return response
         if self._refused is not None:
             self._history.forget_cut_call()
@@ -248,7 +273,9 @@ class Turn(Transient, ChatMiddleware):
             return
         self.responses += 1
         self._messages += response.messages
-        usage, model = usage_of(response.usage_details), response.model or (context.options or {}).get("model")
+        is_needed = self._run.limits_spend and not (span.call and span.call.flight)  # or the wire has read it
+        usage = usage_of(response.usage_details, response.raw_representation if is_needed else None)
+        model = response.model or (context.options or {}).get("model")
         if self._usage_only:
             await self._run.add_usage(usage, model=model, source=self._source, call=span.call)
             return
@@ -293,6 +320,7 @@ class Turn(Transient, ChatMiddleware):
             with span, _AgentAsTool(self._run, context) as watcher:
                 await call_next()
             if watcher.turn is None or not watcher.turn.halted:
+                self._results[call_id] = context.result
                 return
         except Interrupted:
             if not self._run.stopped:
@@ -357,6 +385,6 @@ def _answer_as_not_run(reply: list[Message]) -> list[Content]:
     return answers
 
 
-async def _no_updates() -> AsyncIterator[ChatResponseUpdate]:
+async def _no_updates() -> AsyncIterator[Any]:
     return
     yield

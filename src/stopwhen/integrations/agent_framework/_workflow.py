@@ -170,9 +170,12 @@ class Watcher:
     async def _next_round(self, go_on: Next, news: list[Message], speaker: str | None, context: _Context) -> None:
         progress = self.current()
         if await progress.run.may_continue():
-            with contextlib.suppress(_NoDecision):
+            try:
                 await go_on()
                 return
+            except (_NoDecision, Exception) as error:
+                if not (isinstance(error, _NoDecision) or progress.run.has_refused(error)):
+                    raise
         else:
             _internals.remember(self._start, news)
         # The others must hear the last words, or the next run would go on without them.

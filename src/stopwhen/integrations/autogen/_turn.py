@@ -118,7 +118,9 @@ class Turn(_scope.Scope):
             self.run.fail(error)
             raise
         except BaseException as error:
-            if not self.is_cut:
+            if any(scope.run.policy.has_refused(error) for scope in self.chain):
+                self.cut()
+            elif not self.is_cut:
                 self.run.fail(_internals.as_team_error(error))
         finally:
             self._end()

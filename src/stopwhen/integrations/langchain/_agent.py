@@ -12,6 +12,8 @@ from langgraph.types import Command, Send
 
 from ..._compat import AnyCondition
 from ..._ledger._calls import Call
+from ..._policy._compile import compile_tree
+from ..._policy._nodes import Leaf
 from ..._run._coverage import warn_of_late_limits
 from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED
@@ -33,6 +35,9 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         self._policy = checked("policy", policy)
         require_langgraph()
         warn_of_late_limits(policy)
+        limits_spend = any(isinstance(node, Leaf) and node.meters for node in compile_tree(policy))
+        if limits_spend and type(self) is TerminationMiddleware:
+            self.__class__ = _Metering  # LangChain looks for hooks on the class
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -97,6 +102,24 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         return result
 
 
+class _Metering(TerminationMiddleware):
+    """Starts the run before other middleware's hooks, whose model calls count too. That costs a node."""
+
+    @property
+    def name(self) -> str:
+        return TerminationMiddleware.__name__
+
+    async def abefore_agent(self, state: Any, runtime: Any) -> None:
+        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
+        invocation.hide_node()
+        await agent.join(invocation, blocking=False, begins=False)
+
+    def before_agent(self, state: Any, runtime: Any) -> None:
+        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
+        invocation.hide_node()
+        agent.run.wait(agent.join(invocation, blocking=True, begins=False))
+
+
 class _AgentRun(GraphRun):
     def __init__(self, policy: AnyCondition, key: str) -> None:
         super().__init__(policy, key)
@@ -124,6 +147,12 @@ class _AgentRun(GraphRun):
             # A model step answers invalid calls, even if it calls no model.
             invocation.leave_agent(at_once=self._skips_after_model, through_model=bool(self.invalid))
             self._skips_after_model = False
+
+    def way_out(self, invocation: Invocation, node: str) -> str | None:
+        if node.endswith(".after_agent"):
+            return None
+        # The model's step calls no model now, and clears `structured_response`.
+        return invocation.agents_exit if node == "model" else "model"
 
     async def catch_up(self, messages: Sequence[Any]) -> None:
         while self.from_workers:

@@ -13,6 +13,7 @@ from langgraph.constants import END, START
 
 from ..._compat import AnyCondition, TextMessage
 from ..._run._driven import DrivenRun
+from ..._run._responses import INTERRUPTED
 from ..._run._span import finders
 from ..._validate import condition as checked
 from ._internals import Invocation, as_router, attached_here, is_state_update, require_langgraph, value_at
@@ -64,14 +65,20 @@ class _Edge(Runnable[Any, Any]):
         return self._then if isinstance(self._then, str) else await self._then.ainvoke(input, config)
 
     def _run(self, invocation: Invocation) -> _EdgeRun:
-        return _EdgeRun.of(invocation, (id(self._policy), self._key), self._policy, self._key)
+        edges = _EdgeRun.of(invocation, (id(self._policy), self._key), self._policy, self._key)
+        edges.on_stop = self._on_stop
+        return edges
 
 
 class _EdgeRun(GraphRun):
     """An edge sees its node's messages before they are committed, when they may not have their final ids."""
 
+    after_refusal = INTERRUPTED  # the node may have been running tools
+
     def __init__(self, policy: AnyCondition, key: str) -> None:
         super().__init__(policy, key)
+        #: That of the latest edge, and whether the graph has been sent there.
+        self.on_stop, self._has_left = END, False
         #: The committed messages so far. Holding them keeps `id()` unique.
         self._known: dict[Hashable, object] = {}
         #: The messages that were reported before they were committed.
@@ -96,6 +103,10 @@ class _EdgeRun(GraphRun):
             self._known.update((message.id, message) for message in with_ids)
             self._early.update(map(_mark, new[len(with_ids) :]))
         await self.add_input(given)
+
+    def way_out(self, invocation: Invocation, node: str) -> str | None:
+        had_left, self._has_left = self._has_left, True
+        return None if had_left or node == self.on_stop else self.on_stop
 
     def _expect_unanswered(self, history: Sequence[BaseMessage]) -> None:
         """The calls that the graph paused before, as for an approval."""
@@ -146,6 +157,7 @@ class _EdgeRun(GraphRun):
         if refusals := await self.refuse_unanswered():
             self._early.update(_mark(message) for message in refusals)
             invocation.write(self.key, refusals)
+        self._has_left = True
         return False
 
     async def _add(self, message: BaseMessage) -> None:

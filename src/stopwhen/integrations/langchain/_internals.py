@@ -6,13 +6,16 @@ costs one or two graph nodes in every step.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack
-from typing import Any
+import dataclasses
+import functools
+from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
+from typing import Any, Protocol
 
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal import _constants, _runnable
+from langgraph.constants import END, TAG_HIDDEN
 from langgraph.pregel._loop import AsyncPregelLoop
 from langgraph.types import Command, Send
 
@@ -23,6 +26,7 @@ PRIVATE_NAMES = {
     _runnable: "coerce_to_runnable",
     AsyncPregelLoop: "after_tick channels checkpoint_pending_writes config input stack stop tasks tick",
 }
+Write = tuple[str, Any]
 _GO_TO = "branch:to:"
 _UNSUPPORTED = (
     "stopwhen cannot follow this run in LangGraph, so the policy cannot be enforced. "
@@ -61,6 +65,38 @@ def is_state_update(config: RunnableConfig) -> bool:
     """`update_state` asks edges where to go next, though no graph runs."""
     given = config.get("configurable", {})
     return _constants.CONFIG_KEY_SEND in given and _constants.CONFIG_KEY_CALL not in given
+
+
+class _Around:
+    """Stands in for what a task runs."""
+
+    def __init__(self, proc: Any, around: Callable[[], AbstractContextManager[object]]) -> None:
+        self._proc, self._around = proc, around
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._proc, name)
+
+    def invoke(self, *arguments: Any) -> Any:
+        with self._around():
+            return self._proc.invoke(*arguments)
+
+    async def ainvoke(self, *arguments: Any) -> Any:
+        with self._around():
+            return await self._proc.ainvoke(*arguments)
+
+    async def astream(self, *arguments: Any) -> AsyncIterator[None]:
+        """LangGraph drops the items."""
+        with self._around():
+            async for _ in self._proc.astream(*arguments):
+                pass
+        yield
+
+
+class _OnRefusal(Protocol):
+    def is_refusal(self, error: Exception) -> bool: ...
+
+    def mend(self, invocation: Invocation, node: str, written: Sequence[Write]) -> tuple[list[Write], str | None]:
+        """Given the step's writes, gives those to add, and the node to go to."""
 
 
 class Invocation:
@@ -147,6 +183,50 @@ class Invocation:
 
         self._replace("after_tick", hook_then_commit)
 
+    def around_tasks(self, span: Callable[[], AbstractContextManager[object]], on_refusal: _OnRefusal) -> None:
+        """Run each node of the later steps in `span()`. A refusal ends a node, and none of its edges is followed."""
+        loop, tick, after_tick = self._loop, self._loop.tick, self._loop.after_tick
+        refused: list[Any] = []
+
+        @contextmanager
+        def around(task: Any) -> Iterator[None]:
+            try:
+                with span():
+                    yield
+            except Exception as error:
+                if not on_refusal.is_refusal(error):
+                    raise
+                refused.append(task)
+
+        def tick_and_wrap() -> bool:
+            goes_on: bool = tick()
+            for key, task in loop.tasks.items() if goes_on else ():
+                loop.tasks[key] = dataclasses.replace(task, proc=_Around(task.proc, functools.partial(around, task)))
+            return goes_on
+
+        def mend_then_commit() -> None:
+            if refused:
+                task, written = refused[0], [write for one in loop.tasks.values() for write in one.writes]
+                writes, target = on_refusal.mend(self, task.name, written)
+                task.writes.extend([*writes, *([(f"{_GO_TO}{target}", None)] if target not in (None, END) else [])])
+                refused.clear()
+            after_tick()
+
+        self._replace("tick", tick_and_wrap)
+        self._replace("after_tick", mend_then_commit)
+
+    def hide_node(self) -> None:
+        """Leave the running node out of the stream of updates."""
+        for task in self._loop.tasks.values():
+            if task.name == self.node:
+                task.config["tags"] = [*(task.config.get("tags") or ()), TAG_HIDDEN]
+
+    @property
+    def agents_exit(self) -> str | None:
+        """The first `after_agent` hook. They run in reverse order."""
+        hooks = [name for name in self._loop.channels if name.startswith(_GO_TO) and name.endswith(".after_agent")]
+        return hooks[-1].removeprefix(_GO_TO) if hooks else None
+
     def _replace(self, name: str, method: Callable[[], object]) -> None:
         setattr(self._loop, name, method)
         # The loop holds the whole history, which should not have to wait for the cycle collector.
@@ -160,13 +240,12 @@ class Invocation:
                 return at_once and isinstance(value, Send)
             return at_once or channel == f"{_GO_TO}model" or channel.endswith(".before_model")
 
-        # These hooks run in reverse order.
-        exits = [name for name in self._loop.channels if name.startswith(_GO_TO) and name.endswith(".after_agent")][-1:]
+        target = "model" if through_model else self.agents_exit
         for task in self._loop.tasks.values():
             kept = [write for write in task.writes if not is_barred(*write)]
             if len(kept) < len(task.writes):
-                if not task.name.endswith(".after_agent"):
-                    kept += [(name, None) for name in ([f"{_GO_TO}model"] if through_model else exits)]
+                if target and not task.name.endswith(".after_agent"):
+                    kept.append((f"{_GO_TO}{target}", None))
                 task.writes.clear()
                 task.writes.extend(kept)
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 import asyncio
 import json
 import re
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
@@ -13,14 +13,18 @@ from langgraph.errors import GraphBubbleUp
 
 from ..._compat import AnyCondition, FunctionCall, RequestUsage
 from ..._ledger._calls import Call
+from ..._ledger._listed import searches
 from ..._ledger._usage import detailed
 from ..._run._driven import DrivenRun
 from ..._run._responses import NOT_RUN, with_attachments
-from ._internals import Invocation
+from ._internals import Invocation, Write
 
 
 class GraphRun:
     """Starts at the first hook of an invocation and ends with it. Synchronous hooks pass its steps to `run.wait`."""
+
+    #: The result of a tool call that is open when a refusal ends a node.
+    after_refusal = NOT_RUN
 
     def __init__(self, policy: AnyCondition, key: str) -> None:
         self.run, self.key = DrivenRun(policy), key
@@ -28,7 +32,7 @@ class GraphRun:
         self.invalid: dict[str, str] = {}
         #: Who made the calls of an earlier run, which a resumed run answers.
         self.earlier_source = "assistant"
-        self._started = False
+        self._started = self.has_begun = False
         self._start_error: Exception | None = None
         self._starting = asyncio.Lock()
 
@@ -37,15 +41,20 @@ class GraphRun:
         found: Self = invocation.attached.get(owner) or invocation.attached.setdefault(owner, cls(policy, key))
         return found
 
-    async def join(self, invocation: Invocation, *, blocking: bool) -> None:
-        """Every hook does this first."""
+    async def join(self, invocation: Invocation, *, blocking: bool, begins: bool = True) -> None:
+        """Every hook does this first. Unless it `begins`, the input is left for a later one to report."""
         async with self._starting:
-            if not self._started:
-                self._started = True
-                try:
+            try:
+                if not self._started:
+                    self._started = True
                     await self._start(invocation, blocking)
-                except Exception as error:
-                    self._start_error = error
+                if begins and not (self.has_begun or self._start_error):
+                    self.has_begun = True
+                    response, _ = last_response(invocation.committed(self.key))
+                    self.earlier_source = (response and response.name) or "assistant"
+                    await self.begin(invocation)
+            except Exception as error:
+                self._start_error = error
         if self._start_error is not None:  # at every hook and at the end, since retrying middleware may swallow it
             raise self._start_error
 
@@ -56,9 +65,31 @@ class GraphRun:
             invocation.exit_stack.push_async_exit(lambda _, error, __: self._close(invocation, error))
         await self.run.start(blocking=blocking, inside=[outer.run for outer in invocation.attached_further_out()])
         invocation.finish_stream_if(lambda: self.run.error is not None)
-        response, _ = last_response(invocation.committed(self.key))
-        self.earlier_source = (response and response.name) or "assistant"
-        await self.begin(invocation)
+        if self.run.is_metered or self.run.outer_runs() or self.run.audience:
+            invocation.around_tasks(lambda: self.run.work(cuttable=False), self)
+
+    def is_refusal(self, error: Exception) -> bool:
+        return self.run.has_refused(error)
+
+    def mend(self, invocation: Invocation, node: str, written: Sequence[Write]) -> tuple[list[Write], str | None]:
+        """A refusal has ended `node`. Answer the calls that are open."""
+        messages = list(invocation.committed(self.key))
+        for key, value in written:
+            messages += (value if isinstance(value, list) else [value]) if key == self.key else []
+        response, after = last_response(messages)
+        calls = [*response.tool_calls, *response.invalid_tool_calls] if response else []
+        answered = {getattr(message, "tool_call_id", None) for message in after}
+        answers = [
+            ToolMessage(self.after_refusal, tool_call_id=call["id"], name=call["name"], status="error")
+            for call in calls
+            if call["id"] and call["id"] not in answered
+        ]
+        self.invalid = {}
+        return [(self.key, answers)] if answers else [], self.way_out(invocation, node)
+
+    def way_out(self, invocation: Invocation, node: str) -> str | None:
+        """Where to go from a node that a refusal has ended."""
+        raise NotImplementedError
 
     async def begin(self, invocation: Invocation) -> None:
         """Report the input."""
@@ -97,9 +128,8 @@ class GraphRun:
         elif call.reported_to:  # a run further in may have taken it for another, such as that of a middleware's agent
             call = self.run.call_behind(message, usage)
         call.attach(message)
-        call.is_free = (
-            dict(message.usage_metadata or {}).get("total_cost") == 0
-        )  # how LangChain marks a hit of its cache
+        # That is how LangChain marks a hit of its cache.
+        call.is_free = dict(message.usage_metadata or {}).get("total_cost") == 0
         await self.run.add_response(
             str(message.text),
             tool_calls=[
@@ -145,11 +175,23 @@ def _usage_of(message: AIMessage) -> RequestUsage | None:
         "cache_write_1h_tokens": written[1],
         "input_audio_tokens": given.get("audio"),
         "output_audio_tokens": (counts.get("output_token_details") or {}).get("audio"),
-        "web_searches": ((about.get("usage") or {}).get("server_tool_use") or {}).get("web_search_requests"),
+        **_searches_of(message),
     }
     totals = (counts.get(key) for key in ("input_tokens", "output_tokens", "total_tokens"))
     context = {"service_tier": about.get("service_tier")}
     return detailed(*totals, units=units, context=context, provider=about.get("model_provider"))
+
+
+def _searches_of(message: AIMessage) -> Mapping[str, int]:
+    about = message.response_metadata
+    if count := ((about.get("usage") or {}).get("server_tool_use") or {}).get("web_search_requests"):
+        return {"web_searches": count}
+    if queries := (about.get("grounding_metadata") or {}).get("web_search_queries"):
+        return {"web_searches": len(set(queries))}
+    blocks = () if isinstance(message.content, str) else message.content_blocks
+    return searches(
+        (one["name"], one.get("args", {}).get("type")) for one in blocks if one["type"] == "server_tool_call"
+    )
 
 
 def _result_text(message: ToolMessage) -> str:

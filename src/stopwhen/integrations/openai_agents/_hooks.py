@@ -14,6 +14,7 @@ from agents import (
     AgentsException,
     FunctionTool,
     ModelResponse,
+    OutputGuardrail,
     RunContextWrapper,
     RunHooks,
     RunItem,
@@ -27,7 +28,6 @@ from agents.lifecycle import RunHooksBase
 
 from ..._compat import AnyCondition, HandoffMessage
 from ..._run._driven import DrivenRun
-from ..._run._refusal import refusal_behind
 from . import _internals as internals
 from ._items import Turn, as_text, field, model_name, result_text, task_of, usage_of
 
@@ -72,7 +72,7 @@ class Hooks(internals.TurnWatcher):
     It cancels only while a model or tool call is in flight, so never in a session write or an output guardrail.
     """
 
-    def __init__(self, policy: AnyCondition, input: object, options: Mapping[str, Any]) -> None:
+    def __init__(self, policy: AnyCondition, agent: Agent[Any], input: object, options: Mapping[str, Any]) -> None:
         super().__init__(input)
         own = options.get("hooks")
         if own is not None and not isinstance(own, RunHooksBase):
@@ -82,6 +82,7 @@ class Hooks(internals.TurnWatcher):
         #: Around the SDK's whole loop, which has no hook around a call.
         self.span = self.run.work(cuttable=False)
         self.config, self.session = options.get("run_config"), options.get("session")
+        self.input_guardrails = [*agent.input_guardrails, *(field(self.config, "input_guardrails") or ())]
         self._started = asyncio.Event()
         self._in_model = self.was_cut = False
         self._in_tools: dict[str, _ToolCall] = {}
@@ -138,11 +139,24 @@ class Hooks(internals.TurnWatcher):
 
     def is_refusal(self, error: BaseException | None) -> bool:
         """Whether that is the stop refusing or cutting a model call. If so, the turn is over."""
-        if error is None or not self.run.stopped or refusal_behind(error, self.run.refusal) is None:
+        if not self.run.has_refused(error):
             return False
         if not self.was_cut:
             self._give_up_turn()
         return True
+
+    def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
+        """A guardrail whose model call was refused has passed nothing, so the run ends without an output."""
+        if not self.run.has_refused(error):
+            return
+        if any(guardrail is own for own in self.input_guardrails):
+            if self.stream is not None:  # which would raise any error of theirs to its reader
+                self._cut()
+                raise asyncio.CancelledError from None
+            self.was_cut = True
+            raise Stopped from None
+        if isinstance(guardrail, OutputGuardrail) and self.stream is None and self.turn and not self._in_tools:
+            raise Stopped from None
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
         if self.turn is not None and self.pause is None and self.run.stopped and not self.run.unanswered:
@@ -185,7 +199,7 @@ class Hooks(internals.TurnWatcher):
         await self.run.add_response(
             turn.text,
             tool_calls=turn.calls,
-            usage=usage_of(response.usage),
+            usage=usage_of(response.usage, response),
             model=model_name(agent, self.config),
             source=agent.name,
             thought=turn.thought,

@@ -2,16 +2,19 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
+import weakref
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextvars import ContextVar
 from typing import Any
 
 import agents
 from agents import Agent, RunContextWrapper, RunItem, RunResult, RunResultStreaming, RunState, Tool
-from agents.run_internal import run_loop, run_steps
+from agents.run_internal import guardrails, run_loop, run_steps
 from agents.run_internal.oai_conversation import OpenAIServerConversationTracker
 from agents.run_internal.run_loop import run_single_turn
 from agents.run_internal.run_steps import SingleStepResult
@@ -23,6 +26,7 @@ _TURN_KEYWORDS = type("run_single_turn", (), dict(inspect.signature(run_single_t
 PRIVATE_NAMES: dict[Any, str] = {
     agents.run: "run_single_turn resolve_interrupted_turn",
     agents.exceptions: "_mark_error_to_drain_stream_events",
+    guardrails: "run_single_input_guardrail run_single_output_guardrail",
     run_loop: "_persist_stream_input_if_needed",
     run_steps: "QueueCompleteSentinel",
     _TURN_KEYWORDS: "generated_items hooks run_state server_conversation_tracker",
@@ -37,6 +41,8 @@ PRIVATE_NAMES: dict[Any, str] = {
     "_model_input_items _previous_response_id _reasoning_item_id_policy _replay_from_model_input_items",
     RunResultStreaming: "_event_queue _input_guardrails_task _state _stored_exception",
 }
+#: A guardrail is not given the run's hooks. Weak, because every task that the run starts keeps it.
+_watcher: ContextVar[weakref.ref[TurnWatcher] | None] = ContextVar("stopwhen_turn_watcher", default=None)
 
 
 def check() -> None:
@@ -58,6 +64,24 @@ class TurnWatcher(agents.RunHooks[Any]):
     async def around_turn(self, turn: Callable[[], Awaitable[Any]]) -> Any:
         raise NotImplementedError
 
+    def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
+        """It may raise another in its place. The guardrail may be that of a run inside this one."""
+        raise NotImplementedError
+
+    @contextlib.contextmanager
+    def watching(self) -> Iterator[None]:
+        """Around the start of the SDK's loop. Runs with other hooks pass straight through."""
+        for module, wrap in ((agents.run, _watched), (guardrails, _watched_guardrail)):
+            for name in PRIVATE_NAMES[module].split():
+                if not hasattr(step := getattr(module, name), "_stopwhen_watches"):
+                    setattr(module, name, watched := wrap(step))
+                    vars(watched)["_stopwhen_watches"] = True
+        token = _watcher.set(weakref.ref(self))
+        try:
+            yield
+        finally:
+            _watcher.reset(token)
+
     def result_so_far(self, data: agents.RunErrorDetails) -> RunResult:
         """The finished turns."""
         state = self._state or RunState(data.context_wrapper, data.input, data.last_agent, max_turns=0)
@@ -73,11 +97,18 @@ class TurnWatcher(agents.RunHooks[Any]):
         return result
 
 
-def watch_turns() -> None:
-    """Runs with other hooks pass straight through."""
-    for name in PRIVATE_NAMES[agents.run].split():
-        if not hasattr(step := getattr(agents.run, name), "_stopwhen_watches"):
-            setattr(agents.run, name, _watched(step))
+def _watched_guardrail(step: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
+    @functools.wraps(step)
+    async def watched(*arguments: Any, **given: Any) -> Any:
+        try:
+            return await step(*arguments, **given)
+        except Exception as error:
+            if (ref := _watcher.get()) and (hooks := ref()):
+                named = inspect.signature(step).bind(*arguments, **given).arguments
+                hooks.on_guardrail_error(error, named["guardrail"])
+            raise
+
+    return watched
 
 
 def _watched(step: Callable[..., Awaitable[SingleStepResult]]) -> Callable[..., Awaitable[Any]]:
@@ -92,7 +123,6 @@ def _watched(step: Callable[..., Awaitable[SingleStepResult]]) -> Callable[..., 
         hooks._model_items = outcome.pre_step_items + outcome.new_step_items
         return outcome
 
-    watched._stopwhen_watches = True  # type: ignore[attr-defined]
     return watched
 
 

@@ -31,6 +31,7 @@ from agents.models import get_default_model
 from pydantic_core import to_jsonable_python
 
 from ..._compat import FunctionCall, RequestUsage
+from ..._ledger._listed import searches
 from ..._ledger._usage import detailed
 from ..._run._responses import INTERRUPTED, NOT_RUN, with_attachments
 
@@ -97,10 +98,14 @@ def model_name(agent: Agent[Any], run_config: object) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def usage_of(usage: Usage) -> RequestUsage:
+def usage_of(usage: Usage, response: ModelResponse | None = None) -> RequestUsage:
     details = usage.input_tokens_details
     units = {"cache_read_tokens": details.cached_tokens, "cache_write_tokens": field(details, "cache_write_tokens")}
-    return detailed(usage.input_tokens, usage.output_tokens, usage.total_tokens, units=units)
+    calls = ((field(item, "type"), field(item, "action")) for item in (response.output if response else ()))
+    units |= searches((kind.removesuffix("_call"), field(action, "type")) for kind, action in calls)
+    raw = response and response.raw_usage  # with `preserve_raw_usage`
+    api = ("chat" if "prompt_tokens" in raw else "responses") if raw else None
+    return detailed(usage.input_tokens, usage.output_tokens, usage.total_tokens, units=units, raw=raw, api=api)
 
 
 def _handoff_names(agent: Agent[Any]) -> set[str]:

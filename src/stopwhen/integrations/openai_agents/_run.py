@@ -12,15 +12,13 @@ from agents import Agent, MaxTurnsExceeded, RunItem, Runner, RunResult, RunResul
 from ..._compat import AnyCondition
 from . import _internals as internals
 from ._hooks import Hooks, Stopped
-from ._items import field
 
 
 async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResult:
-    internals.watch_turns()
-    hooks, failed = Hooks(policy, input, options), True
+    hooks, failed = Hooks(policy, agent, input, options), True
     try:
         await hooks.start()
-        with hooks.span:
+        with hooks.span, hooks.watching():
             # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
             task = asyncio.ensure_future(Runner.run(agent, input, **_with_hooks(options, hooks)))
         error = await _error_of(task)
@@ -28,7 +26,7 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
             result = hooks.result_so_far(error.run_data)
         else:
             result = task.result()
-        await _complete(result, hooks, agent, input)
+        await _complete(result, hooks, input)
         failed = False
         return result
     finally:
@@ -36,7 +34,7 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
 
 
 def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResultStreaming:
-    hooks = Hooks(policy, input, options)
+    hooks = Hooks(policy, agent, input, options)
     sdk_loop: asyncio.Future[asyncio.Task[Any]] = asyncio.get_running_loop().create_future()
 
     async def watch() -> None:
@@ -53,7 +51,7 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
                 internals.end_cut_stream(result, ending)
             elif not isinstance(ending, Stopped):
                 task.result()
-            await _complete(result, hooks, agent, input)
+            await _complete(result, hooks, input)
             failed = False
         finally:
             try:
@@ -65,7 +63,7 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
     # Before the SDK's loop, which acts on approvals as soon as it starts.
     watcher = asyncio.ensure_future(watch())
     try:
-        with hooks.span:
+        with hooks.span, hooks.watching():
             result = hooks.stream = Runner.run_streamed(agent, input, **_with_hooks(options, hooks))
     except BaseException:
         watcher.cancel()
@@ -94,7 +92,7 @@ async def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
     return None if task.cancelled() else task.exception()
 
 
-async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, agent: Agent[Any], input: object) -> None:
+async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input: object) -> None:
     """Put back the turn that a cut lost, in the result and the session."""
     await hooks.finish()
     turn, pause, session = hooks.turn, hooks.pause, hooks.session
@@ -103,7 +101,7 @@ async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, agent:
             pause.rewind(result)
             await _append(result, hooks.answers, None if pause.is_withheld else session)
         elif not any(response is turn.response for response in result.raw_responses) and (
-            isinstance(input, RunState) or _input_was_accepted(result, agent, hooks.config)
+            isinstance(input, RunState) or _input_was_accepted(result, hooks.input_guardrails)
         ):
             result.raw_responses = [*result.raw_responses, turn.response]
             await _append(result, [*turn.response_items(), *hooks.answers], session)
@@ -118,9 +116,8 @@ async def _append(result: RunResult | RunResultStreaming, items: Sequence[RunIte
         await session.add_items(result.to_input_list()[known:])
 
 
-def _input_was_accepted(result: RunResult | RunResultStreaming, agent: Agent[Any], config: object) -> bool:
+def _input_was_accepted(result: RunResult | RunResultStreaming, guardrails: Sequence[object]) -> bool:
     """Input guardrails run beside the first turn, which must not be kept without their verdict."""
-    guardrails = [*agent.input_guardrails, *(field(config, "input_guardrails") or ())]
     verdicts = result.input_guardrail_results
     return len(verdicts) >= len(guardrails) and not any(verdict.output.tripwire_triggered for verdict in verdicts)
 

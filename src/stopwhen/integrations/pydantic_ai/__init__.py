@@ -21,7 +21,7 @@ from .._extras import requires
 with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-    from pydantic_ai.exceptions import ToolFailed
+    from pydantic_ai.exceptions import ModelRetry, ToolFailed
     from pydantic_ai.messages import AgentStreamEvent, ModelRequest, ModelResponse, ToolCallPart
     from pydantic_ai.models import ModelRequestContext
     from pydantic_ai.output import OutputContext
@@ -215,17 +215,65 @@ class _RunHooks(TerminationCapability):
         """`run_stream` would pass off a cut response as the output, or raise because it is not valid."""
         if self._cut and not ctx.partial_output:
             return self._output_of_stop(ctx)
-        with self._run.work(cuttable=False):  # an output function may run another agent
-            return await handler(output)
+        try:
+            with self._run.work(cuttable=False):  # an output function or a validator may call a model
+                return await handler(output)
+        except Interrupted:
+            if not self._run.stopped:
+                raise
+        if ctx.partial_output:
+            raise ModelRetry(str(self._run.last_stop))  # the stream skips this part
+        self._cut = True
+        return self._output_of_stop(ctx)
 
     wrap_output_validate = wrap_output_process
+
+    async def wrap_tool_validate(
+        self,
+        ctx: RunContext[Any],
+        *,
+        call: ToolCallPart,
+        tool_def: ToolDefinition,
+        args: Any,
+        handler: Callable[[Any], Awaitable[dict[str, Any]]],
+    ) -> dict[str, Any]:
+        try:
+            with self._run.work(cuttable=False):
+                return await handler(args)
+        except Interrupted:
+            if not self._run.stopped:
+                raise
+            raise ToolFailed(NOT_RUN) from None
+
+    async def wrap_node_run(
+        self,
+        ctx: RunContext[Any],
+        *,
+        node: AgentNode[Any],
+        handler: Callable[[AgentNode[Any]], Awaitable[NodeResult[Any]]],
+    ) -> NodeResult[Any]:
+        with self._run.work(cuttable=False):
+            return await handler(node)
+
+    async def _instructions(self, resolve: Callable[[], Awaitable[Any]]) -> Any:
+        """None if a stop has refused their call of a model. No request follows then."""
+        try:
+            with self._run.work(cuttable=False):
+                return await resolve()
+        except Interrupted:
+            if not self._run.stopped:
+                raise
+            return None
 
     async def on_node_run_error(
         self, ctx: RunContext[Any], *, node: AgentNode[Any], error: Exception
     ) -> NodeResult[Any]:
-        if self._cut and isinstance(error, Interrupted):
-            return End(FinalResult(self._output_of_stop(ctx)))
-        raise error
+        if not (self._cut and isinstance(error, Interrupted)):
+            if not self._run.has_refused(error):
+                raise error
+            if not isinstance(node, UserPromptNode):
+                state.keep_request(ctx, self._reporter.missing_results(ctx.messages))
+        return End(FinalResult(self._output_of_stop(ctx)))
 
     async def after_node_run(
         self, ctx: RunContext[Any], *, node: AgentNode[Any], result: NodeResult[Any]
@@ -239,6 +287,8 @@ class _RunHooks(TerminationCapability):
             elif isinstance(result, CallToolsNode) and not answered:  # another capability stood in for the model
                 await self._reporter.response(result.model_response)
         elif isinstance(node, UserPromptNode):
+            if self._run.is_metered:
+                state.wrap_instructions(ctx, self._instructions)
             await self._reporter.task(ctx.prompt, result.request if isinstance(result, ModelRequestNode) else None)
             return result  # `ctx.messages` is stale here, so a stop is left to `wrap_model_request`
         elif isinstance(node, CallToolsNode):

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
 from typing import Any
 
@@ -15,7 +17,7 @@ PRIVATE_NAMES = {
     # What those two lead to.
     "pydantic_ai._appended_messages:AppendedMessages": "append replace",
     "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps",
-    "pydantic_ai._agent_graph:GraphAgentDeps": "output_schema",
+    "pydantic_ai._agent_graph:GraphAgentDeps": "get_instructions output_schema",
     "pydantic_ai._output:OutputSchema": "text_processor",
     "pydantic_ai._output": "TextOutputProcessor",
 }
@@ -56,3 +58,14 @@ def may_output_str(ctx: RunContext[Any]) -> bool:
     """Whether plain text is a valid output. `agent.output_type` would miss `run(output_type=...)`."""
     processor = ctx._output_submitter.deps().output_schema.text_processor  # type: ignore[union-attr]
     return type(processor).__name__ == "TextOutputProcessor"
+
+
+def wrap_instructions(ctx: RunContext[Any], around: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]) -> None:
+    """`run_stream` resolves them outside every hook. `around` may give None for none."""
+    deps: Any = ctx._output_submitter.deps()  # type: ignore[union-attr]
+    resolve = deps.get_instructions
+
+    async def wrapped(*arguments: Any, **options: Any) -> Any:
+        return await around(functools.partial(resolve, *arguments, **options)) or (None, frozenset())
+
+    deps.get_instructions = wrapped

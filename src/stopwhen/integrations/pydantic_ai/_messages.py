@@ -30,7 +30,7 @@ from ..._compat import FunctionCall, RequestUsage, TextMessage
 from ..._ledger._calls import Call
 from ..._ledger._usage import detailed
 from ..._run._driven import DrivenRun
-from ..._run._responses import NOT_RUN, with_attachments
+from ..._run._responses import with_attachments
 
 _PROCESSED = "Final result processed."
 
@@ -149,7 +149,8 @@ class Reporter:
     def missing_results(self, history: Sequence[ModelMessage]) -> ModelRequest:
         """`run_stream` puts the results of its last response only in its result, which an error takes away."""
         calls = history[-1].tool_calls if history and isinstance(history[-1], ModelResponse) else []
-        return ModelRequest([self._answers.get(call.tool_call_id) or failure(call, NOT_RUN) for call in calls])
+        answer, excuse = self._answers.get, self._run.unfinished_result
+        return ModelRequest([answer(call.tool_call_id) or failure(call, excuse(call.tool_call_id)) for call in calls])
 
     async def streamed_output(self, final: FinalResult[Any]) -> None:
         if final.tool_name and final.tool_call_id:
@@ -159,6 +160,7 @@ class Reporter:
 def _usage_of(response: ModelResponse) -> RequestUsage:
     """Pydantic AI's usage has genai-prices' own names."""
     units = {unit: count for unit, count in vars(response.usage).items() if isinstance(count, int | float)}
+    units["web_searches"] = units.get("web_searches") or response.usage.details.get("web_search_requests", 0)
     chosen = response.pricing_provider
     return detailed(
         units.pop("input_tokens", 0),
