@@ -1,0 +1,243 @@
+"""What a run is charged is the provider's bill: real frameworks and SDKs, against a server that keeps its own count."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+import stopwhen as sw
+from support import eventually
+from support.billed import ASIDE, FRAMEWORKS, marks_for, on_server
+from support.billed.bills import BILLS, Listener, charged_and_due
+from support.wire_server import Reply, WireServer, call
+
+pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
+
+#: The details that a framework drops, so that with STOPWHEN_PATCH=0 a call is priced as if it had none of them.
+DROPPED = {
+    ("autogen", "chat"): ("cache", "tier"),
+    ("autogen", "chat audio"): ("audio",),
+    ("langchain", "gemini"): ("audio",),
+    ("langgraph", "gemini"): ("audio",),
+    ("openai_agents", "chat"): ("tier",),
+    ("openai_agents", "chat audio"): ("audio",),
+    ("openai_agents", "responses"): ("tier",),
+    ("agent_framework", "chat", "plain"): ("tier",),
+}
+#: Code here holds the model's reply while it asks, so its refusal takes that reply along.
+HOLDS_THE_REPLY = ("wrap_model_call", "after_model_request")
+
+
+def case(name, *values, api="chat"):
+    return pytest.param(name, *values, marks=marks_for(name, api))
+
+
+MODES = [case(name, mode) for name, framework in FRAMEWORKS.items() for mode in framework.modes]
+TABLE = [
+    case(name, key, mode, api=bill.api)
+    for name, framework in FRAMEWORKS.items()
+    for key, bill in BILLS.items()
+    for mode in framework.modes
+    if bill.api in framework.clients
+]
+PLACES = [case(name, place, mode) for name, one in FRAMEWORKS.items() for place in one.places for mode in one.modes]
+
+
+@pytest.mark.parametrize(("name", "bill", "mode"), TABLE)
+async def test_tokens_and_dollars_are_the_providers(name, bill, mode):
+    charged, due = await charged_and_due(name, BILLS[bill], mode)
+    assert charged == due
+
+
+@pytest.mark.parametrize(("name", "bill", "mode"), TABLE)
+async def test_without_patching_they_are_as_exact_as_the_framework(name, bill, mode, monkeypatch):
+    monkeypatch.setenv("STOPWHEN_PATCH", "0")
+    dropped = DROPPED.get((name, bill, "stream" if "stream" in mode else "plain"), DROPPED.get((name, bill), ()))
+    charged, due = await charged_and_due(name, BILLS[bill], mode, without=dropped)
+    assert charged == due
+
+
+def conversation(request):
+    """A tool call and an answer for each task, and an answer to each question on the side."""
+    if ASIDE in request:
+        return "assistant"  # a selector takes it for a name
+    if request.body["messages"][-1]["role"] == "tool":
+        return "Done"
+    (tool,) = request.body["tools"]
+    return call("work", **dict.fromkeys(tool["function"]["parameters"].get("properties", ()), "Go"))
+
+
+async def run_on_budget(name, place, mode, calls):
+    """Gives the number of calls that were made."""
+    budget, listener = sw.Budget(max_total_token=100 * calls), Listener()
+
+    async def judge(messages):
+        await agent.ask("condition") if not agent.blocks else agent.ask_sync("condition")
+        return False
+
+    policy = sw.BudgetTermination(budget) | listener | sw.FunctionalTermination(judge)
+    with WireServer(conversation) as server:
+        async with on_server(name, "chat", mode, server, policy, place=place) as agent:
+            with sw.RunHandle() as handle:
+                outcome = await agent.run("Hello")
+            made, own = server.calls, [request for request in server.served if ASIDE not in request]
+            assert made <= calls + (place == "parallel guardrail")
+            if not any(event.metadata.get("estimated") for event in listener.heard) or place != "parallel guardrail":
+                assert (await budget.status()).tokens == server.tokens
+                assert [type(event).__name__ for event in listener.heard] == ["ModelUsageEvent"] * made
+            assert not outcome.unanswered
+            assert "Hello" in outcome.texts
+            assert ("Done" in outcome.texts) == (len(own) == 2) or place in HOLDS_THE_REPLY
+            if made >= calls:
+                assert "budget" in handle.last_stop.reason.lower()
+                await budget.set_limits(max_total_token=10**6)
+                outcome = await agent.run("Go on")
+            assert "Done" in outcome.texts and not outcome.unanswered
+    return made
+
+
+@pytest.mark.parametrize(("name", "place", "mode"), PLACES)
+async def test_calls_on_the_side_count_once_and_a_budget_may_run_out_at_any_of_them(name, place, mode):
+    total = await run_on_budget(name, place, mode, 99)
+    assert total > 2
+    for calls in range(1, total):
+        assert await run_on_budget(name, place, mode, calls) >= calls
+
+
+@contextlib.asynccontextmanager
+async def billed(name, mode, *script, budget=None, api="chat", edit=lambda sent: sent, **options):
+    """An agent, with its `budget`, the usage events that a condition has `heard`, and its `handle`."""
+    budget, listener = budget or sw.Budget(max_total_token=10**6), Listener()
+    with WireServer(*script, edit=edit) as server, sw.RunHandle() as handle:
+        async with on_server(name, api, mode, server, sw.BudgetTermination(budget) | listener, **options) as agent:
+            agent.budget, agent.heard, agent.handle = budget, listener.heard, handle
+            yield agent
+
+
+async def spent(agent):
+    return (await agent.budget.status()).tokens
+
+
+def estimates(agent):
+    return [event.metadata.get("estimated") for event in agent.heard]
+
+
+@pytest.mark.parametrize(("name", "mode"), MODES)
+async def test_a_refused_request_is_free_and_its_retry_is_not_sent_on_a_spent_budget(name, mode):
+    def failing(request):
+        attempt = len(agent.server.requests)
+        if attempt == 3:  # another run has spent the rest meanwhile
+            asyncio.run(agent.budget.set_limits(max_total_token=100))
+        return 500 if attempt in (1, 3) else conversation(request)
+
+    async with billed(name, mode, failing, retries=2) as agent:
+        outcome = await agent.run("Hello")
+        assert (len(agent.server.requests), await spent(agent), estimates(agent)) == (3, 100, [None])
+        assert (outcome.texts[:2], outcome.unanswered) == (["Hello", "worked"], set())
+        assert "Budget" in agent.handle.last_stop.reason
+        await agent.budget.set_limits(max_total_token=1000)
+        assert (await agent.run("Go on")).texts[-1] == "Done"
+
+
+@pytest.mark.parametrize(("name", "mode"), [case for case in MODES if "stream" not in case.values[1]])
+async def test_a_reply_that_the_framework_raises_on_is_charged(name, mode):
+    async with billed(
+        name,
+        mode,
+        "Done",
+        edit=lambda sent: {**sent, "choices": [{"finish_reason": "stop", "message": {"tool_calls": [{}]}}]},
+    ) as agent:
+        with pytest.raises(Exception):  # noqa: B017
+            await agent.run("Hello")
+        assert await spent(agent) == agent.server.tokens > 0
+
+
+def reject_replies(agent):
+    """The framework asks again for ever."""
+    if hasattr(agent, "graph"):
+        from langchain.agents.middleware import AgentMiddleware, ModelRetryMiddleware
+
+        class Rejecting(AgentMiddleware):
+            def wrap_model_call(self, request, handler):
+                raise ValueError(handler(request))
+
+            async def awrap_model_call(self, request, handler):
+                raise ValueError(await handler(request))
+
+        agent.build(ModelRetryMiddleware(max_retries=5, initial_delay=0, jitter=False, on_failure="error"), Rejecting())
+    else:
+        from pydantic_ai import ModelRetry
+
+        @agent.agent.output_validator
+        def reject(output):
+            raise ModelRetry("Again")
+
+
+@pytest.mark.parametrize(
+    ("name", "mode"),
+    [case("langchain", mode) for mode in FRAMEWORKS["langchain"].modes] + [case("pydantic_ai", "async")],
+)
+async def test_rejected_replies_are_charged_and_end_with_the_budget(name, mode):
+    async with billed(name, mode, "Wrong", budget=sw.Budget(max_total_token=200)) as agent:
+        reject_replies(agent)
+        assert "Hello" in (await agent.run("Hello")).texts
+        assert (agent.server.calls, await spent(agent), estimates(agent)) == (2, 200, [None, None])
+        assert "Budget" in agent.handle.last_stop.reason
+
+
+@pytest.mark.parametrize(("name", "mode"), MODES)
+async def test_a_reply_without_usage_is_charged_an_estimate(name, mode):
+    async with billed(name, mode, Reply("Some words. " * 20, usage=None)) as agent:
+        await agent.run("Hello")
+        assert estimates(agent) == ["true"]
+        assert 60 < await spent(agent) < 400
+
+
+ENDINGS = [
+    case(name, api, ending, api=api)
+    for name, framework in FRAMEWORKS.items()
+    for api in ("chat", "anthropic")
+    for ending in ("cut", "abandoned")
+    if api in framework.clients and (name, ending) != ("langgraph", "cut")  # an edge cuts no node
+]
+
+
+@pytest.mark.parametrize(("name", "api", "ending"), ENDINGS)
+async def test_a_stream_that_ends_early_is_charged_an_estimate(name, api, ending):
+    async with billed(name, "stream", Reply("Some words. " * 20, hang_after=3), api=api) as agent:
+        running = asyncio.ensure_future(agent.run("Hello"))
+        await eventually(agent.server.hanging.is_set)
+        if ending == "cut":
+            agent.handle.stop()
+            await running
+            assert estimates(agent) == ["true"]
+        else:
+            running.cancel()
+            await asyncio.wait([running])
+            if hasattr(agent, "result"):  # the Agents SDK's run outlives its reader
+                agent.result.cancel()
+        await eventually(lambda: spent(agent))
+        assert await spent(agent) < 400
+
+
+@pytest.mark.parametrize("patches", ["1", "0"])
+@pytest.mark.parametrize(("name", "mode"), [case for case in MODES if case.values[0].startswith(("autogen", "lang"))])
+async def test_a_hit_of_a_local_cache_is_free(name, mode, patches, monkeypatch):
+    monkeypatch.setenv("STOPWHEN_PATCH", patches)
+    async with billed(name, mode, "Done", caches=True) as agent:
+        for _ in range(2):
+            await agent.forget()
+            assert (await agent.run("Hello")).texts[-1] == "Done"
+        assert (agent.server.calls, await spent(agent), len(agent.heard)) == (1, 100, 1)
+
+
+@pytest.mark.filterwarnings("ignore:.*(cost|pric)")  # Pydantic AI's own
+@pytest.mark.parametrize(("name", "mode"), MODES)
+async def test_a_model_without_a_price_matters_only_to_a_limit_in_dollars(name, mode):
+    async with billed(name, mode, conversation, model="homemade") as agent:
+        assert (await agent.run("Hello")).texts[-1] == "Done"
+    async with billed(name, mode, "Done", model="homemade", budget=sw.Budget(max_usd=1)) as agent:
+        with pytest.raises((ValueError, RuntimeError), match="No price is known for the model 'homemade'"):
+            await agent.run("Hello")
+        assert (agent.server.calls, await spent(agent)) == (1, 100)
+        assert "Done" in await agent.kept()
