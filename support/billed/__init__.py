@@ -84,7 +84,7 @@ class Agent:
     def __init__(self, api, mode, server, policy, ending, *, place=None, model=None, retries=0, caches=False):
         self.api, self.mode, self.server, self.policy, self.place = api, mode, server, policy, place
         self.model, self._ending, self._retries = model or SDKS[api].model, ending, retries
-        self._caches = caches
+        self._caches, self.is_curious = caches, True
         self.streams, self.blocks = mode.endswith("stream"), mode.startswith("sync")
         self._loop = ending.enter_context(contextlib.closing(asyncio.new_event_loop())) if self.blocks else None
 
@@ -121,11 +121,11 @@ class Agent:
         return self._connect("sync")
 
     def ask_sync(self, place):
-        for _ in range(2 * (place == self.place)):
+        for _ in range(2 * (place == self.place and self.is_curious)):
             self.sync_sdk.chat.completions.create(model=self.model, messages=[{"role": "user", "content": ASIDE}])
 
     async def ask(self, place):
-        for _ in range(2 * (place == self.place)):
+        for _ in range(2 * (place == self.place and self.is_curious)):
             await self.sdk.chat.completions.create(model=self.model, messages=[{"role": "user", "content": ASIDE}])
 
     def tool(self):

@@ -40,7 +40,13 @@ TABLE = [
     for mode in framework.modes
     if bill.api in framework.clients
 ]
-PLACES = [case(name, place, mode) for name, one in FRAMEWORKS.items() for place in one.places for mode in one.modes]
+PLACES = [
+    case(name, place, mode)
+    for name, framework in FRAMEWORKS.items()
+    for place in framework.places
+    for mode in framework.modes
+    if not (place == "def tool" and mode.startswith("sync"))  # there, that is the "tool"
+]
 
 
 @pytest.mark.parametrize(("name", "bill", "mode"), TABLE)
@@ -68,7 +74,7 @@ def conversation(request):
 
 
 async def run_on_budget(name, place, mode, calls):
-    """Gives the number of calls that were made."""
+    """Gives, for each call that was made, whether it was on the side."""
     budget, listener = sw.Budget(max_total_token=100 * calls), Listener()
 
     async def judge(messages):
@@ -91,17 +97,20 @@ async def run_on_budget(name, place, mode, calls):
             if made >= calls:
                 assert "budget" in handle.last_stop.reason.lower()
                 await budget.set_limits(max_total_token=10**6)
+                agent.is_curious = False
                 outcome = await agent.run("Go on")
             assert "Done" in outcome.texts and not outcome.unanswered
-    return made
+    return [ASIDE in request for request in server.served[:made]]
 
 
 @pytest.mark.parametrize(("name", "place", "mode"), PLACES)
 async def test_calls_on_the_side_count_once_and_a_budget_may_run_out_at_any_of_them(name, place, mode):
-    total = await run_on_budget(name, place, mode, 99)
-    assert total > 2
-    for calls in range(1, total):
-        assert await run_on_budget(name, place, mode, calls) >= calls
+    aside = await run_on_budget(name, place, mode, 99)
+    assert any(aside)
+    # One refusal for each stage of the conversation, and in one mode every other ending too.
+    stages = {aside[:calls].count(False): calls for calls in range(1, len(aside)) if aside[calls]}
+    for calls in range(1, len(aside)) if mode == "async" else stages.values():
+        assert len(await run_on_budget(name, place, mode, calls)) >= calls
 
 
 @contextlib.asynccontextmanager
@@ -141,12 +150,8 @@ async def test_a_refused_request_is_free_and_its_retry_is_not_sent_on_a_spent_bu
 
 @pytest.mark.parametrize(("name", "mode"), [case for case in MODES if "stream" not in case.values[1]])
 async def test_a_reply_that_the_framework_raises_on_is_charged(name, mode):
-    async with billed(
-        name,
-        mode,
-        "Done",
-        edit=lambda sent: {**sent, "choices": [{"finish_reason": "stop", "message": {"tool_calls": [{}]}}]},
-    ) as agent:
+    choices = [] if name == "openai_agents" else [{"finish_reason": "stop"}]
+    async with billed(name, mode, "Done", edit=lambda sent: {**sent, "choices": choices}) as agent:
         with pytest.raises(Exception):  # noqa: B017
             await agent.run("Hello")
         assert await spent(agent) == agent.server.tokens > 0
@@ -241,3 +246,35 @@ async def test_a_model_without_a_price_matters_only_to_a_limit_in_dollars(name, 
             await agent.run("Hello")
         assert (agent.server.calls, await spent(agent)) == (1, 100)
         assert "Done" in await agent.kept()
+
+
+@pytest.mark.parametrize("name", [case("langgraph")])
+async def test_a_refused_node_leads_only_to_on_stop_where_a_refusal_ends_the_graph(name):
+    from langgraph.graph import START, MessagesState, StateGraph
+
+    from stopwhen.integrations.langchain import unless_stopped
+
+    async with billed(name, "sync", "Fine", place="node") as agent:
+        visited, builder = [], StateGraph(MessagesState)
+        for node in ("check", "publish", "sorry"):
+            builder.add_node(node, lambda state, node=node: visited.append(node) or agent.ask_sync("node"))
+        edge = unless_stopped(sw.TokenUsageTermination(100), "check", on_stop="sorry")
+        builder.add_conditional_edges(START, edge).add_edge("check", "publish").compile().invoke({"messages": "Hi"})
+        assert (visited, agent.server.calls) == (["check", "sorry"], 1)
+
+
+@pytest.mark.parametrize("name", [case("langchain")])
+async def test_the_node_that_starts_an_agents_meter_is_not_in_its_updates(name):
+    async with billed(name, "async", "Done") as agent:
+        assert [list(update) async for update in agent.graph.astream({"messages": "Hi"})] == [["model"]]
+
+
+@pytest.mark.parametrize("name", [case("pydantic_ai")])
+@pytest.mark.parametrize("reader", ["stream_output", "stream_text"])
+async def test_a_validator_of_partial_output_is_refused_without_an_error(name, reader):
+    async with billed(name, "stream", "Done", place="output validator", budget=sw.Budget(100)) as agent:
+        async with agent.agent.run_stream("Hello") as result:
+            async for _ in getattr(result, reader)(debounce_by=None):
+                pass
+        assert result.all_messages()[-1].text == "Done"
+        assert (agent.server.calls, await spent(agent)) == (2, 200)

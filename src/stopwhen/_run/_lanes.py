@@ -130,7 +130,8 @@ class Lanes:
         if not (self._unheard or self._half_heard):
             return asks
         old, new = drained(self._half_heard), drained(self._unheard)
-        if self.stopped:  # a user's condition that keeps accounts still gets every call
+        # A user's condition that keeps accounts still gets every call, unless it could answer with one of its own.
+        if self.stopped and (self._interrupter.interrupted or any(n.meters and n.record for n in self._plan.leaves)):
             asked = {leaf for leaf, _ in asks}
             others = (leaf for leaf in self._plan.decisive() if _may_veto(leaf) and leaf not in asked)
             asks = [*asks, *((leaf, ()) for leaf in others if leaf.record is None)]

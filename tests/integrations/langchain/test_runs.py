@@ -339,7 +339,7 @@ async def test_a_node_with_a_timeout_hides_the_graph():
     builder = StateGraph(MessagesState).add_node("node", node, timeout=3600).add_conditional_edges(START, edge)
     with pytest.raises(RuntimeError, match="cannot be enforced"):
         await builder.add_conditional_edges("node", edge).compile().ainvoke(GO)
-    assert len(model.requests) == 3
+    assert len(model.requests) == 1  # the edges' limit holds inside it all the same
 
 
 async def test_an_edge_only_before_the_tools_still_stops(run):

@@ -14,7 +14,8 @@ def test_these_are_all():
         "pydantic_ai:RunContext": "_appended_messages _output_submitter",
         "pydantic_ai._appended_messages:AppendedMessages": "append replace",
         "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps",
-        "pydantic_ai._agent_graph:GraphAgentDeps": "output_schema",
+        "pydantic_ai._agent_graph:GraphAgentDeps": "get_instructions output_schema output_validators",
+        "pydantic_ai._output:OutputValidator": "validate",
         "pydantic_ai._output:OutputSchema": "text_processor",
         "pydantic_ai._output": "TextOutputProcessor",
     }

@@ -94,7 +94,7 @@ class _RunHooks(TerminationCapability):
         self._opening: Span | None = None
         #: Whether the model's step has begun and not ended. Only `run_stream` calls tools in that time.
         self._in_model_step = False
-        self._answered = self._cut = False
+        self._answered = self._cut = self._in_output_hook = False
         #: The latest step's context. That of `wrap_run` has stale messages.
         self._latest: RunContext[Any] | None = None
         self._output: list[object] = []
@@ -215,12 +215,15 @@ class _RunHooks(TerminationCapability):
         """`run_stream` would pass off a cut response as the output, or raise because it is not valid."""
         if self._cut and not ctx.partial_output:
             return self._output_of_stop(ctx)
+        self._in_output_hook = True
         try:
             with self._run.work(cuttable=False):  # an output function or a validator may call a model
                 return await handler(output)
         except Interrupted:
             if not self._run.stopped:
                 raise
+        finally:
+            self._in_output_hook = False
         if ctx.partial_output:
             raise ModelRetry(str(self._run.last_stop))  # the stream skips this part
         self._cut = True
@@ -255,15 +258,15 @@ class _RunHooks(TerminationCapability):
         with self._run.work(cuttable=False):
             return await handler(node)
 
-    async def _instructions(self, resolve: Callable[[], Awaitable[Any]]) -> Any:
-        """None if a stop has refused their call of a model. No request follows then."""
+    async def _unless_refused(self, empty: object, work: Callable[[], Awaitable[Any]]) -> Any:
+        """An error would reach the reader of a stream."""
         try:
             with self._run.work(cuttable=False):
-                return await resolve()
+                return await work()
         except Interrupted:
-            if not self._run.stopped:
+            if self._in_output_hook or not self._run.stopped:
                 raise
-            return None
+            return empty
 
     async def on_node_run_error(
         self, ctx: RunContext[Any], *, node: AgentNode[Any], error: Exception
@@ -288,7 +291,7 @@ class _RunHooks(TerminationCapability):
                 await self._reporter.response(result.model_response)
         elif isinstance(node, UserPromptNode):
             if self._run.is_metered:
-                state.wrap_instructions(ctx, self._instructions)
+                state.wrap_unhooked(ctx, self._unless_refused)
             await self._reporter.task(ctx.prompt, result.request if isinstance(result, ModelRequestNode) else None)
             return result  # `ctx.messages` is stale here, so a stop is left to `wrap_model_request`
         elif isinstance(node, CallToolsNode):

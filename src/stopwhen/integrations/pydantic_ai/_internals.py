@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 from collections.abc import Awaitable, Callable
 from datetime import datetime, timezone
@@ -17,7 +18,8 @@ PRIVATE_NAMES = {
     # What those two lead to.
     "pydantic_ai._appended_messages:AppendedMessages": "append replace",
     "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps",
-    "pydantic_ai._agent_graph:GraphAgentDeps": "get_instructions output_schema",
+    "pydantic_ai._agent_graph:GraphAgentDeps": "get_instructions output_schema output_validators",
+    "pydantic_ai._output:OutputValidator": "validate",
     "pydantic_ai._output:OutputSchema": "text_processor",
     "pydantic_ai._output": "TextOutputProcessor",
 }
@@ -60,12 +62,14 @@ def may_output_str(ctx: RunContext[Any]) -> bool:
     return type(processor).__name__ == "TextOutputProcessor"
 
 
-def wrap_instructions(ctx: RunContext[Any], around: Callable[[Callable[[], Awaitable[Any]]], Awaitable[Any]]) -> None:
-    """`run_stream` resolves them outside every hook. `around` may give None for none."""
+def wrap_unhooked(ctx: RunContext[Any], around: Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]) -> None:
+    """A stream resolves instructions, and validates its text, outside every hook. `around` gets an empty result too."""
+
+    def wrapped(function: Callable[..., Awaitable[Any]], empty: object) -> Callable[..., Awaitable[Any]]:
+        return lambda *arguments, **options: around(empty, functools.partial(function, *arguments, **options))
+
     deps: Any = ctx._output_submitter.deps()  # type: ignore[union-attr]
-    resolve = deps.get_instructions
-
-    async def wrapped(*arguments: Any, **options: Any) -> Any:
-        return await around(functools.partial(resolve, *arguments, **options)) or (None, frozenset())
-
-    deps.get_instructions = wrapped
+    deps.get_instructions = wrapped(deps.get_instructions, (None, frozenset()))
+    deps.output_validators = list(map(copy.copy, deps.output_validators))
+    for validator in deps.output_validators:
+        vars(validator)["validate"] = wrapped(validator.validate, "")
