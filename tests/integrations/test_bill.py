@@ -108,7 +108,7 @@ async def test_calls_on_the_side_count_once_and_a_budget_may_run_out_at_any_of_t
     aside = await run_on_budget(name, place, mode, 99)
     assert any(aside)
     # A refusal at the last stage of the conversation that has one, or in one mode at every stage.
-    stages = {aside[:calls].count(False): calls for calls in range(1, len(aside)) if aside[calls]}
+    stages = {aside[:calls].count(False): calls for calls in range(1, len(aside)) if aside[calls]} or {0: 1}
     for calls in stages.values() if mode == "async" else [max(stages.values())]:
         assert len(await run_on_budget(name, place, mode, calls)) >= calls
 
