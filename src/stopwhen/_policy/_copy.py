@@ -114,7 +114,7 @@ class _Copier:
             return self.condition(value)
         if isinstance(value, types.MethodType) and id(value.__self__) not in self._memo:
             return value
-        if _is_shared(type(value)):
+        if is_shared(type(value)):
             return value
         # Item by item, so that one lock in a list does not make the whole list shared.
         if type(value) in (list, dict, deque):
@@ -138,7 +138,7 @@ def _by_class(function: Callable[[type], _Answer]) -> Callable[[type], _Answer]:
 
 
 @_by_class
-def _is_shared(kind: type) -> bool:
+def is_shared(kind: type) -> bool:
     return any(
         parent.__module__.partition(".")[0] in _SHARED_PACKAGES or parent.__name__ in _SHARED_CLASSES
         for parent in kind.__mro__
@@ -154,6 +154,11 @@ def _overrides_fresh(kind: type) -> bool:
 def _slots_of(kind: type) -> tuple[types.MemberDescriptorType, ...]:
     members = (member for parent in kind.__mro__ for member in vars(parent).values())
     return tuple(member for member in members if isinstance(member, types.MemberDescriptorType))
+
+
+def own_attributes(condition: object) -> dict[str, Any]:
+    slots = {slot.__name__: slot.__get__(condition) for slot in _filled_slots(condition)}
+    return {name: value for name, value in {**vars(condition), **slots}.items() if not name.startswith("_stopwhen")}
 
 
 def _filled_slots(condition: object) -> list[types.MemberDescriptorType]:

@@ -46,6 +46,8 @@ class Hooks:
     _stopwhen_shared: ClassVar[tuple[str, ...]] = ()
     #: Whether the rule talks to a server, through a client that belongs to one event loop.
     _stopwhen_is_remote = False
+    #: True for a button or an account, whose state is not the run's to save.
+    _stopwhen_is_asked_anew: ClassVar[bool] = False
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> Verdict:
         """A built-in's rule. It does not latch."""
@@ -75,6 +77,16 @@ class Hooks:
         if new_state is not None:
             vars(self)["_stopwhen_state"] = new_state()
         return None
+
+    def _stopwhen_state_now(self) -> Any:
+        return vars(self).get("_stopwhen_state")
+
+    def _stopwhen_stored(self, state: Any) -> Any:
+        """`state` without any text of the conversation."""
+        return state
+
+    def _stopwhen_restore(self, state: Any) -> None:
+        vars(self)["_stopwhen_state"] = state
 
     def _stopwhen_begin(self, *, is_copy: bool) -> None:
         """A run starts. `is_copy` if the run made this copy for itself."""

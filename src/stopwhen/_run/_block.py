@@ -10,11 +10,22 @@ from .._ledger._calls import Call
 from .._ledger._totals import Totals, Usage
 from .._policy._nodes import Leaf
 from .._policy._progress import Progress
+from .._policy._record import Verdict
+from .._policy._saved import Saved, SavedNode, SavedUsage
+from .._policy._saving import Saver
 from .._policy._state import conversation
-from ..conditions import LoopTermination, MaxMessageTermination
+from ..conditions import (
+    CostTermination,
+    LoopTermination,
+    MaxMessageTermination,
+    MaxToolCallTermination,
+    TokenUsageTermination,
+)
 from ._bridge import Loop
 from ._responses import Response, without_usage
 from ._shared import SharedRun
+
+_TALLIES = (MaxMessageTermination, TokenUsageTermination, CostTermination, MaxToolCallTermination)
 
 
 class BlockRun(SharedRun):
@@ -29,6 +40,11 @@ class BlockRun(SharedRun):
         self.tells_conversations_apart = any(isinstance(leaf.condition, LoopTermination) for leaf in leaves)
         self._totals = Totals(next(filter(None, (leaf.pricing for leaf in leaves)), None))
         self._final_progress: Progress | None = None
+        self._saver = Saver(self._plan)
+        self._final_state: tuple[Callable[[], list[SavedNode]], list[Exception]] | None = None
+        #: They go on counting after a stop, so that their totals are whole if their limits are raised.
+        self._tallies = [leaf for leaf in leaves if _is_stock(leaf, _TALLIES)]
+        self._has_listened: set[Leaf] = set()
         self.was_cut = False
 
     @property
@@ -49,11 +65,45 @@ class BlockRun(SharedRun):
 
     async def _wind_up(self) -> None:
         self._final_progress = super().progress()
+        self._final_state = self._take_state()
         await super()._wind_up()
+
+    def _take_state(self) -> tuple[Callable[[], list[SavedNode]], list[Exception]]:
+        problems: list[Exception] = []
+        return self._saver.take(problems), problems
+
+    def save(self) -> Saved:
+        with self._lock:
+            if not self.closed:
+                self.collect()
+                self._ask_without_waiting()
+            nodes, problems = self._final_state or self._take_state()
+            if problems:
+                raise problems[0]
+            usage = self.totals
+            counts = {name: getattr(usage, name) for name in ("calls", "input_tokens", "output_tokens", "estimated")}
+            return Saved(nodes=nodes(), usage=SavedUsage(**counts, usd=None if usage.usd is None else repr(usage.usd)))
+
+    async def resume(self, saved: Saved) -> None:
+        if saved.usage is not None:
+            self._totals.go_on_from(**dict(saved.usage))
+        await self.go_on_from(saved.nodes)
+        self._has_listened.update(leaf for leaf in self._tallies if leaf.record)
+        self._has_listened.update(leaf for leaf in self._tallies if leaf.progress([]).used)
+
+    def _listening(self) -> list[Leaf]:
+        active = self._plan.active
+        self._has_listened.update(active)
+        done = (leaf for leaf in self._tallies if leaf in self._has_listened and (leaf.record or self.stopped))
+        return [*active, *(leaf for leaf in done if leaf not in active)]
+
+    def _judge(self, leaf: Leaf, batch: Sequence[Message], within_turn: bool) -> Verdict:
+        verdict = super()._judge(leaf, batch, within_turn)
+        return verdict if leaf in self._plan.active or leaf not in self._tallies else None
 
     @property
     def has_calls(self) -> bool:
-        return bool(self._totals.calls or self.flights)
+        return bool(self._totals.calls > self._totals.earlier_calls or self.flights)
 
     @property
     def bars_leftovers(self) -> bool:
@@ -97,7 +147,7 @@ class BlockRun(SharedRun):
             await self.take(self._count([TextMessage(content="", source=source)]), loop)
 
     async def _count(self, batch: Sequence[Message]) -> None:
-        await self._ask([(leaf, batch) for leaf in self._plan.active if leaf in self._counters], within_turn=False)
+        await self._ask([(leaf, batch) for leaf in self._listening() if leaf in self._counters], within_turn=False)
 
     async def _open_turn(self, response: Response) -> None:
         events = response.events
@@ -114,7 +164,7 @@ class BlockRun(SharedRun):
         await self.end_turn([*response.events, *ending], ending, dict.fromkeys(self._counters, ending[:-1]))
 
 
-def _is_stock(leaf: Leaf, kind: type) -> bool:
+def _is_stock(leaf: Leaf, kind: type | tuple[type, ...]) -> bool:
     return leaf.has_stock_rule and isinstance(leaf.condition, kind)
 
 

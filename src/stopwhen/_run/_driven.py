@@ -6,7 +6,7 @@ history. It uses only the public members here and in `LifeCycle` and `Lanes`.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 
 from .._compat import (
     AnyCondition,
@@ -20,6 +20,7 @@ from .._compat import (
 )
 from .._ledger._calls import Call
 from ._life_cycle import LifeCycle
+from ._pauses import Pauses
 from ._responses import INTERRUPTED, NOT_RUN, Response, tool_result, usage_event, without_usage
 from ._span import Span
 
@@ -39,6 +40,7 @@ class DrivenRun(LifeCycle):
         self._tools: dict[str, Span] = {}
         self._answered: set[str] = set()
         self._narrates = True
+        self._pauses = Pauses(self._plan)
 
     async def close(self, *, failed: bool = False) -> None:
         try:
@@ -61,6 +63,27 @@ class DrivenRun(LifeCycle):
         if task is not None:
             message = TextMessage(source="user", content=task) if isinstance(task, str) else task
             await self._judge_turn([message], [without_usage(message)])
+
+    async def pause(self, states: MutableMapping[str, str]) -> None:
+        """The framework is pausing the run. Add its state to `states`, which the driver keeps with the framework's."""
+        await self._end_open_turns()
+        self.collect()
+        if self.has_news:
+            await self.observe(())
+        if self.error is None:
+            self._pauses.save(states, self.conversation)
+
+    def can_resume(self, states: Mapping[str, str]) -> bool:
+        return self._pauses.own_key(states) is not None
+
+    async def resume(self, states: Mapping[str, str]) -> None:
+        """The framework is resuming a pause, with no new message from the user. Call it just after `start`."""
+        if saved := self._pauses.load(states):
+            self.conversation = saved.conversations.get("", self.conversation)
+            try:
+                await self.go_on_from(saved.nodes)
+            except Exception as error:
+                self._fail(error)
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
         """Report a whole turn that is already in our vocabulary."""
@@ -106,7 +129,7 @@ class DrivenRun(LifeCycle):
             self._open.append(response)
             self._answered.clear()
         for block in self.audience if response.is_shared else ():
-            await block.hear_response(response, self._ledger.serial, self._loop)
+            await block.hear_response(response, self.conversation, self._loop)
         await self.tell_outer_runs()
         unobserved = [*thinking, without_usage(first)]
         await (self.observe(unobserved, may_veto=self.may_veto) if tool_calls else self._judge_turn(events, unobserved))
@@ -198,5 +221,5 @@ class DrivenRun(LifeCycle):
     async def _end_turn(self, response: Response) -> None:
         ending = response.ending()
         for block in self.audience if response.is_shared else ():
-            await block.hear_results(response, ending, self._ledger.serial, self._loop)
+            await block.hear_results(response, ending, self.conversation, self._loop)
         await self._judge_turn([*response.events, *ending], ending)

@@ -19,6 +19,8 @@ from .._policy._copy import fresh_copy
 from .._policy._nodes import Leaf, Node
 from .._policy._progress import Progress
 from .._policy._record import ALREADY_TERMINATED, StopRecord, Verdict, resolved
+from .._policy._saved import SavedNode
+from .._policy._saving import restore
 from .._policy._state import state_of
 from ._alarms import Alarms
 from ._bridge import on_shared_loop, running_loop
@@ -107,11 +109,12 @@ class Lanes:
         if may_veto and (self._unheard or self._half_heard):  # apart, because a spent budget is no veto
             await self.observe(())
         had_stopped = self.stopped
-        leaves = [leaf for leaf in self._plan.active if leaf.mid_turn]
+        leaves = [leaf for leaf in self._listening() if leaf.mid_turn]
         if may_veto and had_stopped:  # a spent budget lets the tools run, but must not silence what forbids them
-            leaves = [leaf for leaf in self._plan.decisive() if _may_veto(leaf) and leaf.record is None]
+            vetoes = [leaf for leaf in self._plan.decisive() if _may_veto(leaf) and leaf.record is None]
+            leaves = [*leaves, *vetoes]
         await self._ask(self._with_usage([(leaf, events) for leaf in leaves]), within_turn=True)
-        if may_veto and (any(leaf.record for leaf in leaves) if had_stopped else self.stopped):
+        if may_veto and (any(leaf.record for leaf in vetoes) if had_stopped else self.stopped):
             self.cut()
 
     async def end_turn(
@@ -122,9 +125,13 @@ class Lanes:
         Some leaves may have batches of their `own`.
         """
         held, self._held = self._held, set()
-        leaves = (leaf for leaf in self._plan.active if leaf not in held)
+        leaves = (leaf for leaf in self._listening() if leaf not in held)
         asks = [(leaf, own.get(leaf, unobserved if leaf.mid_turn else batch)) for leaf in leaves]
         await self._ask(self._with_usage(asks), within_turn=False)
+
+    def _listening(self) -> list[Leaf]:
+        """The leaves that get the next messages."""
+        return self._plan.active
 
     def _with_usage(self, asks: _Asks) -> _Asks:
         if not (self._unheard or self._half_heard):
@@ -139,6 +146,14 @@ class Lanes:
             (leaf, [*(() if _needs_no_wait(leaf) else old), *new, *batch] if leaf.mid_turn else batch)
             for leaf, batch in asks
         ]
+
+    async def go_on_from(self, saved: Sequence[SavedNode]) -> None:
+        """Take over an earlier run's state, just after the start."""
+        restore(self._plan, saved)
+        self._take_stock()
+        for leaf in self._cutters:
+            self._cut_if_stopped(leaf)
+        await self.observe(())
 
     def cut(self) -> None:
         """Safe from any thread."""
@@ -377,10 +392,10 @@ class Lanes:
                 fired = [answer for answer in self._answers if isinstance(answer[1], StopRecord)]
                 self._answers[:] = [answer for answer in self._answers if not isinstance(answer[1], StopRecord)]
                 self._plan.conclude(fired)
-            for leaf in self._plan.active:
-                if _needs_no_wait(leaf) and leaf.record is None:
+            for leaf in self._listening():
+                if _needs_no_wait(leaf):
                     record = leaf.judge_offline(events)
-                    if isinstance(record, StopRecord):
+                    if isinstance(record, StopRecord) and leaf.record is None and not self.stopped:
                         self._plan.conclude([(leaf, record)])
             self._take_stock()
         except Exception as error:

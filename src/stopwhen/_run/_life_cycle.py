@@ -11,6 +11,7 @@ from typing import Any, ClassVar, TypeVar
 from .._compat import AnyCondition, Message, RequestUsage
 from .._ledger._calls import Call, Flight, call_behind
 from .._ledger._ledger import Ledger, written
+from .._unique import unique_id
 from ._bridge import Loop, inline, running_loop, shared_loop
 from ._handle import entered
 from ._lanes import Lanes, asking, drained
@@ -43,6 +44,8 @@ class LifeCycle(Lanes):
         self.speaker = "assistant"
         #: The `stop_when` blocks around it.
         self.audience: Sequence[Audience] = ()
+        #: What they know its conversation by.
+        self.conversation = unique_id()
 
     @property
     def usage(self) -> RequestUsage:
@@ -205,11 +208,11 @@ class LifeCycle(Lanes):
     async def share(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
         """Tell the blocks around it what `observe` is told."""
         for block in self.audience:
-            await block.hear_events(events, self._ledger.serial, self._loop, may_veto=may_veto)
+            await block.hear_events(events, self.conversation, self._loop, may_veto=may_veto)
 
     async def share_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
         for block in self.audience:
-            await block.hear_turn(batch, unobserved, self._ledger.serial, self._loop)
+            await block.hear_turn(batch, unobserved, self.conversation, self._loop)
 
     def enter(self, event: Message, call: Call, *, is_unclaimed: bool = False) -> None:
         """Count a call once, and charge the accounts. The mid-turn lane gets `event` at its next check.

@@ -90,7 +90,7 @@ class Response:
     source: str
     text: str
     calls: Sequence[FunctionCall]
-    usage: RequestUsage
+    usage: RequestUsage | None
     model: str | None
     thought: str | None
     handoff_to: str | None

@@ -6,21 +6,24 @@ import contextlib
 import itertools
 import json
 import threading
+import zlib
 from collections import defaultdict, deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
 from .._compat import FunctionCall, RequestUsage
+from .._policy._saved import Saved, SavedTurn
 from .._run._block import BlockRun
 from .._run._bridge import Loop
 from .._run._lanes import drained
 from .._run._responses import Response, tool_result
 from .._unique import unique_id
-from .apis import Asked, Reading, Result
+from .apis import Asked, Reading, Result, as_text
 
 _MOST_OPEN_TURNS = 1024
 _REMEMBERED = 1024
+_MOST_SAVED = 64
 #: How far back a request is searched. Frameworks put messages after a handoff's result.
 _DEPTH = 32
 
@@ -39,6 +42,9 @@ class Turn:
     conversation: Conversation
     #: For each call without a result: its id, or its name if the provider gave none.
     keys: list[str]
+    #: Whether the block has had it, without those results. That is so when it began in an earlier block.
+    has_ended: bool = False
+    is_restored: bool = False
 
 
 @dataclass(eq=False)
@@ -59,11 +65,12 @@ class Conversations:
         self.untold: deque[tuple[Line, Reading, Callable[[], RequestUsage]]] = deque()
         self._lock = threading.RLock()
         self._open: dict[Turn, None] = {}
+        self._left_open: list[SavedTurn] = []
         self._waiting: dict[str, list[tuple[Turn, FunctionCall]]] = {}
         #: Some servers use the same ids again.
         self._answered: dict[str, None] = {}
-        #: By a hash of their opening, and by the id of their latest response.
-        self._known: dict[object, Conversation] = {}
+        #: By a checksum of their opening, and by the id of their latest response.
+        self._known: dict[str, Conversation] = {}
 
     def begin(self, reading: Reading) -> tuple[Conversation, list[Turn]]:
         """The conversation of a request, and the turns that its tool results complete."""
@@ -79,9 +86,10 @@ class Conversations:
     def _conversation_of(self, reading: Reading) -> Conversation:
         if not self.run.tells_conversations_apart:
             return Conversation("")
-        mark = reading.follows() or hash(repr(reading.opening()))
+        mark = reading.follows() or f"{zlib.crc32(ascii(reading.opening()).encode()):08x}"
         known = self._known.pop(mark, None)
-        conversation = Conversation() if known is None or known.is_busy else known
+        # Its name is the same in a block that resumes this one.
+        conversation = Conversation(mark) if known is None else Conversation() if known.is_busy else known
         _remember(self._known, mark, conversation)
         return conversation
 
@@ -116,7 +124,7 @@ class Conversations:
         if asked is not None and (must_match or len(candidates) > 1):
             given = _parsed(asked.arguments)
             same = [one for one in candidates if _parsed(one[1].arguments) == given]
-            candidates = same or ([] if must_match else candidates)
+            candidates = same or [one for one in candidates if one[0].is_restored or not must_match]
         if not candidates:
             return None
         turn, call = candidates[0]
@@ -124,6 +132,8 @@ class Conversations:
         self._forget(turn.keys.pop(index), turn, call)
         _remember(self._answered, key, None)
         del turn.response.unanswered[index]
+        if turn.is_restored and asked is not None:
+            call.arguments = as_text(asked.arguments)
         turn.response.results.append(tool_result(call, result.text(), result.failed))
         return turn
 
@@ -140,7 +150,14 @@ class Conversations:
 
     async def end(self, turns: list[Turn], loop: Loop) -> None:
         for turn in turns:
-            await self.run.hear_results(turn.response, turn.response.ending(), turn.conversation.name, loop)
+            response, name = turn.response, turn.conversation.name
+            if turn.is_restored and not turn.has_ended:
+                response.opening()
+            ending = response.ending()
+            if turn.has_ended:
+                await self.run.hear_turn(ending[:-1], ending[:-1], name, loop)
+            else:
+                await self.run.hear_results(response, ending, name, loop)
 
     async def tell_untold(self, loop: Loop) -> None:
         for line, reading, usage in drained(self.untold):
@@ -157,8 +174,38 @@ class Conversations:
     async def end_all(self, loop: Loop) -> None:
         await self.tell_untold(loop)
         with self._lock:
+            self._left_open = self._saved_turns(ending=True)
             turns = list(map(self._close, list(self._open)))
-        await self.end(turns, loop)
+        await self.end([turn for turn in turns if turn.response.results or not turn.has_ended], loop)
+
+    def _saved_turns(self, *, ending: bool) -> list[SavedTurn]:
+        def calls_of(turn: Turn) -> list[tuple[str, str, str]]:
+            return [(key, call.id, call.name) for key, call in zip(turn.keys, turn.response.unanswered, strict=True)]
+
+        return [
+            SavedTurn(conversation=turn.conversation.name, calls=calls_of(turn), has_ended=ending or turn.has_ended)
+            for turn in list(self._open)[-_MOST_SAVED:]
+        ]
+
+    def save(self, into: Saved) -> None:
+        with self._lock:
+            into.turns = self._left_open or self._saved_turns(ending=False)
+            known = list(self._known.items())[-_MOST_SAVED:]
+            into.conversations = {mark: own.name for mark, own in known if mark != own.name}
+
+    def resume(self, saved: Saved) -> None:
+        named = {name: Conversation(name, is_busy=False) for name in saved.conversations.values()}
+        self._known = {**named, **{mark: named[name] for mark, name in saved.conversations.items()}}
+        for own in saved.turns:
+            calls = [FunctionCall(call_id, "{}", name) for _, call_id, name in own.calls]
+            response = Response("assistant", "", calls, None, None, None, None, unanswered=list(calls))
+            conversation = self._known.setdefault(own.conversation, Conversation(own.conversation, is_busy=False))
+            self._expect(Turn(response, conversation, [key for key, _, _ in own.calls], own.has_ended, True))
+
+    def _expect(self, turn: Turn) -> None:
+        self._open[turn] = None
+        for key, call in zip(turn.keys, turn.response.calls, strict=True):
+            self._waiting.setdefault(key, []).append((turn, call))
 
     async def _tell(self, line: Line, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
         """Report a response. One that was left unfinished has its text so far, and no tool calls."""
@@ -173,9 +220,7 @@ class Conversations:
             if reading.id is not None and conversation.name:
                 _remember(self._known, reading.id, conversation)
             if calls and not reading.asks_for_typed_answer():
-                self._open[turn] = None
-                for key, call in zip(turn.keys, calls, strict=True):
-                    self._waiting.setdefault(key, []).append((turn, call))
+                self._expect(turn)
         await self.run.hear_response(response, conversation.name, loop)
         if calls and reading.asks_for_typed_answer():
             response.output, conversation.is_busy = calls[0].arguments, False

@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Mapping
 from types import TracebackType
+from typing import Any
 
 from .. import _validate
 from .._compat import AnyCondition
 from .._ledger._ledger import enclosing
 from .._ledger._totals import Totals, Usage
+from .._policy._compile import compile_tree
 from .._policy._progress import Progress
+from .._policy._saved import Saved
+from .._policy._saving import require_shape
 from .._run._block import BlockRun
 from .._run._bridge import Loop, inline, running_loop
 from .._run._coverage import warn_of_late_limits
@@ -21,19 +26,24 @@ from ._patching import install
 from ._watchers import blocks
 
 
-def stop_when(policy: AnyCondition) -> BlockHandle:
-    """For `with` or `async with`: a fresh copy of `policy` sees, refuses and cuts the block's model calls."""
+def stop_when(policy: AnyCondition, *, resume: Mapping[str, Any] | None = None) -> BlockHandle:
+    """For `with` or `async with`: a fresh copy of `policy` sees, refuses and cuts the block's model calls.
+
+    It goes on from `resume`, which is what an earlier block's `save_state()` gave.
+    """
     _validate.condition("policy", policy)
     warn_of_late_limits(policy)
-    return BlockHandle(policy)
+    return BlockHandle(policy, resume=resume)
 
 
 class BlockHandle(RunHandle):
     """What `stop_when` gives. All of it stays readable after the block."""
 
-    def __init__(self, policy: AnyCondition) -> None:
+    def __init__(self, policy: AnyCondition, *, resume: Mapping[str, Any] | None = None) -> None:
         super().__init__()
-        self._policy = policy
+        self._policy, self._saved = policy, None if resume is None else Saved.from_json(resume)
+        if self._saved is not None:
+            require_shape(compile_tree(policy), self._saved.nodes)
         self._run: BlockRun | None = None
 
     @property
@@ -44,6 +54,14 @@ class BlockHandle(RunHandle):
     def progress(self) -> Progress | None:
         """That of the block's policy. None before the block."""
         return None if self._run is None else self._run.progress()
+
+    def save_state(self) -> dict[str, Any]:
+        """The policy's state and the usage as JSON data, for `stop_when(policy, resume=...)`."""
+        if self._run is None:
+            raise RuntimeError("There is no state before the block. Call save_state() inside it or after it.")
+        saved = self._run.save()
+        self._conversations.save(saved)
+        return saved.as_json()
 
     def __enter__(self) -> BlockHandle:
         inline(self._open(None))
@@ -65,12 +83,17 @@ class BlockHandle(RunHandle):
         run = self._run = BlockRun(self._policy, loop, self._wake_runs)
         run.is_metered = install()
         super().__enter__()
+        self._conversations = Conversations(run)
         try:
             await run.take(run.start(), loop)
+            if self._saved is not None:
+                self._conversations.resume(self._saved)
+                await run.take(run.resume(self._saved), loop)
         except BaseException:
             super().__exit__()
+            await run.take(run.close(failed=True), loop)
             raise
-        self._audience, self._conversations = run, Conversations(run)
+        self._audience = run
         self._span = run.work(cuttable=False).__enter__()
         if run.is_metered:
             blocks.set((*blocks.get(), self._conversations))
@@ -88,10 +111,10 @@ class BlockHandle(RunHandle):
         refusal = error and refusal_behind(error, run.refusal, traceback)
         failed = True
         try:
-            if error is None or refusal is not None:
-                run.collect()
+            run.collect()
+            if isinstance(error, Exception | None):  # the state is whole after the user's error too
                 await self._conversations.end_all(loop)
-                failed = False
+            failed = error is not None and refusal is None
         finally:
             await run.take(run.close(failed=failed), loop)
         if refusal is not None and refusal is not error:

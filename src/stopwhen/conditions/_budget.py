@@ -20,6 +20,7 @@ class BudgetTermination(Metered, module="stopwhen.conditions"):
     """
 
     _stopwhen_fires_unprompted = True  # other runs spend too
+    _stopwhen_is_asked_anew = True
     _stopwhen_payer: Payer
     _stopwhen_status: BudgetStatus | None = None
 

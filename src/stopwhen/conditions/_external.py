@@ -19,7 +19,7 @@ class ExternalTermination(BuiltIn, module="stopwhen.conditions"):
     A `fresh()` copy starts unset. Later calls of `set()` and `clear()` on the original reach its copies too.
     """
 
-    mid_turn = _stopwhen_cuts = True
+    mid_turn = _stopwhen_cuts = _stopwhen_is_asked_anew = True
     _stopwhen_state: _Press
     _setted = in_state("pressed")
 

@@ -60,8 +60,13 @@ class LoopTermination(BuiltIn, module="stopwhen.conditions"):
             repeated = tuple(dict.fromkeys(seen.near_repeats))
         else:
             return None
+        # What was saved has lost its excerpt.
+        repeated = tuple(one for one in repeated if not any(other.startswith(f"{one}, ") for other in repeated))
         reason = f"Loop detected, {summary}: {'; '.join(repeated)}"
         return fired(self, reason, limit=self._repeats, observed=count, repeated=repeated)
+
+    def _stopwhen_stored(self, state: _Conversations) -> _Conversations:
+        return _Conversations({name: seen.without_excerpts() for name, seen in state.seen.items()})
 
     def _stopwhen_gauge(self) -> tuple[float, float, str]:
         counts = (max(seen.in_a_row, len(seen.near_repeats)) for seen in list(self._stopwhen_state.seen.values()))

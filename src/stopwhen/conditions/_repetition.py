@@ -1,7 +1,8 @@
 """Cut a conversation into steps, and count those that repeat. A step is an action with its result, or talk."""
 
+import re
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from .._compat import (
     CodeExecutionEvent,
@@ -10,6 +11,7 @@ from .._compat import (
     Message,
     MultiModalMessage,
     ToolCallExecutionEvent,
+    ToolCallRequestEvent,
     ToolCallSummaryMessage,
     text_of,
 )
@@ -23,6 +25,7 @@ _NEAR = 8
 #: How many other actions may come between near repeats.
 _DETOURS = 2
 _EXCERPT = 60
+_FROM_THE_EXCERPT_ON = re.compile(r", ['\"].*", re.DOTALL)
 
 #: The fingerprints of each call of one round, and of its result.
 _Action = frozenset[tuple[int, int]]
@@ -40,7 +43,7 @@ class Repetition:
     #: The steps in a row without progress, and for each speaker or call among them, what it repeated.
     stale_steps: int = 0
     parties: dict[str, str] = field(default_factory=dict)
-    #: Who has had results, and has yet to end that turn with a message.
+    #: Who has used tools, and has yet to end that turn with a message.
     acting: list[str] = field(default_factory=list)
     last_speaker: str = ""
     #: The code in the last message, which the next speaker's answers.
@@ -56,6 +59,11 @@ class Repetition:
             return []
         return [repeated for repeated, _ in self.near if repeated]
 
+    def without_excerpts(self) -> "Repetition":
+        near = [(_FROM_THE_EXCERPT_ON.sub("", repeated), in_vain) for repeated, in_vain in self.near]
+        parties = {party: _FROM_THE_EXCERPT_ON.sub("", repeated) for party, repeated in self.parties.items()}
+        return replace(self, near=near, parties=parties)
+
     def see(self, messages: Sequence[Message], repeats: int, ignored: Collection[str]) -> None:
         # A turn that has come to a reply found its own way out of what it repeated on the way.
         replied = bool(messages) and IS_CHAT[type(messages[-1])] and type(messages[-1]) is not ToolCallSummaryMessage
@@ -65,6 +73,8 @@ class Repetition:
             if isinstance(message, ToolCallExecutionEvent):
                 self._begin_acting(message.source)
                 self._see_tools(results, ignored, in_this_batch if replied else set())
+            elif isinstance(message, ToolCallRequestEvent):  # a pause ends its turn before the results
+                self._begin_acting(message.source)
             elif isinstance(message, CodeGenerationEvent):
                 self.code = _fingerprints.of_code_in(message.content)
             elif isinstance(message, CodeExecutionEvent):

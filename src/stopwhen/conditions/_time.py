@@ -40,8 +40,16 @@ class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
         return fired(self, reason, limit=self._timeout_seconds, observed=elapsed)
 
     def _stopwhen_gauge(self) -> tuple[float, float, str]:
-        elapsed = 0 if self._start_time is None else (self._stopwhen_clock or monotonic)() - self._start_time
+        start = self._start_time
+        elapsed = self._stopwhen_state.seconds if start is None else (self._stopwhen_clock or monotonic)() - start
         return elapsed, self._timeout_seconds, "seconds"
+
+    def _stopwhen_state_now(self) -> _Elapsed:
+        return _Elapsed(round(self._stopwhen_gauge()[0], 6))
+
+    def _stopwhen_restore(self, state: _Elapsed) -> None:
+        self._stopwhen_clear()
+        self._stopwhen_state = state
 
     def _stopwhen_clear(self) -> None:
         super()._stopwhen_clear()

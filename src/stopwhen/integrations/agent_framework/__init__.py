@@ -32,7 +32,7 @@ class TerminationMiddleware(AgentMiddleware):
         check_watchable(context.agent)
         messages = new_input(context.messages)
         async with AsyncExitStack() as ending:
-            run = await start_run(self._policy, messages, ending)
+            run = await start_run(self._policy, messages, ending, context)
             await Turn(run, context, answers=answered_calls(messages)).take(context, call_next, ending)
 
 

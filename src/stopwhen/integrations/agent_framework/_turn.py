@@ -38,16 +38,24 @@ from ._cut import trim
 from ._history import History
 from ._internals import agent_behind
 from ._messages import calls_of, latest_results, new_input, open_calls, result_text, task_of, text_of, usage_of
+from ._pause import pause_if_asked, resume_if_answered
 
 Next = Callable[[], Awaitable[None]]
 Item = TypeVar("Item")
 
 
-async def start_run(policy: AnyCondition, messages: Sequence[Message], ending: contextlib.AsyncExitStack) -> DrivenRun:
+async def start_run(
+    policy: AnyCondition,
+    messages: Sequence[Message],
+    ending: contextlib.AsyncExitStack,
+    context: AgentContext | None = None,
+) -> DrivenRun:
     """`ending` closes it. Middleware that gives an early answer is no failure."""
     run = DrivenRun(policy)
     await run.start()
     ending.push_async_exit(lambda _, error, __: run.close(failed=not isinstance(error, MiddlewareTermination | None)))
+    history, session = (messages, None) if context is None else (context.messages, context.session)
+    await resume_if_answered(run, messages, history, session)
     await run.add_task(task_of(messages))
     return run
 
@@ -108,7 +116,7 @@ class Turn(Transient, ChatMiddleware):
         self._run, self._handoffs, self._usage_only = run, handoffs or {}, usage_only
         self._source = self._agent.name or "assistant"
         self._history = History(self._agent, context.session, context.options)
-        self._answers = set(answers)
+        self._session, self._answers = context.session, set(answers)
         self._messages: list[Message] = []
         self._refused: ChatContext | None = None
         self._partial_reply: list[Message] = []
@@ -196,6 +204,9 @@ class Turn(Transient, ChatMiddleware):
     async def _finish(self, response: AgentResponse[Any]) -> AgentResponse[Any]:
         await self._report_results(response.messages)
         if self._was_thrown_out or not self.halted:
+            if not self._usage_only:
+                parts: list[Message | AgentResponseUpdate] = [*response.messages, *self._streamed]
+                await pause_if_asked(self._run, (one for part in parts for one in part.contents), self._session)
             return response
         if self._refused is not None:
             self._history.forget_cut_call()

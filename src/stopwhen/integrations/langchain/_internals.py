@@ -8,7 +8,8 @@ from __future__ import annotations
 
 import dataclasses
 import functools
-from collections.abc import AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
+import uuid
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 from typing import Any, Protocol
 
@@ -24,9 +25,11 @@ from .._extras import require_private_names
 PRIVATE_NAMES = {
     _constants: "CONFIG_KEY_CALL CONFIG_KEY_RESUMING CONFIG_KEY_SEND INTERRUPT",
     _runnable: "coerce_to_runnable",
-    AsyncPregelLoop: "after_tick channels checkpoint_pending_writes config input stack stop tasks tick",
+    AsyncPregelLoop: "_initial_checkpoint_config after_tick channels checkpoint_pending_writes checkpointer config "
+    "input put_writes stack stop tasks tick",
 }
 Write = tuple[str, Any]
+_OUR_CHANNEL = "__stopwhen__"
 _GO_TO = "branch:to:"
 _UNSUPPORTED = (
     "stopwhen cannot follow this run in LangGraph, so the policy cannot be enforced. "
@@ -152,6 +155,19 @@ class Invocation:
         """The messages in the state, without those of the step in progress."""
         channel = self._loop.channels.get(key)
         return channel.get() if channel is not None and channel.is_available() else ()
+
+    def keep_with_checkpoint(self, value: object) -> None:
+        """As a pending write of a task that no graph has, which is stored and never applied."""
+        if self._loop.checkpointer is not None:
+            self._loop.put_writes(str(uuid.uuid4()), [(_OUR_CHANNEL, value)])
+
+    async def kept_since_input(self, *, blocking: bool) -> AsyncGenerator[list[Any]]:
+        """What was kept with each checkpoint, from the one that this invocation resumed back to the graph's input."""
+        saver = self._loop.checkpointer
+        config = saver and self._loop._initial_checkpoint_config
+        while config and (saved := saver.get_tuple(config) if blocking else await saver.aget_tuple(config)):
+            yield [value for _, channel, value in saved.pending_writes or () if channel == _OUR_CHANNEL]
+            config = None if saved.metadata.get("source") == "input" else saved.parent_config
 
     def write(self, key: str, value: object) -> None:
         self._config["configurable"][_constants.CONFIG_KEY_SEND]([(key, value)])

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import json
 import re
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
-from langgraph.errors import GraphBubbleUp
+from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from ..._compat import AnyCondition, FunctionCall, RequestUsage
 from ..._ledger._calls import Call
@@ -33,6 +34,7 @@ class GraphRun:
         #: Who made the calls of an earlier run, which a resumed run answers.
         self.earlier_source = "assistant"
         self._started = self.has_begun = False
+        self._pauses = 0
         self._start_error: Exception | None = None
         self._starting = asyncio.Lock()
 
@@ -91,6 +93,32 @@ class GraphRun:
         """Where to go from a node that a refusal has ended."""
         raise NotImplementedError
 
+    async def _resume(self, invocation: Invocation, blocking: bool) -> None:
+        states: dict[str, str] = {}
+        async with contextlib.aclosing(invocation.kept_since_input(blocking=blocking)) as checkpoints:
+            async for kept in checkpoints:
+                # A checkpoint has several if the same step has paused again, or the graph has several policies.
+                for pause in sorted(kept, key=lambda pause: pause["number"], reverse=True):
+                    self._pauses = max(self._pauses, pause["number"])
+                    if self._latest_said(invocation) not in (None, pause["said"]):
+                        return  # a new message from the user is a new run
+                    states = {**pause["states"], **states}
+                if self.run.can_resume(states):
+                    break
+        await self.run.resume(states)
+
+    async def _pause(self, invocation: Invocation) -> None:
+        states: dict[str, str] = {}
+        await self.run.pause(states)
+        said = self._latest_said(invocation)
+        invocation.keep_with_checkpoint({"number": self._pauses + 1, "said": said, "states": states})
+
+    def _latest_said(self, invocation: Invocation) -> str | None:
+        """Stands for the human message that the state ends with, if it does."""
+        messages = invocation.committed(self.key)
+        last = messages[-1] if messages else None
+        return (last.id or str(len(messages))) if isinstance(last, HumanMessage) else None
+
     async def begin(self, invocation: Invocation) -> None:
         """Report the input."""
         raise NotImplementedError
@@ -107,6 +135,8 @@ class GraphRun:
                 if self._start_error is not None:
                     raise self._start_error
                 await self.catch_up(invocation.committed(self.key))
+                if isinstance(error, GraphInterrupt):
+                    await self._pause(invocation)
                 failed = False
         finally:
             await self.run.close(failed=failed)

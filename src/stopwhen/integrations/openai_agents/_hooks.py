@@ -83,6 +83,7 @@ class Hooks(internals.TurnWatcher):
         self.span = self.run.work(cuttable=False)
         self.config, self.session = options.get("run_config"), options.get("session")
         self.input_guardrails = [*agent.input_guardrails, *(field(self.config, "input_guardrails") or ())]
+        self._paused = internals.paused_states(input) if isinstance(input, RunState) else {}
         self._started = asyncio.Event()
         self._in_model = self.was_cut = False
         self._in_tools: dict[str, _ToolCall] = {}
@@ -104,6 +105,7 @@ class Hooks(internals.TurnWatcher):
     async def start(self) -> None:
         try:
             await self.run.start()
+            await self.run.resume(self._paused)
             await self.run.add_task(self._task_text)
             if self._may_not_resume():
                 self._cut()

@@ -8,7 +8,7 @@ import functools
 import inspect
 import weakref
 from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -22,6 +22,7 @@ from agents.tracing.spans import NoOpSpan
 
 from .._extras import require_private_names
 
+_OURS = "stopwhen:"
 _TURN_KEYWORDS = type("run_single_turn", (), dict(inspect.signature(run_single_turn).parameters))
 PRIVATE_NAMES: dict[Any, str] = {
     agents.run: "run_single_turn resolve_interrupted_turn",
@@ -38,8 +39,9 @@ PRIVATE_NAMES: dict[Any, str] = {
     "_last_processed_response _max_turns _model_responses _pending_session_write _previous_response_id "
     "_reasoning_item_id_policy _session_items",
     RunResult: "_auto_previous_response_id _conversation_id _current_turn _last_agent _last_processed_response "
-    "_model_input_items _previous_response_id _reasoning_item_id_policy _replay_from_model_input_items",
-    RunResultStreaming: "_event_queue _input_guardrails_task _state _stored_exception",
+    "_model_input_items _previous_response_id _reasoning_item_id_policy _replay_from_model_input_items "
+    "_tool_use_tracker_snapshot",
+    RunResultStreaming: "_event_queue _input_guardrails_task _state _stored_exception _tool_use_tracker_snapshot",
 }
 #: A guardrail is not given the run's hooks. Weak, because every task that the run starts keeps it.
 _watcher: ContextVar[weakref.ref[TurnWatcher] | None] = ContextVar("stopwhen_turn_watcher", default=None)
@@ -133,6 +135,17 @@ def _go_on_from(result: RunResult | RunResultStreaming, state: RunState[Any], mo
     result.interruptions, result._last_processed_response = [], None
     result._state = settled = copy.copy(state)  # type: ignore[union-attr]
     settled._current_step = settled._pending_session_write = settled._last_processed_response = None
+
+
+def paused_states(state: RunState[Any]) -> dict[str, str]:
+    entries = {} if state.pending_input else state.get_tool_use_tracker_snapshot()  # that is a new message
+    return {key.removeprefix(_OURS): "".join(text) for key, text in entries.items() if key.startswith(_OURS)}
+
+
+def keep_paused_states(result: RunResult | RunResultStreaming, states: Mapping[str, str]) -> None:
+    """A `RunState` has no room for others' data, but it stores this table whole, and skips agents that it lacks."""
+    theirs = {key: tools for key, tools in result._tool_use_tracker_snapshot.items() if not key.startswith(_OURS)}
+    result._tool_use_tracker_snapshot = theirs | {_OURS + key: [text] for key, text in states.items()}
 
 
 def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunItem]) -> None:

@@ -105,6 +105,10 @@ async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input:
         ):
             result.raw_responses = [*result.raw_responses, turn.response]
             await _append(result, [*turn.response_items(), *hooks.answers], session)
+    states: dict[str, str] = {}
+    if result.interruptions or (result.final_output is None and not hooks.run.stopped):
+        await hooks.run.pause(states)
+    internals.keep_paused_states(result, states)
     if hooks.run.stopped and result.final_output is None:
         result.final_output_as = functools.partial(_no_output, str(hooks.run.last_stop))  # type: ignore[method-assign]
 

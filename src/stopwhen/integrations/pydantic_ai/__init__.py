@@ -31,6 +31,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
 
     from . import _internals as state
     from ._messages import Reporter, failure, trim_earlier_cut, trimmed
+    from ._pause import pause, resume
 
 if TYPE_CHECKING:
     from pydantic_ai.capabilities import AgentNode, NodeResult
@@ -108,6 +109,8 @@ class _RunHooks(TerminationCapability):
         await self._run.start()
         failed = True
         try:
+            if ctx.prompt is None:
+                await resume(self._run, ctx.messages)
             result = await handler()
             failed = False
             return result
@@ -307,6 +310,8 @@ class _RunHooks(TerminationCapability):
             await self._reporter.streamed_output(result.data)
             result = self._without_deferred_calls(ctx, result)
 
+        if isinstance(result, End) and isinstance(result.data.output, DeferredToolRequests):
+            await pause(self._run, ctx.messages)
         if isinstance(result, ModelRequestNode) and not await self._run.may_continue():
             state.keep_request(ctx, result.request)
             result = End(FinalResult(self._output_of_stop(ctx)))

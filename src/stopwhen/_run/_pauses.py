@@ -1,0 +1,48 @@
+"""A run's state across its framework's pause. Each policy of an agent has an entry, as text, which any store keeps."""
+
+from __future__ import annotations
+
+import json
+import zlib
+from collections.abc import Mapping, MutableMapping
+
+from .._policy._plan import Plan
+from .._policy._saved import Saved
+from .._policy._saving import Saver, limits_of, shape_of
+from .._warn import warn
+
+
+class Pauses:
+    def __init__(self, plan: Plan) -> None:
+        self._plan, self._saver = plan, Saver(plan)
+        #: As they are before anything is spent, when a condition with several shows its first.
+        self._limits = limits_of(plan)
+
+    def _key(self) -> tuple[str, str]:
+        """Of its shape, and of its limits, which tell two policies of one shape apart."""
+        shape, limits = shape_of(self._plan.nodes), [limit and float(limit) for limit in self._limits]
+        return f"{zlib.crc32(json.dumps(shape).encode()):08x}", f"{zlib.crc32(json.dumps(limits).encode()):08x}"
+
+    def own_key(self, states: Mapping[str, str]) -> str | None:
+        shape, limits = self._key()
+        alike = [key for key in states if key.startswith(shape)]
+        return f"{shape}-{limits}" if f"{shape}-{limits}" in alike else next(reversed(alike), None)
+
+    def save(self, states: MutableMapping[str, str], conversation: str) -> None:
+        problems: list[Exception] = []
+        saved = Saved(nodes=self._saver.take(problems)(), conversations={"": conversation})
+        states["-".join(self._key())] = json.dumps(saved.as_json(), separators=(",", ":"))
+        if problems:
+            warn(f"The run is pausing, and a condition will start again when it resumes. {problems[0]}")
+
+    def load(self, states: Mapping[str, str]) -> Saved | None:
+        """A run that a person has waited on is not failed for a state that does not fit."""
+        if not states:
+            return None
+        try:
+            if (key := self.own_key(states)) is None:
+                raise ValueError("It was paused under a policy of another shape. Only limits may differ.")
+            return Saved.from_json(json.loads(states[key]))
+        except (TypeError, ValueError) as error:
+            warn(f"The run is resuming without its saved state, so its limits start again. {error}")
+            return None

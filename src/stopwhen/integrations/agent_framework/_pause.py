@@ -1,0 +1,35 @@
+"""A run's state waits for approvals in the session, and on the requests, whose responses carry it back without one."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+
+from agent_framework import AgentSession, Content, Message
+
+from ..._run._driven import DrivenRun
+from ._messages import answered_calls, task_of
+
+_KEY = "stopwhen_paused"
+
+
+async def pause_if_asked(run: DrivenRun, contents: Iterable[Content], session: AgentSession | None) -> None:
+    requests = [content for content in contents if content.user_input_request]
+    if requests:
+        states = dict(requests[-1].additional_properties.get(_KEY, {}))  # another policy's
+        await run.pause(states)
+        for request in requests:
+            request.additional_properties[_KEY] = states
+        if session is not None:
+            session.state[_KEY] = states
+
+
+async def resume_if_answered(
+    run: DrivenRun, messages: Sequence[Message], history: Sequence[Message], session: AgentSession | None
+) -> None:
+    """`messages` are the new input, with which `history` ends."""
+    if task_of(messages) is None and answered_calls(messages):
+        latest = history[max(0, len(history) - len(messages) - 1) :]
+        carried = (content.additional_properties.get(_KEY) for message in latest for content in message.contents)
+        await run.resume((session and session.state.get(_KEY)) or next(filter(None, carried), {}))
+    elif session is not None:
+        session.state.pop(_KEY, None)
