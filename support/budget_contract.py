@@ -1,6 +1,8 @@
 """What every kind of budget does. A test class inherits these, and gives the fixture `make`."""
 
+from datetime import datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
+from zoneinfo import ZoneInfo
 
 import pytest
 
@@ -110,6 +112,29 @@ class BudgetContract:
         async with sw.Run(sw.BudgetTermination(budget, prices={"another": (1, 1)})) as run:
             await run.add_response("hi", usage=RequestUsage(60, 40), model="unknown")
         assert (await budget.status()).tokens == 100
+
+    @pytest.mark.parametrize("period", ["day", "month"])
+    @pytest.mark.parametrize("zone", [None, "Asia/Kathmandu", ZoneInfo("America/Lima"), timezone(timedelta(hours=-11))])
+    async def test_a_calendar_period_ends_at_a_local_midnight(self, make, period, zone):
+        before = datetime.now(timezone.utc)
+        status = await make(max_total_token=10, period=period, timezone=zone).charge(tokens=3)
+        local = status.resets_at.astimezone(ZoneInfo(zone) if isinstance(zone, str) else zone or timezone.utc)
+        assert (status.tokens, local.hour, local.minute, local.second) == (3, 0, 0, 0)
+        assert before < local <= datetime.now(timezone.utc) + timedelta(1 if period == "day" else 31)
+        assert period == "day" or local.day == 1
+
+    async def test_bad_periods(self, make):
+        for period, zone, text in (
+            ("week", None, "period must be 'day', 'month' or a timedelta, got 'week'"),
+            (None, "UTC", "timezone='UTC' has no effect with period=None. Pass period='day'"),
+            (timedelta(1), "Asia/Tokyo", "timezone='Asia/Tokyo' has no effect"),
+            ("day", "Europe/Berlim", "timezone 'Europe/Berlim' .* Did you mean 'Europe/Berlin'"),
+            *(("day", name, "timezone .* is not a known time zone") for name in ("", "Europe", "../x", "a\0", "+2")),
+            ("day", 2, "timezone must be an IANA name or a tzinfo, got 2"),
+            ("day", tzinfo(), "timezone .* cannot convert from UTC"),
+        ):
+            with pytest.raises((TypeError, ValueError), match=text):
+                make(max_usd=1, period=period, timezone=zone)
 
     async def test_bad_input(self, make):
         for arguments, text in (

@@ -6,15 +6,14 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Hashable, Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timezone, tzinfo
 from decimal import Decimal
 from time import time
 from typing import Any, ClassVar, NoReturn
 
 from .. import _validate
+from ._periods import Period, checked_period
 from ._pricing import exact
-
-_SHORTEST_PERIOD, _LONGEST_PERIOD = timedelta(milliseconds=1), timedelta(days=36500)
 
 
 @dataclass(frozen=True)
@@ -64,15 +63,14 @@ class Account(ABC):
     _loaders: ClassVar[dict[str, Callable[[Mapping[str, Any]], Account]]] = {}
 
     def __init__(
-        self, max_total_token: float | None, max_usd: float | Decimal | None, period: timedelta | None
+        self,
+        max_total_token: float | None,
+        max_usd: float | Decimal | None,
+        period: Period | None,
+        zone: str | tzinfo | None = None,
     ) -> None:
         self._max_total_token, self._max_usd = checked_limits(max_total_token, max_usd)
-        if period is not None and not isinstance(period, timedelta):
-            raise TypeError(f"period must be a timedelta, got {period!r}. For example: period=timedelta(days=1).")
-        if period is not None and not _SHORTEST_PERIOD <= period <= _LONGEST_PERIOD:
-            raise ValueError(f"period must be from 1 ms to 100 years, got {period!r}. Pass None for no period.")
-        self._period = period
-        self._period_ms = 0 if period is None else period // _SHORTEST_PERIOD
+        self._period = checked_period(period, zone)
 
     @abstractmethod
     async def status(self) -> BudgetStatus:
@@ -127,13 +125,14 @@ class Account(ABC):
 
     def _shown_arguments(self) -> list[str]:
         usd = None if self._max_usd is None else float(self._max_usd)
-        given = {"max_total_token": self._max_total_token, "max_usd": usd, "period": self._period}
+        period = {} if self._period is None else self._period.arguments()
+        given = {"max_total_token": self._max_total_token, "max_usd": usd, **period}
         return [f"{name}={value!r}" for name, value in given.items() if value is not None]
 
     def _end_of_period(self, now_ms: int) -> datetime | None:
-        if not self._period_ms:
+        if self._period is None:
             return None
-        return datetime.fromtimestamp((now_ms // self._period_ms + 1) * self._period_ms / 1000, timezone.utc)
+        return datetime.fromtimestamp(self._period.end(now_ms) / 1000, timezone.utc)
 
     def __copy__(self) -> Account:
         return self
@@ -151,7 +150,8 @@ class Account(ABC):
 class Budget(Account):
     """A spending account that many runs share, across the tasks and threads of one process.
 
-    With a `period`, the totals start anew at each multiple of it since the Unix epoch: for a day, at midnight UTC.
+    With `period="day"` or `"month"`, the totals start anew with each one in `timezone`, which is UTC by default.
+    With a timedelta, they do at each multiple of it since the Unix epoch.
     """
 
     def __init__(
@@ -159,9 +159,10 @@ class Budget(Account):
         max_total_token: float | None = None,
         max_usd: float | Decimal | None = None,
         *,
-        period: timedelta | None = None,
+        period: Period | None = None,
+        timezone: str | tzinfo | None = None,
     ) -> None:
-        super().__init__(max_total_token, max_usd, period)
+        super().__init__(max_total_token, max_usd, period, timezone)
         self._lock = threading.Lock()
         self._tokens, self._usd = 0, Decimal(0)
         self._resets_at: datetime | None = None

@@ -6,17 +6,21 @@ import dataclasses
 import itertools
 import math
 import os
+import time
 from collections.abc import Awaitable, Collection, Hashable, Mapping
 from dataclasses import dataclass
-from datetime import datetime, timedelta, timezone
+from datetime import datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
 from typing import Any
+from urllib.parse import quote
 
 from redis.asyncio import Redis
 
 from ..._ledger._account import Account, BudgetStatus, Dropped, Unavailable, checked_limits
+from ..._ledger._periods import Calendar, Fixed, Period, stored_zone
 from ..._ledger._pricing import dollars
 from ..._policy._builtin import as_json, parse_number
+from ..._validate import shown
 from ._line import ON_THE_PRIMARY, TRY_AGAIN, Line, in_our_words
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, logger
 
@@ -25,17 +29,30 @@ _RETRY_SECONDS = 0.5
 _SETTLE_POLL_SECONDS = 0.01
 _MAX_CHARGES_PER_CALL = 500
 
-# KEYS: spent, limits, then a receipt for each charge. ARGV: the period in ms, then tokens and picodollars for each.
+# KEYS: spent, limits, then a receipt for each charge. ARGV: the period, then tokens and picodollars for each.
+# The period is a length in ms, or the starts of several in a row, since Redis knows no time zones.
 # Gives a line of totals, then a line for each charge that was refused. Amounts stay strings: Lua's numbers are floats.
+# If the server's clock is in none of those periods, it gives only the time.
 _CHARGE = f"""
 local limits = redis.call('HMGET', KEYS[2], 'max_total_token', 'max_usd')
 local now, period, ttl, ends, over = 0, tonumber(ARGV[1]), 0, 0, false
-if period > 0 then
-  local clock = redis.call('TIME')
+if period ~= 0 then
+  local clock, began = redis.call('TIME'), nil
   now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-  ttl, ends = redis.call('PTTL', KEYS[1]), now - now % period + period
+  if period then
+    began = now - now % period
+    ends = began + period
+  else
+    for start in string.gmatch(ARGV[1], '%d+') do
+      ends = tonumber(start)
+      if ends > now then break end
+      began = ends
+    end
+    if not began or ends <= now then return string.format('%d', now) end
+  end
+  ttl = redis.call('PTTL', KEYS[1])
   -- A key outlives its expiry time by a moment.
-  over = ttl >= 0 and now % period + ttl < math.min(period / 2, 1000)
+  over = ttl >= 0 and now - began + ttl < math.min((ends - began) / 2, 1000)
   if over and #KEYS > 2 then
     redis.call('PEXPIREAT', KEYS[1], 1)
     ttl, over = -2, false
@@ -93,7 +110,7 @@ class _Charge:
 
 
 class RedisBudget(Account):
-    """A `Budget` that every process with the same `name` and `period` shares.
+    """A `Budget` that every process with the same `name`, `period` and `timezone` shares.
 
     If Redis answers nothing for `timeout` seconds, or refuses a charge, the run stops, or with `on_error="continue"`
     goes on with a warning. Either way the charge is kept, and written when Redis takes it.
@@ -106,14 +123,17 @@ class RedisBudget(Account):
         max_total_token: float | None = None,
         max_usd: float | Decimal | None = None,
         *,
-        period: timedelta | None = None,
+        period: Period | None = None,
+        timezone: str | tzinfo | None = None,
         prefix: str = DEFAULT_PREFIX,
         timeout: float = DEFAULT_TIMEOUT,
         on_error: OnError = "stop",
     ) -> None:
         self._link = Link(client, name, prefix, timeout, on_error)
-        super().__init__(max_total_token, max_usd, period)
-        self._key = f"{self._link.key('budget')}:{self._period_ms}"
+        super().__init__(max_total_token, max_usd, period, timezone)
+        self._key = f"{self._link.key('budget')}:{_in_a_key(self._period)}"
+        #: How far the server's clock was ahead of ours, in ms, when they last disagreed by more than a period.
+        self._clock_ahead = 0
         self._unwritten: set[_Charge] = set()
         #: Of those, the ones that go with the next exchange, and the ones that only `status` offers again.
         self._queued: dict[_Charge, None] = {}
@@ -183,16 +203,17 @@ class RedisBudget(Account):
         # A synchronous run's loop may be taking them too.
         first = list(itertools.islice(self._queued, _MAX_CHARGES_PER_CALL))
         charges = [charge for charge in first if self._queued.pop(charge, False) is None]
-        keys, arguments = [f"{self._key}:spent", f"{self._key}:limits"], [self._period_ms]
+        keys = [f"{self._key}:spent", f"{self._key}:limits"]
+        amounts: list[int] = []
         for charge in charges:
             keys.append(charge.receipt)
-            arguments += (charge.tokens, charge.picousd)
+            amounts += (charge.tokens, charge.picousd)
         try:
-            reply = await self._link.run(script, keys, arguments, see_through=bool(charges))
+            reply = await self._run_in_period(script, keys, amounts)
         except BaseException:
             self._queued.update((charge, None) for charge in charges if charge in self._unwritten)
             raise
-        totals, *lines = (as_text(reply) or "").split("\n")
+        totals, *lines = reply.split("\n")
         refusals = dict(line.partition(" ")[::2] for line in lines)
         for index, charge in enumerate(charges):
             if refusals and str(index) in refusals:
@@ -211,6 +232,20 @@ class RedisBudget(Account):
             )
         except (ValueError, ArithmeticError):
             raise Unavailable("Redis is unavailable (a key holds something else)") from None
+
+    async def _run_in_period(self, script: str, keys: list[str], amounts: list[int]) -> str:
+        for _ in range(3):
+            arguments = [self._period_for_script(), *amounts]
+            reply = as_text(await self._link.run(script, keys, arguments, see_through=bool(amounts))) or ""
+            if not reply.isdigit():
+                return reply
+            self._clock_ahead = int(reply) - _now_ms()
+        raise Unavailable("Redis is unavailable (its clock keeps jumping)")
+
+    def _period_for_script(self) -> int | str:
+        if isinstance(self._period, Calendar):
+            return " ".join(map(str, self._period.starts_around(_now_ms() + self._clock_ahead)))
+        return self._period.ms if self._period else 0
 
     def _note_refusal(self, charge: _Charge, said: str) -> None:
         if charge not in self._unwritten:
@@ -289,7 +324,7 @@ class RedisBudget(Account):
 
     def _to_config(self) -> dict[str, Any]:
         limits = {"max_total_token": as_json(self._max_total_token), "max_usd": as_json(self._max_usd)}
-        return {"store": "redis", **self._link.options(), **limits, "period_ms": self._period_ms}
+        return {"store": "redis", **self._link.options(), **limits, **_in_a_config(self._period)}
 
     def __repr__(self) -> str:
         shown = ["...", repr(self._link.name), *self._shown_arguments(), *self._link.shown_options()]
@@ -310,6 +345,27 @@ class _Check:
         if not self._awaited:
             with contextlib.suppress(RuntimeError):  # no event loop, so the next check writes it
                 asyncio.get_running_loop().call_soon(self._budget._keep_retrying)
+
+
+def _now_ms() -> int:
+    return int(time.time() * 1000)
+
+
+def _in_a_key(period: Fixed | Calendar | None) -> str:
+    if not isinstance(period, Calendar):
+        return str(period.ms if period else 0)
+    if period.zone_name is None:
+        raise ValueError(
+            f"timezone {shown(period.zone)} has no name by which other processes could share the budget. "
+            "Pass an IANA name such as 'Europe/Berlin', a ZoneInfo or a datetime.timezone."
+        )
+    return f"{period.unit}@{quote(period.zone_name, safe='')}"
+
+
+def _in_a_config(period: Fixed | Calendar | None) -> dict[str, Any]:
+    if isinstance(period, Calendar):
+        return {"period": period.unit, "timezone": period.zone_name}
+    return {"period_ms": period.ms if period else 0}
 
 
 def _in_dollars(picousd: int) -> Decimal:
@@ -338,8 +394,11 @@ def _as_words(charges: Collection[_Charge]) -> str:
 def _load(config: Mapping[str, Any]) -> RedisBudget:
     options = {key: value for key, value in config.items() if key not in ("store", "period_ms")}
     options |= {key: parse_number(options.get(key)) for key in ("max_total_token", "max_usd")}
-    period = timedelta(milliseconds=config["period_ms"]) if config.get("period_ms") else None
-    return RedisBudget(client_for_loading(), period=period, **options)
+    if config.get("period_ms"):
+        options["period"] = timedelta(milliseconds=config["period_ms"])
+    if "timezone" in options:
+        options["timezone"] = stored_zone(options["timezone"])
+    return RedisBudget(client_for_loading(), **options)
 
 
 Account._loaders["redis"] = _load
