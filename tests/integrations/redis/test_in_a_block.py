@@ -49,3 +49,15 @@ async def test_a_remote_stop_cuts_a_call_and_that_call_is_charged(client, form, 
             assert await stopped == "External termination requested"
             await eventually(server.client_left.is_set)
     assert server.calls == 1 and (await budget.status()).tokens > 0
+
+
+async def test_a_double_click_spares_the_next_block(client, form, mode):
+    policy = RedisExternalTermination(client, "run-7", timeout=30) | sw.MaxMessageTermination(3)
+    with WireServer(Reply("Slow.", hang_after=0), "Fine.") as server:
+        async with connected("chat", mode, server) as sdk:
+            stopped = asyncio.ensure_future(until_stopped(form, policy, sdk))
+            await eventually(server.hanging.is_set)
+            await request_stop(client, "run-7", only_if_running=True)
+            assert await stopped == "External termination requested"
+            await request_stop(client, "run-7", only_if_running=True)
+            assert (await until_stopped(form, policy, sdk)).startswith("Maximum")

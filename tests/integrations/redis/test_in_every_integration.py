@@ -4,7 +4,7 @@ import pytest
 from redis.asyncio import Redis
 
 import stopwhen as sw
-from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
+from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop, withdraw_stop
 from support import eventually
 from support.drivers import MODEL_NAME, Call, Model, installed
 
@@ -42,11 +42,12 @@ async def test_a_budget_spans_runs(client, own_client, kind, mode):
 
 
 @pytest.mark.parametrize(("kind", "mode"), CASES)
-async def test_a_remote_stop(server, own_client, kind, mode):
+@pytest.mark.parametrize("only_if_running", [False, True])
+async def test_a_remote_stop(server, client, own_client, kind, mode, only_if_running):
     async def press_and_hang(request):
         other = Redis.from_url(server.url)
         try:
-            await request_stop(other, "job")
+            await request_stop(other, "job", only_if_running=only_if_running)
         finally:
             await other.aclose()
         await asyncio.sleep(3600 if mode in kind.cuts_model_in else 0)
@@ -57,6 +58,9 @@ async def test_a_remote_stop(server, own_client, kind, mode):
     with sw.RunHandle() as handle:
         outcome = await driver.run("go", mode)
         assert handle.last_stop.reason == "External termination requested" and len(model.requests) == 2
+        await request_stop(client, "job", only_if_running=only_if_running)
+        if not only_if_running:
+            await withdraw_stop(client, "job")
         assert "end" in (await driver.run("again", mode, outcome)).texts and handle.last_stop is None
 
 

@@ -6,7 +6,7 @@ with requires("redis", "redis"):
     import redis.asyncio  # noqa: F401
 
 from ._budget import RedisBudget
-from ._button import RedisExternalTermination, request_stop
+from ._button import RedisExternalTermination, request_stop, withdraw_stop
 from ._link import loading_with
 
-__all__ = ["RedisBudget", "RedisExternalTermination", "request_stop", "loading_with"]
+__all__ = ["RedisBudget", "RedisExternalTermination", "request_stop", "withdraw_stop", "loading_with"]

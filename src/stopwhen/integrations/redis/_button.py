@@ -10,6 +10,7 @@ from typing import Any, ClassVar
 
 from redis.asyncio import Redis
 
+from ... import _validate
 from ..._compat import Message
 from ..._ledger._account import Unavailable
 from ..._policy._builtin import BuiltIn, fired
@@ -18,15 +19,26 @@ from ._line import ON_THE_PRIMARY
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, positive_seconds
 from ._listener import Listener, channel
 
-# ARGV: the request's id, its life in ms, the channel.
+#: A request that is only for the runs going on is stored as honoured already, which every release understands.
+_NOBODY = "nobody"
+# ARGV: the request's id, its life in ms, the channel, and who has honoured it, if anyone.
+# The key is never deleted on the way: in a cluster's migrating slot, it could not be written again.
 _REQUEST = """
-if redis.call('HGET', KEYS[1], 'request') ~= ARGV[1] then
-  redis.call('DEL', KEYS[1])
-  redis.call('HSET', KEYS[1], 'request', ARGV[1], 'life_ms', ARGV[2])
+local old = redis.call('HMGET', KEYS[1], 'request', 'honoured_by')
+-- One that still waits for a run will stop those that are going on too.
+local covered = ARGV[4] and old[1] and not old[2]
+if old[1] ~= ARGV[1] and not covered then
+  redis.call('HSET', KEYS[1], 'request', ARGV[1], 'life_ms', ARGV[2], 'honoured_by', ARGV[4] or '')
+  if not ARGV[4] then redis.call('HDEL', KEYS[1], 'honoured_by') end
   redis.call('PEXPIRE', KEYS[1], ARGV[2])
 end
 return redis.call('PUBLISH', ARGV[3], KEYS[1])
 """
+_PEEK = f"""{ON_THE_PRIMARY}
+return redis.call('HGET', KEYS[1], 'request') or ''
+"""
+# ARGV: the request's id, so that a retry cannot take a newer one.
+_WITHDRAW = "return redis.call('HGET', KEYS[1], 'request') == ARGV[1] and redis.call('DEL', KEYS[1]) or 0"
 # ARGV: the run's id. An honoured request stays, for the other runs that were going on when it was made.
 _CHECK = f"""{ON_THE_PRIMARY}
 local request = redis.call('HGET', KEYS[1], 'request')
@@ -40,15 +52,35 @@ _REMEMBERED_REQUESTS = 1024
 
 
 async def request_stop(
-    client: Redis, name: str, *, expires_in: float = 300, prefix: str = DEFAULT_PREFIX, timeout: float = DEFAULT_TIMEOUT
+    client: Redis,
+    name: str,
+    *,
+    only_if_running: bool = False,
+    expires_in: float = 300,
+    prefix: str = DEFAULT_PREFIX,
+    timeout: float = DEFAULT_TIMEOUT,
 ) -> None:
     """Stop every run that watches `name`, or else the next one to start within `expires_in` seconds.
 
+    With `only_if_running`, no run that starts later is stopped.
     Raises ConnectionError if Redis has not taken the request within `timeout` seconds.
     """
     link = Link(client, name, prefix, timeout, "stop")
     life = math.ceil(positive_seconds("expires_in", expires_in) * 1000)
-    await link.run(_REQUEST, [link.key("stop")], [os.urandom(12).hex(), life, channel(link)])
+    honoured_by = [_NOBODY] if _validate.flag("only_if_running", only_if_running) else []
+    await link.run(_REQUEST, [link.key("stop")], [os.urandom(12).hex(), life, channel(link), *honoured_by])
+
+
+async def withdraw_stop(
+    client: Redis, name: str, *, prefix: str = DEFAULT_PREFIX, timeout: float = DEFAULT_TIMEOUT
+) -> None:
+    """Take back the stop request for `name`, if there is one. A run that has seen it stays stopped.
+
+    Raises ConnectionError if Redis answers nothing for `timeout` seconds.
+    """
+    link = Link(client, name, prefix, timeout, "stop")
+    if request := as_text(await link.run(_PEEK, [link.key("stop")], [])):
+        await link.run(_WITHDRAW, [link.key("stop")], [request])
 
 
 @dataclass
@@ -116,7 +148,7 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
         watch = self._stopwhen_state
         began_at = self._stopwhen_began_at = self._stopwhen_began_at or time.monotonic()
         # An answer that was slow leaves in doubt whether the request or the run came first. Then a second one is
-        # asked for, and what doubt remains is settled for the stop.
+        # asked for, and what doubt remains is settled for the stop, unless the request rules out later runs.
         for _ in range(2):
             asked_at = time.monotonic()
             reply = await self._stopwhen_link.run(_CHECK, [self._stopwhen_link.key("stop")], [watch.run_id])
@@ -131,9 +163,11 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
             if seen.made_by <= began_at:
                 watch.old_request = request
                 return False
-            if asked_at - age > began_at:
-                break
-        return True
+            if asked_at - age - 0.001 > began_at:
+                return True
+        if honoured_by == _NOBODY:
+            watch.old_request = request
+        return honoured_by != _NOBODY
 
     def _stopwhen_clear(self) -> None:
         super()._stopwhen_clear()
