@@ -1,7 +1,8 @@
-"""A real redis-server on a Unix socket of its own, and other processes that use it."""
+"""Real redis-servers, alone on a Unix socket or as a cluster on loopback, and other processes that use them."""
 
 import asyncio
 import contextlib
+import itertools
 import os
 import shutil
 import signal
@@ -18,6 +19,8 @@ BINARY = shutil.which("redis-server") or shutil.which("redis-server", path=ROOT 
 
 
 class RedisServer:
+    port = 0
+
     def __init__(self, *, durable=True):
         self.folder = tempfile.mkdtemp(prefix="redis")  # pytest's folders are too long for a socket
         self.socket = f"{self.folder}/socket"
@@ -25,7 +28,7 @@ class RedisServer:
         self.options = ["--appendonly", "yes" if durable else "no", "--appendfsync", "no", "--save", ""]
 
     def start(self):
-        where = ["--port", "0", "--unixsocket", self.socket, "--dir", self.folder, "--requirepass", PASSWORD]
+        where = ["--port", str(self.port), "--unixsocket", self.socket, "--dir", self.folder, "--requirepass", PASSWORD]
         self.process = subprocess.Popen([BINARY, *where, *self.options], stdout=subprocess.DEVNULL)
         for _ in range(3000):
             with socket.socket(socket.AF_UNIX) as probe:
@@ -71,6 +74,94 @@ class RedisServer:
         )
         assert (done.returncode, done.stderr) == (0, "")
         return done.stdout
+
+
+class ClusterNode(RedisServer):
+    def __init__(self, port, bus_port):
+        super().__init__()
+        self.port, self.bus_port = port, bus_port
+        self.url = f"redis://:{PASSWORD}@127.0.0.1:{port}"
+        self.options += ["--bind", "127.0.0.1", "--cluster-enabled", "yes", "--cluster-port", str(bus_port)]
+        self.options += ["--masterauth", PASSWORD, "--repl-diskless-sync-delay", "0"]
+        # So that a node that is down takes only its own slots with it.
+        self.options += ["--cluster-require-full-coverage", "no"]
+
+    def ask(self, *command):
+        """Past any routing."""
+        import redis
+
+        with redis.Redis(unix_socket_path=self.socket, password=PASSWORD, decode_responses=True, protocol=2) as admin:
+            admin.response_callbacks.clear()
+            return admin.execute_command(*command)
+
+    @property
+    def id(self):
+        return self.ask("CLUSTER", "MYID")
+
+
+class Cluster(contextlib.ExitStack):
+    """Three primaries, each with a third of the slots."""
+
+    def __enter__(self):
+        try:
+            self.nodes = [self._new_node() for _ in range(3)]
+            self.url = self.nodes[0].url
+            for index, node in enumerate(self.nodes):
+                node.ask("CLUSTER", "SET-CONFIG-EPOCH", index + 1)
+                node.ask("CLUSTER", "ADDSLOTSRANGE", 16384 * index // 3, 16384 * (index + 1) // 3 - 1)
+            for node, other in itertools.combinations(self.nodes, 2):
+                node.ask("CLUSTER", "MEET", "127.0.0.1", other.port, other.bus_port)
+            self.wait_until_whole()
+        except BaseException:
+            self.close()
+            raise
+        return self
+
+    def _new_node(self):
+        with socket.create_server(("127.0.0.1", 0)) as one, socket.create_server(("127.0.0.1", 0)) as other:
+            ports = one.getsockname()[1], other.getsockname()[1]
+        return self.enter_context(ClusterNode(*ports))
+
+    def wait_until_whole(self):
+        whole = {"cluster_state:ok", "cluster_slots_ok:16384"}
+        _wait_until(lambda: all(whole <= set(node.ask("CLUSTER", "INFO").split()) for node in self.nodes))
+
+    def add_replica(self, primary):
+        replica = self._new_node()
+        for node in self.nodes:
+            replica.ask("CLUSTER", "MEET", "127.0.0.1", node.port, node.bus_port)
+        _wait_until(lambda: all(node.id in replica.ask("CLUSTER", "NODES") for node in self.nodes))
+        replica.ask("CLUSTER", "REPLICATE", primary.id)
+        _wait_until(lambda: "master_link_status:up" in replica.ask("INFO", "replication"))
+        _wait_until(lambda: all(replica.id in node.ask("CLUSTER", "NODES") for node in self.nodes))
+        return replica
+
+
+class Migration:
+    """The steps by which `redis-cli --cluster reshard` moves the slot of `name`."""
+
+    def __init__(self, cluster, name, source, target):
+        self.cluster, self.source, self.target = cluster, source, target
+        self.slot = source.ask("CLUSTER", "KEYSLOT", name)
+        target.ask("CLUSTER", "SETSLOT", self.slot, "IMPORTING", source.id)
+        source.ask("CLUSTER", "SETSLOT", self.slot, "MIGRATING", target.id)
+
+    def move_keys(self):
+        if keys := self.source.ask("CLUSTER", "GETKEYSINSLOT", self.slot, 10**6):
+            self.source.ask("MIGRATE", "127.0.0.1", self.target.port, "", 0, 30_000, "AUTH", PASSWORD, "KEYS", *keys)
+
+    def finish(self):
+        self.move_keys()
+        for node in dict.fromkeys([self.target, self.source, *self.cluster.nodes]):
+            node.ask("CLUSTER", "SETSLOT", self.slot, "NODE", self.target.id)
+
+
+def _wait_until(is_true):
+    for _ in range(3000):
+        if is_true():
+            return
+        time.sleep(0.02)
+    raise TimeoutError("the cluster did not settle")
 
 
 class Relay:

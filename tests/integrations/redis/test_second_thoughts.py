@@ -128,3 +128,25 @@ async def test_bad_input_and_an_outage(server, client):
     server.kill()
     with pytest.raises(ConnectionError, match="unavailable"):
         await withdraw_stop(client, "job", timeout=0.05)
+
+
+@needs_autogen_07
+@pytest.mark.parametrize("supervised", [False, True])
+async def test_after_a_failed_run_a_plain_team_needs_a_reset(client, supervised):
+    from support.scripted import agent, build_team
+
+    failures = [1]
+
+    def fail_once(messages):
+        return bool(messages and messages[-1].source == "a" and failures and failures.pop() / 0)
+
+    policy = RedisExternalTermination(client, "job", timeout=30) | sw.FunctionalTermination(fail_once)
+    policy |= sw.MaxMessageTermination(5)
+    team = build_team("round_robin", [agent("a", "more")], policy)
+    team = sw.supervise(team) if supervised else team
+    with pytest.raises((RuntimeError, ZeroDivisionError)):
+        await team.run(task="go")
+    if not supervised:
+        await policy.reset()
+    await click(client)
+    assert (await team.run(task="again")).stop_reason.startswith("Maximum")

@@ -14,15 +14,13 @@ from decimal import Decimal
 from typing import Any
 from urllib.parse import quote
 
-from redis.asyncio import Redis
-
 from ..._ledger._account import Account, BudgetStatus, Dropped, Unavailable, checked_limits
 from ..._ledger._periods import Calendar, Fixed, Period, stored_zone
 from ..._ledger._pricing import dollars
 from ..._policy._builtin import as_json, parse_number
 from ..._validate import shown
-from ._line import ON_THE_PRIMARY, TRY_AGAIN, Line, in_our_words
-from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, logger
+from ._line import ON_THE_PRIMARY, TRY_AGAIN, in_our_words
+from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Client, Link, OnError, as_text, client_for_loading, logger
 
 _PICO = 12
 _RETRY_SECONDS = 0.5
@@ -118,7 +116,7 @@ class RedisBudget(Account):
 
     def __init__(
         self,
-        client: Redis,
+        client: Client,
         name: str,
         max_total_token: float | None = None,
         max_usd: float | Decimal | None = None,
@@ -303,7 +301,7 @@ class RedisBudget(Account):
     async def _settle(self) -> None:
         """Wait for the charges whose checks were cut, but only while Redis answers: a stop must not be late."""
         left = [charge for charge in list(self._unwritten) if not charge.attended]
-        while left and not (self._link.is_down or self._refused or Line.of(self._link.client_here()).seems_hung):
+        while left and not (self._link.is_down or self._refused or self._link.seems_hung(self._key)):
             self._keep_retrying()
             if self._retry is None:  # another run's check has taken them along
                 await asyncio.sleep(_SETTLE_POLL_SECONDS)

@@ -8,15 +8,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
-from redis.asyncio import Redis
-
 from ... import _validate
 from ..._compat import Message
 from ..._ledger._account import Unavailable
 from ..._policy._builtin import BuiltIn, fired
 from ..._policy._record import StopRecord, Verdict
 from ._line import ON_THE_PRIMARY
-from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Link, OnError, as_text, client_for_loading, positive_seconds
+from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Client, Link, OnError, as_text, client_for_loading, positive_seconds
 from ._listener import Listener, channel
 
 #: A request that is only for the runs going on is stored as honoured already, which every release understands.
@@ -52,7 +50,7 @@ _REMEMBERED_REQUESTS = 1024
 
 
 async def request_stop(
-    client: Redis,
+    client: Client,
     name: str,
     *,
     only_if_running: bool = False,
@@ -72,7 +70,7 @@ async def request_stop(
 
 
 async def withdraw_stop(
-    client: Redis, name: str, *, prefix: str = DEFAULT_PREFIX, timeout: float = DEFAULT_TIMEOUT
+    client: Client, name: str, *, prefix: str = DEFAULT_PREFIX, timeout: float = DEFAULT_TIMEOUT
 ) -> None:
     """Take back the stop request for `name`, if there is one. A run that has seen it stays stopped.
 
@@ -117,7 +115,7 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
 
     def __init__(
         self,
-        client: Redis,
+        client: Client,
         name: str,
         *,
         prefix: str = DEFAULT_PREFIX,

@@ -10,6 +10,7 @@ import inspect
 import itertools
 import math
 import re
+from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -41,7 +42,7 @@ _REFUSALS = {
     "MISCONF": "it cannot write to its disk",
 }
 
-_lines: WeakKeyDictionary[Redis, Line] = WeakKeyDictionary()
+_lines: WeakKeyDictionary[Redis, PoolLine] = WeakKeyDictionary()
 
 
 def in_our_words(said: str, otherwise: str) -> str:
@@ -59,25 +60,14 @@ class _Request:
     turned_away: bool = False
 
 
-class Line:
+class Line(ABC):
     """Every script is safe to run twice, so it is sent until it is answered or its time is up.
 
     Only silence uses up that time. A wait behind requests that are being answered does not.
     """
 
-    @staticmethod
-    def of(client: Redis) -> Line:
-        loop, line = asyncio.get_running_loop(), _lines.get(client)
-        if line is None or line._loop is not loop:
-            line = _lines[client] = Line(client.connection_pool, loop)
-        return line
-
-    def __init__(self, pool: Any, loop: asyncio.AbstractEventLoop) -> None:
-        self._pool, self._loop = pool, loop
-        # redis-py needs a command's name before 5.3, and warns of one from then on.
-        name = inspect.signature(pool.get_connection).parameters.get("command_name")
-        self._command_name = ("EVALSHA",) if name is not None and name.default is name.empty else ()
-        self._encoding: str = pool.get_encoder().encoding
+    def __init__(self, loop: asyncio.AbstractEventLoop, encoding: str) -> None:
+        self._loop, self._encoding = loop, encoding
         self._requests: dict[_Request, None] = {}
         self._loaded: set[str] = set()
         self._sender: asyncio.Task[None] | None = None
@@ -87,6 +77,10 @@ class Line:
         self._ticking = False
         #: Seconds spent waiting for Redis, and their count at the last answer and at the start of this attempt.
         self._waited = self._answered_at = self._attempted_at = 0.0
+
+    @property
+    def is_busy(self) -> bool:
+        return bool(self._requests)
 
     @property
     def seems_hung(self) -> bool:
@@ -130,45 +124,35 @@ class Line:
                 if self._requests:
                     await asyncio.sleep(_RETRY_PAUSE)
 
+    @abstractmethod
     async def _exchange(self) -> bool:
-        """One round trip. Gives whether the connection is fit for the next."""
-        connection, fit = await self._pool.get_connection(*self._command_name), False
-        try:
-            batch, sent_at = list(itertools.islice(self._requests, _MAX_BATCH)), self._loop.time()
-            await connection.send_packed_command(b"".join(map(self._command, batch)))
-            turned_away = False
-            for request in batch:
-                try:
-                    reply = await connection.read_response()
-                except exceptions.NoScriptError:  # the server has restarted
-                    self._loaded.discard(request.script)
-                    continue
-                except exceptions.ResponseError as error:
-                    kind = type(error).__name__
-                    if any(code in f"{kind.upper()} {error}" for code in TRY_AGAIN):
-                        self._problem, request.turned_away, turned_away = kind, True, True
-                        continue
-                    reply = _unavailable(in_our_words(f"{kind} {error}", kind))
-                self._answered_at, self._problem = self._waited, None
-                self._round_trip = min(self._round_trip, self._loop.time() - sent_at)
-                self._end(request, reply)
-            fit = not turned_away
-            return fit
-        finally:
-            try:
-                if not fit:
-                    await connection.disconnect(nowait=True)
-            finally:
-                await self._pool.release(connection)
+        """One round trip. Gives whether the next may follow at once."""
 
-    def _command(self, request: _Request) -> bytes:
-        """In Redis's wire format. redis-py's packer is a measurable part of a check's cost."""
-        if request.script in self._loaded:
-            parts = [b"EVALSHA", _digest(request.script), *request.arguments]
-        else:
-            parts = [b"EVAL", request.script.encode(), *request.arguments]
-            self._loaded.add(request.script)
-        return b"*%d\r\n%b" % (len(parts), b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]))
+    def _batch(self) -> list[_Request]:
+        return list(itertools.islice(self._requests, _MAX_BATCH))
+
+    def _naming(self, script: str) -> tuple[bytes, bytes]:
+        """The start of the command that runs it."""
+        if script in self._loaded:
+            return b"EVALSHA", _digest(script)
+        self._loaded.add(script)
+        return b"EVAL", script.encode()
+
+    def _take(self, request: _Request, reply: Any, sent_at: float) -> bool:
+        """Gives False if the server has turned the request away."""
+        if isinstance(reply, exceptions.NoScriptError):  # the server has restarted
+            self._loaded.discard(request.script)
+            return True
+        if isinstance(reply, exceptions.ResponseError):
+            kind = type(reply).__name__
+            if any(code in f"{kind.upper()} {reply}" for code in TRY_AGAIN):
+                self._problem, request.turned_away = kind, True
+                return False
+            reply = _unavailable(in_our_words(f"{kind} {reply}", kind))
+        self._answered_at, self._problem = self._waited, None
+        self._round_trip = min(self._round_trip, self._loop.time() - sent_at)
+        self._end(request, reply)
+        return True
 
     def _end(self, request: _Request, outcome: Any) -> None:
         self._requests.pop(request, None)
@@ -199,6 +183,50 @@ class Line:
         if overdue and (not self._requests or min(silence, self._waited - self._attempted_at) >= _DEAD_AFTER):
             self._attempt.interrupt()
         self._tick_later()
+
+
+class PoolLine(Line):
+    """To a single server."""
+
+    @staticmethod
+    def of(client: Redis) -> PoolLine:
+        loop, line = asyncio.get_running_loop(), _lines.get(client)
+        if line is None or line._loop is not loop:
+            line = _lines[client] = PoolLine(client.connection_pool, loop)
+        return line
+
+    def __init__(self, pool: Any, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop, pool.get_encoder().encoding)
+        self._pool = pool
+        # redis-py needs a command's name before 5.3, and warns of one from then on.
+        name = inspect.signature(pool.get_connection).parameters.get("command_name")
+        self._command_name = ("EVALSHA",) if name is not None and name.default is name.empty else ()
+
+    async def _exchange(self) -> bool:
+        connection, fit = await self._pool.get_connection(*self._command_name), False
+        try:
+            batch, sent_at = self._batch(), self._loop.time()
+            await connection.send_packed_command(b"".join(map(self._command, batch)))
+            all_taken = True
+            for request in batch:
+                try:
+                    reply = await connection.read_response()
+                except exceptions.ResponseError as error:
+                    reply = error
+                all_taken &= self._take(request, reply, sent_at)
+            fit = all_taken
+            return fit
+        finally:
+            try:
+                if not fit:
+                    await connection.disconnect(nowait=True)
+            finally:
+                await self._pool.release(connection)
+
+    def _command(self, request: _Request) -> bytes:
+        """In Redis's wire format. redis-py's packer is a measurable part of a check's cost."""
+        parts = [*self._naming(request.script), *request.arguments]
+        return b"*%d\r\n%b" % (len(parts), b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]))
 
 
 def _unavailable(problem: str) -> Unavailable:

@@ -12,15 +12,17 @@ from contextvars import ContextVar
 from typing import Any, Literal, NoReturn, TypeVar
 from urllib.parse import quote
 
-from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis
+from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis, RedisCluster
 
 from ... import _validate
 from ..._ledger._account import Unavailable
 from ..._run._bridge import is_shared_loop
 from ..._warn import warn
-from ._line import Line
+from ._cluster import ClusterLines, check_usable, twin_of
+from ._line import PoolLine
 
 _Result = TypeVar("_Result")
+Client = Redis | RedisCluster
 OnError = Literal["stop", "continue"]
 
 FORMAT = "v1"
@@ -28,12 +30,12 @@ DEFAULT_PREFIX = "stopwhen"
 DEFAULT_TIMEOUT = 2.0
 
 logger = logging.getLogger("stopwhen")
-_twins: weakref.WeakKeyDictionary[Redis, dict[object, Redis]] = weakref.WeakKeyDictionary()
-_loading_client: ContextVar[Redis | None] = ContextVar("stopwhen_redis_client", default=None)
+_twins: weakref.WeakKeyDictionary[Client, dict[object, Client]] = weakref.WeakKeyDictionary()
+_loading_client: ContextVar[Client | None] = ContextVar("stopwhen_redis_client", default=None)
 
 
 @contextmanager
-def loading_with(client: Redis) -> Iterator[None]:
+def loading_with(client: Client) -> Iterator[None]:
     """Give `client` to the Redis conditions that are loaded in the block. A config never holds a connection."""
     token = _loading_client.set(client)
     try:
@@ -42,7 +44,7 @@ def loading_with(client: Redis) -> Iterator[None]:
         _loading_client.reset(token)
 
 
-def client_for_loading() -> Redis:
+def client_for_loading() -> Client:
     client = _loading_client.get()
     if client is None:
         raise ValueError(
@@ -53,17 +55,19 @@ def client_for_loading() -> Redis:
 
 
 class Link:
-    def __init__(self, client: Redis, name: str, prefix: str, timeout: float, on_error: OnError) -> None:
-        if not isinstance(client, Redis):
+    def __init__(self, client: Client, name: str, prefix: str, timeout: float, on_error: OnError) -> None:
+        if not isinstance(client, Client):
             # Only the type: a URL or a client's repr may hold a password.
             kind = type(client)
             raise TypeError(
-                f"client must be a redis.asyncio.Redis, got a {kind.__module__}.{kind.__name__}. "
+                f"client must be a redis.asyncio.Redis or RedisCluster, got a {kind.__module__}.{kind.__name__}. "
                 "Pass redis.asyncio.Redis.from_url(...)."
             )
         self.client = client
         self.name = _validate.text("name", name)
         self.prefix = _validate.text("prefix", prefix)
+        if isinstance(client, RedisCluster):
+            check_usable(prefix)
         self.timeout = positive_seconds("timeout", timeout)
         if on_error not in ("stop", "continue"):
             raise ValueError(f"on_error must be 'stop' or 'continue', got {on_error!r}.")
@@ -71,17 +75,26 @@ class Link:
         self._failed_at: float | None = None
         self._warned = False
 
-    def client_here(self) -> Redis:
+    def client_here(self) -> Client:
         """A client is tied to one event loop, so synchronous runs and `with stop_when` get a twin of the user's."""
-        pool = self.client.connection_pool
-        if not is_shared_loop() or type(pool) not in (ConnectionPool, BlockingConnectionPool):
-            return self.client
-        loop, twins = asyncio.get_running_loop(), _twins.setdefault(self.client, {})
+        client = self.client
+        if not is_shared_loop():
+            return client
+        if isinstance(client, Redis) and type(client.connection_pool) not in (ConnectionPool, BlockingConnectionPool):
+            return client
+        loop, twins = asyncio.get_running_loop(), _twins.setdefault(client, {})
         if loop not in twins:
-            own = ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs)
-            twins[loop] = Redis(connection_pool=own)
-            weakref.finalize(self.client, loop.call_soon_threadsafe, lambda: loop.create_task(own.disconnect()))
+            twin = twins[loop] = _twin_of_one(client) if isinstance(client, Redis) else twin_of(client)
+            weakref.finalize(client, loop.call_soon_threadsafe, lambda: loop.create_task(twin.aclose()))
         return twins[loop]
+
+    def lines(self) -> PoolLine | ClusterLines:
+        client = self.client_here()
+        return PoolLine.of(client) if isinstance(client, Redis) else ClusterLines.of(client)
+
+    def seems_hung(self, key: str) -> bool:
+        lines = self.lines()
+        return lines.seems_hung if isinstance(lines, PoolLine) else lines.seems_hung(key)
 
     def key(self, kind: str) -> str:
         return f"{self.prefix}:{FORMAT}:{kind}:{{{quote(self.name, safe='', errors='surrogatepass')}}}"
@@ -97,9 +110,9 @@ class Link:
         return recent and self.on_error == "continue"
 
     async def run(self, script: str, keys: list[str], arguments: list[Any], *, see_through: bool = False) -> Any:
-        line = Line.of(self.client_here())
+        lines = self.lines()
         try:
-            reply = await line.run(script, (len(keys), *keys, *arguments), self.timeout, see_through=see_through)
+            reply = await lines.run(script, (len(keys), *keys, *arguments), self.timeout, see_through=see_through)
         except Unavailable:
             self._failed_at = time.monotonic()
             raise
@@ -137,6 +150,11 @@ class Link:
             f"Cannot pickle the Redis condition for {self.name!r}: its client is live, and may hold a password. "
             "Send `policy.dump_component()`, and load it inside `with loading_with(client):`."
         )
+
+
+def _twin_of_one(client: Redis) -> Redis:
+    pool = client.connection_pool
+    return Redis.from_pool(ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs))
 
 
 def positive_seconds(argument: str, value: float) -> float:

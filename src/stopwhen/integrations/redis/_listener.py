@@ -4,21 +4,25 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
+import random
 from collections.abc import Awaitable, Callable
 from typing import TypeVar
 from weakref import WeakValueDictionary
 
 from redis import exceptions
+from redis.asyncio import RedisCluster
 from redis.asyncio.client import PubSub
 
 from ..._policy._condition import TerminationCondition
 from ..._run._interrupt import Interrupter
+from ._cluster import owner_of
 from ._line import ON_THE_PRIMARY
 from ._link import FORMAT, Link, as_text
 
 _Result = TypeVar("_Result")
 
-_FAILURES = (exceptions.RedisError, OSError, asyncio.TimeoutError)
+_FAILURES = (exceptions.RedisError, exceptions.RedisClusterException, OSError, asyncio.TimeoutError)
 _HEARTBEAT_SECONDS = 1.0
 _RECONNECT_SECONDS = 0.1
 
@@ -44,7 +48,7 @@ class Listener:
     def join(link: Link, condition: TerminationCondition) -> Listener:
         place = (id(link.client), link.prefix, asyncio.get_running_loop())
         if place not in _listeners:
-            _listeners[place] = Listener(link, place)
+            _listeners[place] = (ClusterListener if isinstance(link.client, RedisCluster) else Listener)(link, place)
         listener = _listeners[place]
         listener._waiting[link.key("stop"), id(condition)] = condition
         return listener
@@ -54,7 +58,8 @@ class Listener:
         # Weak, because a framework may drop a run without ending it.
         self._waiting: WeakValueDictionary[tuple[str, int], TerminationCondition] = WeakValueDictionary()
         self._interrupter = Interrupter()
-        self._task = asyncio.ensure_future(self._listen())
+        # It serves every run, and a connection would keep the context of the first alive.
+        self._task = contextvars.Context().run(place[2].create_task, self._listen())
         self._task.add_done_callback(lambda _: self._retire())
 
     async def leave(self, link: Link, condition: TerminationCondition) -> None:
@@ -75,17 +80,22 @@ class Listener:
 
     async def _listen(self) -> None:
         while self._waiting:
-            pubsub = self._link.client_here().pubsub()
+            pubsub = None
             with self._interrupter.block():
                 with contextlib.suppress(*_FAILURES):
+                    pubsub = await _within(self._link.timeout, self._open)
                     await self._relay(pubsub)
                 self._wake()  # each run finds out for itself whether Redis is gone
                 await asyncio.sleep(_RECONNECT_SECONDS)
-            with contextlib.suppress(*_FAILURES):
-                if pubsub.connection is not None:  # a hung server would never confirm the end of TLS
-                    await pubsub.connection.disconnect(nowait=True)
-                await pubsub.aclose()
+            if pubsub is not None:
+                with contextlib.suppress(*_FAILURES):
+                    if pubsub.connection is not None:  # a hung server would never confirm the end of TLS
+                        await pubsub.connection.disconnect(nowait=True)
+                    await pubsub.aclose()
         self._retire()
+
+    async def _open(self) -> PubSub:
+        return self._link.client_here().pubsub()
 
     async def _relay(self, pubsub: PubSub) -> None:
         async def subscribe() -> None:
@@ -117,13 +127,57 @@ class Listener:
             else:  # newly subscribed: a request may have come in the meantime
                 self._wake()
 
+    def _keys(self) -> list[str]:
+        return list({key for key, _ in self._waiting})
+
     async def _requests(self) -> dict[str, str | None]:
-        keys = list({key for key, _ in self._waiting})
+        keys = self._keys()
         requests = await self._link.run(_REQUESTS, keys, []) if keys else []
         return dict(zip(keys, map(as_text, requests), strict=True))
 
     def __deepcopy__(self, memo: object) -> Listener:
         return self
+
+
+class ClusterListener(Listener):
+    """Any node relays every request, but says nothing of the others' health. So the keys are polled beside it."""
+
+    async def _listen(self) -> None:
+        polling = asyncio.ensure_future(self._poll())
+        try:
+            await super()._listen()
+        finally:
+            polling.cancel()
+            await asyncio.wait([polling])
+
+    async def _open(self) -> PubSub:
+        client = self._link.client_here()
+        assert isinstance(client, RedisCluster)
+        await client.initialize()
+        # A node that some run needs anyway, and maybe another one next time.
+        owners = [owner for key in self._keys() if (owner := owner_of(client, key))]
+        return client.pubsub(node=random.choice(owners or client.get_nodes()))
+
+    async def _requests(self) -> dict[str, str | None]:
+        return {}  # a wait for one node must not hold up the messages
+
+    async def _poll(self) -> None:
+        known: dict[str, str | None] = {}
+        while True:
+            await asyncio.sleep(_HEARTBEAT_SECONDS)
+            keys = self._keys()
+            requests = await asyncio.gather(*(self._look_at(key, known.get(key)) for key in keys))
+            known = dict(zip(keys, requests, strict=True))
+
+    async def _look_at(self, key: str, before: str | None) -> str | None:
+        request = None
+        with contextlib.suppress(*_FAILURES):
+            # Not `link.run`: the link is one name's, and its node may be well.
+            (reply,) = await self._link.lines().run(_REQUESTS, (1, key), self._link.timeout, see_through=False)
+            request = as_text(reply)
+        if request is None or (request and request != before):
+            self._wake({key})
+        return request
 
 
 async def _within(seconds: float, work: Callable[[], Awaitable[_Result]]) -> _Result:
