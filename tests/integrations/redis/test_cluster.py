@@ -13,7 +13,7 @@ from redis.asyncio import RedisCluster
 from redis.crc import key_slot
 
 import stopwhen as sw
-from stopwhen._run._bridge import shared_loop
+from stopwhen._run._bridge import on_shared_loop
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, loading_with, request_stop, withdraw_stop
 from support import eventually, needs
 from support.budget_contract import CALL, BudgetContract
@@ -316,7 +316,6 @@ async def test_in_every_integration(client, names, kind, mode):
 
 
 async def test_a_twin_has_the_clients_settings_and_closes_with_it(cluster, names):
-    shared_loop()  # it keeps the context in which it is made
     remapped = []
 
     def remap(address):
@@ -327,8 +326,7 @@ async def test_a_twin_has_the_clients_settings_and_closes_with_it(cluster, names
         return any("name=twin" in node.ask("CLIENT", "LIST") for node in cluster.nodes)
 
     client = RedisCluster.from_url(cluster.url, client_name="twin", address_remap=remap)
-    with sw.stop_when(RedisExternalTermination(client, names[2], timeout=30)):
-        pass
+    on_shared_loop(RedisBudget(client, names[2], 1, timeout=30).status())
     assert remapped and twin_is_connected()
     gone = weakref.ref(client)
     del client
