@@ -58,35 +58,24 @@ async def pydantic_ai(policy, model, pay, mode, saved, task):
     return ModelMessagesTypeAdapter.dump_json(messages) if isinstance(output, DeferredToolRequests) else None
 
 
-async def agent_framework(policy, model, pay, mode, saved, task, *, with_session=True):
+async def agent_framework(policy, model, pay, mode, saved, task):
     from agent_framework import Agent, AgentSession, Content, Message, tool
 
     from stopwhen.integrations.agent_framework import TerminationMiddleware
     from support.drivers.agent_framework import Client, finish
 
-    agent = Agent(
-        Client(model), tools=[tool(pay, approval_mode="always_require")], middleware=[TerminationMiddleware(policy)]
-    )
-    session, messages = agent.create_session() if with_session else None, []
+    tools = [tool(pay, approval_mode="always_require")]
+    agent = Agent(Client(model), tools=tools, middleware=[TerminationMiddleware(policy)])
+    session, messages = agent.create_session(), []
     if saved is not None:
         stored = json.loads(saved)
-        session = stored["session"] and AgentSession.from_dict(stored["session"])
-        requests = map(Content.from_dict, stored["requests"])
-        # With a session, they are built from their parts, as a user interface does.
-        answers = [
-            Content.from_function_approval_response(True, one.id, one.function_call)
-            if session
-            else one.to_function_approval_response(True)
-            for one in requests
-        ]
-        messages = [*map(Message.from_dict, stored["history"]), Message("user", answers)]
-    messages += [Message("user", [task])] if task else []
-    history = [] if session else [message.to_dict() for message in messages]
-    response = await finish(agent, mode, messages, session=session)
-    history += [] if session else [message.to_dict() for message in response.messages]
+        session, requests = AgentSession.from_dict(stored["session"]), map(Content.from_dict, stored["requests"])
+        # Built from their parts, as a user interface does.
+        answers = [Content.from_function_approval_response(True, one.id, one.function_call) for one in requests]
+        messages = [Message("user", answers)]
+    response = await finish(agent, mode, [*messages, *[Message("user", [task])] * bool(task)], session=session)
     requests = [request.to_dict() for request in response.user_input_requests]
-    stored = {"session": session and session.to_dict(), "history": history, "requests": requests}
-    return json.dumps(stored) if requests else None
+    return json.dumps({"session": session.to_dict(), "requests": requests}) if requests else None
 
 
 async def agent_framework_workflow(policy, model, pay, mode, saved, task):
@@ -162,7 +151,6 @@ _WAYS = {
     "openai_agents": ("agents", openai_agents, _ALL),
     "pydantic_ai": ("pydantic_ai", pydantic_ai, _ALL),
     "agent_framework": ("agent_framework", agent_framework, _ASYNC),
-    "agent_framework-no_session": ("agent_framework", functools.partial(agent_framework, with_session=False), _ASYNC),
     "agent_framework-workflow": ("agent_framework", agent_framework_workflow, _ASYNC),
     "langchain-middleware": ("langchain", langchain, _ALL),
     "langchain-saved_at_exit": ("langchain", functools.partial(langchain, durability="exit"), ("plain", "sync")),

@@ -1,4 +1,4 @@
-"""A service that streams a team's messages, with a stop route and a daily budget per customer.
+"""A service with a stop route, a daily budget per customer, and payments that wait for an approval.
 
 The model is scripted. There is no authentication: a real service must check who the customer is.
 """
@@ -7,8 +7,8 @@ import asyncio
 import json
 import os
 from contextlib import aclosing, asynccontextmanager
-from datetime import timedelta
 
+import payments
 from autogen_agentchat.agents import AssistantAgent
 from autogen_agentchat.base import TaskResult
 from autogen_agentchat.teams import RoundRobinGroupChat
@@ -30,6 +30,7 @@ async def lifespan(app):
 
 
 app = FastAPI(lifespan=lifespan)
+app.include_router(payments.routes(client))
 
 
 class SlowModel(ReplayChatCompletionClient):
@@ -43,7 +44,7 @@ class SlowModel(ReplayChatCompletionClient):
 
 
 def budget_of(customer):
-    return RedisBudget(client, customer, max_usd=0.05, period=timedelta(days=1))
+    return RedisBudget(client, customer, max_usd=0.05, period="day", timezone="Europe/Paris")
 
 
 @app.post("/customers/{customer}/runs/{run}")
@@ -70,7 +71,7 @@ async def start(customer: str, run: str, task: str = "Tell a story.", seconds_pe
 
 @app.post("/customers/{customer}/runs/{run}/stop")
 async def stop(customer: str, run: str):
-    await request_stop(client, f"{customer}/{run}")
+    await request_stop(client, f"{customer}/{run}", only_if_running=True)  # a second click stops nothing
     return {"worker": os.getpid()}
 
 

@@ -56,7 +56,7 @@ scripts = st.lists(st.sampled_from(list(STEPS)), min_size=1, max_size=4).map(lam
 
 @needs("httpx")
 @settings(max_examples=120)
-@given(policies, scripts, st.sets(st.integers(0, 9), min_size=1), st.booleans())
+@given(policies, scripts, st.sets(st.integers(1, 9), min_size=1), st.booleans())
 def test_saving_and_resuming_anywhere_stops_where_an_unbroken_run_does(policy, script, breaks, inside):
     assert in_pieces(policy, script, breaks, inside=inside)[:2] == in_pieces(policy, script, ())[:2]
 

@@ -52,6 +52,8 @@ class SavedTurn(_Part):
     #: The key by which its result is known, the id and the name of each call.
     calls: list[tuple[str, str, str]]
     has_ended: bool
+    tokens: tuple[NonNegativeInt, NonNegativeInt] | None = None
+    model: str | None = None
 
 
 class Saved(_Part):

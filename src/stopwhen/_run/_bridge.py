@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
+import contextvars
 import functools
 import os
 import threading
@@ -77,7 +78,7 @@ def _shared_loop(pid: int, depth: int) -> asyncio.AbstractEventLoop:
 
     A condition on it that starts a synchronous run of its own gets the next `depth`, or it would wait for itself.
     """
-    loop = asyncio.new_event_loop()
+    loop = contextvars.Context().run(asyncio.new_event_loop)  # it would keep its first caller's context for good
 
     def serve() -> None:
         _here.depth = depth + 1

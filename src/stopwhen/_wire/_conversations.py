@@ -179,13 +179,17 @@ class Conversations:
         await self.end([turn for turn in turns if turn.response.results or not turn.has_ended], loop)
 
     def _saved_turns(self, *, ending: bool) -> list[SavedTurn]:
-        def calls_of(turn: Turn) -> list[tuple[str, str, str]]:
-            return [(key, call.id, call.name) for key, call in zip(turn.keys, turn.response.unanswered, strict=True)]
+        def saved(turn: Turn) -> SavedTurn:
+            response, usage = turn.response, turn.response.usage
+            return SavedTurn(
+                conversation=turn.conversation.name,
+                calls=[(key, call.id, call.name) for key, call in zip(turn.keys, response.unanswered, strict=True)],
+                has_ended=ending or turn.has_ended,
+                tokens=(usage.prompt_tokens, usage.completion_tokens) if usage else None,
+                model=response.model,
+            )
 
-        return [
-            SavedTurn(conversation=turn.conversation.name, calls=calls_of(turn), has_ended=ending or turn.has_ended)
-            for turn in list(self._open)[-_MOST_SAVED:]
-        ]
+        return list(map(saved, list(self._open)[-_MOST_SAVED:]))
 
     def save(self, into: Saved) -> None:
         with self._lock:
@@ -198,7 +202,8 @@ class Conversations:
         self._known = {**named, **{mark: named[name] for mark, name in saved.conversations.items()}}
         for own in saved.turns:
             calls = [FunctionCall(call_id, "{}", name) for _, call_id, name in own.calls]
-            response = Response("assistant", "", calls, None, None, None, None, unanswered=list(calls))
+            usage = RequestUsage(*own.tokens) if own.tokens else None
+            response = Response("assistant", "", calls, usage, own.model, None, None, unanswered=list(calls))
             conversation = self._known.setdefault(own.conversation, Conversation(own.conversation, is_busy=False))
             self._expect(Turn(response, conversation, [key for key, _, _ in own.calls], own.has_ended, True))
 

@@ -69,9 +69,11 @@ class Repetition:
         replied = bool(messages) and IS_CHAT[type(messages[-1])] and type(messages[-1]) is not ToolCallSummaryMessage
         in_this_batch: set[_Action] = set()
         for message in messages:
+            waiting = len(self.tools.open)
             results = self.tools.of([message], _fingerprints.of_call)
             if isinstance(message, ToolCallExecutionEvent):
-                self._begin_acting(message.source)
+                if len(self.tools.open) == waiting:  # or its request has said so
+                    self._begin_acting(message.source)
                 self._see_tools(results, ignored, in_this_batch if replied else set())
             elif isinstance(message, ToolCallRequestEvent):  # a pause ends its turn before the results
                 self._begin_acting(message.source)

@@ -41,7 +41,7 @@ def service(server):
 
 
 @needs_autogen_07
-@needs("fastapi", "uvicorn", "httpx")
+@needs("fastapi", "uvicorn", "httpx", "agents")
 def test_the_service_over_http(service):
     for run in range(500):  # until the stop request reaches the other worker
         with service.stream("POST", f"/acme/runs/{run}", params={"seconds_per_reply": 3600}) as response:
@@ -61,3 +61,12 @@ def test_the_service_over_http(service):
     assert story("acme")[-1]["stop_reason"].startswith("Budget 'acme' spent")
     assert len(story("acme")) == 2 and float(service.get("/acme/budget").json()["left_usd"]) == 0
     assert len(story("other")) == 10
+
+    for customer in range(500):  # until one customer's approvals reach both workers
+        legs = [service.post(f"/{customer}/payments{step}").json() for step in ("", *["/approve"] * 3)]
+        assert [leg["waits_for_approval"] for leg in legs] == [True, True, True, False]
+        assert legs[-1]["stop_reason"].startswith("Maximum number of tool calls 3")
+        if len({leg["worker"] for leg in legs}) == 2:
+            break
+    assert len({leg["worker"] for leg in legs}) == 2
+    assert service.post(f"/{customer}/payments/approve").status_code == 404

@@ -1,4 +1,4 @@
-"""A run's state waits for approvals in the session, and on the requests, whose responses carry it back without one."""
+"""A run's state waits for approvals in the session, and on the requests, whose responses carry it to a workflow."""
 
 from __future__ import annotations
 

@@ -204,7 +204,7 @@ class _Member(Transient, AgentMiddleware):
         turn = Turn(progress.run, context, answers=answers, handoffs=self._handoffs, usage_only=chooses)
 
         def on_end(failure: object, *_: object) -> None:
-            progress.turn_was_seen = turn.responses > 0 and not chooses
+            progress.turn_was_seen = (turn.responses > 0 or turn.halted) and not chooses
             if failure is None and progress.run.stopped:
                 if chooses and (turn.halted or not turn.responses):  # a policy of its own may have stopped first
                     raise _NoDecision

@@ -311,7 +311,7 @@ class _RunHooks(TerminationCapability):
             result = self._without_deferred_calls(ctx, result)
 
         if isinstance(result, End) and isinstance(result.data.output, DeferredToolRequests):
-            await pause(self._run, ctx.messages)
+            await pause(self._run, ctx.messages[-1])
         if isinstance(result, ModelRequestNode) and not await self._run.may_continue():
             state.keep_request(ctx, result.request)
             result = End(FinalResult(self._output_of_stop(ctx)))
