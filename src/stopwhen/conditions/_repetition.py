@@ -25,6 +25,7 @@ _NEAR = 8
 #: How many other actions may come between near repeats.
 _DETOURS = 2
 _EXCERPT = 60
+_SHORTEST_QUOTED_ID, _LONGEST_REFUSAL = 6, 2000
 _FROM_THE_EXCERPT_ON = re.compile(r", ['\"].*", re.DOTALL)
 
 #: The fingerprints of each call of one round, and of its result.
@@ -92,7 +93,8 @@ class Repetition:
 
     def _see_tools(self, results: list[ToolResult], ignored: Collection[str], forgiven: set[_Action]) -> None:
         steps = {
-            (result.call, _fingerprints.of_result(result.content, failed=result.failed)): result for result in results
+            (result.call, _fingerprints.of_result(_without_its_id(result), failed=result.failed)): result
+            for result in results
         }
         judged = {step: result for step, result in steps.items() if result.name not in ignored}
         if judged and frozenset(judged) not in forgiven:
@@ -180,6 +182,12 @@ class Repetition:
 
     def _progress(self) -> None:
         self.stale_steps, self.parties, self.near = 0, {}, []
+
+
+def _without_its_id(result: ToolResult) -> str:
+    """A framework's refusal may quote the call's id. A short id may be part of the result by chance."""
+    is_quotable = len(result.call_id) >= _SHORTEST_QUOTED_ID and len(result.content) <= _LONGEST_REFUSAL
+    return result.content.replace(result.call_id, "") if is_quotable else result.content
 
 
 def _images_in(message: Message) -> int:

@@ -15,6 +15,7 @@ class ToolResult(NamedTuple):
     call: int
     content: str
     failed: bool
+    call_id: str
 
 
 @dataclass
@@ -40,5 +41,9 @@ class ToolResults:
             for result in cast(ToolCallExecutionEvent, message).content:
                 name = tool_name(result)
                 asked, number = self.open.pop(f"{message.source} {result.call_id}", (name, fingerprint(name or "", "")))
-                results.append(ToolResult(message.source, name or asked, number, result.content, tool_failed(result)))
+                results.append(
+                    ToolResult(
+                        message.source, name or asked, number, result.content, tool_failed(result), result.call_id
+                    )
+                )
         return results

@@ -85,12 +85,15 @@ class _EdgeRun(GraphRun):
         self._early: Counter[Hashable] = Counter()
         self._tasks: set[str] = set()
         self._responded_after_stop = False
+        #: As of the last message or edge. The wire may stop the run on a response that no edge has seen yet.
+        self._had_stopped = False
 
     async def begin(self, invocation: Invocation) -> None:
         history = invocation.committed(self.key)
         given = [] if invocation.is_resumed else convert_to_messages(invocation.given(self.key))
         if given and invocation.node != START:
             history = history[: _end_of(given[-1], history)]
+        self._had_stopped = self.run.stopped and not self.run.is_spent()
         self._known = {_identity(history, index): message for index, message in enumerate(history)}
         if invocation.is_resumed:
             self._expect_unanswered(convert_to_messages(history))
@@ -154,6 +157,7 @@ class _EdgeRun(GraphRun):
                 return True
         elif await self.run.may_continue():
             return True
+        self._had_stopped = True
         if refusals := await self.refuse_unanswered():
             self._early.update(_mark(message) for message in refusals)
             invocation.write(self.key, refusals)
@@ -166,12 +170,14 @@ class _EdgeRun(GraphRun):
             self.expect(message.tool_call_id, message.name)
             await self.add_results([message])
         elif isinstance(message, AIMessage):
+            had_stopped, is_stopped_now = self._had_stopped, self.run.stopped
             if self.run.unanswered:  # the graph went on without answering them
                 await self.run.may_continue()
-            self._responded_after_stop = self.run.stopped
+            self._responded_after_stop = had_stopped or (self.run.stopped and not is_stopped_now)
             await self.add_response(message, None)
         elif isinstance(message, HumanMessage):
             await self.run.add_task(TextMessage(source=message.name or "user", content=str(message.text)))
+        self._had_stopped = self.run.stopped
 
 
 def _edge_runs() -> Iterator[DrivenRun]:

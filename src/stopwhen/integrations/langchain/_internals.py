@@ -9,6 +9,7 @@ from __future__ import annotations
 import dataclasses
 import functools
 import uuid
+from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 from typing import Any, Protocol
@@ -141,6 +142,10 @@ class Invocation:
         resumes = ":" in namespace.rpartition("|")[2] or config["configurable"].get(_constants.CONFIG_KEY_RESUMING)
         return bool(namespace and began_at_checkpoint and resumes)
 
+    @property
+    def is_interrupted(self) -> bool:
+        return any(write[1] == _constants.INTERRUPT for write in self._loop.checkpoint_pending_writes)
+
     def was_paused(self, task_id: str) -> bool:
         """Whether that task ran before, and called `interrupt()`."""
         return any(write[:2] == (task_id, _constants.INTERRUPT) for write in self._loop.checkpoint_pending_writes)
@@ -224,7 +229,8 @@ class Invocation:
             if refused:
                 task, written = refused[0], [write for one in loop.tasks.values() for write in one.writes]
                 writes, target = on_refusal.mend(self, task.name, written)
-                task.writes.extend([*writes, *([(f"{_GO_TO}{target}", None)] if target not in (None, END) else [])])
+                way_out = [] if target in (None, END) else [(f"{_GO_TO}{target}", None)]
+                self._rewrite(task, [*loop.tasks[task.id].writes, *writes, *way_out])
                 refused.clear()
             after_tick()
 
@@ -257,13 +263,16 @@ class Invocation:
             return at_once or channel == f"{_GO_TO}model" or channel.endswith(".before_model")
 
         target = "model" if through_model else self.agents_exit
-        for task in self._loop.tasks.values():
+        for task in list(self._loop.tasks.values()):
             kept = [write for write in task.writes if not is_barred(*write)]
             if len(kept) < len(task.writes):
                 if target and not task.name.endswith(".after_agent"):
                     kept.append((f"{_GO_TO}{target}", None))
-                task.writes.clear()
-                task.writes.extend(kept)
+                self._rewrite(task, kept)
+
+    def _rewrite(self, task: Any, writes: Sequence[Write]) -> None:
+        """Not in place, because a checkpointer's thread may be reading them."""
+        self._loop.tasks[task.id] = dataclasses.replace(self._loop.tasks[task.id], writes=deque(writes))
 
 
 def value_at(state: object, key: str) -> Any:

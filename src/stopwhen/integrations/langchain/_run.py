@@ -34,7 +34,8 @@ class GraphRun:
         #: Who made the calls of an earlier run, which a resumed run answers.
         self.earlier_source = "assistant"
         self._started = self.has_begun = False
-        self._pauses = 0
+        #: How often the run has paused, and the calls that were open the last time.
+        self._pauses, self._left_open = 0, list[str]()
         self._start_error: Exception | None = None
         self._starting = asyncio.Lock()
 
@@ -54,6 +55,7 @@ class GraphRun:
                     self.has_begun = True
                     response, _ = last_response(invocation.committed(self.key))
                     self.earlier_source = (response and response.name) or "assistant"
+                    await self._add_answers_given_meanwhile(invocation)
                     await self.begin(invocation)
             except Exception as error:
                 self._start_error = error
@@ -69,6 +71,8 @@ class GraphRun:
         invocation.finish_stream_if(lambda: self.run.error is not None)
         if self.run.is_metered or self.run.outer_runs() or self.run.audience:
             invocation.around_tasks(lambda: self.run.work(cuttable=False), self)
+        if invocation.is_resumed:
+            await self._resume(invocation, blocking)
 
     def is_refusal(self, error: Exception) -> bool:
         return self.run.has_refused(error)
@@ -99,19 +103,29 @@ class GraphRun:
             async for kept in checkpoints:
                 # A checkpoint has several if the same step has paused again, or the graph has several policies.
                 for pause in sorted(kept, key=lambda pause: pause["number"], reverse=True):
-                    self._pauses = max(self._pauses, pause["number"])
+                    if pause["number"] > self._pauses:
+                        self._pauses, self._left_open = pause["number"], pause["open"]
                     if self._latest_said(invocation) not in (None, pause["said"]):
+                        self._left_open = []
                         return  # a new message from the user is a new run
                     states = {**pause["states"], **states}
                 if self.run.can_resume(states):
                     break
         await self.run.resume(states)
 
+    async def _add_answers_given_meanwhile(self, invocation: Invocation) -> None:
+        """As by `update_state`, which passes no hook."""
+        _, after = last_response(invocation.committed(self.key))
+        answers = [one for one in after if isinstance(one, ToolMessage) and one.tool_call_id in self._left_open]
+        for answer in answers:
+            self.expect(answer.tool_call_id, answer.name)
+        await self.add_results(answers)
+
     async def _pause(self, invocation: Invocation) -> None:
         states: dict[str, str] = {}
+        about = {"number": self._pauses + 1, "open": [call.id for call in self.run.unanswered]}
         await self.run.pause(states)
-        said = self._latest_said(invocation)
-        invocation.keep_with_checkpoint({"number": self._pauses + 1, "said": said, "states": states})
+        invocation.keep_with_checkpoint({**about, "said": self._latest_said(invocation), "states": states})
 
     def _latest_said(self, invocation: Invocation) -> str | None:
         """Stands for the human message that the state ends with, if it does."""
@@ -131,11 +145,15 @@ class GraphRun:
         failed = True
         try:
             # An interrupt, or a handoff to the parent graph, leaves as an exception too.
-            if error is None or isinstance(error, GraphBubbleUp):
+            # So does a stream whose reader leaves at the interrupt.
+            is_paused = isinstance(error, GraphInterrupt) or (
+                isinstance(error, GeneratorExit) and invocation.is_interrupted
+            )
+            if error is None or is_paused or isinstance(error, GraphBubbleUp):
                 if self._start_error is not None:
                     raise self._start_error
                 await self.catch_up(invocation.committed(self.key))
-                if isinstance(error, GraphInterrupt):
+                if is_paused:
                     await self._pause(invocation)
                 failed = False
         finally:
