@@ -371,11 +371,14 @@ PRIVATE_NAMES = {
     "langgraph._internal._constants": ["CONFIG_KEY_CALL", "CONFIG_KEY_RESUMING", "CONFIG_KEY_SEND", "INTERRUPT"],
     "langgraph._internal._runnable": ["coerce_to_runnable"],
     "AsyncPregelLoop": [
+        "_initial_checkpoint_config",
         "after_tick",
         "channels",
         "checkpoint_pending_writes",
+        "checkpointer",
         "config",
         "input",
+        "put_writes",
         "stack",
         "stop",
         "tasks",
@@ -513,9 +516,9 @@ async def test_a_call_that_was_approved_after_a_stop_does_not_start(run, pause, 
             builder.add_conditional_edges(source, unless_stopped(policy, target), [target, END])
         return builder.compile(saver)
 
-    await run(graph_with(button))
+    await run(graph_with(button | sw.TimeoutTermination(600)))
     {"handle": handle.stop, "button": button.set}.get(by, int)()
-    graph = graph_with(sw.TimeoutTermination(0) if by == "deadline" else button)
+    graph = graph_with(button | sw.TimeoutTermination(0 if by == "deadline" else 600))
     answer = None if pause == "breakpoint" else Command(resume={"decisions": [{"type": "approve"}]})
     state, stop = await run(graph, answer, handle)
     if by == "nothing":

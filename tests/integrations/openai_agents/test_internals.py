@@ -18,7 +18,7 @@ NAMES = """
     _input_guardrails_task _last_agent _last_processed_response _mark_error_to_drain_stream_events _max_turns
     _model_input_items _model_responses _pending_session_write _persist_stream_input_if_needed _previous_response_id
     _reasoning_item_id_policy _replay_from_model_input_items _resolve_agent_tool_run_config _session_items _state
-    _stored_exception _tool_invocations resolve_interrupted_turn run_single_turn
+    _stored_exception _tool_invocations _tool_use_tracker_snapshot resolve_interrupted_turn run_single_turn
     run_single_input_guardrail run_single_output_guardrail
     generated_items hooks run_state server_conversation_tracker new_step_items pre_step_items
     auto_previous_response_id conversation_id previous_response_id
