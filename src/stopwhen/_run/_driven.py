@@ -41,6 +41,8 @@ class DrivenRun(LifeCycle):
         self._answered: set[str] = set()
         self._narrates = True
         self._pauses = Pauses(self._plan)
+        #: What its latest `pause` filled in.
+        self.paused_states: Mapping[str, str] = {}
 
     async def close(self, *, failed: bool = False) -> None:
         try:
@@ -72,6 +74,7 @@ class DrivenRun(LifeCycle):
             await self.observe(())
         if self.error is None:
             self._pauses.save(states, self.conversation)
+            self.paused_states = states
 
     def can_resume(self, states: Mapping[str, str]) -> bool:
         return self._pauses.own_key(states) is not None

@@ -40,9 +40,13 @@ class Pauses:
         if not states:
             return None
         try:
-            if (key := self.own_key(states)) is None:
-                raise ValueError("It was paused under a policy of another shape. Only limits may differ.")
-            return Saved.from_json(json.loads(states[key]))
+            if (key := self.own_key(states)) is not None:
+                return Saved.from_json(json.loads(states[key]))
+            earlier = (node for state in states.values() for node in Saved.from_json(json.loads(state)).nodes)
+            counted = {node.kind for node in earlier if not node.children and (node.state or node.custom or node.stop)}
+            if counted.isdisjoint(kind for kind, _ in shape_of(self._plan.nodes)):
+                return None  # another policy altogether, which has lost nothing
+            raise ValueError("It was paused under a policy of another shape. Only limits may differ.")
         except (TypeError, ValueError) as error:
             warn(f"The run is resuming without its saved state, so its limits start again. {error}")
             return None

@@ -597,7 +597,7 @@ async def test_a_workflow_that_resumes_from_a_tool_approval_is_under_the_policy(
         await workflow.run(responses={request.request_id: request.data.to_function_approval_response(True)})
     else:
         await workflow.cancel_pending_requests([request.request_id])
-    assert [result.name for result in results(seen)] == ["pay"] * approve + ["ping"] * 3
+    assert [result.name for result in results(seen)] == ["pay"] * approve + ["ping"]
 
 
 # Endings and mistakes

@@ -79,6 +79,8 @@ class Watcher:
         self._cancel_requests = workflow.cancel_pending_requests
         # A workflow refuses concurrent runs, so one slot is enough.
         self.progress: _Progress | None = None
+        #: For `cancel_pending_requests`, which brings no request back.
+        self._paused_states: Mapping[str, str] = {}
 
     def install(self) -> None:
         for executor in list(self._executors_with_agents()):
@@ -120,13 +122,13 @@ class Watcher:
 
     async def _cancel_pending_requests(self, *arguments: Any, **options: Any) -> WorkflowRunResult:
         """It resumes the agents without going through `run`."""
-        return await self._to_the_end(self._cancel_requests(*arguments, **options), [])
+        return await self._to_the_end(self._cancel_requests(*arguments, **options), [], cancels=True)
 
     async def _to_the_end(
-        self, inner: Coroutine[Any, Any, WorkflowRunResult], messages: list[Message]
+        self, inner: Coroutine[Any, Any, WorkflowRunResult], messages: list[Message], *, cancels: bool = False
     ) -> WorkflowRunResult:
         with contextlib.closing(inner):  # never awaited if the run cannot start
-            async with self._running(messages) as run:
+            async with self._running(messages, cancels=cancels) as run:
                 with run.work(cuttable=False):
                     result = await inner
         if run.stopped:
@@ -134,15 +136,17 @@ class Watcher:
         return result
 
     @contextlib.asynccontextmanager
-    async def _running(self, messages: list[Message]) -> AsyncIterator[DrivenRun]:
+    async def _running(self, messages: list[Message], *, cancels: bool = False) -> AsyncIterator[DrivenRun]:
         async with contextlib.AsyncExitStack() as ending:
             run = await start_run(self._policy, messages, ending)
+            if cancels:
+                await run.resume(self._paused_states)
             progress = self.progress = _Progress(run, answered_calls(messages))
             try:
                 yield run
             finally:
                 if self.progress is progress:  # an abandoned stream may be closed during a later run
-                    self.progress = None
+                    self.progress, self._paused_states = None, run.paused_states
 
     def current(self) -> _Progress:
         if self.progress is None:
