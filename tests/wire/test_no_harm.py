@@ -154,6 +154,15 @@ async def test_a_server_that_rejects_the_request_for_usage_is_asked_once(library
     assert handle.usage.calls == 3 and handle.usage.estimated
 
 
+async def test_the_rejection_of_a_callers_own_request_for_usage_says_nothing_of_other_requests():
+    asking = {**STREAMED, "messages": [], "stream_options": {"include_usage": True}}
+    with WireServer(lambda request: "Hi" if request.body["messages"] else 400) as server:
+        with sw.stop_when(NO_LIMIT) as handle:
+            for body in (asking, STREAMED):
+                await post("httpx", f"{server.url}/chat/completions", body)
+    assert (handle.usage.calls, handle.usage.estimated) == (1, False)
+
+
 async def test_another_rejection_reaches_the_caller_and_is_not_remembered():
     with WireServer(400) as server, sw.stop_when(NO_LIMIT) as handle:
         assert b"Refused" in await post("httpx", f"{server.url}/chat/completions", STREAMED)

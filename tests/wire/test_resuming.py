@@ -297,6 +297,23 @@ def test_one_that_keeps_state_without_the_pair_is_an_error_and_harms_no_block(re
     assert server.calls == 1
 
 
+def test_a_conditions_progress_and_its_tangled_attributes_harm_no_block(request_under):
+    class Tangled(Stateless):
+        def __init__(self):
+            super().__init__()
+            self.web = [[] for _ in range(30)]
+            for node in self.web:
+                node += self.web
+
+        def fresh(self):
+            return Tangled()
+
+        def progress(self):
+            raise ZeroDivisionError
+
+    assert request_under(Tangled())[0].usage.calls == 1
+
+
 def test_other_states_that_cannot_be_saved(request_under):
     class NoJson(Saving):
         def save_state(self):

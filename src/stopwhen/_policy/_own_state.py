@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import inspect
+import itertools
 import json
 from collections import deque
-from collections.abc import Mapping
 from typing import Any
 
 from .._compat import autogen_name
@@ -13,7 +13,7 @@ from .._validate import shown
 from ._copy import is_shared, own_attributes
 
 _AUTOGENS_COUNTERS = {"MaxMessageTermination", "TokenUsageTermination", "TimeoutTermination"}
-_DEPTH = 6
+_MOST_PARTS = 500
 
 
 def is_users(condition: object) -> bool:
@@ -40,19 +40,28 @@ def save_own(condition: Any) -> Any:
 def outline(condition: object) -> dict[str, object]:
     """Changes when the condition's own attributes do."""
     ours = ("_terminated", "_start_time", "_conditions")
-    return {name: _outline(value, _DEPTH) for name, value in own_attributes(condition).items() if name not in ours}
+    return {name: _outline(value) for name, value in own_attributes(condition).items() if name not in ours}
 
 
-def _outline(value: object, depth: int) -> object:
-    if value is None or isinstance(value, str | bytes | int | float):
-        return value
-    if not depth or is_shared(type(value)) or callable(value):
-        return id(value)
-    if isinstance(value, Mapping):
-        return [(key, _outline(item, depth - 1)) for key, item in list(value.items())]
-    if isinstance(value, list | tuple | deque | set):
-        return [_outline(item, depth - 1) for item in list(value)]
-    return _outline(vars(value), depth - 1) if hasattr(value, "__dict__") else id(value)
+def _outline(root: object) -> object:
+    """Breadth first and only so far, since an attribute may lead to a whole program's objects."""
+    if isinstance(root, bool):
+        return root
+    found: list[object] = []
+    pending = deque([root])
+    while pending and len(found) < _MOST_PARTS:
+        value = pending.popleft()
+        if value is None or isinstance(value, str | bytes | int | float):
+            found.append(value)
+        elif isinstance(value, dict | list | tuple | deque | set):
+            found.append(len(value))
+            parts = value.values() if isinstance(value, dict) else value
+            pending += list(itertools.islice(parts, _MOST_PARTS))
+        else:
+            found.append(id(value))
+            if not (is_shared(type(value)) or callable(value)):
+                pending += list(getattr(value, "__dict__", {}).values())
+    return found
 
 
 def unsavable(condition: object, at_start: dict[str, object], *, has_fired: bool) -> TypeError | None:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -50,13 +51,20 @@ def _in_words(shape: Shape) -> str:
 
 
 def limits_of(plan: Plan) -> list[float | None]:
-    return [_gauge(leaf)[1] for leaf in plan.leaves]
+    """Of the built-ins, so that no code of the user's runs."""
+    return [_gauge(leaf)[1] for leaf in plan.leaves if not is_users(leaf.condition)]
 
 
 def _gauge(leaf: Leaf) -> tuple[float | None, float | None]:
     """Used and limit. Those of an account are not the run's."""
-    progress = leaf.progress([])
-    return (None, None) if leaf.share or progress.limit == math.inf else (progress.used, progress.limit)
+    used = limit = None
+    if not is_users(leaf.condition):
+        used, limit, _ = leaf.condition._stopwhen_gauge()  # type: ignore[attr-defined]
+    else:
+        with contextlib.suppress(Exception):  # nobody has asked for its progress, so its error must harm no run
+            progress = leaf.progress([])
+            used, limit = float(progress.used), float(progress.limit)  # type: ignore[arg-type]
+    return (None, None) if leaf.share or limit is None or not math.isfinite(limit) else (used, limit)
 
 
 class Saver:

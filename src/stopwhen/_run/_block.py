@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 from collections.abc import Callable, Coroutine, Hashable, Sequence
 from typing import Any
 
@@ -64,7 +65,8 @@ class BlockRun(SharedRun):
         return self._final_progress or super().progress()
 
     async def _wind_up(self) -> None:
-        self._final_progress = super().progress()
+        with contextlib.suppress(Exception):  # a user's `progress` raises when it is asked for, and not here
+            self._final_progress = super().progress()
         self._final_state = self._take_state()
         await super()._wind_up()
 
@@ -89,7 +91,7 @@ class BlockRun(SharedRun):
             self._totals.go_on_from(**dict(saved.usage))
         await self.go_on_from(saved.nodes)
         self._has_listened.update(leaf for leaf in self._tallies if leaf.record)
-        self._has_listened.update(leaf for leaf in self._tallies if leaf.progress([]).used)
+        self._has_listened.update(leaf for leaf in self._tallies if leaf.condition._stopwhen_gauge()[0])  # type: ignore[attr-defined]
 
     def _listening(self) -> list[Leaf]:
         active = self._plan.active

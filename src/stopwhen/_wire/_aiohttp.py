@@ -60,10 +60,10 @@ def patch(aiohttp: Any) -> None:
         with exchange.sending_it():
             try:
                 response = await send(session, method, str_or_url, **_edited(session, options, exchange))
-                if is_rejected := exchange.may_reject_edit(response.status):
+                if is_rejected := exchange.usage_request.may_be_rejected(response.status):
                     response.close()
             except aiohttp.ClientResponseError as error:  # with `raise_for_status`
-                if not (is_rejected := exchange.may_reject_edit(error.status)):
+                if not (is_rejected := exchange.usage_request.may_be_rejected(error.status)):
                     raise
             if is_rejected:
                 response = await send(session, method, str_or_url, **options)
@@ -94,7 +94,9 @@ def _exchange_for(session: Any, method: str, url: str, options: dict[str, Any]) 
 
 def _edited(session: Any, options: dict[str, Any], exchange: Exchange) -> dict[str, Any]:
     given = dict(options.get("headers") or ())
-    body = exchange.edited_body({name.lower(): value for name, value in {**session.headers, **given}.items()})
+    body = exchange.usage_request.edited_body(
+        {name.lower(): value for name, value in {**session.headers, **given}.items()}
+    )
     if body is None:
         return options
     headers = {name: value for name, value in given.items() if name.lower() != "content-length"}

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import contextlib
-import json
 import socket
 import threading
 from collections import deque
-from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Hashable, Iterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Hashable, Iterator
 from contextvars import ContextVar
 from types import TracebackType
 
@@ -19,22 +18,17 @@ from .._run._lanes import drained
 from .._run._life_cycle import LifeCycle
 from .._run._refusal import Refusal
 from .._run._responses import usage_event
+from ._asking_for_usage import UsageRequest
 from ._conversations import Conversations, Line, Turn
 from ._framing import Body
 from ._metering import usage_of
 from ._watchers import Watchers
-from .apis import OpenAIChat, Reading, recognised
+from .apis import Reading, recognised
 
 #: The call whose request is being sent. A library further down, such as aiohttp under httpx, leaves it alone.
 sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=None)
 
-#: The addresses and models that reject a request for usage, and those that have just rejected the caller's own.
-_rejecting: set[tuple[str, str]] = set()
-_suspected: set[tuple[str, str]] = set()
-_MOST_REJECTING = 1024
-_REJECTIONS = (400, 422)
 _TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
-_SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
 
 
 class Exchange:
@@ -42,14 +36,16 @@ class Exchange:
 
     def __init__(self, reading: Reading, watchers: Watchers, url: str, loop: Loop) -> None:
         self._reading, self._watchers, self._url, self._loop = reading, watchers, url, loop
-        self._body: Body | None = Body(reading)
+        self.usage_request = UsageRequest(reading, url)
+        #: None until the response begins, and once it has proved unreadable.
+        self._body: Body | None = None
         self._call = Call()
         self._uncounted = deque(watchers.runs)
         self._lines: list[tuple[Conversations, Line]] = []
         self._usage: RequestUsage | None = None
         self._source = watchers.source
         self._earlier_attempt = watchers.call.flight if watchers.call else None
-        self.is_over = self.is_edited = self.was_cut = self._is_answered = self._was_rejected = self._is_sent = False
+        self.is_over = self.was_cut = self._is_answered = self._is_sent = False
         #: The runs that ended before it did, each with what it was charged.
         self._charged_early: deque[tuple[LifeCycle, Message]] = deque()
         self._interrupter = Interrupter()
@@ -93,50 +89,16 @@ class Exchange:
         if watchers.call is not None:
             watchers.call.flight, watchers.call.was_tried = self, True
 
-    def edited_body(self, headers: Mapping[str, str]) -> bytes | None:
-        """The request with usage asked for, if it needs that and may be changed."""
-        reading, scheme = self._reading, headers.get("authorization", "bearer").partition(" ")[0].lower()
-        if not isinstance(reading, OpenAIChat) or not reading.request.get("stream") or self._body is None:
-            return None
-        is_signed = any(sign in name.lower() for name in headers for sign in _SIGNS_OF_A_SIGNATURE)
-        if is_signed or scheme not in ("bearer", "basic") or self._place() in _rejecting:
-            return None
-        if self._place() in _suspected and "stream_options" not in reading.request:  # the caller's own second try
-            _suspected.discard(self._place())
-            self._was_rejected = True
-            return None
-        if (request := reading.asking_for_usage()) is None:
-            return None
-        self._body, self.is_edited = Body(reading, hides_usage=True), True
-        return json.dumps(request, separators=(",", ":")).encode()
-
-    def may_reject_edit(self, status: int) -> bool:
-        """If so, send the request again as it was. Only an answer to that shows what the cause was."""
-        if self.is_edited and status in _REJECTIONS:
-            self._body, self.is_edited, self._is_answered = Body(self._reading), False, False
-            self._was_rejected = True
-            return True
-        return False
-
-    def _place(self) -> tuple[str, str]:
-        return self._url, str(self._reading.request.get("model"))
-
     def is_served(self, status: int) -> bool:
         """A request that the provider refused costs nothing."""
         self._is_answered = 200 <= status < 300
+        self.usage_request.note_answer(status)
         if not self._is_answered:
-            if (
-                status in _REJECTIONS
-                and self._reading.request.get("stream_options")
-                and len(_suspected) < _MOST_REJECTING
-            ):
-                _suspected.add(self._place())
             self.drop()
             return False
+        self._body = Body(self._reading, hides_usage=self.usage_request.is_ours)
         for block, line in self._lines:
             block.begun.append(line)
-        if self._was_rejected and len(_rejecting) < _MOST_REJECTING:
-            _rejecting.add(self._place())
         return True
 
     @contextlib.contextmanager
@@ -353,6 +315,6 @@ class Exchange:
         self.abandon()
         self._source = message.source
         if self._usage is None and message.models_usage is not None:
-            is_whole = self._reading.is_finished or self._body is None
+            is_whole = self._reading.is_finished or (self._is_answered and self._body is None)
             self._usage = usage_of(self._reading, self._url, message, is_whole=is_whole)
         return self._call

@@ -28,7 +28,7 @@ def patch(httpx: Any) -> None:
         inline(exchange.admit())
         with exchange.sending_it():
             response = send(client, _edited(request, exchange))
-            if exchange.may_reject_edit(response.status_code):
+            if exchange.usage_request.may_be_rejected(response.status_code):
                 response.close()
                 response = send(client, request)
         response.request = request
@@ -49,7 +49,7 @@ def patch(httpx: Any) -> None:
         await exchange.admit()
         with exchange.sending_it():
             response = await send_async(client, _edited(request, exchange))
-            if exchange.may_reject_edit(response.status_code):
+            if exchange.usage_request.may_be_rejected(response.status_code):
                 await response.aclose()
                 response = await send_async(client, request)
         response.request = request
@@ -77,7 +77,7 @@ def _exchange_for(request: Any, body: bytes, loop: Loop) -> Exchange | None:
 
 
 def _edited(request: Any, exchange: Exchange) -> Any:
-    body = exchange.edited_body(request.headers)
+    body = exchange.usage_request.edited_body(request.headers)
     if body is None:
         return request
     headers = request.headers.copy()
@@ -93,7 +93,7 @@ class _Watched:
         kind: Callable[..., Any] = type(response)
         if encoding := response.headers.pop("content-encoding", None):  # the caller gets plain bytes too
             self._decoder = functools.partial(kind, 200, headers={"content-encoding": encoding})
-        if encoding or exchange.is_edited:
+        if encoding or exchange.usage_request.is_ours:
             response.headers.pop("content-length", None)
 
     @property
