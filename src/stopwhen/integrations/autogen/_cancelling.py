@@ -5,10 +5,12 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import logging
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any
 
 from autogen_core import CancellationToken
+
+_SECONDS_FOR_AN_ANSWER = 0.05
 
 
 class TurnToken(CancellationToken):
@@ -51,10 +53,25 @@ async def shielded_mcp_command(actor: object, call: Callable[..., Awaitable[Any]
     """An MCP session dies for good if a command is cancelled in its queue. The answer is a request, not yet sent."""
     command = asyncio.ensure_future(call(*args, **kwargs))
     try:
-        return await asyncio.shield(command)
+        request = await asyncio.shield(command)
     except asyncio.CancelledError:
         command.add_done_callback(_drop_request)
         raise
+    return _cancelled_late(request) if asyncio.iscoroutine(request) else request
+
+
+async def _cancelled_late(request: Coroutine[Any, Any, Any]) -> Any:
+    """The session dies too if a request is cancelled just as its answer arrives, so a quick one may finish."""
+    answer = asyncio.ensure_future(request)
+    answer.add_done_callback(lambda _: answer.cancelled() or answer.exception())
+    try:
+        return await asyncio.shield(answer)
+    except asyncio.CancelledError:
+        await asyncio.wait([answer], timeout=_SECONDS_FOR_AN_ANSWER)
+        raise
+    finally:
+        if answer.cancel():
+            await asyncio.wait([answer])
 
 
 def _drop_request(command: asyncio.Future[Any]) -> None:
