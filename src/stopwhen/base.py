@@ -2,6 +2,7 @@
 
 from ._compat import AnyCondition, Component, ComponentModel
 from ._policy._adapter import TerminatedException
+from ._policy._chunks import Chunk
 from ._policy._composite import AndTerminationCondition, OrTerminationCondition
 from ._policy._composite import OnlyFromTermination as OnlyFromTermination
 from ._policy._composite import ThenTermination as ThenTermination
@@ -20,6 +21,7 @@ __all__ = [
     "StopRecord",
     "Firing",
     "Progress",
+    "Chunk",
     "Component",
     "ComponentModel",
 ]

@@ -12,6 +12,7 @@ from time import time
 from typing import Any, ClassVar, NoReturn
 
 from .. import _validate
+from ._holds import Amount, Hold, Holds, Limits, Need
 from ._periods import Period, checked_period
 from ._pricing import exact
 
@@ -100,6 +101,10 @@ class Account(ABC):
     def _charge(self, tokens: int, usd: Decimal) -> BudgetStatus | Awaitable[BudgetStatus]:
         """The charge is safe once this returns, even if the result is never awaited."""
 
+    def _reserve(self, need: Need, *, is_patient: bool) -> Hold | Awaitable[Hold | None] | None:
+        """As `Holds.reserve`, and atomic for all who share the account."""
+        raise NotImplementedError
+
     async def _settle(self) -> None:  # noqa: B027 - only a remote account has anything to do
         """A run has ended."""
 
@@ -166,6 +171,7 @@ class Budget(Account):
         self._lock = threading.Lock()
         self._tokens, self._usd = 0, Decimal(0)
         self._resets_at: datetime | None = None
+        self._holds = Holds()
 
     async def status(self) -> BudgetStatus:
         return self._as_known()
@@ -192,6 +198,13 @@ class Budget(Account):
             self._tokens += tokens
             self._usd += usd
             return BudgetStatus(self._tokens, self._usd, self._max_total_token, self._max_usd, self._resets_at)
+
+    def _reserve(self, need: Need, *, is_patient: bool) -> Hold | None:
+        def spent() -> Amount:
+            status = self._as_known()
+            return Amount(status.tokens, 0, status.usd)
+
+        return self._holds.reserve(need, Limits(*self._limits()), spent, is_patient=is_patient)
 
     def __repr__(self) -> str:
         return f"Budget({', '.join(self._shown_arguments())})"

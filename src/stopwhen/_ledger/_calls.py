@@ -39,12 +39,14 @@ class Flight(Protocol):
 class Call:
     __slots__ = (
         "counted_by",
+        "cut_text",
         "flight",
         "is_free",
         "is_narrated",
         "paid",
         "reported_to",
         "serial",
+        "stream",
         "usage",
         "was_tried",
     )
@@ -65,6 +67,10 @@ class Call:
         self.is_free = False
         #: Whether the blocks around it have been told what was said.
         self.is_narrated = False
+        #: None unless the wire or a hard cap has cut its reply short. Then it is the text of that reply.
+        self.cut_text: str | None = None
+        #: Who listens to its chunks, if a driver reports them.
+        self.stream: Any = None
 
     def become(self, attempt: Call) -> None:
         self.paid, self.counted_by, self.flight = attempt.paid, attempt.counted_by, None

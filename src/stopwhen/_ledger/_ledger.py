@@ -38,14 +38,17 @@ class Payer:
         #: The account's answer to the latest charge, until someone reads it.
         self.receipt: BudgetStatus | Awaitable[BudgetStatus] | None = None
 
+    def priced(self) -> Pricing:
+        """A limit in dollars may have been added later."""
+        self.pricing = self.pricing or Pricing(None, None, None)
+        return self.pricing
+
     def pay(self, messages: Sequence[Message]) -> None:
         tokens, usd = sum(map(_tokens, messages)), Decimal(0)
         try:
-            if self.pricing is None and self.account._limits()[1] is not None:
-                self.pricing = Pricing(None, None, None)  # a limit in dollars was added later
-            if self.pricing is not None:
+            if self.pricing is not None or self.account._limits()[1] is not None:
                 for message in messages:
-                    usd += self._cost(self.pricing, message)
+                    usd += self._cost(self.priced(), message)
         finally:  # tokens that cannot be priced were spent all the same
             self.receipt = self.account._charge(tokens, usd)
 

@@ -15,6 +15,7 @@ from typing import Any
 from .._compat import AnyCondition, BaseTerminatedException, Message, StopMessage, autogen_name
 from .._ledger._ledger import Share
 from . import _reset
+from ._chunks import Listener, listen_with_check_chunk
 from ._fold import fold
 from ._hooks import CompositeHooks, Hooks, children_of
 from ._nodes import Leaf
@@ -47,10 +48,15 @@ def adapt(cls: type[Hooks], base: type[Hooks]) -> None:
     # A `check` may use its own `terminated` as the signal to fire, so there only our latch counts.
     has_fired = _is_latched if "check" in overridden else _is_terminated if overridden else cls._stopwhen_reached
     cls._stopwhen_has_fired = has_fired  # type: ignore[method-assign]
+    if callable(check_chunk := getattr(cls, "check_chunk", None)):
+        if inspect.iscoroutinefunction(check_chunk):
+            raise TypeError(f"{cls.__name__}.check_chunk is async, which would hold up the stream. Use a plain def.")
+        cls._stopwhen_listens, cls._stopwhen_listen = True, listen_with_check_chunk  # type: ignore[method-assign, assignment]
 
 
 def has_rule(cls: type[Hooks]) -> bool:
-    return cls._stopwhen_rule is not Hooks._stopwhen_rule or bool(cls._stopwhen_overrides & {"check", "__call__"})
+    is_written = cls._stopwhen_listens or bool(cls._stopwhen_overrides & {"check", "__call__"})
+    return is_written or cls._stopwhen_rule is not Hooks._stopwhen_rule
 
 
 def is_opaque(composite: CompositeHooks) -> bool:
@@ -256,6 +262,7 @@ class _Own(Leaf):
         self.fires_unprompted = condition._stopwhen_fires_unprompted
         self.meters, self.pricing = condition._stopwhen_meters, condition._stopwhen_pricing
         self.runs_users_code = not self.has_stock_rule or condition._stopwhen_calls_users_code
+        self.is_hard, self.listens = condition._stopwhen_hard, condition._stopwhen_listens
         if condition._stopwhen_ledger is not None:
             self.share = Share(condition._stopwhen_ledger.shares[0].payer, sources, active=False)
         super().__init__(condition, sources)
@@ -282,6 +289,12 @@ class _Own(Leaf):
         if not isinstance(own, Progress):
             own = Progress(self.condition, type(self.condition).__name__, False)
         return dataclasses.replace(own, fired=self.record is not None)
+
+    def listen(self, source: str) -> Listener:
+        return self.condition._stopwhen_listen(source)  # type: ignore[no-any-return]
+
+    def stir(self, waits: int) -> None:
+        self.condition._stopwhen_stir(waits)
 
     def begin_run(self, *, is_copy: bool) -> None:
         self.condition._stopwhen_begin(is_copy=is_copy)

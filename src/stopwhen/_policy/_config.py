@@ -86,6 +86,8 @@ def dump(condition: Any) -> ComponentModel:
                 raise
             raise _has_no_config(kind) from None
     config = _loadable(kind, settings)
+    if kind._stopwhen_builtin is not None and config.get("hard") is False:
+        del config["hard"]  # so that a worker on a release without it can load the config
     provider = _provider_of(kind)
     if "<locals>" in provider:
         raise TypeError(f"Cannot dump {provider}: it is a local class. Define it at module level.")

@@ -12,6 +12,7 @@ from typing import Any, ClassVar
 from .._compat import AnyCondition, Message
 from .._ledger._ledger import Ledger
 from .._ledger._pricing import Pricing
+from ._chunks import Listener
 from ._nodes import Node
 from ._record import Verdict, operands_of
 from ._reset import Reset
@@ -38,6 +39,10 @@ class Hooks:
     #: True for a condition on spend: it also counts the calls of runs inside its own, and stops those.
     _stopwhen_meters: ClassVar[bool] = False
     _stopwhen_pricing: Pricing | None = None
+    #: True for a limit that acts before the call that would pass it.
+    _stopwhen_hard = False
+    #: True if it gets streamed text.
+    _stopwhen_listens: ClassVar[bool] = False
     #: Whether a built-in's rule calls a function that it was given.
     _stopwhen_calls_users_code: ClassVar[bool] = False
     #: Charges its account when it is awaited directly.
@@ -87,6 +92,13 @@ class Hooks:
 
     def _stopwhen_restore(self, state: Any) -> None:
         vars(self)["_stopwhen_state"] = state
+
+    def _stopwhen_listen(self, source: str) -> Listener:
+        """A stream begins."""
+        raise NotImplementedError
+
+    def _stopwhen_stir(self, waits: int) -> None:
+        """Something has happened that no message tells of. `waits` is 1 as a wait for a person begins, then -1."""
 
     def _stopwhen_begin(self, *, is_copy: bool) -> None:
         """A run starts. `is_copy` if the run made this copy for itself."""

@@ -9,6 +9,7 @@ from typing import Any
 from .._compat import AnyCondition, Message
 from .._ledger._ledger import Share
 from .._ledger._pricing import Pricing
+from ._chunks import Listener
 from ._fold import fold
 from ._progress import Progress
 from ._record import ALREADY_TERMINATED, StopRecord, Verdict, joined
@@ -148,6 +149,8 @@ class Leaf(Node):
     is_reset_from_above = False
     #: Whether it is a deadline or a button, or a condition on spend.
     cuts = meters = False
+    #: Whether it is a hard cap, and whether it gets streamed text.
+    is_hard = listens = False
     is_remote = False
     fires_unprompted = True
     #: Whether asking it runs code that is not ours.
@@ -175,6 +178,9 @@ class Leaf(Node):
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
         self._bind()
+
+    def admits(self, source: str) -> bool:
+        return self._sources is None or source in self._sources
 
     def admitted(self, messages: Sequence[Message]) -> Sequence[Message]:
         return [message for message in messages if self._sources is None or message.source in self._sources]
@@ -205,6 +211,12 @@ class Leaf(Node):
 
     def reset_condition(self) -> Reset:
         raise NotImplementedError
+
+    def listen(self, source: str) -> Listener:
+        raise NotImplementedError
+
+    def stir(self, waits: int) -> None:
+        pass
 
     def begin_run(self, *, is_copy: bool) -> None:
         pass

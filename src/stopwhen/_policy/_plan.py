@@ -12,7 +12,7 @@ from .._ledger._account import BudgetStatus
 from .._ledger._ledger import Ledger, written
 from . import _reset
 from ._fold import fold
-from ._nodes import Leaf, Node, Quorum
+from ._nodes import Leaf, Node, Quorum, Then
 from ._progress import Progress
 from ._record import ALREADY_TERMINATED, Firing, StopRecord, Verdict, resolved
 
@@ -49,12 +49,14 @@ class Plan:
         self.is_terminated()
         return fold(self.root, lambda node: node.children, _progress_of)
 
-    def decisive(self) -> list[Leaf]:
-        """The leaves that would stop the run alone."""
+    def decisive(self, *, so_far: bool = False) -> list[Leaf]:
+        """The leaves that would stop the run alone. `so_far` adds the second part of a `then` that has begun."""
         found = {self.root}
         for node in reversed(self.nodes):
             if node in found and isinstance(node, Quorum) and node.needed == 1:
                 found.update(node.children)
+            elif so_far and node in found and isinstance(node, Then) and node.children[0].record is not None:
+                found.add(node.children[1])
         return [leaf for leaf in self.leaves if leaf in found]
 
     def stop_before_start(self) -> StopRecord:

@@ -161,6 +161,7 @@ class DrivenRun(LifeCycle):
 
     def tool_call(self, call_id: str, *, cuttable: bool = True) -> Span:
         span = self._tools[call_id] = self.work(cuttable=cuttable)
+        span.is_tool = True
         return span
 
     def unfinished_result(self, call_id: str) -> str:
@@ -181,6 +182,7 @@ class DrivenRun(LifeCycle):
     async def add_tool_result(self, call_id: str, content: str, *, is_error: bool = False) -> bool:
         """Report a result. Does nothing, and gives False, if that call is not `unanswered`."""
         self._tools.pop(call_id, None)
+        self.stir()
         for response in self._open:
             for call in response.unanswered:
                 if call.id == call_id:

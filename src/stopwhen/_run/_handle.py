@@ -1,7 +1,9 @@
 from __future__ import annotations
 
+import contextlib
 import threading
 import weakref
+from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
@@ -51,6 +53,20 @@ class RunHandle:
         """Stop this handle's runs, those to come included. Safe from any thread."""
         self._button.set(after_turn=after_turn)
         self._wake_runs()
+
+    @contextlib.contextmanager
+    def waiting_for_person(self) -> Iterator[None]:
+        """Around your own wait for an answer, which is then no idling to this handle's runs."""
+        with self._lock:
+            runs = list(self._runs)
+        for run in runs:
+            run.stir_own(1)
+        try:
+            yield
+        finally:
+            for run in runs:
+                if not run.closed:
+                    run.stir_own(-1)
 
     def _wake_runs(self) -> None:
         with self._lock:

@@ -59,6 +59,8 @@ class Lanes:
         #: Whether a condition might fire on a tool request. No built-in does.
         self.may_veto = any(map(_may_veto, self._plan.leaves))
         self.limits_spend = any(leaf.meters for leaf in self._plan.leaves)
+        self._listeners = [leaf for leaf in self._plan.leaves if leaf.listens]
+        self.is_cut_by_stream = False
         self._runs_users_code = any(leaf.runs_users_code for leaf in self._plan.leaves)
         #: Usage that the mid-turn lane has yet to see, and usage that only its built-in spend conditions have seen.
         self._unheard: deque[Message] = deque()
@@ -146,6 +148,31 @@ class Lanes:
             (leaf, [*(() if _needs_no_wait(leaf) else old), *new, *batch] if leaf.mid_turn else batch)
             for leaf, batch in asks
         ]
+
+    def listeners(self, source: str) -> list[Leaf]:
+        """The leaves that get a stream which begins now. After a gentle stop, they may still cut it."""
+        if not self._listeners:
+            return []
+        asked = self._plan.decisive(so_far=True) if self.stopped else self._plan.active
+        return [leaf for leaf in self._listeners if leaf in asked and leaf.admits(source)]
+
+    def fire_in_stream(self, leaf: Leaf, record: StopRecord) -> None:
+        with self._between_steps():
+            self._plan.conclude([(leaf, record)])
+            self._take_stock()
+            self.is_cut_by_stream = self.stopped
+            self._cut_if_stopped(leaf)
+
+    def fail_in_stream(self, error: Exception) -> None:
+        self.is_cut_by_stream = True
+        self._fail(error)
+
+    def _between_steps(self) -> contextlib.AbstractContextManager[object]:
+        return contextlib.nullcontext()
+
+    def stir_own(self, waits: int = 0) -> None:
+        for leaf in self._listeners:
+            leaf.stir(waits)
 
     async def go_on_from(self, saved: Sequence[SavedNode]) -> None:
         """Take over an earlier run's state, just after the start."""

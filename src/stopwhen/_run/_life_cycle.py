@@ -3,22 +3,31 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import threading
 from collections import deque
-from collections.abc import Callable, Coroutine, Hashable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
 from typing import Any, ClassVar, TypeVar
 
 from .._compat import AnyCondition, Message, RequestUsage
 from .._ledger._calls import Call, Flight, call_behind
 from .._ledger._ledger import Ledger, written
+from .._policy._chunks import Kind
 from .._unique import unique_id
 from ._bridge import Loop, inline, running_loop, shared_loop
+from ._caps import Caps, admit_tool
 from ._handle import entered
 from ._lanes import Lanes, asking, drained
+from ._refusal import refusal
 from ._responses import Audience, as_usage_event, without_usage
 from ._span import Span, current, runs_around
+from ._streams import Stream
 
 _Result = TypeVar("_Result")
+_NOT_ON_THE_WIRE = (
+    "did not see a call in HTTP, as with a model in this process or STOPWHEN_PATCH=0, so it acts after the call that "
+    "passes it. Set the model's own output limit, or leave out hard=True."
+)
 
 
 class LifeCycle(Lanes):
@@ -32,6 +41,7 @@ class LifeCycle(Lanes):
     def __init__(self, policy: AnyCondition, *, copies: bool = True, on_cut: Callable[[], None] | None = None) -> None:
         super().__init__(policy, copies=copies, on_cut=on_cut)
         self._ledger = Ledger(self._plan.shares, of_a_run=True)
+        self.caps = Caps(self._plan)
         self._outers: list[LifeCycle] = []
         self._lock, self._entering = threading.RLock(), threading.RLock()
         self._has_started = self._fired_on_spend = False
@@ -59,7 +69,8 @@ class LifeCycle(Lanes):
         """
         try:
             self._loop = None if blocking else self._home()
-            self.is_metered = self.is_metered or (self.limits_spend and self.may_be_metered and LifeCycle.watch_wire())
+            needs_wire = self.may_be_metered and (self.limits_spend or bool(self._listeners))
+            self.is_metered = self.is_metered or (needs_wire and LifeCycle.watch_wire())
             span = current.get()
             self._outers = runs_around(inside)
             self._outers = self.outer_runs()  # all of them, since it may outlive the nearest
@@ -129,6 +140,41 @@ class LifeCycle(Lanes):
         await self.heed_outer_runs()
         return not (self.stopped or self.closed)
 
+    def may_start_tool(self, name: str, source: str | None = None) -> bool:
+        """Ask once for each call, as it starts. If a hard cap has no room for it, answer it with `NOT_RUN`."""
+        runs = (self, *(run for run in self._outers if run in self.audience))  # type: ignore[comparison-overlap]
+        caps = [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
+        return not caps or admit_tool(caps)
+
+    @property
+    def watches_streams(self) -> bool:
+        return any(run._listeners for run in (self, *self._outers))
+
+    def add_chunk(self, call: Call | None, text: str, kind: Kind = "text", source: str | None = None) -> None:
+        """Report a piece of a reply, before the user sees it. Raises `Interrupted` if it ends the run."""
+        if call is None or call.was_tried or not text:  # the wire sees more of it
+            return
+        if call.stream is None:
+            call.stream = Stream(() if asking.get() else (self, *self._outers), source or self.speaker)
+        call.stream.hear(kind, text)
+        if (stopped := call.stream.stopped) is not None:
+            self.heed(stopped)
+            self.refusal = stopped.refusal = refusal(stopped.last_stop, started=True)
+            raise self.refusal
+
+    def stir(self, waits: int = 0) -> None:
+        """Something has happened that no message tells of yet, such as the end of one of several tools."""
+        for run in (self, *self._outers):
+            run.stir_own(waits)
+
+    @contextlib.contextmanager
+    def waiting_for_person(self) -> Iterator[None]:
+        self.stir(1)
+        try:
+            yield
+        finally:
+            self.stir(-1)
+
     async def heed_outer_runs(self) -> None:
         """Stop if a spend condition of a run around this one has fired."""
         for outer in self.outer_runs() if self._outers else ():
@@ -149,6 +195,7 @@ class LifeCycle(Lanes):
         stop = self.last_stop
         return self.stopped and (
             self._fired_on_spend
+            or self.is_cut_by_stream
             or (stop is not None and any(leaf.meters and leaf.condition in stop for leaf in self._plan.leaves))
         )
 
@@ -197,6 +244,8 @@ class LifeCycle(Lanes):
                 call.counted_by.add(run._ledger)
             elif run._ledger not in call.counted_by:
                 run.enter(event := event or as_usage_event(message, call), call)
+                for cap in () if call.was_tried else run.caps.on_spend(message.source):
+                    cap.warn_once("wire", _NOT_ON_THE_WIRE)
 
     async def tell_outer_runs(self) -> None:
         for outer in self._outers:
@@ -221,6 +270,8 @@ class LifeCycle(Lanes):
         """
         with self._entering:
             if not (self.closed or self._ledger in call.counted_by):
+                for cap in self.caps.on_spend(event.source):
+                    cap.count(event)
                 self._unheard.append(event)
                 if is_unclaimed:
                     self._ledger.metered.append(call)
@@ -261,6 +312,13 @@ class LifeCycle(Lanes):
             step = self.observe(()) if has_news else self._ask_meters()
             self.wait(step) if loop is None else await step
         self._fired_on_spend |= has_news and self.stopped and not had_stopped
+
+    def heed_caps(self) -> None:
+        """A hard cap has no room. Without waiting, since the call may be one that the run's loop waits for."""
+        with self._between_steps():
+            self.collect()
+            self._ask_without_waiting()
+            self._fired_on_spend |= self.stopped
 
     async def _ask_meters(self) -> None:
         await self._ask([(leaf, ()) for leaf in self._plan.active if leaf.mid_turn and leaf.meters], within_turn=True)

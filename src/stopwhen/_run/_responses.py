@@ -23,10 +23,11 @@ from .._compat import (
 from .._ledger._calls import Call
 from .._ledger._usage import bill_of, billed, cleaned, is_estimated
 from .._unique import unique_id
+from ..conditions._tool_results import NOT_RUN as NOT_RUN
 from ._bridge import Loop
 
-#: The result of a tool call that never started.
-NOT_RUN = "Error: the run was stopped, so this tool call was not run."
+#: The key in the metadata of a reply that was cut. Its value is "true".
+CUT = "stopwhen_cut"
 #: The result of a tool call that was cut.
 INTERRUPTED = "Error: the run was stopped before this tool call finished. It may or may not have taken effect."
 

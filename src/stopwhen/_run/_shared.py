@@ -7,6 +7,7 @@ import concurrent.futures
 import time
 import types
 from collections.abc import Coroutine, Generator
+from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from .._compat import AnyCondition
@@ -75,6 +76,9 @@ class SharedRun(LifeCycle):
                 "A synchronous call is blocking the event loop of `async with stop_when(...)`, so asynchronous "
                 "conditions and Redis are not asked until that loop runs again. Use plain `with` around such code."
             )
+
+    def _between_steps(self) -> AbstractContextManager[object]:
+        return self._lock
 
     def _finish_later(self, step: Coroutine[Any, Any, None], waiting: _Future | None) -> None:
         async def finish(waiting: _Future) -> None:

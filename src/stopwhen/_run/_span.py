@@ -52,7 +52,7 @@ class Span:
         #: Whether a driver further in may take this call for the one that it sees.
         self._is_free = False
         self._calling_task: asyncio.Task[object] | None = None
-        self.started = False
+        self.started = self.is_tool = False
         self.call: Call | None = None
         #: Whose work it is, if that is known before the response, and whether the driver will report what was said.
         self.source: str | None = None
@@ -86,6 +86,8 @@ class Span:
         block, self._block, self._outer, self._joined, self._is_free = self._block, None, None, None, False
         if block is not None and block.__exit__(kind, error, traceback):
             raise self._interrupted(self._run()) from None
+        if self.is_tool and (run := self._run()) is not None:
+            run.stir()
         if isinstance(error, Exception) and not isinstance(error, Interrupted):
             run = self._run()
             if run is not None and run.stopped and (refusal := refusal_behind(error, run.refusal)):

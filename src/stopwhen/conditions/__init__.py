@@ -7,6 +7,7 @@ from ._counts import MaxMessageTermination
 from ._external import ExternalTermination
 from ._flow import HandoffTermination, SourceMatchTermination, StopMessageTermination, TextMessageTermination
 from ._functional import FunctionalTermination
+from ._idle import IdleTermination
 from ._loops import LoopTermination
 from ._spend import CostTermination, TokenUsageTermination
 from ._text import KeywordTermination, RegexTermination, TextMentionTermination
@@ -24,6 +25,7 @@ __all__ = [
     "FunctionCallTermination",
     "FunctionalTermination",
     "HandoffTermination",
+    "IdleTermination",
     "KeywordTermination",
     "LoopTermination",
     "MaxMessageTermination",

@@ -9,20 +9,23 @@ from .._ledger._ledger import Ledger, Payer, Share
 from .._ledger._pricing import Pricing, dollars
 from .._policy._builtin import fired
 from .._policy._record import StopRecord, Verdict
-from .._validate import shown
+from .._validate import flag, shown
 from ._metered import Metered, nearest_to_limit
 
 
 class BudgetTermination(Metered, module="stopwhen.conditions"):
     """Charge a shared budget, and stop when it is spent. A reset or `fresh()` keeps the same account.
 
-    `model`, `models` and `prices` price the calls, as in `CostTermination`.
+    `model`, `models` and `prices` price the calls, as in `CostTermination`. If it is `hard`, each call first reserves
+    the most that it can cost.
     """
 
     _stopwhen_fires_unprompted = True  # other runs spend too
     _stopwhen_is_asked_anew = True
     _stopwhen_payer: Payer
     _stopwhen_status: BudgetStatus | None = None
+    #: What kept a call from reserving.
+    _stopwhen_outage: str | None = None
 
     def __init__(
         self,
@@ -31,7 +34,9 @@ class BudgetTermination(Metered, module="stopwhen.conditions"):
         *,
         models: Mapping[str, str] | None = None,
         prices: Mapping[str, Sequence[float]] | None = None,
+        hard: bool = False,
     ) -> None:
+        self._stopwhen_hard = flag("hard", hard)
         if not isinstance(budget, Account):
             raise TypeError(f"budget must be a Budget or a RedisBudget, got {shown(budget)}. Try Budget(max_usd=5).")
         priced = budget._max_usd is not None or (model, models, prices) != (None, None, None)
@@ -41,6 +46,8 @@ class BudgetTermination(Metered, module="stopwhen.conditions"):
         _spend_from(self, budget, pricing)
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> Verdict:
+        if self._stopwhen_hard:
+            self._stopwhen_require_a_run()
         has_usage = self._stopwhen_note_usage(messages)
         if messages and self._stopwhen.within_turn and not has_usage:
             return None  # the next model call asks anyway
@@ -48,7 +55,13 @@ class BudgetTermination(Metered, module="stopwhen.conditions"):
         return _verdict(self, status) if isinstance(status, BudgetStatus) else _verdict_later(self, status)
 
     def _stopwhen_rule_offline(self, messages: Sequence[Message]) -> Verdict:
+        if self._stopwhen_outage is not None:
+            return _outage(self, self._stopwhen_outage)
         return _verdict(self, self._budget._as_known())
+
+    def _stopwhen_clear(self) -> None:
+        super()._stopwhen_clear()
+        vars(self).pop("_stopwhen_outage", None)
 
     def _stopwhen_gauge(self) -> tuple[float | None, float | None, str]:
         """As of the latest check."""
@@ -105,15 +118,25 @@ async def _verdict_later(condition: BudgetTermination, pending: Awaitable[Budget
     try:
         return _verdict(condition, await pending)
     except Unavailable as error:
-        return fired(condition, f"{condition._budget._label()} could not be checked: {error}", unavailable=True)
+        return _outage(condition, str(error))
+
+
+def _outage(condition: BudgetTermination, cause: str) -> StopRecord:
+    return fired(condition, f"{condition._budget._label()} could not be checked: {cause}", unavailable=True)
 
 
 def _verdict(condition: BudgetTermination, status: BudgetStatus) -> StopRecord | None:
-    condition._stopwhen_status = status
-    if status.tokens_left == 0:
-        reason = f"{condition._budget._label()} spent: {status.tokens} of {status.max_total_token} tokens"
-        return fired(condition, reason, limit=status.max_total_token, observed=status.tokens, status=status)
-    if status.max_usd is not None and status.usd_left == 0:
-        reason = f"{condition._budget._label()} spent: {dollars(status.usd)} of {dollars(status.max_usd)}"
-        return fired(condition, reason, limit=float(status.max_usd), observed=float(status.usd), status=status)
-    return None
+    condition._stopwhen_status, no_room = status, condition._stopwhen_no_room
+    if not (status.is_spent or no_room):
+        return None
+    used, limit, unit = condition._stopwhen_gauge()
+    if status.tokens_left == 0 or status.max_usd is None or (unit == "tokens" and status.usd_left != 0):
+        used, limit, spent = (
+            status.tokens,
+            status.max_total_token,
+            f"{status.tokens} of {status.max_total_token} tokens",
+        )
+    else:
+        spent = f"{dollars(status.usd)} of {dollars(status.max_usd)}"
+    reason = f"{condition._budget._label()} spent: {spent}{no_room and '. '}{no_room}"
+    return fired(condition, reason, limit=limit, observed=used, status=status)

@@ -1,3 +1,4 @@
+from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -5,11 +6,14 @@ from typing import Any
 from .. import _validate
 from .._compat import Message
 from .._policy._builtin import BuiltIn, fired
+from .._policy._chunks import Kind, Listener
 from .._policy._record import StopRecord
 from .._policy._state import conversation
 from ._repetition import Repetition
+from ._stutter import Stutter
 
 _MOST_CONVERSATIONS = 256
+_EXCERPT = 60
 
 
 @dataclass
@@ -32,10 +36,10 @@ class LoopTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop a run that has ceased to make progress.
 
     It takes `repeats` repeated actions close together, or as many steps in a row that bring nothing new. Calls of
-    `ignore_tools`, such as one that polls, never count.
+    `ignore_tools`, such as one that polls, never count. A streamed reply that keeps repeating itself is cut.
     """
 
-    mid_turn = True
+    mid_turn = _stopwhen_listens = True
     _stopwhen_fires_unprompted = False
     _stopwhen_state: _Conversations
     _ignore_tools: list[str] | None = None
@@ -49,6 +53,7 @@ class LoopTermination(BuiltIn, module="stopwhen.conditions"):
         if cls._stopwhen_overrides & {"check", "__call__"}:
             owner = next(parent for parent in cls.__mro__ if "mid_turn" in vars(parent))
             cls.mid_turn &= owner is not LoopTermination  # its own code expects whole turns, unless it says otherwise
+            cls._stopwhen_listens = hasattr(cls, "check_chunk")  # and has the last word on every stop
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         seen = self._stopwhen_state.current()
@@ -64,6 +69,18 @@ class LoopTermination(BuiltIn, module="stopwhen.conditions"):
         repeated = tuple(one for one in repeated if not any(other.startswith(f"{one}, ") for other in repeated))
         reason = f"Loop detected, {summary}: {'; '.join(repeated)}"
         return fired(self, reason, limit=self._repeats, observed=count, repeated=repeated)
+
+    def _stopwhen_listen(self, source: str) -> Listener:
+        stutters: defaultdict[Kind, Stutter] = defaultdict(Stutter)
+
+        def listen(kind: Kind | None, text: str) -> StopRecord | None:
+            if kind is None or (unit := stutters[kind].feed(text)) is None:
+                return None
+            repeated = f"{unit[:_EXCERPT]!r}{'...' * (len(unit) > _EXCERPT)}"
+            reason = f"Loop detected, the {kind.replace('_', ' ')} of '{source}' kept repeating {repeated}"
+            return fired(self, reason, limit=self._repeats, observed=self._repeats, repeated=(repeated,))
+
+        return listen
 
     def _stopwhen_stored(self, state: _Conversations) -> _Conversations:
         return _Conversations({name: seen.without_excerpts() for name, seen in state.seen.items()})

@@ -1,31 +1,31 @@
 from collections.abc import Iterable, Sequence
-from functools import cached_property
-from typing import Any, ClassVar
+from typing import ClassVar
 from weakref import ref
 
 from .._compat import Message
+from .._ledger._holds import Amount, Limits
 from .._ledger._usage import cleaned
-from .._policy._builtin import BuiltIn
 from .._warn import warn
+from ._cap import Cap
 
 
-class Metered(BuiltIn):
+class Metered(Cap):
     """A condition that counts reported usage, and says so when there is none to count."""
 
     mid_turn = _stopwhen_meters = True
     _stopwhen_fires_unprompted = False
-    _stopwhen_shared: ClassVar[tuple[str, ...]] = ("_stopwhen_warned",)
+    #: Why a hard cap has ended the run, which may be short of its limit. The run says so, and the rule then fires.
+    _stopwhen_no_room = ""
     #: So that several limits in one policy give one warning between them.
     _stopwhen_last_warned_about: ClassVar["ref[Message] | None"] = None
 
-    @cached_property
-    def _stopwhen_warned(self) -> list[bool]:
-        """Shared with copies, because each run of an integration has its own."""
-        return []
+    def _stopwhen_cap(self) -> tuple[Limits, Amount]:
+        """Its limits, and what it has counted."""
+        raise NotImplementedError
 
-    def _stopwhen_copied(self, original: Any) -> None:
-        super()._stopwhen_copied(original)
-        self._stopwhen_warned = original._stopwhen_warned
+    def _stopwhen_clear(self) -> None:
+        super()._stopwhen_clear()
+        vars(self).pop("_stopwhen_no_room", None)
 
     def _stopwhen_note_usage(self, messages: Sequence[Message]) -> bool:
         """Whether any of them reports usage."""
@@ -38,9 +38,9 @@ class Metered(BuiltIn):
         return found
 
     def _stopwhen_warn_of_no_usage(self, message: Message) -> None:
-        if self._stopwhen_warned:
+        if "usage" in self._stopwhen_warned:
             return
-        self._stopwhen_warned.append(True)
+        self._stopwhen_warned.add("usage")
         if Metered._stopwhen_last_warned_about is not None and Metered._stopwhen_last_warned_about() is message:
             return
         Metered._stopwhen_last_warned_about = ref(message)

@@ -5,6 +5,8 @@ from typing import NamedTuple, cast
 from .._compat import Message, ToolCallExecutionEvent, ToolCallRequestEvent, tool_failed, tool_name
 from .._kinds import IS_TOOL_EVENT
 
+#: The result of a tool call that never started.
+NOT_RUN = "Error: the run was stopped, so this tool call was not run."
 _MAX_OPEN_CALLS = 256
 
 
@@ -16,6 +18,10 @@ class ToolResult(NamedTuple):
     content: str
     failed: bool
     call_id: str
+
+    @property
+    def has_run(self) -> bool:
+        return not self.content.endswith(NOT_RUN)
 
 
 @dataclass

@@ -6,6 +6,7 @@ from .. import _validate
 from .._compat import Message
 from .._policy._builtin import BuiltIn, fired
 from .._policy._record import StopRecord
+from ._cap import Cap
 from ._tool_results import ToolResults
 
 
@@ -33,22 +34,33 @@ class FunctionCallTermination(_ToolCondition, module="stopwhen.conditions"):
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         calls = self._stopwhen_state
         for result in calls.results.of(messages):
-            if result.name == self._function_name and not (self._successful_only and result.failed):
+            if result.name == self._function_name and result.has_run and not (self._successful_only and result.failed):
                 reason = f"Function '{self._function_name}' was executed."
                 return fired(self, reason, observed=result.name, source=result.source)
         return None
 
 
-class MaxToolCallTermination(_ToolCondition, module="stopwhen.conditions"):
-    """Stop once `max_calls` tool calls have run, counting all tools or only those in `tools`."""
+class MaxToolCallTermination(_ToolCondition, Cap, module="stopwhen.conditions"):
+    """Stop once `max_calls` tool calls have run, counting all tools or only those in `tools`.
 
-    def __init__(self, max_calls: int, tools: str | Iterable[str] | None = None) -> None:
+    If it is `hard`, parallel calls past the limit are not run.
+    """
+
+    def __init__(self, max_calls: int, tools: str | Iterable[str] | None = None, *, hard: bool = False) -> None:
         self._max_calls = _validate.count("max_calls", max_calls)
         self._tools = _validate.optional_names("tools", tools)
+        self._stopwhen_hard = _validate.flag("hard", hard)
+
+    def _stopwhen_counts(self, tool: str | None) -> bool:
+        return self._tools is None or tool in self._tools
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        if self._stopwhen_hard:
+            self._stopwhen_require_a_run()
         calls = self._stopwhen_state
-        calls.count += sum(self._tools is None or result.name in self._tools for result in calls.results.of(messages))
+        calls.count += sum(
+            result.has_run and self._stopwhen_counts(result.name) for result in calls.results.of(messages)
+        )
         if calls.count < self._max_calls:
             return None
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"
@@ -84,7 +96,8 @@ class ToolErrorTermination(_ToolCondition, module="stopwhen.conditions"):
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         calls, pattern, stop = self._stopwhen_state, self._error_pattern, None
         for message in messages:
-            results = [each for each in calls.results.of([message]) if self._tools is None or each.name in self._tools]
+            results = [each for each in calls.results.of([message]) if each.has_run]
+            results = [each for each in results if self._tools is None or each.name in self._tools]
             failed = all(result.failed or (pattern and re.search(pattern, result.content)) for result in results)
             calls.count = calls.count + len(results) if failed else 0
             if stop is None and results and calls.count >= self._max_consecutive:

@@ -1,0 +1,84 @@
+"""Set aside the most that a call can cost before it is sent, so that calls in flight cannot pass a limit together."""
+
+from __future__ import annotations
+
+import functools
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import NamedTuple
+
+
+@dataclass(frozen=True)
+class Amount:
+    input: int = 0
+    output: int = 0
+    usd: Decimal = Decimal(0)
+
+    def __add__(self, other: Amount) -> Amount:
+        return Amount(self.input + other.input, self.output + other.output, self.usd + other.usd)
+
+
+class Limits(NamedTuple):
+    total: float | None = None
+    usd: Decimal | None = None
+    input: float | None = None
+    output: float | None = None
+
+
+@dataclass(frozen=True)
+class Need:
+    """A call's input, the least output that it can be sent with, and the most that it can have."""
+
+    input: int
+    least: int
+    most: int
+    input_usd: Decimal = Decimal(0)
+    usd_per_output: Decimal = Decimal(0)
+
+    def with_output(self, output: int) -> Amount:
+        return Amount(self.input, output, self.input_usd + self.usd_per_output * output)
+
+    def output_within(self, limits: Limits, spent: Amount) -> int:
+        """0 if the call does not fit."""
+        after = spent + self.with_output(0)
+        rooms: list[float] = [self.most]
+        if limits.total is not None:
+            rooms.append(limits.total - after.input - after.output)
+        if limits.output is not None:
+            rooms.append(limits.output - after.output)
+        if limits.usd is not None and self.usd_per_output:
+            rooms.append(float((limits.usd - after.usd) / self.usd_per_output))
+        for used, limit in ((after.input, limits.input), (after.usd, limits.usd)):
+            if limit is not None and used > limit:
+                return 0
+        return int(min(rooms)) if min(rooms) >= self.least else 0
+
+
+class Hold(NamedTuple):
+    """With an `output` of 0 the call does not fit. `release` comes after the call's charge, from any thread."""
+
+    output: int
+    release: Callable[[], object] = lambda: None
+
+
+class Holds:
+    """What the calls in flight may yet cost, in one process."""
+
+    def __init__(self) -> None:
+        self._lock = threading.RLock()
+        self._held: dict[object, Amount] = {}
+
+    def reserve(self, need: Need, limits: Limits, spent: Callable[[], Amount], *, is_patient: bool) -> Hold | None:
+        """None while other holds take room that the call would have. If it is not patient, it takes what is free."""
+        with self._lock:
+            held = sum(list(self._held.values()), Amount())  # first, so that a call which settles now is not missed
+            settled = spent()
+            output = need.output_within(limits, settled + held)
+            if is_patient and output < need.output_within(limits, settled):
+                return None
+            if not output:
+                return Hold(0)
+            self._held[key := object()] = need.with_output(output)
+            return Hold(output, functools.partial(self._held.pop, key, None))

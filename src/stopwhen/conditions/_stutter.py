@@ -1,0 +1,3 @@
+class Stutter:
+    def feed(self, piece: str) -> str | None:
+        return None
