@@ -40,9 +40,9 @@ class Reply:
     `usage` is (input, output), sent as it is, or None for none. `model` defaults to the one that was asked for.
     """
 
-    def __init__(self, *blocks, hang_after=None, usage=(60, 40), model=None):
+    def __init__(self, *blocks, hang_after=None, usage=(60, 40), model=None, is_at_limit=False):
         self.blocks = [text(block) if isinstance(block, str) else block for block in blocks]
-        self.hang_after, self.usage, self.model = hang_after, usage, model
+        self.hang_after, self.usage, self.model, self.is_at_limit = hang_after, usage, model, is_at_limit
 
     def events(self, api):
         """What a stream of this reply sends, for choosing `hang_after`."""
@@ -125,8 +125,22 @@ def _frame(event):
     return (f"event: {event['type']}\n" if "type" in event else "") + f"data: {json.dumps(event)}\n\n"
 
 
+class Pieces(str):
+    """A text that is streamed in these pieces."""
+
+    def __new__(cls, pieces):
+        whole = super().__new__(cls, "".join(pieces))
+        whole.pieces = list(pieces)
+        return whole
+
+
 def _halves(whole):
-    return whole[: len(whole) // 2], whole[len(whole) // 2 :]
+    return getattr(whole, "pieces", None) or (whole[: len(whole) // 2], whole[len(whole) // 2 :])
+
+
+def _arguments(block):
+    """A call's `arguments` stand in for the JSON of its input, wherever that is sent as text."""
+    return block.get("arguments") or json.dumps(block["input"])
 
 
 def _usage(reply, input_name, output_name):
@@ -151,7 +165,7 @@ def _anthropic(reply, number, model):
             whole = {"type": "thinking", "thinking": block["text"], "signature": f"signed_{tag}"}
             parts.append((whole, {"thinking": "", "signature": ""}, deltas))
         else:
-            halves = ("", *_halves(json.dumps(block["input"])))
+            halves = ("", *_halves(_arguments(block)))
             deltas = [{"type": "input_json_delta", "partial_json": half} for half in halves]
             whole = {"type": "tool_use", "id": f"toolu_{tag}", "name": block.get("name"), "input": block["input"]}
             if kind == "search":
@@ -162,7 +176,7 @@ def _anthropic(reply, number, model):
                 parts.append(({"type": "web_search_tool_result", "tool_use_id": whole["id"], "content": [hit]}, {}, []))
     usage = reply.usage and {"input_tokens": reply.usage[0], "output_tokens": reply.usage[1]}
     reason = "tool_use" if any(block["kind"] == "call" for block in reply.blocks) else "end_turn"
-    ending = {"stop_reason": reason, "stop_sequence": None}
+    ending = {"stop_reason": "max_tokens" if reply.is_at_limit else reason, "stop_sequence": None}
     message = {"id": f"msg_{number}", "type": "message", "role": "assistant", "model": model}
     opening = {**message, "content": [], "stop_reason": None, "usage": usage and {**usage, "output_tokens": 1}}
     events = [{"type": "message_start", "message": opening}]
@@ -194,7 +208,7 @@ def _responses(reply, number, model):
             steps.append(("reasoning_summary_text.done", {**at, "text": words}))
             steps.append(("reasoning_summary_part.done", {**at, "part": part}))
         elif kind == "call":
-            named = {"name": block["name"], "arguments": json.dumps(block["input"])}
+            named = {"name": block["name"], "arguments": _arguments(block)}
             item = {"type": "function_call", "id": f"fc_{tag}", "call_id": f"call_{tag}", **named}
             empty = {"arguments": ""}
             steps = [("function_call_arguments.delta", {"delta": half}) for half in _halves(named["arguments"])]
@@ -215,7 +229,9 @@ def _responses(reply, number, model):
     body = {"id": f"resp_{number}", "object": "response", "created_at": 1, "model": model, "status": "completed"}
     body.update(output=output, usage=usage, tools=[], tool_choice="auto", parallel_tool_calls=True)
     opening = {"type": "response.created", "response": {**body, "status": "in_progress", "output": [], "usage": None}}
-    events = [opening, *events, {"type": "response.completed", "response": body}]
+    if reply.is_at_limit:
+        body.update(status="incomplete", incomplete_details={"reason": "max_output_tokens"})
+    events = [opening, *events, {"type": f"response.{body['status']}", "response": body}]
     return body, [{**event, "sequence_number": index} for index, event in enumerate(events)]
 
 
@@ -226,12 +242,13 @@ def _chat(reply, number, model):
             words += block["text"]
             deltas += [{"content": half} for half in _halves(block["text"])]
         elif block["kind"] == "call":
-            head, arguments = {"id": f"call_{number}_{index}", "type": "function"}, json.dumps(block["input"])
+            head, arguments = {"id": f"call_{number}_{index}", "type": "function"}, _arguments(block)
             pieces = [{**head, "function": {"name": block["name"], "arguments": ""}}]
             pieces += [{"function": {"arguments": half}} for half in _halves(arguments)]
             deltas += [{"tool_calls": [{"index": len(calls), **piece}]} for piece in pieces]
             calls.append({**head, "function": {"name": block["name"], "arguments": arguments}})
     finish, usage = "tool_calls" if calls else "stop", _usage(reply, "prompt_tokens", "completion_tokens")
+    finish = "length" if reply.is_at_limit else finish
     envelope = {"id": f"reply_{number}", "created": 1, "model": model, "object": "chat.completion.chunk"}
     events = [{**envelope, "choices": [{"index": 0, "delta": delta}]} for delta in deltas]
     events.append({**envelope, "choices": [{"index": 0, "delta": {}, "finish_reason": finish}]})

@@ -18,9 +18,21 @@ from dataclasses import dataclass
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import unquote
 
-from .provider_server import Reply, _anthropic, _chat, _frame, _halves, _responses, call, search, think
+from .provider_server import (
+    Pieces,
+    Reply,
+    _anthropic,
+    _arguments,
+    _chat,
+    _frame,
+    _halves,
+    _responses,
+    call,
+    search,
+    think,
+)
 
-__all__ = ["APIS", "Reply", "WireServer", "call", "rendered", "search", "think"]
+__all__ = ["APIS", "Pieces", "Rejection", "Reply", "WireServer", "call", "rendered", "search", "think"]
 
 APIS = ("chat", "responses", "anthropic", "gemini", "bedrock")
 _ENDINGS = {
@@ -53,6 +65,15 @@ class Request:
         return bool(self.body.get("stream")) or "stream" in self.path.rpartition("/")[2].lower()
 
 
+class Rejection(int):
+    """A status, with the provider's message."""
+
+    def __new__(cls, message, status=400):
+        rejection = super().__new__(cls, status)
+        rejection.message = message
+        return rejection
+
+
 class WireServer(ThreadingHTTPServer):
     """`served` has the calls that it has billed, and `requests` all. `drip` is the seconds between a stream's events.
 
@@ -83,6 +104,9 @@ class WireServer(ThreadingHTTPServer):
         step = self.script[min(request.number, len(self.script) - 1)]
         step = step(request) if callable(step) else step
         return step if isinstance(step, Reply | int) else Reply(step)
+
+    def think(self):
+        """Before each answer."""
 
     def handle_error(self, request, address):
         with suppress(ConnectionError):
@@ -125,13 +149,15 @@ class _Handler(BaseHTTPRequestHandler):
         if step is None:
             self.send_whole(200, raw)
         elif isinstance(step, int):
-            error = {"type": "api_error", "code": step, "message": "Refused by the script"}
-            self.send_whole(step, json.dumps({"type": "error", "error": error, "message": "Refused"}).encode())
+            message = getattr(step, "message", "Refused by the script")
+            error = {"type": "api_error", "code": step, "message": message}
+            self.send_whole(int(step), json.dumps({"type": "error", "error": error, "message": message}).encode())
         else:
             self.answer(request, step)
 
     def answer(self, request, reply):
         server = self.server
+        server.think()
         body, chunks = rendered(request, reply, server.edit)
         server.bodies.append(body)
         try:
@@ -208,7 +234,8 @@ def _gemini(reply, number, model):
             pieces += [{"text": half, **mark} for half in _halves(block["text"])]
 
     def event(parts, is_last):
-        candidate = {"content": {"role": "model", "parts": parts}, **({"finishReason": "STOP"} if is_last else {})}
+        ending = {"finishReason": "MAX_TOKENS" if reply.is_at_limit else "STOP"} if is_last else {}
+        candidate = {"content": {"role": "model", "parts": parts}, **ending}
         sent = {"candidates": [candidate], "modelVersion": model, "responseId": f"reply_{number}"}
         if reply.usage:
             output = reply.usage[1] * is_last
@@ -227,7 +254,7 @@ def _bedrock(reply, number, model):
             head = {"toolUseId": f"tooluse_{number}_{index}", "name": block["name"]}
             content.append({"toolUse": {**head, "input": block["input"]}})
             events.append({"contentBlockStart": {**at, "start": {"toolUse": head}}})
-            deltas = [{"toolUse": {"input": half}} for half in _halves(json.dumps(block["input"]))]
+            deltas = [{"toolUse": {"input": half}} for half in _halves(_arguments(block))]
         elif block["kind"] == "think":
             content.append({"reasoningContent": {"reasoningText": {"text": block["text"], "signature": "signed"}}})
             deltas = [{"reasoningContent": {"text": half}} for half in _halves(block["text"])]
@@ -236,6 +263,7 @@ def _bedrock(reply, number, model):
             deltas = [{"text": half} for half in _halves(block["text"])]
         events += [*({"contentBlockDelta": {**at, "delta": delta}} for delta in deltas), {"contentBlockStop": at}]
     ending = {"stopReason": "tool_use" if any("toolUse" in block for block in content) else "end_turn"}
+    ending = {"stopReason": "max_tokens"} if reply.is_at_limit else ending
     counts = {"metrics": {"latencyMs": 1}}
     if reply.usage:
         counts["usage"] = {

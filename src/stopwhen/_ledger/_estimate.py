@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 import re
+from collections.abc import Iterator
 
 #: About one token each: a short word or part of a long one, a digit, a run of blanks or signs, any other character.
 _PIECES = re.compile(
@@ -15,7 +16,9 @@ _WIDE = re.compile(r"[^\x00-\u07ff]")
 _EXTRA_PER_WIDE = 0.3
 _SAMPLE = 20_000
 #: An image, a sound or a file, whose data says little of its tokens.
-_ATTACHMENT_TOKENS = 1600
+ATTACHMENT_TOKENS = 1600
+_DATA = {"data", "bytes", "url", "file_data", "result"}
+_LINKS = {"image_url", "file_url", "file_id", "file_uri", "fileUri"}
 _ENCODED = re.compile(r"(?:data:[^,]{0,100},)?[A-Za-z\d+/_-]{500}")
 
 
@@ -28,16 +31,25 @@ def tokens_in_text(text: str) -> int:
     return math.ceil(tokens_in_text(sample) * len(text) / len(sample))
 
 
-def tokens_in_request(request: object) -> int:
-    """Of parsed JSON. Its keys stand for the tokens that frame each message and tool."""
-    total, pending = 0, [request]
+def parts_of(request: object) -> Iterator[str | None]:
+    """The keys and values of parsed JSON, as text. None stands for an attachment."""
+    pending: list[tuple[str, object]] = [("", request)]
     while pending:
-        value = pending.pop()
+        key, value = pending.pop()
         if isinstance(value, dict):
-            total += len(value)
-            pending += value.values()
+            yield from value
+            if value.get("type") == "url" or isinstance(value.get("image_url"), dict):  # a linked image
+                yield None
+                continue
+            pending += value.items()
         elif isinstance(value, list):
-            pending += value
-        elif isinstance(value, str):
-            total += _ATTACHMENT_TOKENS if _ENCODED.match(value) else tokens_in_text(value)
-    return total
+            pending += ((key, item) for item in value)
+        elif isinstance(value, str) and (key in _LINKS or (key in _DATA and _ENCODED.match(value))):
+            yield None
+        elif value is not None:
+            yield str(value)
+
+
+def tokens_in_request(request: object) -> int:
+    """Its keys stand for the tokens that frame each message and tool."""
+    return sum(ATTACHMENT_TOKENS if part is None else tokens_in_text(part) for part in parts_of(request))

@@ -19,8 +19,11 @@ _LONGEST_CHAIN = 32
 
 
 class Refusal(Interrupted):
+    #: Of a reply that was cut, what had come.
+    text = ""
+
     def __reduce__(self) -> tuple[Any, ...]:
-        return Interrupted, self.args, vars(self)
+        return Interrupted, self.args, {"started": self.started, "last_stop": self.last_stop}
 
 
 def refusal(stop: StopRecord | None, *, started: bool) -> Refusal:

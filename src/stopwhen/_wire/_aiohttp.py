@@ -10,6 +10,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .._run._bridge import running_loop
+from ._edits import is_signed
 from ._exchange import Exchange, sending
 from ._watchers import may_be_watched
 from .apis import may_be_model_call
@@ -58,15 +59,17 @@ def patch(aiohttp: Any) -> None:
             return await send(session, method, str_or_url, **options)
         await exchange.admit()
         with exchange.sending_it():
-            try:
-                response = await send(session, method, str_or_url, **_edited(session, options, exchange))
-                if is_rejected := exchange.usage_request.may_be_rejected(response.status):
-                    response.close()
-            except aiohttp.ClientResponseError as error:  # with `raise_for_status`
-                if not (is_rejected := exchange.usage_request.may_be_rejected(error.status)):
-                    raise
-            if is_rejected:
-                response = await send(session, method, str_or_url, **options)
+            while True:
+                try:
+                    response = await send(session, method, str_or_url, **_edited(options, exchange))
+                except aiohttp.ClientResponseError as error:  # with `raise_for_status`, which drops the body
+                    if not exchange.edits.may_be_at_fault(error.status):
+                        raise
+                    exchange.edits.back_off(b"")
+                    continue
+                if not exchange.edits.may_be_at_fault(response.status):
+                    break
+                exchange.edits.back_off(await response.read())
         if exchange.is_served(response.status):
             response.content = Reader(response, exchange)
         return response
@@ -89,14 +92,12 @@ def _exchange_for(session: Any, method: str, url: str, options: dict[str, Any]) 
         with contextlib.suppress(Exception):  # aiohttp will say what is wrong with it
             body = session.json_serialize(options["json"])
     address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"
-    return Exchange.of(address, f"/{parts.path.lstrip('/')}", body, running_loop())
+    headers = [*session.headers.items(), *dict(options.get("headers") or ()).items()]
+    return Exchange.of(address, f"/{parts.path.lstrip('/')}", body, running_loop(), lambda: not is_signed(headers))
 
 
-def _edited(session: Any, options: dict[str, Any], exchange: Exchange) -> dict[str, Any]:
-    given = dict(options.get("headers") or ())
-    body = exchange.usage_request.edited_body(
-        {name.lower(): value for name, value in {**session.headers, **given}.items()}
-    )
+def _edited(options: dict[str, Any], exchange: Exchange) -> dict[str, Any]:
+    given, body = dict(options.get("headers") or ()), exchange.edits.body()
     if body is None:
         return options
     headers = {name: value for name, value in given.items() if name.lower() != "content-length"}

@@ -1,4 +1,4 @@
-"""The seam in botocore. It is below the signing and the retries, so it sees each attempt and changes none."""
+"""The seam in botocore. It is below the signing and the retries, so it sees each attempt."""
 
 from __future__ import annotations
 
@@ -26,7 +26,10 @@ def patch(httpsession: Any) -> None:
             return send(session, request)
         inline(exchange.admit())
         with exchange.sending_it():
-            response = send(session, request)
+            response = send(session, _edited(request, exchange))
+            while exchange.edits.may_be_at_fault(response.status_code):
+                exchange.edits.back_off(response.content)
+                response = send(session, _edited(request, exchange))
         if not exchange.is_served(response.status_code):
             return response
         if request.url.endswith("-stream"):
@@ -49,6 +52,38 @@ def patch(httpsession: Any) -> None:
     httpsession.URLLib3Session.send, connection.send = watched, watched_write
 
 
+def patch_signing(endpoint: Any) -> None:
+    """A request that is changed must be signed anew."""
+    create = endpoint.Endpoint.create_request
+
+    @functools.wraps(create)
+    def watched(self: Any, params: Any, *args: Any, **kwargs: Any) -> Any:
+        request = create(self, params, *args, **kwargs)
+        if may_be_watched():
+            request._stopwhen_remake = (
+                request.body,
+                lambda body: create(self, {**params, "body": body}, *args, **kwargs),
+            )
+        return request
+
+    endpoint.Endpoint.create_request = watched
+
+
+def _may_edit(request: Any) -> bool:
+    """Not if a `before-send` handler has replaced the body."""
+    return hasattr(request, "_stopwhen_remake") and request._stopwhen_remake[0] is request.body
+
+
+def _edited(request: Any, exchange: Exchange) -> Any:
+    body = exchange.edits.body()
+    if body is None:
+        return request
+    edited = request._stopwhen_remake[1](body)
+    for name, value in request.headers.items():  # those of a `before-send` handler
+        edited.headers.setdefault(name, value)
+    return edited
+
+
 def _exchange_for(request: Any) -> Exchange | None:
     parts = urlsplit(request.url)
     if not may_be_model_call(request.method, parts.path):
@@ -57,7 +92,9 @@ def _exchange_for(request: Any) -> Exchange | None:
     if hasattr(body, "seek"):  # a file, as `invoke_model` takes
         start, body = body.tell(), body.read()
         request.body.seek(start)
-    return Exchange.of(f"{parts.scheme}://{parts.netloc}{parts.path}", parts.path, body, None)
+    return Exchange.of(
+        f"{parts.scheme}://{parts.netloc}{parts.path}", parts.path, body, None, lambda: _may_edit(request)
+    )
 
 
 class _Events:

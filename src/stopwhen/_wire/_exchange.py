@@ -5,23 +5,27 @@ from __future__ import annotations
 import contextlib
 import socket
 import threading
+import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Hashable, Iterator
 from contextvars import ContextVar
 from types import TracebackType
+from typing import cast
 
 from .._compat import Message, RequestUsage
 from .._ledger._calls import Call
-from .._run._bridge import Loop, inline, shared_loop
+from .._run._bridge import Loop, inline, running_loop, shared_loop
 from .._run._interrupt import Interrupter, Interruptible
 from .._run._lanes import drained
 from .._run._life_cycle import LifeCycle
 from .._run._refusal import Refusal
 from .._run._responses import usage_event
-from ._asking_for_usage import UsageRequest
+from .._run._streams import Stream
 from ._conversations import Conversations, Line, Turn
+from ._edits import Edits
 from ._framing import Body
 from ._metering import usage_of
+from ._reservation import Reservation
 from ._watchers import Watchers
 from .apis import Reading, recognised
 
@@ -29,14 +33,20 @@ from .apis import Reading, recognised
 sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=None)
 
 _TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
+#: A stream that nobody has read for this long may be waiting for the call that waits for it.
+_UNREAD_SECONDS = 1.0
 
 
 class Exchange:
     """`with exchange:` goes around each wait for the provider. It raises `Interrupted` once a block is cut."""
 
-    def __init__(self, reading: Reading, watchers: Watchers, url: str, loop: Loop) -> None:
+    def __init__(self, reading: Reading, watchers: Watchers, url: str, loop: Loop, *, may_edit: bool) -> None:
         self._reading, self._watchers, self._url, self._loop = reading, watchers, url, loop
-        self.usage_request = UsageRequest(reading, url)
+        needs_usage = bool(watchers.blocks) or any(run.limits_spend for run in watchers.runs)
+        self.edits = Edits(reading, url, are_allowed=may_edit, needs_usage=needs_usage)
+        self._reservation: Reservation | None = None
+        self._stream: Stream | None = None
+        self._unread_since: float | None = None
         #: None until the response begins, and once it has proved unreadable.
         self._body: Body | None = None
         self._call = Call()
@@ -54,11 +64,11 @@ class Exchange:
         self._lock = threading.RLock()
 
     @staticmethod
-    def of(url: str, path: str, body: object, loop: Loop) -> Exchange | None:
+    def of(url: str, path: str, body: object, loop: Loop, may_edit: Callable[[], bool]) -> Exchange | None:
         """None if it is no model call, or no run wants to know. `url` has no query, which may hold a key."""
         watchers = Watchers.here(loop) if isinstance(body, bytes | str) and sending.get() is None else None
         reading = watchers and recognised(path, body)  # type: ignore[arg-type]
-        return Exchange(reading, watchers, url, loop) if watchers and reading else None
+        return Exchange(reading, watchers, url, loop, may_edit=may_edit()) if watchers and reading else None
 
     async def admit(self) -> None:
         """Raises `Interrupted` if the call may not be sent."""
@@ -69,7 +79,7 @@ class Exchange:
             for block in watchers.audience:
                 await block.tell_untold(self._loop)
                 await block.count_begun(self._loop)
-                line, ended = Line(source=self._speaker()), list[Turn]()
+                line, ended = Line(source=self._speaker(), is_integrated=watchers.is_integrated), list[Turn]()
                 try:
                     line.conversation, ended = block.begin(self._reading)
                 except Exception as error:
@@ -79,6 +89,10 @@ class Exchange:
             for run in watchers.runs:
                 if watchers.call is None or watchers.call.was_tried:  # or its driver has just asked
                     await run.hear_spend(self._loop)
+            if caps := [(run, cap) for run in watchers.runs for cap in run.caps.on_spend(self._speaker())]:
+                watchers.refuse_if_spent()
+                self._reservation = Reservation(caps, self._reading, self._url, watchers, self.edits)
+                await self._reservation.make(self._loop, self._may_wait)
             for run in watchers.runs:
                 run.flights.add(self)  # before the last look, so that no cut falls between the two
             watchers.refuse_if_spent()
@@ -89,16 +103,33 @@ class Exchange:
         if watchers.call is not None:
             watchers.call.flight, watchers.call.was_tried = self, True
 
+    def _may_wait(self) -> bool:
+        """For room under a cap. Not if that is held by a call of its own runs which cannot end before this one."""
+        blocked, now = running_loop() if self._loop is None else None, time.monotonic()
+        for run in self._watchers.runs:
+            run.collect()
+            for other in list(run.flights):
+                if isinstance(other, Exchange) and other._reservation is not None:
+                    is_unread = other._unread_since is not None and now - other._unread_since > _UNREAD_SECONDS
+                    if is_unread or (blocked is not None and other._loop is blocked):
+                        return False
+        return True
+
     def is_served(self, status: int) -> bool:
         """A request that the provider refused costs nothing."""
         self._is_answered = 200 <= status < 300
-        self.usage_request.note_answer(status)
+        self.edits.usage.note_answer(status)
         if not self._is_answered:
             self.drop()
             return False
-        self._body = Body(self._reading, hides_usage=self.usage_request.is_ours)
+        self._body = Body(self._reading, hides_usage=self.edits.usage.is_ours)
+        if stream := self._watchers.stream(self._speaker()):
+            self._stream = stream
+            self._reading.listen(stream.hear)
         for block, line in self._lines:
             block.begun.append(line)
+        if self._reservation is not None:
+            self._reservation.note_success()
         return True
 
     @contextlib.contextmanager
@@ -123,6 +154,7 @@ class Exchange:
     def __enter__(self) -> None:
         if self.was_cut:
             raise self.interruption()
+        self._unread_since = None
         if self._loop is not None and self._watchers.blocks:
             self._block = self._interrupter.block().__enter__()
 
@@ -130,6 +162,7 @@ class Exchange:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         block, self._block = self._block, None
+        self._unread_since = None if self._reservation is None else time.monotonic()
         was_cancelled_by_us = block is not None and block.__exit__(kind, error, traceback)
         if error is None:
             return
@@ -141,7 +174,12 @@ class Exchange:
 
     def interruption(self) -> Refusal:
         self.abandon()
-        return self._watchers.refusal(started=True)
+        stopped = None if self._stream is None else self._stream.stopped
+        error = self._watchers.refusal(started=True, by=cast("LifeCycle | None", stopped))
+        error.text = str(self._reading.text)
+        if self._watchers.call is not None:
+            self._watchers.call.cut_text = error.text
+        return error
 
     def cut(self) -> None:
         with self._lock:
@@ -168,12 +206,28 @@ class Exchange:
         if loop is not None:
             self.hang_up_with(lambda: loop.call_soon_threadsafe(lambda: self._block is None and close()))
 
+    def _passed(self, chunk: bytes | None) -> bytes:
+        """What the caller gets of it."""
+        passed = self._feed(chunk)
+        if self._stream is not None and self._stream.stopped is not None:
+            self.cut()
+            raise self.interruption()
+        # The rest is still read, for its usage.
+        return b"" if self._reservation and self._reading.is_at_limit and self._is_unusable() else passed
+
+    def _is_unusable(self) -> bool:
+        return (
+            self.edits.limit is not None
+            and self.edits.limit.ours is not None
+            and (self._watchers.is_integrated and not self._reading.is_plain_text())
+        )
+
     def relay(self, chunks: Iterator[bytes]) -> Generator[bytes]:
         try:
             while not self.is_over:
                 with self:
                     chunk = next(chunks, None)
-                passed = self._feed(chunk)
+                passed = self._passed(chunk)
                 if chunk is None or self._reading.is_closed:
                     inline(self._finish())
                 if passed:
@@ -191,7 +245,7 @@ class Exchange:
             while not self.is_over:
                 with self:
                     chunk = await anext(chunks, None)
-                passed = self._feed(chunk)
+                passed = self._passed(chunk)
                 if chunk is None or self._reading.is_closed:
                     await self._finish()
                 if passed:
@@ -230,6 +284,7 @@ class Exchange:
         """It costs nothing."""
         self._end()
         self._uncounted.clear()
+        self._release()
         for run in self._watchers.runs:
             run.flights.discard(self)
         for _, line in self._lines:
@@ -237,17 +292,24 @@ class Exchange:
         if self._watchers.call is not None:
             self._watchers.call.flight = self._earlier_attempt
 
+    def _release(self) -> None:
+        if self._reservation is not None and self.is_over and not (self._uncounted or self._charged_early):
+            self._reservation.release()
+
     def abandon(self) -> None:
         """It has ended early. This may be the garbage collector's call, so the runs count it when they next look."""
         if self._end():
             self._land()
-            if self._charged_early:
+            if self._charged_early or (self._reservation and not self._uncounted):
                 shared_loop().call_soon_threadsafe(self._charge_the_rest)
+            if self._reservation is not None:  # other runs wait for that, and its own may not look for long
+                shared_loop().call_soon_threadsafe(shared_loop().call_later, _UNREAD_SECONDS, self.enter)
 
     def _charge_the_rest(self) -> None:
         paid: set[Hashable] = set()
         for run, event in drained(self._charged_early):
             run.charge_the_rest(event, self.event(), paid)
+        self._release()
 
     def _land(self) -> None:
         reading = self._reading
@@ -269,6 +331,8 @@ class Exchange:
             return
         self._land()
         self._charge_the_rest()
+        if self._reservation is not None and self._reservation.note_usage(usage_of(self._reading, self._url)):
+            self._note_cut_short()
         if self._watchers.call is None:
             self.enter()
             for block, _ in self._lines:
@@ -276,6 +340,17 @@ class Exchange:
             for run in self._watchers.runs:
                 if run.has_news:
                     await run.hear_spend(self._loop)
+
+    def _note_cut_short(self) -> None:
+        assert self._reservation is not None
+        if self._watchers.call is not None:
+            self._watchers.call.cut_text = str(self._reading.text)
+        if self._is_unusable():
+            self.enter()
+            self._reservation.stop_its_run()
+            raise self.interruption()
+        if not self._reading.is_plain_text():
+            self._reservation.warn_of_broken_reply()
 
     def _speaker(self) -> str:
         return self._source or self._watchers.speaker()
@@ -295,10 +370,12 @@ class Exchange:
 
     def enter(self) -> None:
         event = None
-        for run in drained(self._uncounted):
+        for run in (runs := drained(self._uncounted)):
             run.flights.discard(self)
             self._enter_in(run, event := event or self.event())
         self._call.flight = None
+        if runs:
+            self._release()
 
     def enter_so_far(self, run: LifeCycle) -> None:
         with contextlib.suppress(ValueError):
@@ -306,6 +383,7 @@ class Exchange:
             self._enter_in(run, event := self.event())
             if run.has_accounts:
                 self._charged_early.append((run, event))
+            self._release()
 
     def _enter_in(self, run: LifeCycle, event: Message) -> None:
         self._call.is_narrated = bool(self._lines)

@@ -47,6 +47,7 @@ class Body:
     def end(self) -> bytes:
         if self._kind in (b"{", b"["):
             whole = json.loads(self._buffer)
+            self._reading.listen(None)  # it is paid for, and no stream
             for event in whole if isinstance(whole, list) else [whole]:
                 self._reading.take(event)
             self._reading.is_finished = True

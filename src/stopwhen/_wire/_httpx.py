@@ -9,6 +9,7 @@ from importlib import import_module
 from typing import Any
 
 from .._run._bridge import Loop, inline, running_loop
+from ._edits import is_signed
 from ._exchange import Exchange, sending
 from ._watchers import may_be_watched
 from .apis import may_be_model_call
@@ -28,9 +29,9 @@ def patch(httpx: Any) -> None:
         inline(exchange.admit())
         with exchange.sending_it():
             response = send(client, _edited(request, exchange))
-            if exchange.usage_request.may_be_rejected(response.status_code):
-                response.close()
-                response = send(client, request)
+            while exchange.edits.may_be_at_fault(response.status_code):
+                exchange.edits.back_off(response.read())
+                response = send(client, _edited(request, exchange))
         response.request = request
         if not exchange.is_served(response.status_code):
             return response
@@ -49,9 +50,9 @@ def patch(httpx: Any) -> None:
         await exchange.admit()
         with exchange.sending_it():
             response = await send_async(client, _edited(request, exchange))
-            if exchange.usage_request.may_be_rejected(response.status_code):
-                await response.aclose()
-                response = await send_async(client, request)
+            while exchange.edits.may_be_at_fault(response.status_code):
+                exchange.edits.back_off(await response.aread())
+                response = await send_async(client, _edited(request, exchange))
         response.request = request
         if not exchange.is_served(response.status_code):
             return response
@@ -73,11 +74,12 @@ def _is_candidate(request: Any) -> bool:
 
 def _exchange_for(request: Any, body: bytes, loop: Loop) -> Exchange | None:
     url = request.url
-    return Exchange.of(f"{url.scheme}://{url.netloc.decode()}{url.path}", url.path, body, loop)
+    address = f"{url.scheme}://{url.netloc.decode()}{url.path}"
+    return Exchange.of(address, url.path, body, loop, lambda: not is_signed(request.headers.items()))
 
 
 def _edited(request: Any, exchange: Exchange) -> Any:
-    body = exchange.usage_request.edited_body(request.headers)
+    body = exchange.edits.body()
     if body is None:
         return request
     headers = request.headers.copy()
@@ -93,7 +95,7 @@ class _Watched:
         kind: Callable[..., Any] = type(response)
         if encoding := response.headers.pop("content-encoding", None):  # the caller gets plain bytes too
             self._decoder = functools.partial(kind, 200, headers={"content-encoding": encoding})
-        if encoding or exchange.usage_request.is_ours:
+        if encoding or exchange.edits.usage.is_ours:
             response.headers.pop("content-length", None)
 
     @property

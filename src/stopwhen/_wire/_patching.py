@@ -23,6 +23,7 @@ _SEAMS: dict[str, Callable[[Any], None]] = {
     "httpcore2": _httpx.patch_sockets,
     "aiohttp": _aiohttp.patch,
     "botocore.httpsession": _botocore.patch,
+    "botocore.endpoint": _botocore.patch_signing,
 }
 _lock = threading.RLock()
 _patched: dict[str, ModuleType] = {}

@@ -6,12 +6,14 @@ from contextvars import ContextVar
 from typing import Any, cast
 
 from .._ledger._ledger import enclosing
+from .._run._block import BlockRun
 from .._run._bridge import Loop
 from .._run._handle import entered
 from .._run._lanes import asking
 from .._run._life_cycle import LifeCycle
 from .._run._refusal import Refusal, refusal
 from .._run._span import current, finders, runs_around
+from .._run._streams import Stream
 from .._warn import warn
 from ._conversations import Conversations
 from .apis import Reading
@@ -63,10 +65,24 @@ class Watchers:
         if self._refusing() is not None:
             raise self.refusal(started=False)
 
-    def refusal(self, *, started: bool) -> Refusal:
+    def refuse_if_spent_or_cut(self) -> None:
+        """For a call that waits, where no alarm may reach it."""
+        if cut := next((run for run in self._chain if run.is_cut(ask_servers=False) and run.stopped), None):
+            raise self.refusal(started=False, by=cut)
+        self.refuse_if_spent()
+
+    @property
+    def is_integrated(self) -> bool:
+        """Whether the nearest run has a driver, which ends it gracefully at a refusal."""
+        return bool(self._chain) and self._chain[0].may_be_metered and not isinstance(self._chain[0], BlockRun)
+
+    def stream(self, source: str) -> Stream:
+        return Stream(() if asking.get() else self.runs, source)
+
+    def refusal(self, *, started: bool, by: LifeCycle | None = None) -> Refusal:
         """The runs inside the one that refuses are stopped first, so that their drivers end them gracefully."""
         cut = (block.run for block in self.blocks if block.run.was_cut)
-        refusing = next(cut, None) or self._refusing()
+        refusing = by or next(cut, None) or self._refusing()
         assert refusing is not None
         error = refusing.refusal = refusal(refusing.last_stop, started=started)
         for run in self._chain:

@@ -7,9 +7,9 @@ from ._bedrock import Bedrock
 from ._gemini import Gemini
 from ._openai_chat import OpenAIChat
 from ._openai_responses import OpenAIResponses
-from ._reading import Asked, Reading, Result, as_text
+from ._reading import Asked, Json, Path, Reading, Result, as_text
 
-__all__ = ["Asked", "OpenAIChat", "Reading", "Result", "as_text", "recognised", "may_be_model_call"]
+__all__ = ["Asked", "Json", "Path", "OpenAIChat", "Reading", "Result", "as_text", "recognised", "may_be_model_call"]
 
 _APIS: tuple[type[Reading], ...] = (OpenAIChat, OpenAIResponses, Anthropic, Gemini, Bedrock)
 _SUFFIXES = tuple(suffix for api in _APIS for suffix in api.suffixes)

@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..._ledger._usage import whole
-from ._reading import Asked, Json, Reading, Result, as_text, items, up_to_first_user
+from ._reading import Asked, Json, Path, Reading, Result, as_text, items, up_to_first_user
 
 _INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -30,6 +30,12 @@ class Anthropic(Reading):
             "messages" in request and "max_tokens" in request and ("model" in request or "anthropic_version" in request)
         )
 
+    def limit_keys(self) -> list[Path]:
+        return [("max_tokens",)]
+
+    def asks_for_format(self) -> bool:
+        return bool(self.request.get("output_format") or (self.request.get("output_config") or {}).get("format"))
+
     def take(self, event: Json) -> None:
         kind = event.get("type")
         if kind == "content_block_delta":
@@ -43,6 +49,7 @@ class Anthropic(Reading):
         elif kind == "message_delta":  # its counts are totals so far
             self.usage.update((key, value) for key, value in (event.get("usage") or {}).items() if value is not None)
             self.is_finished = True
+            self.is_at_limit |= (event.get("delta") or {}).get("stop_reason") == "max_tokens"
             # litellm neither reads on to `message_stop` nor closes the stream.
             self.is_closed = bool(event.get("usage") and (event.get("delta") or {}).get("stop_reason"))
         elif kind == "message_stop":
@@ -52,6 +59,7 @@ class Anthropic(Reading):
         elif kind in ("message_start", "message", None):
             message = event.get("message", event)
             self.model = self.model if self._is_on_bedrock else message.get("model") or self.model
+            self.is_at_limit = message.get("stop_reason") == "max_tokens"
             self.usage = dict(message.get("usage") or {})
             for index, block in enumerate(items(message.get("content"))):
                 self._take_block(index, block)

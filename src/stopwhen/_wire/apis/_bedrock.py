@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 from urllib.parse import unquote
 
-from ._reading import Asked, Json, Reading, Result, items
+from ._reading import Asked, Json, Path, Reading, Result, items
 
 
 class Bedrock(Reading):
@@ -20,7 +20,20 @@ class Bedrock(Reading):
     def is_call(request: Json) -> bool:
         return "messages" in request or "promptVariables" in request
 
+    def limit_keys(self) -> list[Path]:
+        return [("inferenceConfig", "maxTokens")]
+
+    def thinking_keys(self) -> list[Path]:
+        return [("additionalModelRequestFields", name, "budget_tokens") for name in ("thinking", "reasoning_config")]
+
+    def has_tools(self) -> bool:
+        return "toolConfig" in self.request
+
+    def asks_for_format(self) -> bool:
+        return bool((self.request.get("outputConfig") or {}).get("textFormat"))
+
     def take(self, event: Json) -> None:
+        self.is_at_limit |= event.get("messageStop", event).get("stopReason") == "max_tokens"
         if block := event.get("contentBlockDelta"):
             delta = block["delta"]
             self.text.add(delta.get("text"))

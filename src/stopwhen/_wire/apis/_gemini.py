@@ -1,16 +1,18 @@
 """Gemini's generateContent, on the developer API and on Vertex AI. Requests may spell keys in either case."""
 
 from collections.abc import Iterator
+from itertools import product
 from typing import Any
 from urllib.parse import unquote
 
-from ._reading import Asked, Json, Reading, Result, as_text, items
+from ._reading import Asked, Json, Path, Reading, Result, as_text, items
 
 
 class Gemini(Reading):
     name = "gemini"
     title = "Gemini"
     suffixes = (":generateContent", ":streamGenerateContent")
+    least_thinking, needs_room_to_think = 512, False
 
     def __init__(self, path: str, request: Json) -> None:
         super().__init__(path, request)
@@ -20,6 +22,23 @@ class Gemini(Reading):
     @staticmethod
     def is_call(request: Json) -> bool:
         return "contents" in request
+
+    def _in_config(self, *keys: Path) -> list[Path]:
+        config = "generation_config" if "generation_config" in self.request else "generationConfig"
+        return [(config, *key) for key in keys]
+
+    def limit_keys(self) -> list[Path]:
+        return self._in_config(("maxOutputTokens",), ("max_output_tokens",))
+
+    def thinking_keys(self) -> list[Path]:
+        return self._in_config(*product(("thinkingConfig", "thinking_config"), ("thinkingBudget", "thinking_budget")))
+
+    def choice_keys(self) -> list[Path]:
+        return self._in_config(("candidateCount",), ("candidate_count",))
+
+    def asks_for_format(self) -> bool:
+        config = _either(self.request, "generationConfig", "generation_config") or {}
+        return _either(config, "responseMimeType", "response_mime_type") not in (None, "text/plain")
 
     def take(self, event: Json) -> None:
         self.model = event.get("modelVersion") or self.model
@@ -31,6 +50,7 @@ class Gemini(Reading):
         for candidate in event.get("candidates") or ():
             if candidate.get("finishReason"):
                 self.is_finished = True
+                self.is_at_limit |= candidate["finishReason"] == "MAX_TOKENS"
             if grounding := candidate.get("groundingMetadata"):
                 self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
             for part in (candidate.get("content") or {}).get("parts") or ():

@@ -1,9 +1,12 @@
 """OpenAI's chat completions, which Azure, vLLM, Ollama, llama.cpp and litellm speak too."""
 
+import re
 from collections.abc import Iterator
 from typing import Any
 
-from ._reading import Asked, Json, Reading, Result, Tool, as_text, items, up_to_first_user
+from ._reading import Asked, Json, Path, Reading, Result, as_text, items, up_to_first_user
+
+_OPENAIS_OWN = re.compile(r"(?:^|[/:])(?:gpt-\d|chatgpt|o\d)")
 
 
 class OpenAIChat(Reading):
@@ -16,12 +19,21 @@ class OpenAIChat(Reading):
     def is_call(request: Json) -> bool:
         return "messages" in request
 
-    def asking_for_usage(self) -> Json | None:
-        """The request with usage asked for, if it is for a stream and does not ask."""
+    def lacks_usage(self) -> bool:
+        """Whether the request is for a stream, and does not ask for its usage."""
         options = self.request.get("stream_options") or {}
-        if not isinstance(options, dict) or not self.request.get("stream") or options.get("include_usage"):
-            return None
-        return {**self.request, "stream_options": {**options, "include_usage": True}}
+        return isinstance(options, dict) and bool(self.request.get("stream")) and not options.get("include_usage")
+
+    def limit_keys(self) -> list[Path]:
+        """OpenAI's reasoning models reject the old key, and other servers ignore the new one."""
+        keys: list[Path] = [("max_completion_tokens",), ("max_tokens",)]
+        return keys if _OPENAIS_OWN.search(str(self.request.get("model"))) else keys[::-1]
+
+    def choice_keys(self) -> list[Path]:
+        return [("n",)]
+
+    def asks_for_format(self) -> bool:
+        return (self.request.get("response_format") or {}).get("type") not in (None, "text")
 
     def take(self, event: Json) -> None:
         self.model = event.get("model") or self.model
@@ -33,6 +45,7 @@ class OpenAIChat(Reading):
             self.is_closed = True  # some callers stop reading here
         for choice in event.get("choices") or ():
             said = choice.get("delta") or choice.get("message") or {}
+            self.is_at_limit |= choice.get("finish_reason") == "length"
             if choice.get("index"):
                 self.unshown.add(as_text(said.get("content") or said.get("tool_calls")))
                 continue
@@ -58,7 +71,7 @@ class OpenAIChat(Reading):
         elif key is None or (isinstance(self._latest, str) and not call.get("id")):
             key = self._latest
         self._latest, given = key, call.get("function") or call.get("custom") or {}
-        tool = self.tools.setdefault(key, Tool())
+        tool = self.tools.get(key) or self.add_tool(key, None, "", None)
         tool.id, tool.name = tool.id or call.get("id"), tool.name or given.get("name") or ""
         tool.arguments.add(as_text(given.get("arguments", given.get("input"))))
 

@@ -4,10 +4,11 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ._reading import Asked, Json, Reading, Result, as_text, items, up_to_first_user
+from ._reading import Asked, Json, Path, Reading, Result, as_text, items, up_to_first_user
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _SEARCHES = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
+_ARGUMENTS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 _THOUGHTS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 
 
@@ -15,14 +16,22 @@ class OpenAIResponses(Reading):
     name = "responses"
     title = "Responses"
     suffixes = ("/responses", "/responses/compact")
+    least_output = 16
 
     def __init__(self, path: str, request: Json) -> None:
         super().__init__(path, request)
         self._searches: dict[object, str] = {}
+        self._is_compaction = path.endswith("/compact")
 
     @staticmethod
     def is_call(request: Json) -> bool:
         return "model" in request or isinstance(request.get("prompt"), dict)  # a stored prompt names its own
+
+    def limit_keys(self) -> list[Path]:
+        return [] if self._is_compaction else [("max_output_tokens",)]
+
+    def asks_for_format(self) -> bool:
+        return ((self.request.get("text") or {}).get("format") or {}).get("type") not in (None, "text")
 
     def take(self, event: Json) -> None:
         kind = event.get("type")
@@ -31,7 +40,9 @@ class OpenAIResponses(Reading):
         elif kind in _THOUGHTS:
             self.thought.add(event["delta"])
         elif kind == "response.output_item.done":
+            tap, self.on_arguments = self.on_arguments, None  # its arguments have been streamed
             self._take_call(event["item"])
+            self.on_arguments = tap
         elif kind == "error":
             self.has_error = True
         elif kind is None or kind in _ENDINGS:
@@ -39,6 +50,8 @@ class OpenAIResponses(Reading):
         elif kind == "response.created":
             self.model = event["response"].get("model") or self.model
         elif kind.endswith(".delta"):
+            if kind in _ARGUMENTS and self.on_arguments is not None:
+                self.on_arguments(event["delta"])
             self.unshown.add(as_text(event.get("delta")))
 
     def _take_response(self, response: Json) -> None:
@@ -46,6 +59,8 @@ class OpenAIResponses(Reading):
         self.tier = response.get("service_tier")
         self.usage, self.has_error = response.get("usage") or {}, bool(response.get("error"))
         self.is_finished = self.is_closed = True
+        self.is_at_limit = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
+        self.listen(None)
         self.unshown.clear()
         if (output := response.get("output")) and response.get("object") != "response.compaction":  # that is history
             self.text.clear()

@@ -2,15 +2,23 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
+from ..._ledger._estimate import parts_of
 from ..._ledger._usage import whole
+from ..._policy._chunks import Kind
 from ..._run._responses import with_attachments
 
 Json = Mapping[str, Any]
+#: The keys that lead to a value in a request.
+Path = tuple[str, ...]
+
+#: The longest prompt that Anthropic documents adding for tools.
+CLAUDES_TOOL_PROMPT = 530
 
 
 class Asked(NamedTuple):
@@ -38,8 +46,12 @@ class Result(NamedTuple):
 class Text(bytearray):
     """Grows by the text alone, where a list would keep an object for each piece."""
 
+    tap: Callable[[str], None] | None = None
+
     def add(self, piece: str | None) -> None:
         if piece:
+            if self.tap is not None:
+                self.tap(piece)
             self.extend(piece.encode(errors="surrogatepass"))
 
     def __str__(self) -> str:
@@ -62,6 +74,8 @@ class Reading:
     name: ClassVar[str]
     title: ClassVar[str]
     suffixes: ClassVar[tuple[str, ...]]
+    #: The least that it takes as an output limit and as a thinking budget, and whether the limit must be the greater.
+    least_output, least_thinking, needs_room_to_think = 1, 1024, True
 
     def __init__(self, path: str, request: Json) -> None:
         self.request = request
@@ -77,6 +91,9 @@ class Reading:
         #: Whether the model has finished, and whether the response has nothing more to give.
         self.is_finished = self.is_closed = False
         self.has_error = False
+        #: Whether the reply has ended at its output limit.
+        self.is_at_limit = False
+        self.on_arguments: Callable[[str], None] | None = None
 
     @staticmethod
     def is_call(request: Json) -> bool:
@@ -110,9 +127,49 @@ class Reading:
         """Whether the request forces its only tool, whose call nobody will answer."""
         raise NotImplementedError
 
-    def add_tool(self, key: object, call_id: str | None, name: str, arguments: object) -> None:
+    def limit_keys(self) -> list[Path]:
+        """Where the output limit may be. We would add it at the first."""
+        raise NotImplementedError
+
+    def thinking_keys(self) -> list[Path]:
+        return [("thinking", "budget_tokens")]
+
+    def choice_keys(self) -> list[Path]:
+        """Where it may ask for several replies."""
+        return []
+
+    def hidden_input(self) -> int:
+        """The tokens that the provider adds to the request."""
+        return CLAUDES_TOOL_PROMPT if "claude" in str(self.model) and self.has_tools() else 0
+
+    def has_tools(self) -> bool:
+        return bool(self.request.get("tools"))
+
+    def dearest_input(self) -> list[str]:
+        """The units that all its input may be billed as."""
+        marks = [part for part in parts_of(self.request) if part in ("cache_control", "cachePoint", "1h")]
+        if set(marks) <= {"1h"}:
+            return []
+        return ["cache_write_tokens", "cache_write_1h_tokens"] if "1h" in marks else ["cache_write_tokens"]
+
+    def asks_for_format(self) -> bool:
+        raise NotImplementedError
+
+    def is_plain_text(self) -> bool:
+        """Whether the reply can be used as far as it has come."""
+        return bool(self.text.strip()) and not (self.tools or self.asks_for_format() or self.asks_for_typed_answer())
+
+    def listen(self, hear: Callable[[Kind | None, str], None] | None) -> None:
+        self.text.tap = hear and functools.partial(hear, "text")
+        self.thought.tap = hear and functools.partial(hear, "thinking")
+        self.unshown.tap = hear and functools.partial(hear, None)
+        self.on_arguments = hear and functools.partial(hear, "tool_arguments")
+
+    def add_tool(self, key: object, call_id: str | None, name: str, arguments: object) -> Tool:
         tool = self.tools[key] = Tool(call_id, name)
+        tool.arguments.tap = self.on_arguments
         tool.arguments.add(as_text(arguments))
+        return tool
 
     def total(self, first: str, *others: str) -> int | None:
         if self.usage.get(first) is None:

@@ -1,0 +1,45 @@
+"""All that we change in a request."""
+
+from __future__ import annotations
+
+import json
+from collections.abc import Iterable
+
+from ._asking_for_usage import REJECTIONS, UsageRequest
+from ._output_limit import OutputLimit
+from .apis import Reading
+
+_SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
+
+
+def is_signed(headers: Iterable[tuple[str, str]]) -> bool:
+    """Whether a change to the body would make the request invalid."""
+    lowered = {name.lower(): value for name, value in headers}
+    scheme = lowered.get("authorization", "bearer").partition(" ")[0].lower()
+    return scheme not in ("bearer", "basic") or any(sign in name for name in lowered for sign in _SIGNS_OF_A_SIGNATURE)
+
+
+class Edits:
+    """A seam sends `body()`, and does so again after `back_off`, as long as an edit `may_be_at_fault`."""
+
+    def __init__(self, reading: Reading, url: str, *, are_allowed: bool, needs_usage: bool) -> None:
+        self._reading, self.are_allowed = reading, are_allowed
+        self.usage = UsageRequest(reading, url, is_wanted=are_allowed and needs_usage)
+        self.limit: OutputLimit | None = None
+
+    def body(self) -> bytes | None:
+        """None for the request as it is."""
+        request = self.usage.applied(self._reading.request)
+        if self.limit is not None:
+            request = self.limit.applied(request)
+        return None if request is self._reading.request else json.dumps(request, separators=(",", ":")).encode()
+
+    def may_be_at_fault(self, status: int) -> bool:
+        return status in REJECTIONS and (self.usage.is_ours or (self.limit is not None and self.limit.may_be_at_fault))
+
+    def back_off(self, error: bytes) -> None:
+        text = error.decode(errors="replace")
+        if self.limit is not None and not (self.usage.is_ours and not self.limit.is_named_in(text)):
+            self.limit.back_off(text)
+        else:
+            self.usage.back_off()

@@ -1,0 +1,157 @@
+"""Fit one call under the hard caps of the runs that it is made in."""
+
+from __future__ import annotations
+
+import asyncio
+import dataclasses
+import itertools
+import time
+from collections.abc import Awaitable, Callable, Hashable
+from decimal import Decimal
+
+from .._compat import RequestUsage
+from .._ledger._account import Unavailable
+from .._ledger._holds import Hold, Need
+from .._ledger._pricing import Pricing
+from .._ledger._usage import detailed, is_estimated
+from .._run._bridge import Loop, on_shared_loop, shared_loop
+from .._run._caps import SpendCap
+from .._run._life_cycle import LifeCycle
+from .._run._responses import usage_event
+from ._edits import Edits
+from ._models import model_at
+from ._output_limit import OutputLimit
+from ._watchers import Watchers
+from .apis import Reading
+
+_FIRST_WAIT, _LONGEST_WAIT = 0.002, 0.05
+_Cap = tuple[LifeCycle, SpendCap]
+
+_CUT_SHORT = "The last reply was cut short to fit."
+_NO_LIMIT = "cannot lower the output limit of {}, so one reply may pass it. Set that limit yourself."
+
+
+class Reservation:
+    def __init__(self, caps: list[_Cap], reading: Reading, url: str, watchers: Watchers, edits: Edits) -> None:
+        self._caps, self._reading, self._url, self._watchers, self._edits = caps, reading, url, watchers, edits
+        self._model = model_at(url.replace(":streamG", ":g").removesuffix("-stream"), str(reading.model))
+        self._limit = edits.limit = OutputLimit(reading, self._model)
+        history = self._model.histories.get(reading.follows() or "", 0)
+        self._guess = self._model.forecast.guess(reading.request, hidden=reading.hidden_input(), history=history)
+        self._holds: list[Hold] = []
+        #: The cap that leaves the least room, if that is less than the call could use.
+        self._tightest: _Cap | None = None
+        self._output = 0
+
+    async def make(self, loop: Loop, is_patient: Callable[[], bool]) -> None:
+        """Wait for room. If there will be none, a run stops, and its caller refuses the call."""
+        needs = [(run, cap, self._need(cap)) for run, cap in self._caps]
+        for attempt in itertools.count():
+            if await self._try(needs, loop, is_patient=is_patient()):
+                break
+            self.release()  # or two calls could each hold what the other waits for
+            seconds = min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** min(attempt, 10))
+            time.sleep(seconds) if loop is None else await asyncio.sleep(seconds)
+            self._watchers.refuse_if_spent_or_cut()
+        if self._tightest and self._output and not (self._edits.are_allowed and self._limit.lower_to(self._output)):
+            self._warn("limit", _NO_LIMIT.format("this API's calls" if self._edits.are_allowed else "a signed request"))
+
+    async def _try(self, needs: list[tuple[LifeCycle, SpendCap, Need]], loop: Loop, *, is_patient: bool) -> bool:
+        self._output, self._tightest = self._limit.most, None
+        held: set[Hashable] = set()
+        for run, cap, need in needs:
+            if cap.identity in held:
+                continue
+            held.add(cap.identity)
+            try:
+                hold = cap.reserve(dataclasses.replace(need, most=self._output), is_patient=is_patient)
+                if not isinstance(hold, Hold | None):
+                    hold = await _where_its_client_lives(hold, run, loop)
+            except Unavailable as error:
+                cap.end_in_outage(str(error))
+                hold = Hold(0)
+            if hold is None:
+                return False
+            self._holds.append(hold)
+            if hold.output < self._output:
+                self._output, self._tightest = hold.output, (run, cap)
+            if not hold.output:
+                cap.end(f"The next call, of about {need.input} input tokens, would not fit, so it was not sent.")
+                run.heed_caps()
+                break
+        return True
+
+    def _need(self, cap: SpendCap) -> Need:
+        need = Need(self._guess.tokens, self._limit.least, self._limit.most)
+        if (pricing := cap.pricing) is None:
+            return need
+        try:
+            input_usd, whole = self._cost(pricing, 0), self._cost(pricing, need.most)
+        except ValueError:
+            cap.warn_once(
+                "price",
+                f"knows no price for {self._reading.model!r:.100} before it answers, so its first call may pass the "
+                "cap. Pass model=... or prices=....",
+            )
+            return need
+        return dataclasses.replace(need, input_usd=input_usd, usd_per_output=(whole - input_usd) / need.most)
+
+    def _cost(self, pricing: Pricing, output: int) -> Decimal:
+        """At the dearest rate that the request allows."""
+        request, tokens, model = self._reading.request, self._guess.tokens, self._reading.model
+        units = dict.fromkeys(self._reading.dearest_input(), tokens)
+        usage = detailed(tokens, output, units=units, context=request, url=self._url, requested=model)
+        return pricing.cost(usage_event(self._watchers.speaker(), usage, self._model.reported_name or model))
+
+    def note_success(self) -> None:
+        if not self._limit.note_success():
+            self._warn("limit", _NO_LIMIT.format("this server's calls"))
+
+    def note_usage(self, usage: RequestUsage) -> bool:
+        """Of a whole reply. Says whether a cap has cut it short, which ends that cap's run."""
+        reading, model = self._reading, self._model
+        model.reported_name = reading.model
+        if not is_estimated(usage):
+            model.forecast.learn(self._guess, usage.prompt_tokens)
+            if reading.id is not None:
+                model.remember(reading.id, usage.prompt_tokens + usage.completion_tokens)
+        if self._tightest is None or self._limit.ours is None:
+            return False
+        if usage.completion_tokens > self._output and not is_estimated(usage):
+            self._warn("limit", "set an output limit that the provider has not kept to, so a reply may pass the cap.")
+        if reading.is_at_limit:
+            self._tightest[1].end(_CUT_SHORT)
+        return reading.is_at_limit
+
+    def stop_its_run(self) -> None:
+        assert self._tightest is not None
+        self._tightest[0].heed_caps()
+
+    def warn_of_broken_reply(self) -> None:
+        self._warn(
+            "reply",
+            "has cut short a reply with a tool call, a typed answer or no text yet. Without an integration, your "
+            "framework may raise on that, or use what there is of it. Add its integration, or check `last_stop` first.",
+        )
+
+    def _warn(self, topic: str, text: str) -> None:
+        assert self._tightest is not None
+        self._tightest[1].warn_once(topic, text)
+
+    def release(self) -> None:
+        holds, self._holds = self._holds, []
+        for hold in holds:
+            hold.release()
+
+
+async def _where_its_client_lives(pending: Awaitable[Hold | None], run: LifeCycle, loop: Loop) -> Hold | None:
+    """The run's own loop may be waiting for this caller."""
+
+    async def reserve() -> Hold | None:
+        return await pending
+
+    if loop is None:
+        return on_shared_loop(reserve())
+    if loop is run._loop:
+        return await pending
+    return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(reserve(), shared_loop()))
