@@ -79,12 +79,13 @@ class Agent:
     """A framework's class gives `build()`, and `run(task)`, whose `Outcome` is of the whole conversation.
 
     `kept()` gives the texts that are left after an error, and `forget()` starts a new conversation.
+    `cut_texts()` gives the replies in the history that are marked as cut, and `seen()` the text streamed so far.
     """
 
     def __init__(self, api, mode, server, policy, ending, *, place=None, model=None, retries=0, caches=False):
         self.api, self.mode, self.server, self.policy, self.place = api, mode, server, policy, place
         self.model, self._ending, self._retries = model or SDKS[api].model, ending, retries
-        self._caches, self.is_curious = caches, True
+        self._caches, self.is_curious, self._worked = caches, True, []
         self.streams, self.blocks = mode.endswith("stream"), mode.startswith("sync")
         self._loop = ending.enter_context(contextlib.closing(asyncio.new_event_loop())) if self.blocks else None
 
@@ -128,14 +129,20 @@ class Agent:
         for _ in range(2 * (place == self.place and self.is_curious)):
             await self.sdk.chat.completions.create(model=self.model, messages=[{"role": "user", "content": ASIDE}])
 
+    @property
+    def tool_runs(self):
+        return len(self._worked)
+
     def tool(self):
         def plain() -> str:
             """Does the work."""
+            self._worked.append(1)
             self.ask_sync(self.place if self.place in ("tool", "def tool") else "")
             return "worked"
 
         async def work() -> str:
             """Does the work."""
+            self._worked.append(1)
             await self.ask("tool")
             return "worked"
 

@@ -120,7 +120,7 @@ async def test_input_that_may_be_written_to_a_cache_is_reserved_at_that_rate():
     limits = []
     for mark in ({}, {"cache_control": {"type": "ephemeral"}}, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}):
         server = MeteredServer("Fine")
-        async with capped(sw.CostTermination(0.02, hard=True), server, "anthropic") as sdk:
+        async with capped(sw.CostTermination(0.04, hard=True), server, "anthropic") as sdk:
             messages = [sdk.user([{"type": "text", "text": str(essay(1000)), **mark}])]
             await sdk.client.messages.create(model=sdk.model, messages=messages, max_tokens=4000)
         limits.append(limit_of(server.served[0]))

@@ -1,0 +1,156 @@
+"""Hard caps and watched streams in every framework, on its real clients, with its own policy or under a block's."""
+
+import asyncio
+import contextlib
+
+import pytest
+
+import stopwhen as sw
+from support import eventually
+from support.billed import FRAMEWORKS, marks_for, on_server
+from support.metered_server import MeteredServer, essay
+from support.wire_server import Pieces, Reply, call, think
+
+pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
+NOT_RUN = "Error: the run was stopped, so this tool call was not run."
+CHANT = Pieces(["Well. ", *["I will ", "look into ", "that now. "] * 400])
+
+
+def cases(*, apis=None, streamed=False):
+    return [
+        pytest.param(name, api, mode, marks=marks_for(name, api))
+        for name, framework in FRAMEWORKS.items()
+        for api in framework.clients
+        for mode in framework.modes
+        if (apis is None or api in apis) and (mode.endswith("stream") or not streamed)
+        if api == "chat" or not mode.startswith("sync")
+    ]
+
+
+ways = pytest.mark.parametrize(("name", "api", "mode"), cases())
+chats = pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["chat"]))
+streams = pytest.mark.parametrize(("name", "api", "mode"), cases(streamed=True))
+chat_streams = pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["chat"], streamed=True))
+owners = pytest.mark.parametrize("owner", ["run", "block"])
+
+
+@contextlib.asynccontextmanager
+async def agent_on(server, name, api, mode, policy, owner="run", **options):
+    own, handle = (policy, sw.RunHandle()) if owner == "run" else (sw.ExternalTermination(), sw.stop_when(policy))
+    with server, handle:
+        async with on_server(name, api, mode, server, own, **options) as agent:
+            agent.handle = handle
+            yield agent
+
+
+def tokens(limit):
+    return sw.TokenUsageTermination(limit, hard=True)
+
+
+@ways
+async def test_a_reply_that_a_cap_cuts_short_is_kept_and_marked(name, api, mode):
+    async with agent_on(server := MeteredServer(essay(5000)), name, api, mode, tokens(1400)) as agent:
+        outcome = await agent.run("Write.")
+        text = essay(5000)[: 4 * server.output_tokens]
+        assert (len(server.requests), outcome.texts[-1], await agent.cut_texts()) == (1, text, [text])
+        assert server.tokens <= 1400 and "cut short" in agent.handle.last_stop.reason
+
+
+@ways
+async def test_a_tool_call_that_a_cap_cuts_short_is_not_run_and_the_conversation_goes_on(name, api, mode):
+    server = MeteredServer(Reply("Let me see.", call("work", note=str(essay(5000)))), "Done")
+    async with agent_on(server, name, api, mode, tokens(1400)) as agent:
+        outcome = await agent.run("Work.")
+        assert (len(server.requests), agent.tool_runs, outcome.unanswered) == (1, 0, set())
+        assert "Let me see." in outcome.texts and "cut short" in agent.handle.last_stop.reason
+        assert (await agent.run("Go on.")).texts[-1] == "Done"
+
+
+@pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["responses", "anthropic", "gemini"]))
+async def test_a_reply_that_is_cut_short_while_it_thinks_raises_nothing(name, api, mode):
+    async with agent_on(server := MeteredServer(think(essay(5000))), name, api, mode, tokens(1400)) as agent:
+        await agent.run("Think.")
+        assert len(server.requests) == 1 and "cut short" in agent.handle.last_stop.reason
+
+
+@chats
+@owners
+async def test_a_call_that_does_not_fit_ends_the_run_with_its_messages(name, api, mode, owner):
+    async with agent_on(server := MeteredServer(call("work")), name, api, mode, tokens(1500), owner) as agent:
+        outcome = await agent.run("Work.")
+        assert server.tokens <= 1500 and "fit" in agent.handle.last_stop.reason
+        assert outcome.texts.count("worked") >= agent.tool_runs > 1 and not outcome.unanswered
+
+
+@chats
+@owners
+async def test_of_parallel_tool_calls_only_those_within_a_hard_cap_run(name, api, mode, owner):
+    server, policy = MeteredServer(Reply(*[call("work")] * 4), Reply(*[call("work")] * 20)), sw.MaxToolCallTermination
+    async with agent_on(server, name, api, mode, cap := policy(6, hard=True), owner) as agent:
+        outcome = await agent.run("Work.")
+        assert (agent.tool_runs, server.calls, outcome.unanswered) == (6, 2, set())
+        assert sum(text == NOT_RUN for text in outcome.texts) == 18
+        assert agent.handle.last_stop[cap].observed == 6
+
+
+@streams
+async def test_a_reply_that_keeps_repeating_itself_is_cut_and_what_was_seen_is_kept(name, api, mode):
+    server = MeteredServer(Reply(CHANT, hang_after=600), "Done", drip=0.0005)
+    async with agent_on(server, name, api, mode, sw.LoopTermination()) as agent:
+        outcome = await agent.run("Write.")
+        assert "kept repeating" in agent.handle.last_stop.reason
+        assert CHANT.startswith(outcome.texts[-1]) and 20 < len(outcome.texts[-1]) < 2000
+        assert await agent.cut_texts() == outcome.texts[-1:]
+        await eventually(server.client_left.is_set)
+        assert (await agent.run("Go on.")).texts[-1] == "Done"
+        assert outcome.texts[-1].strip() in server.served[-1] or "previous_response_id" in server.served[-1].body
+
+
+@chat_streams
+@owners
+async def test_tool_arguments_that_keep_repeating_are_cut_and_not_run(name, api, mode, owner):
+    asked = {**call("work"), "arguments": Pieces(['{"note": "', *CHANT.pieces])}
+    server = MeteredServer("Unused", drip=0.0005)
+    server.step_for = lambda request: Reply(asked, hang_after=600)
+    async with agent_on(server, name, api, mode, sw.LoopTermination(), owner) as agent:
+        outcome = await agent.run("Work.")
+        assert "tool arguments" in agent.handle.last_stop.reason
+        assert (agent.tool_runs, server.calls, outcome.unanswered) == (0, 1, set())
+
+
+class NoSecret(sw.TerminationCondition):
+    def check_chunk(self, chunk):
+        return "A secret" if "sk-1" in chunk.recent else None
+
+
+@chat_streams
+@owners
+async def test_a_custom_condition_cuts_a_stream_before_the_chunk_that_it_objects_to(name, api, mode, owner):
+    server = MeteredServer(Pieces(["The key ", "is sk", "-123", " indeed."]), drip=0.02)
+    async with agent_on(server, name, api, mode, NoSecret(), owner) as agent:
+        outcome = await agent.run("Tell.")
+        assert "The key is sk".startswith(outcome.texts[-1]) and agent.handle.last_stop.reason == "A secret"
+
+
+@pytest.mark.parametrize(
+    ("name", "api", "mode"),
+    [
+        case
+        for case in cases(apis=["chat"], streamed=True)
+        if case.values[0] != "langgraph" and case.values[2] == "stream"
+    ],
+)
+@pytest.mark.parametrize("patches", ["1", "0"])
+async def test_a_stream_that_stalls_is_idle_and_its_text_is_kept(name, api, mode, patches, monkeypatch):
+    monkeypatch.setenv("STOPWHEN_PATCH", patches)
+    server = MeteredServer(Reply(Pieces(["The ", "first ", "half", "."]), hang_after=4))
+    async with agent_on(server, name, api, mode, sw.IdleTermination(30)) as agent:
+        clock = [0.0]
+        monkeypatch.setattr("stopwhen.conditions._idle.monotonic", lambda: clock[0])
+        running = asyncio.ensure_future(agent.run("Write."))
+        await eventually(server.hanging.is_set)
+        await eventually(lambda: agent.seen() == "The first half")
+        clock[0] = 31
+        agent.policy.check_again()
+        assert (await running).texts[-1:] == await agent.cut_texts() == ["The first half"]
+        assert agent.handle.last_stop.reason == "Nothing happened for 30 seconds"
