@@ -26,6 +26,11 @@ def policy():
     return sw.MaxMessageTermination(10**9) | sw.TokenUsageTermination(10**12) | sw.TimeoutTermination(600)
 
 
+class Watching(sw.TerminationCondition):
+    def check_chunk(self, chunk):
+        return None
+
+
 def added(body, reply, calls):
     """(seconds without us, seconds added) for each call. The transport is in memory, so that only our work differs."""
     asked = {**body, "stream_options": {"include_usage": True}}
@@ -50,12 +55,17 @@ def show(what, figures, target, per=1):
 
 
 def main():
-    small, long = Reply("It is raining."), Reply(*["two words "] * (CHUNKS // 2))
+    small, long = Reply("It is raining."), Reply(*[f"word {number} " for number in range(CHUNKS // 2)])
     with sw.stop_when(policy()):
         show("a small call inside a block", added(BODY, small, 200), 100)
         asking = {**BODY, "stream": True, "stream_options": {"include_usage": True}}
         show("a chunk", added(asking, long, 1), 10, CHUNKS)
         show("a chunk of a stream whose usage we hide", added({**BODY, "stream": True}, long, 1), 10, CHUNKS)
+    for watcher in (Watching(), sw.LoopTermination(), sw.IdleTermination(600)):
+        with sw.stop_when(policy() | watcher):
+            show(f"a chunk, also for {watcher!r}", added(asking, long, 1), "10 more", CHUNKS)
+    with sw.stop_when(sw.TokenUsageTermination(10**12, hard=True)):
+        show("a small call under a hard cap", added(BODY, small, 200), "-")
     show("a request outside a block", added(BODY, small, 1000), 5)
 
 

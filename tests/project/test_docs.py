@@ -22,6 +22,7 @@ REQUIRES = {
     "pydantic-ai.md": needs("pydantic_ai"),
     "budgets.md": pytest.mark.skipif(not BINARY and not NOTHING_MAY_SKIP, reason="needs redis-server"),
     "README.md": needs("openai"),
+    "inside-a-call.md": needs("openai"),
     "resuming.md": needs("openai"),
     "stop-when.md": needs("openai"),
     "guide.md": needs("genai_prices"),

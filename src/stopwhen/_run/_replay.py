@@ -14,7 +14,7 @@ from .._policy._plan import Plan
 from .._policy._record import StopRecord, resolved
 from .._validate import condition as checked
 from .._warn import warn
-from ..conditions import TimeoutTermination
+from ..conditions import IdleTermination, TimeoutTermination
 from . import _transcript
 from ._bridge import inline, on_shared_loop
 
@@ -54,6 +54,8 @@ def replay(policy: AnyCondition, messages: object) -> Replay:
                 "A timeout cannot be replayed here, so it is left out of the result. It needs stopwhen's "
                 "TimeoutTermination, and `created_at` on every message."
             )
+        elif isinstance(condition, IdleTermination):
+            warn("IdleTermination is left out of the result, because a record does not say when its chunks came.")
     stop, index = inline(_first_stop(plan, recorded, clock if dated else None))
     saved = [] if index is None else recorded[index + 1 :]
     usages = [cleaned(message.models_usage) for message in saved if message.models_usage is not None]

@@ -87,6 +87,7 @@ class Exchange:
                 self._lines.append((block, line))
                 await block.end(ended, self._loop)
             for run in watchers.runs:
+                run.stir_own()
                 if watchers.call is None or watchers.call.was_tried:  # or its driver has just asked
                     await run.hear_spend(self._loop)
             if caps := [(run, cap) for run in watchers.runs for cap in run.caps.on_spend(self._speaker())]:

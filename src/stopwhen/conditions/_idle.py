@@ -1,4 +1,4 @@
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from time import monotonic
 
@@ -26,7 +26,6 @@ class IdleTermination(NeedsARun, module="stopwhen.conditions"):
 
     mid_turn = _stopwhen_cuts = _stopwhen_listens = _stopwhen_is_asked_anew = True
     _stopwhen_state: _Quiet
-    _stopwhen_clock: Callable[[], float] | None = None
 
     def __init__(self, seconds: float) -> None:
         self._seconds = _validate.limit("seconds", seconds)
@@ -35,7 +34,9 @@ class IdleTermination(NeedsARun, module="stopwhen.conditions"):
         if self._stopwhen_is_in_a_plain_team("it cannot tell a busy turn from a hung one, and never fires"):
             return None
         quiet, state = self._stopwhen_state, self._stopwhen
-        if messages or quiet.since is None:
+        if quiet.since is None:
+            quiet.since = monotonic()
+        if messages:
             self._stopwhen_stir(0)
             _note_who_waits(quiet.asking, messages)
         seconds = self._stopwhen_gauge()[0]
@@ -49,7 +50,7 @@ class IdleTermination(NeedsARun, module="stopwhen.conditions"):
     def _stopwhen_stir(self, waits: int) -> None:
         quiet = self._stopwhen_state
         quiet.longest = max(quiet.longest, self._stopwhen_gauge()[0])  # a blocked run hears no alarm
-        quiet.since = (self._stopwhen_clock or monotonic)()
+        quiet.since = None if quiet.since is None else monotonic()
         quiet.waits += waits
 
     def _stopwhen_listen(self, source: str) -> Listener:
@@ -59,7 +60,7 @@ class IdleTermination(NeedsARun, module="stopwhen.conditions"):
         quiet = self._stopwhen_state
         if quiet.since is None or quiet.asking or quiet.waits > 0:
             return 0, self._seconds, "idle seconds"
-        return (self._stopwhen_clock or monotonic)() - quiet.since, self._seconds, "idle seconds"
+        return monotonic() - quiet.since, self._seconds, "idle seconds"
 
     def _stopwhen_clear(self) -> None:
         super()._stopwhen_clear()
