@@ -79,3 +79,16 @@ class MeteredServer(WireServer):
 
     def think(self):
         time.sleep(self.seconds)
+
+
+def until_told(step, answer="The answer"):
+    """A model that takes `step` as long as it may call the tool `work` or `search`, and then gives `answer`."""
+
+    def reply(request):
+        body = request.body
+        calling = setting(body, "functionCallingConfig", "function_calling_config") or {}
+        is_forbidden = body.get("tool_choice") in ("none", {"type": "none"}) or calling.get("mode") == "NONE"
+        offered = json.dumps(calling.get("allowedFunctionNames") or setting(body, "tools"))
+        return step if not is_forbidden and ('"work"' in offered or '"search"' in offered) else answer
+
+    return reply

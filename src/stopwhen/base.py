@@ -1,6 +1,8 @@
 """The contract, the composites and the stop record. Mirrors `autogen_agentchat.base`."""
 
 from ._compat import AnyCondition, Component, ComponentModel
+from ._policy._actions import NudgeTermination as NudgeTermination
+from ._policy._actions import WrapUpTermination as WrapUpTermination
 from ._policy._adapter import TerminatedException
 from ._policy._chunks import Chunk
 from ._policy._composite import AndTerminationCondition, OrTerminationCondition
@@ -11,7 +13,7 @@ from ._policy._condition import TerminationCondition
 from ._policy._progress import Progress
 from ._policy._record import Firing, StopRecord
 
-# Then, Times and OnlyFrom are here only because stored configs name them.
+# Then, Times, OnlyFrom, WrapUp and Nudge are here only because stored configs name them.
 __all__ = [
     "TerminationCondition",
     "AnyCondition",

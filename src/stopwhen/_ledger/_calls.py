@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Hashable
+from collections.abc import Collection, Hashable
 from typing import Any, Protocol
 from weakref import ref
 
@@ -32,6 +32,9 @@ class Flight(Protocol):
     def reported(self, message: Message) -> Call:
         """End it, because a driver has reported its response. Gives its identity."""
 
+    def hurry(self) -> None:
+        """A deadline has left time only for a last call."""
+
     def cut(self) -> None:
         """Safe from any thread."""
 
@@ -43,6 +46,9 @@ class Call:
         "flight",
         "is_free",
         "is_narrated",
+        "is_steered_on_wire",
+        "notes",
+        "output_tools",
         "paid",
         "reported_to",
         "serial",
@@ -69,6 +75,11 @@ class Call:
         self.is_narrated = False
         #: None unless the wire or a hard cap has cut its reply short. Then it is the text of that reply.
         self.cut_text: str | None = None
+        #: None unless a driver has offered it for steering. Then these are the tools that give a typed answer.
+        self.output_tools: Collection[str] | None = None
+        #: The nudges that it carries, each with its record, and whether the wire has made it a last call.
+        self.notes: list[Any] = []
+        self.is_steered_on_wire = False
         #: Who listens to its chunks, if a driver reports them.
         self.stream: Any = None
 

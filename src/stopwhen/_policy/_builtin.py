@@ -103,6 +103,9 @@ class BuiltIn(TerminationCondition, Component[Any]):
     def __repr__(self) -> str:
         if not _takes_builtin_arguments(self):
             return super().__repr__()
+        return f"{type(self).__name__}({self._stopwhen_shown()})"
+
+    def _stopwhen_shown(self) -> str:
         shown = []
         for index, (name, value) in enumerate(self._stopwhen_arguments().items()):
             parameter = self._stopwhen_parameters[name]
@@ -111,7 +114,7 @@ class BuiltIn(TerminationCondition, Component[Any]):
             text = getattr(value, "__name__", None) or repr(value)
             positional = index == 0 and (parameter.default is parameter.empty or name in self._stopwhen_stored_as)
             shown.append(text if positional else f"{name}={text}")
-        return f"{type(self).__name__}({', '.join(shown)})"
+        return ", ".join(shown)
 
     def _stopwhen_copied(self, original: Any) -> None:
         for name, value in vars(original).items():

@@ -34,7 +34,8 @@ class Composite(BuiltIn, CompositeHooks):
             )
 
     def _stopwhen_rule(self, messages: Sequence[Message]) -> Verdict:
-        return (self._stopwhen_plan or own_plan(self)).step(messages)
+        plan = self._stopwhen_plan or own_plan(self)
+        return plan.step_alone(messages) if plan.steers or plan.actions else plan.step(messages)
 
     def _stopwhen_reached(self) -> bool:
         plan = self._stopwhen_plan or own_plan(self)
@@ -78,6 +79,19 @@ class Composite(BuiltIn, CompositeHooks):
         return cls(*conditions, **options)
 
 
+def can_stop(condition: AnyCondition) -> bool:
+    return getattr(condition, "_stopwhen_can_stop", True)
+
+
+def require_stops(conditions: Iterable[AnyCondition], where: str) -> None:
+    for condition in conditions:
+        if not can_stop(condition):
+            raise ValueError(
+                f"{condition!r:.200} never stops a run, so {where} would wait for it for ever. Join it to the rest "
+                "with `|`, as in `a.notify(f) | a.wrap_up()`, or put the action last, as in `(a & b).nudge(text)`."
+            )
+
+
 def own_plan(composite: Composite) -> Plan:
     # Compiled on first use, so that building a long chain does not compile every prefix.
     if composite._stopwhen_plan is None:
@@ -105,6 +119,10 @@ class _Operator(Composite):
             else:  # AutoGen's composites nest
                 stack.extend(reversed(operands_of(condition)))
         self._conditions = tuple(flat)
+        if self._stopwhen_operator == "&":
+            require_stops(conditions, "`&`")
+        elif not any(map(can_stop, conditions)):
+            self._stopwhen_can_stop = False
 
     def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
         return _nodes.Quorum(self, children, 1 if self._stopwhen_operator == "|" else len(children))
@@ -147,6 +165,8 @@ class ThenTermination(Composite, module="stopwhen.base"):
 
     def __init__(self, first: AnyCondition, second: AnyCondition) -> None:
         self._conditions = (_validate.condition("first", first), _validate.condition("The argument of then()", second))
+        require_stops([first], "then()")
+        self._stopwhen_can_stop = can_stop(second)
 
     def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
         return _nodes.Then(self, children)
@@ -155,7 +175,7 @@ class ThenTermination(Composite, module="stopwhen.base"):
         return index == 1
 
     def _stopwhen_expression(self, operands: list[str]) -> str:
-        return f"{_bracketed(self._conditions[0], operands[0])}.then({operands[1]})"
+        return f"{bracketed(self._conditions[0], operands[0])}.then({operands[1]})"
 
 
 class TimesTermination(Composite, module="stopwhen.base"):
@@ -165,6 +185,7 @@ class TimesTermination(Composite, module="stopwhen.base"):
 
     def __init__(self, condition: AnyCondition, count: int) -> None:
         self._conditions = (_validate.condition("condition", condition),)
+        require_stops([condition], "times()")
         self._count = _validate.count("count", count)
 
     def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
@@ -174,7 +195,7 @@ class TimesTermination(Composite, module="stopwhen.base"):
         return True
 
     def _stopwhen_expression(self, operands: list[str]) -> str:
-        return f"{_bracketed(self._conditions[0], operands[0])}.times({self._count})"
+        return f"{bracketed(self._conditions[0], operands[0])}.times({self._count})"
 
 
 class OnlyFromTermination(Composite, module="stopwhen.base"):
@@ -184,6 +205,7 @@ class OnlyFromTermination(Composite, module="stopwhen.base"):
 
     def __init__(self, condition: AnyCondition, sources: str | Iterable[str]) -> None:
         self._conditions = (_validate.condition("condition", condition),)
+        self._stopwhen_can_stop = can_stop(condition)
         self._sources = _validate.names("sources", sources)
 
     def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
@@ -193,7 +215,7 @@ class OnlyFromTermination(Composite, module="stopwhen.base"):
         return frozenset(self._sources)
 
     def _stopwhen_expression(self, operands: list[str]) -> str:
-        return f"{_bracketed(self._conditions[0], operands[0])}.only_from({', '.join(map(repr, self._sources))})"
+        return f"{bracketed(self._conditions[0], operands[0])}.only_from({', '.join(map(repr, self._sources))})"
 
 
 class QuorumTermination(Composite, module="stopwhen.conditions"):
@@ -209,6 +231,8 @@ class QuorumTermination(Composite, module="stopwhen.conditions"):
                 f"needed is {needed}, but there are only {len(self._conditions)} conditions, so it could never fire. "
                 "Lower it, or add conditions."
             )
+        if sum(map(can_stop, self._conditions)) < needed:
+            require_stops(self._conditions, "a quorum")
         if len(set(map(id, self._conditions))) < len(self._conditions):
             raise ValueError(
                 f"conditions lists one instance twice, which would give it two votes: {self._conditions!r:.200}. "
@@ -231,8 +255,8 @@ def _express(condition: AnyCondition, parts: list[str]) -> str:
     operator = operator_of(condition)
     if operator is None or len(parts) == 1:
         return f"{type(condition).__name__}({', '.join(parts)})"
-    return f" {operator} ".join(map(_bracketed, children_of(condition), parts))
+    return f" {operator} ".join(map(bracketed, children_of(condition), parts))
 
 
-def _bracketed(condition: AnyCondition, expression: str) -> str:
+def bracketed(condition: AnyCondition, expression: str) -> str:
     return f"({expression})" if len(operands_of(condition)) > 1 else expression

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar, overload
 
 from .. import _validate
@@ -165,6 +165,27 @@ class TerminationCondition(Hooks, AnyCondition):
         from ._composite import OnlyFromTermination
 
         return OnlyFromTermination(self, [*_validate.names("sources", sources), *more])
+
+    def wrap_up(self, text: str | None = None, *, grace: float = 30) -> TerminationCondition:
+        """Before this condition stops a run, the model gets one last call, with `text` and no tools, to answer in.
+
+        After a deadline or a button, that has `grace` seconds.
+        """
+        from ._actions import WrapUpTermination
+
+        return WrapUpTermination(self, text, grace)
+
+    def nudge(self, text: str, *, repeat: bool = False) -> TerminationCondition:
+        """When this condition fires, the next model call carries `text`, and the run goes on."""
+        from ._actions import NudgeTermination
+
+        return NudgeTermination(self, text, repeat)
+
+    def notify(self, callback: Callable[[StopRecord], object], *, repeat: bool = False) -> TerminationCondition:
+        """When this condition fires, `callback`, plain or async, gets the record, and the run goes on."""
+        from ._actions import NotifyTermination
+
+        return NotifyTermination(self, callback, repeat)
 
     def progress(self) -> Progress:
         """How close the condition and its children are to firing. Print it for a tree."""

@@ -39,6 +39,8 @@ class Hooks:
     #: True for a condition on spend: it also counts the calls of runs inside its own, and stops those.
     _stopwhen_meters: ClassVar[bool] = False
     _stopwhen_pricing: Pricing | None = None
+    #: False for a nudge or a notification, and for what is made of those alone.
+    _stopwhen_can_stop = True
     #: True for a limit that acts before the call that would pass it.
     _stopwhen_hard = False
     #: True if it gets streamed text.

@@ -12,7 +12,7 @@ from .._ledger._pricing import Pricing
 from ._chunks import Listener
 from ._fold import fold
 from ._progress import Progress
-from ._record import ALREADY_TERMINATED, StopRecord, Verdict, joined
+from ._record import ALREADY_TERMINATED, StopRecord, Verdict, joined, record_of
 from ._reset import Reset
 from ._state import state_of
 
@@ -27,6 +27,12 @@ class Node:
         self.children = children
         self.state = state_of(condition)
         self.record: StopRecord | None = None
+        self.can_stop = getattr(condition, "_stopwhen_can_stop", True)
+
+    @property
+    def is_open(self) -> bool:
+        """Whether its children may yet change its record. A plain stop overtakes one that waits for a last call."""
+        return self.record is None
 
     def waiting_on(self) -> Sequence[Node]:
         """The children that see the next batch, unless they have fired."""
@@ -41,7 +47,13 @@ class Node:
 
     def progress(self, children: list[Progress]) -> Progress:
         label, used, limit = self.gauge()
-        return Progress(self.condition, label, self.record is not None, used, limit, children=tuple(children))
+        nearness = [part.fraction * child.can_stop for part, child in zip(children, self.children, strict=True)]
+        return Progress(
+            self.condition, label, self.record is not None, used, limit, "", (*children,), self.fraction(nearness)
+        )
+
+    def fraction(self, children: list[float]) -> float:
+        return sum(children) / len(children)
 
     def publish(self) -> None:
         """Let an inner composite show that it has fired."""
@@ -69,12 +81,19 @@ class Quorum(Node):
         self.needed = needed
         self.fired: dict[int, StopRecord] = {}
 
+    @property
+    def is_open(self) -> bool:
+        return self.record is None or self.record._wrap_up is not None
+
     def settle(self) -> None:
         for index, child in enumerate(self.children):
             if child.record is not None:
-                self.fired.setdefault(index, child.record)
+                self.fired[index] = child.record
         if len(self.fired) >= self.needed:
-            self.record = joined(self.condition, self.fired.values())
+            self.record = _joined(self.condition, list(self.fired.values()), self.needed)
+
+    def fraction(self, children: list[float]) -> float:
+        return sorted(children)[-self.needed]
 
     def forget(self) -> None:
         super().forget()
@@ -101,7 +120,7 @@ class Then(Node):
     def settle(self) -> None:
         records = [child.record for child in self.children if child.record is not None]
         if len(records) == len(self.children):
-            self.record = joined(self.condition, records)
+            self.record = _joined(self.condition, records, len(records))
 
     def gauge(self) -> tuple[str, int | None, int | None]:
         return "in order", sum(child.record is not None for child in self.children), len(self.children)
@@ -122,7 +141,7 @@ class Times(Node):
         if self.firings < self.needed:
             fold(child, lambda node: node.children, _rearm)
             return
-        record = joined(self.condition, [child.record])
+        record = _joined(self.condition, [child.record], 1)
         times = "" if self.needed == 1 else f" ({self.needed} times)"
         self.record = dataclasses.replace(record, reason=record.reason + times)
 
@@ -132,6 +151,73 @@ class Times(Node):
 
     def gauge(self) -> tuple[str, int | None, int | None]:
         return "times", self.firings, self.needed
+
+    def fraction(self, children: list[float]) -> float:
+        return (self.firings + children[0]) / self.needed
+
+
+class WrapUp(Quorum):
+    def __init__(self, condition: AnyCondition, children: Sequence[Node], text: str, grace: float) -> None:
+        super().__init__(condition, children, 1)
+        self.text, self.grace = text, grace
+
+    @property
+    def is_open(self) -> bool:
+        return self.record is None
+
+    def settle(self) -> None:
+        super().settle()
+        if self.record is not None and self.record is not ALREADY_TERMINATED:
+            self.record = dataclasses.replace(self.record, _wrap_up=self.text)
+
+    def gauge(self) -> tuple[str, int | None, int | None]:
+        return "wrap up", None, None
+
+
+class Action(Node):
+    """A nudge, which has a `text`, or a notification. It never fires. Whoever carries it out takes what is `due`."""
+
+    def __init__(
+        self, condition: AnyCondition, children: Sequence[Node], repeats: bool, text: str | None = None
+    ) -> None:
+        super().__init__(condition, children)
+        self.repeats, self.text = repeats, text
+        self.times = 0
+        self.due: list[StopRecord] = []
+
+    def waiting_on(self) -> Sequence[Node]:
+        return self.children if self.repeats or not self.times else ()
+
+    def settle(self) -> None:
+        child = self.children[0]
+        if child.record is None or not self.waiting_on() or (self.times and child.record is ALREADY_TERMINATED):
+            return
+        self.times += 1
+        if child.record is ALREADY_TERMINATED:
+            self.due.append(record_of(child.condition, "The condition was met before the run began", "stopwhen"))
+            return
+        self.due.append(child.record)
+        if self.repeats:
+            fold(child, lambda node: node.children, _rearm)
+
+    def take(self) -> list[StopRecord]:
+        due, self.due = self.due, []
+        return due
+
+    def forget(self) -> None:
+        self.times, self.due = 0, []
+
+    def progress(self, children: list[Progress]) -> Progress:
+        label, limit = "notify" if self.text is None else "nudge", None if self.repeats else 1
+        return Progress(
+            self.condition, label, not self.waiting_on(), self.times, limit, "", (*children,), children[0].fraction
+        )
+
+
+def _joined(composite: AnyCondition, records: list[StopRecord], needed: int) -> StopRecord:
+    """It waits for a last call unless the plain stops among them are enough."""
+    record, texts = joined(composite, records), [one._wrap_up for one in records if one._wrap_up is not None]
+    return record if len(records) - len(texts) >= needed else dataclasses.replace(record, _wrap_up=texts[0])
 
 
 def _rearm(node: Node, _: list[None]) -> None:

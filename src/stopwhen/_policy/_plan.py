@@ -7,12 +7,14 @@ from typing import Any
 
 import anyio
 
-from .._compat import Message
+from .._compat import Message, inside_a_team
 from .._ledger._account import BudgetStatus
 from .._ledger._ledger import Ledger, written
+from .._warn import warn
 from . import _reset
 from ._fold import fold
-from ._nodes import Leaf, Node, Quorum, Then
+from ._nodes import Action, Leaf, Node, Quorum, Then, WrapUp
+from ._notifying import notify
 from ._progress import Progress
 from ._record import ALREADY_TERMINATED, Firing, StopRecord, Verdict, resolved
 
@@ -31,6 +33,11 @@ class Plan:
         self.nodes = nodes
         self.root = nodes[-1]
         self.leaves = [node for node in nodes if isinstance(node, Leaf)]
+        self.actions = [node for node in nodes if isinstance(node, Action)]
+        self.wrap_ups = [node for node in nodes if isinstance(node, WrapUp)]
+        #: Whether it has something to tell a model, which takes a run.
+        self.steers = bool(self.wrap_ups) or any(action.text is not None for action in self.actions)
+        self._has_warned = False
         self._resettable = [node for node in nodes if not node.children or node.resetter]
         self._paying = [leaf for leaf in self.leaves if leaf.share is not None]
         self.shares = [leaf.share for leaf in self.leaves if leaf.share is not None]
@@ -58,6 +65,31 @@ class Plan:
             elif so_far and node in found and isinstance(node, Then) and node.children[0].record is not None:
                 found.add(node.children[1])
         return [leaf for leaf in self.leaves if leaf in found]
+
+    def wrap_up_over(self, leaf: Leaf) -> WrapUp | None:
+        """The one that stands between the leaf and the root, unless another way leads there too."""
+        over: dict[Node, WrapUp | None] = {self.root: None}
+        for node in reversed(self.nodes):
+            if node in over and not isinstance(node, Action):
+                own = over[node] or (node if isinstance(node, WrapUp) else None)
+                over.update((child, own and over.get(child, own)) for child in node.children)
+        return over.get(leaf)
+
+    def step_alone(self, messages: Sequence[Message]) -> Verdict:
+        """A step outside any run, of a policy that has actions."""
+        if self.steers and not self._has_warned and inside_a_team():
+            self._has_warned = True
+            warn(
+                "wrap_up() and nudge() cannot reach the model in a plain team, so a wrap_up() is a plain stop and a "
+                "nudge() does nothing. Use supervise(team)."
+            )
+        return self._notify_after(self.step(messages))
+
+    async def _notify_after(self, verdict: Verdict) -> StopRecord | None:
+        record = await resolved(verdict)
+        for pending in notify(self.actions):
+            await pending
+        return record
 
     def stop_before_start(self) -> StopRecord:
         """The record for a root that was terminated before its first batch, as with a limit of 0."""
@@ -170,13 +202,13 @@ class Plan:
 
     def _settle(self) -> None:
         for node in self.nodes:
-            if node.record is None and node.children:
+            if node.children and node.is_open:
                 node.settle()
                 if node.record is not None and node is not self.root:
                     node.publish()
         reachable: set[Node] = {self.root}
         for node in reversed(self.nodes):
-            if node in reachable and node.record is None:
+            if node in reachable and node.is_open:
                 reachable.update(node.waiting_on())
         self.active = [leaf for leaf in self.leaves if leaf in reachable and leaf.record is None]
         for leaf in self._paying:

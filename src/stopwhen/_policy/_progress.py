@@ -17,12 +17,16 @@ class Progress:
     limit: float | None = None
     unit: str = ""
     children: tuple[Progress, ...] = ()
+    #: A composite's, which its children decide.
+    _fraction: float | None = field(default=None, repr=False, compare=False)
 
     @property
     def fraction(self) -> float:
         """From 0 to 1, for a progress bar."""
         if self.fired:
             return 1.0
+        if self._fraction is not None:
+            return self._fraction
         if self.used is None or self.limit is None:
             return 0.0
         return min(1.0, float(self.used) / float(self.limit)) if self.limit else 1.0

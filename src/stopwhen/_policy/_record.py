@@ -100,6 +100,10 @@ class StopRecord:
     source: str
     firings: tuple[Firing, ...]
     _composites: tuple[Identity, ...] = field(default=(), repr=False, compare=False)
+    #: Whether the run's last reply is the answer that a `wrap_up` asked for.
+    wrapped_up: bool = False
+    #: The instruction for a last call, while a stop may still wait for one.
+    _wrap_up: str | None = field(default=None, repr=False, compare=False)
 
     def __contains__(self, condition: object) -> bool:
         if not isinstance(condition, AnyCondition):

@@ -12,10 +12,10 @@ from pydantic import TypeAdapter, ValidationError
 
 from ._adapter import is_autogens_button
 from ._composite import Composite, own_plan
-from ._nodes import Leaf, Node, Quorum, Times
+from ._nodes import Action, Leaf, Node, Quorum, Times
 from ._own_state import has_pair, is_users, outline, save_own, unsavable
 from ._plan import Plan
-from ._record import ALREADY_TERMINATED, Firing, StopRecord
+from ._record import ALREADY_TERMINATED, Firing, StopRecord, record_of
 from ._saved import SavedNode, SavedStop, damaged
 
 Shape = list[tuple[str, list[int]]]
@@ -114,6 +114,8 @@ def _take_composite(node: Node, places: dict[Node, int]) -> Callable[[], SavedNo
     # The firing that completed a `times` is its child's record, and is counted again on resuming.
     state = node.firings - bool(node.record and node.firings) if isinstance(node, Times) else None
     order = list(node.fired) if isinstance(node, Quorum) else None
+    if isinstance(node, Action) and node.times:
+        order = [node.times, len(node.due)]
     children = [places[child] for child in node.children]
     return lambda: SavedNode(kind=_kind(node), children=children, state=state or order or None)
 
@@ -144,6 +146,9 @@ def restore(plan: Plan, saved: Sequence[SavedNode]) -> None:
         elif node.record is None:
             if isinstance(node, Times):
                 node.firings = own.state or 0
+            elif isinstance(node, Action) and own.state:
+                node.times, owed = own.state
+                node.due = [node.children[0].record or record_of(node.condition, "", "stopwhen")] * owed
             elif isinstance(node, Quorum):
                 records = ((index, node.children[index].record) for index in own.state or ())
                 node.fired = {index: record for index, record in records if record is not None}

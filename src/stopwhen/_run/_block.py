@@ -32,6 +32,8 @@ _TALLIES = (MaxMessageTermination, TokenUsageTermination, CostTermination, MaxTo
 class BlockRun(SharedRun):
     """Once it has stopped for any reason, no call starts inside it."""
 
+    may_answer = steers_itself = False
+
     def __init__(self, policy: AnyCondition, home: Loop, on_cut: Callable[[], None]) -> None:
         super().__init__(policy, home)
         self._tell_of_cut = on_cut
@@ -89,7 +91,9 @@ class BlockRun(SharedRun):
     async def resume(self, saved: Saved) -> None:
         if saved.usage is not None:
             self._totals.go_on_from(**dict(saved.usage))
+        may_wrap_up, self.may_wrap_up = self.may_wrap_up, False
         await self.go_on_from(saved.nodes)
+        self.may_wrap_up = may_wrap_up
         self._has_listened.update(leaf for leaf in self._tallies if leaf.record)
         self._has_listened.update(leaf for leaf in self._tallies if leaf.condition._stopwhen_gauge()[0])  # type: ignore[attr-defined]
 
@@ -114,6 +118,14 @@ class BlockRun(SharedRun):
 
     def is_spent(self) -> bool:
         return self.stopped
+
+    def bars_others(self) -> bool:
+        return self.owes_answer
+
+    def hurry(self) -> None:
+        if not self.is_hurried:
+            super().hurry()
+            self._tell_of_cut()
 
     def cut(self) -> None:
         if not self.was_cut and not self.closed:

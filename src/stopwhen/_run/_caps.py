@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import contextlib
 import threading
+import weakref
 from collections.abc import Awaitable, Callable, Hashable
 from decimal import Decimal
 from typing import Any
 
 from .._compat import Message
-from .._ledger._holds import Amount, Hold, Holds, Need
+from .._ledger._holds import Amount, Hold, Holds, Limits, Need
 from .._ledger._pricing import Pricing
 from .._ledger._usage import cleaned
 from .._policy._nodes import Leaf
@@ -17,6 +18,14 @@ from .._policy._plan import Plan
 
 #: Two conditions may share a tool call, and it starts only if both have room.
 _tools_lock = threading.Lock()
+#: What each run in this process needs for its next step and its last call, by account.
+_promised: weakref.WeakKeyDictionary[SpendCap, Amount] = weakref.WeakKeyDictionary()
+_promises_lock = threading.RLock()
+#: The output that is kept for a last answer, and the most of a cap that it may take.
+_ANSWER_TOKENS, _ANSWER_SHARE = 2000, 0.15
+_INSTRUCTION_TOKENS = 100
+#: How much larger than any so far the next step may be.
+_STEP_MARGIN = 1.5
 
 
 class Cap:
@@ -34,7 +43,9 @@ class SpendCap(Cap):
         self._payer = None if leaf.share is None else leaf.share.payer
         self._holds = Holds()
         self._spent: Amount = Amount() if self._payer else self.condition._stopwhen_cap()[1]
-        self.identity: Hashable = self._payer.account._identity() if self._payer else self
+        #: The most that one step has written, and added to a prompt.
+        self._output = self._growth = 0
+        self.identity: Hashable = self._payer.account._identity() if self._payer else id(self)
 
     @property
     def pricing(self) -> Pricing | None:
@@ -44,6 +55,8 @@ class SpendCap(Cap):
         return self._payer.priced() if self._payer.account._limits()[1] is not None else None
 
     def count(self, event: Message) -> None:
+        if event.models_usage is not None:
+            self._output = max(self._output, cleaned(event.models_usage).completion_tokens)
         if self._payer is None and event.models_usage is not None and self.leaf.admits(event.source):
             usage, usd = cleaned(event.models_usage), Decimal(0)
             with contextlib.suppress(ValueError):  # the condition raises it
@@ -54,6 +67,32 @@ class SpendCap(Cap):
         if self._payer is not None:
             return self._payer.account._reserve(need, is_patient=is_patient)
         return self._holds.reserve(need, self.condition._stopwhen_cap()[0], lambda: self._spent, is_patient=is_patient)
+
+    def _standing(self) -> tuple[Limits, Amount]:
+        if self._payer is None:
+            return self.condition._stopwhen_cap()[0], self._spent
+        status = self._payer.account._as_known()
+        return Limits(status.max_total_token, status.max_usd), Amount(status.tokens, 0, status.usd)
+
+    def has_room_to_go_on(self, need: Need, growth: int) -> bool:
+        """For this call, and for a last one after it. Steps are taken to be like those so far."""
+        limits, spent = self._standing()
+        whole = Need(0, 0, 10**9, usd_per_output=need.usd_per_output).output_within(limits, Amount())
+        answer = max(need.least, min(need.most, _ANSWER_TOKENS, int(whole * _ANSWER_SHARE)))
+        self._growth = max(self._growth, growth)
+        output = min(need.most, int(self._output * _STEP_MARGIN) or answer)
+        prompt = need.input + (int(self._growth * _STEP_MARGIN) or output + answer) + _INSTRUCTION_TOKENS
+        last = Need(prompt, answer, answer, need.input_usd * prompt / need.input, need.usd_per_output)
+        with _promises_lock:
+            others = [amount for cap, amount in list(_promised.items()) if cap is not self and cap.is_beside(self)]
+            has_room = last.output_within(limits, sum(others, spent + need.with_output(output))) > 0
+            _promised[self] = (last.with_output(answer) if has_room else Amount()) + need.with_output(
+                max(output, answer)
+            )
+        return has_room
+
+    def is_beside(self, other: SpendCap) -> bool:
+        return self.identity == other.identity and self.leaf.state.in_run
 
     def end(self, why: str) -> None:
         """Its condition fires at its next check."""

@@ -58,6 +58,8 @@ class DrivenRun(LifeCycle):
         """End the turns that are open, and say whether another model call may start."""
         if self._open or self._strays or self._resumed or self._expected:
             await self._end_open_turns()
+        if self.is_wrapping_up and self.has_begun_last_call and self.steers_itself:
+            self.conclude_wrap_up(is_answered=False)
         return await self.may_call_model(within_turn=False)
 
     async def add_task(self, task: str | BaseChatMessage | None) -> None:
@@ -73,6 +75,7 @@ class DrivenRun(LifeCycle):
         if self.has_news:
             await self.observe(())
         if self.error is None:
+            self.is_paused = True
             self._pauses.save(states, self.conversation)
             self.paused_states = states
 
@@ -136,6 +139,8 @@ class DrivenRun(LifeCycle):
         await self.tell_outer_runs()
         unobserved = [*thinking, without_usage(first)]
         await (self.observe(unobserved, may_veto=self.may_veto) if tool_calls else self._judge_turn(events, unobserved))
+        if self.is_last(call):
+            self.conclude_wrap_up(is_answered=bool(text) and not tool_calls)
 
     async def add_usage(
         self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant", call: Call | None = None
@@ -160,8 +165,7 @@ class DrivenRun(LifeCycle):
             self._expected[call_id] = FunctionCall(call_id, "", name), source
 
     def tool_call(self, call_id: str, *, cuttable: bool = True) -> Span:
-        span = self._tools[call_id] = self.work(cuttable=cuttable)
-        span.is_tool = True
+        span = self._tools[call_id] = self.work(cuttable=cuttable, is_tool=True)
         return span
 
     def unfinished_result(self, call_id: str) -> str:
@@ -178,6 +182,8 @@ class DrivenRun(LifeCycle):
         """That call is the run's typed answer. Say so before its result."""
         for response in self._open:
             response.output = next((call.arguments for call in response.calls if call.id == call_id), response.output)
+        if self.has_begun_last_call and call_id is not None:
+            self.conclude_wrap_up(is_answered=True)
 
     async def add_tool_result(self, call_id: str, content: str, *, is_error: bool = False) -> bool:
         """Report a result. Does nothing, and gives False, if that call is not `unanswered`."""

@@ -25,8 +25,8 @@ class Interrupter:
         self.interrupted = False
         self._blocks: set[Interruptible] = set()
 
-    def block(self) -> Interruptible:
-        return Interruptible(self)
+    def block(self, other: Interrupter | None = None) -> Interruptible:
+        return Interruptible(self, other)
 
     def interrupt(self) -> None:
         if not self.interrupted:
@@ -42,9 +42,9 @@ class Interruptible:
     anyio scope it lets `finally` blocks await.
     """
 
-    def __init__(self, owner: Interrupter) -> None:
+    def __init__(self, owner: Interrupter, other: Interrupter | None) -> None:
         self.cut = False
-        self._owner = owner
+        self._owner, self._other = owner, other or owner
         self._cancels = 0
         self._timer: asyncio.Handle | None = None
 
@@ -54,7 +54,8 @@ class Interruptible:
         self._task = task
         self._cancelling_before: int = getattr(task, "cancelling", int)()  # Python 3.10 does not count
         self._owner._blocks.add(self)
-        if self._owner.interrupted:
+        self._other._blocks.add(self)
+        if self._owner.interrupted or self._other.interrupted:
             self._cancel_soon()
         return self
 
@@ -72,6 +73,7 @@ class Interruptible:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> bool:
         self._owner._blocks.discard(self)
+        self._other._blocks.discard(self)
         if self._timer is not None:
             self._timer.cancel()
         if not self._cancels:

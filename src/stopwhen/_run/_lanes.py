@@ -30,7 +30,7 @@ from ._refusal import Refusal, refusal_behind
 from ._resetting import reset_in_time
 
 _Result = TypeVar("_Result")
-_Asks = Sequence[tuple[Leaf, Sequence[Message]]]
+Asks = Sequence[tuple[Leaf, Sequence[Message]]]
 
 _claim_lock = threading.Lock()
 #: The runs whose conditions the running code is part of. Weak, because timers and tasks keep their context.
@@ -135,7 +135,7 @@ class Lanes:
         """The leaves that get the next messages."""
         return self._plan.active
 
-    def _with_usage(self, asks: _Asks) -> _Asks:
+    def _with_usage(self, asks: Asks) -> Asks:
         if not (self._unheard or self._half_heard):
             return asks
         old, new = drained(self._half_heard), drained(self._unheard)
@@ -302,7 +302,7 @@ class Lanes:
         for check in self._checks:
             check.cancel()
 
-    async def _ask(self, asks: _Asks, *, within_turn: bool) -> None:
+    async def _ask(self, asks: Asks, *, within_turn: bool) -> None:
         if self.closed:  # work that has outlived the run
             return
         answers: list[tuple[Leaf, Verdict]] = []
@@ -337,14 +337,10 @@ class Lanes:
         if self._handles:
             self._heed_handles(within_turn=within_turn)
 
-    def has_refused(self, error: BaseException | None) -> bool:
-        """Whether `error` is a model call that its stop refused or cut, however that was wrapped."""
-        return error is not None and self.stopped and refusal_behind(error, self.refusal) is not None
-
     def _fail(self, error: BaseException) -> None:
         if isinstance(error, _LEAVING):
             raise error
-        if not self.has_refused(error):  # a condition's own call, which the stop refused
+        if refusal_behind(error, self.refusal) is None:  # a condition's own call, which the stop refused
             self.error = self.error or error
             self.cut()
 
@@ -429,19 +425,29 @@ class Lanes:
             self._fail(error)
 
     def _take_stock(self) -> None:
-        root = self._plan.root
-        if self.last_stop is None and root.record is not None:
-            self._stop_with(root.record)
-            if self._original is not None:
-                state_of(self._original).last_stop = root.record
-            if root.children:
-                root.publish()
+        if self.last_stop is None and (record := self._plan.root.record) is not None:
+            self._stop_for(record)
         if self.last_stop is None:
             for leaf in self._plan.active:
                 if not leaf.begun and leaf.wants_empty_batches and leaf.state.waker is not None:
                     leaf.state.waker(0)
-        elif any(leaf.condition in self.last_stop for leaf in self._fired_by_alarm):
-            self.cut()
+        else:
+            for leaf in [leaf for leaf in self._fired_by_alarm if leaf.condition in self.last_stop]:
+                self._cut_if_stopped(leaf)
+
+    def _stop_for(self, record: StopRecord) -> None:
+        """Its own policy has fired."""
+        self._stop_with(record)
+        self._publish(record)
+
+    def _publish(self, record: StopRecord) -> None:
+        root = self._plan.root
+        if root.record is not None:
+            if self._original is not None:
+                state_of(self._original).last_stop = record
+            if root.children and record.firings:
+                root.publish()
+                root.state.last_stop = record
 
     def _stop_with(self, record: StopRecord) -> None:
         if self.last_stop is None:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import dataclasses
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
@@ -13,14 +14,16 @@ from .._compat import AnyCondition, Message, RequestUsage
 from .._ledger._calls import Call, Flight, call_behind
 from .._ledger._ledger import Ledger, written
 from .._policy._chunks import Kind
+from .._policy._record import StopRecord
 from .._unique import unique_id
 from ._bridge import Loop, inline, running_loop, shared_loop
 from ._caps import Caps, admit_tool
 from ._handle import entered
-from ._lanes import Lanes, asking, drained
+from ._lanes import asking, drained
 from ._refusal import refusal
 from ._responses import Audience, as_usage_event, without_usage
 from ._span import Span, current, runs_around
+from ._steered import Steered
 from ._streams import Stream
 
 _Result = TypeVar("_Result")
@@ -30,13 +33,14 @@ _NOT_ON_THE_WIRE = (
 )
 
 
-class LifeCycle(Lanes):
+class LifeCycle(Steered):
     """A run under `policy`, or with `copies` under a copy of it. `on_cut` is for work that no `Span` can hold."""
 
     #: Starts to watch HTTP, and says whether that is allowed. The layer above provides it.
     watch_wire: ClassVar[Callable[[], bool]]
     #: False where the user reports each call.
     may_be_metered = True
+    is_paused = False
 
     def __init__(self, policy: AnyCondition, *, copies: bool = True, on_cut: Callable[[], None] | None = None) -> None:
         super().__init__(policy, copies=copies, on_cut=on_cut)
@@ -69,7 +73,7 @@ class LifeCycle(Lanes):
         """
         try:
             self._loop = None if blocking else self._home()
-            needs_wire = self.may_be_metered and (self.limits_spend or bool(self._listeners))
+            needs_wire = self.may_be_metered and (self.limits_spend or bool(self._listeners) or self._plan.steers)
             self.is_metered = self.is_metered or (needs_wire and LifeCycle.watch_wire())
             span = current.get()
             self._outers = runs_around(inside)
@@ -79,6 +83,9 @@ class LifeCycle(Lanes):
             for handle in self._handles:
                 handle._attach(self, is_inner=span is not None and handle in span._handles)
             await self._start_clocks()
+            self.may_wrap_up = self.steers_itself or self.is_metered or (not self.may_answer and self.may_be_metered)
+            if not self.may_wrap_up:
+                self.cannot_steer("nothing can change this run's model calls. Use stop_when, with patching allowed.")
         except BaseException:
             await self.close(failed=True)
             raise
@@ -101,6 +108,8 @@ class LifeCycle(Lanes):
                     flight.enter_so_far(self)
                 if (self._unheard or self._half_heard) and (self.last_stop is not None or not failed):
                     await self.observe(())
+                if self.is_wrapping_up and not self.is_paused and (self.may_answer or self.owes_answer):
+                    self.conclude_wrap_up(is_answered=False)
             finally:
                 await self._wind_up()
         finally:
@@ -125,8 +134,11 @@ class LifeCycle(Lanes):
         span.source, span.narrates = source, narrates
         return span
 
-    def work(self, *, cuttable: bool = True) -> Span:
-        return Span(self, cuttable=cuttable)
+    def work(self, *, cuttable: bool = True, is_tool: bool = False) -> Span:
+        """A tool is also cut where a deadline or a veto has left time for a last call."""
+        span = Span(self, cuttable=cuttable)
+        span.is_tool = is_tool
+        return span
 
     async def may_call_model(self, *, within_turn: bool = True) -> bool:
         """Ask this run, and the spend conditions of the runs around it."""
@@ -141,7 +153,9 @@ class LifeCycle(Lanes):
         return not (self.stopped or self.closed)
 
     def may_start_tool(self, name: str, source: str | None = None) -> bool:
-        """Ask once for each call, as it starts. If a hard cap has no room for it, answer it with `NOT_RUN`."""
+        """Ask once for each call, as it starts. If it may not, answer it with `NOT_RUN`."""
+        if self.is_hurried or self.has_begun_last_call:
+            return False
         runs = (self, *(run for run in self._outers if run in self.audience))  # type: ignore[comparison-overlap]
         caps = [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
         return not caps or admit_tool(caps)
@@ -189,14 +203,29 @@ class LifeCycle(Lanes):
                 self._fail(outer.error)
             elif outer.last_stop is not None:
                 self._stop_with(outer.last_stop)
+        elif outer.bars_others() and outer.last_call is not None and not self._is_spared_by(outer):
+            self._fired_on_spend = True
+            self._stop_with(dataclasses.replace(outer.last_call.record, _wrap_up=None))
+
+    def _is_spared_by(self, outer: LifeCycle) -> bool:
+        """Whether the answer that `outer` waits for is this run's to give, alone or beside another policy."""
+        span = current.get()
+        return outer in self.answers_for() or (span is not None and outer.is_last(span.call))
+
+    def bars_others(self) -> bool:
+        """Whether it owes an answer, and lets no other call start inside it."""
+        if not self.owes_answer or self.last_call is None:
+            return False
+        return self.is_hurried or self.last_call.has_begun or self._is_about_spend(self.last_call.record)
+
+    def _is_about_spend(self, stop: StopRecord) -> bool:
+        return any(leaf.meters and leaf.condition in stop for leaf in self._plan.leaves)
 
     def is_spent(self) -> bool:
         """Whether it has stopped in a way that lets no call start inside it."""
         stop = self.last_stop
         return self.stopped and (
-            self._fired_on_spend
-            or self.is_cut_by_stream
-            or (stop is not None and any(leaf.meters and leaf.condition in stop for leaf in self._plan.leaves))
+            self._fired_on_spend or self.is_cut_by_stream or (stop is not None and self._is_about_spend(stop))
         )
 
     def call_behind(
@@ -313,11 +342,18 @@ class LifeCycle(Lanes):
             self.wait(step) if loop is None else await step
         self._fired_on_spend |= has_news and self.stopped and not had_stopped
 
-    def heed_caps(self) -> None:
+    def hurry(self) -> None:
+        super().hurry()
+        for flight in list(self.flights):
+            flight.hurry()
+
+    def heed_caps(self, *, is_final: bool = True) -> None:
         """A hard cap has no room. Without waiting, since the call may be one that the run's loop waits for."""
         with self._between_steps():
             self.collect()
             self._ask_without_waiting()
+            if is_final and self.owes_answer:
+                self.end_wrap_up(is_answered=False)
             self._fired_on_spend |= self.stopped
 
     async def _ask_meters(self) -> None:

@@ -34,7 +34,7 @@ class Run:
         if self._run is not None:
             raise RuntimeError("A Run is used once. Create another with Run(policy).")
         run = self._run = DrivenRun(self._policy)
-        run.may_be_metered = False
+        run.may_be_metered = run.may_answer = run.steers_itself = False
         await run.start()
         try:
             await run.add_task(self._task)

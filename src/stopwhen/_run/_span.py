@@ -61,7 +61,7 @@ class Span:
     def __enter__(self) -> Span:
         run = self._run()
         assert run is not None
-        if self._cuttable and run.is_cut():
+        if self._cuttable and (run.is_cut() or (self.is_tool and run.is_hurried)):
             raise self._interrupted(run)
         self.started, outer = True, current.get()
         if self._is_model_call:
@@ -74,7 +74,7 @@ class Span:
             self._runs += [ref for ref in outer._runs if (other := ref()) and other is not run and not other.closed]
         current.set(self)
         if self._cuttable and run._loop is not None:
-            self._block = run._interrupter.block().__enter__()
+            self._block = run._interrupter.block(run._tool_interrupter if self.is_tool else None).__enter__()
         return self
 
     def __exit__(
@@ -90,8 +90,10 @@ class Span:
             run.stir()
         if isinstance(error, Exception) and not isinstance(error, Interrupted):
             run = self._run()
-            if run is not None and run.stopped and (refusal := refusal_behind(error, run.refusal)):
+            if run is not None and run.is_ending and (refusal := refusal_behind(error, run.refusal)):
                 raise refusal from None
+            if run is not None and self._is_model_call and run.is_last(self.call) and run.has_refused(error):
+                raise self._interrupted(run) from error
 
     def leave(self) -> None:
         """Also out of turn, as two generators do that take turns in one context."""
@@ -122,6 +124,6 @@ class Span:
         return self.call if is_its_task else None
 
     def _interrupted(self, run: LifeCycle | None) -> Interrupted:
-        error = Interrupted(str(run and run.last_stop))
-        error.started, error.last_stop = self.started, run.last_stop if run else None
+        error = Interrupted(str(run and run.reason_to_end))
+        error.started, error.last_stop = self.started, run.reason_to_end if run else None
         return error

@@ -11,7 +11,7 @@ from urllib.parse import urlsplit
 
 from .._run._bridge import running_loop
 from ._edits import is_signed
-from ._exchange import Exchange, sending
+from ._exchange import Exchange, SendAgain, sending
 from ._watchers import may_be_watched
 from .apis import may_be_model_call
 
@@ -54,9 +54,12 @@ def patch(aiohttp: Any) -> None:
 
     @functools.wraps(send)
     async def watched(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
-        exchange = _exchange_for(session, method, str(str_or_url), options) if may_be_watched() else None
-        if exchange is None:
-            return await send(session, method, str_or_url, **options)
+        while may_be_watched() and (exchange := _exchange_for(session, method, str(str_or_url), options)):
+            with contextlib.suppress(SendAgain):
+                return await exchanged(session, method, str_or_url, options, exchange)
+        return await send(session, method, str_or_url, **options)
+
+    async def exchanged(session: Any, method: str, str_or_url: Any, options: dict[str, Any], exchange: Exchange) -> Any:
         await exchange.admit()
         with exchange.sending_it():
             while True:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import io
 from collections.abc import Iterator
@@ -10,7 +11,7 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from .._run._bridge import inline
-from ._exchange import Exchange, sending
+from ._exchange import Exchange, SendAgain, sending
 from ._watchers import may_be_watched
 from .apis import may_be_model_call
 
@@ -21,9 +22,12 @@ def patch(httpsession: Any) -> None:
 
     @functools.wraps(send)
     def watched(session: Any, request: Any) -> Any:
-        exchange = _exchange_for(request) if may_be_watched() else None
-        if exchange is None:
-            return send(session, request)
+        while may_be_watched() and (exchange := _exchange_for(request)):
+            with contextlib.suppress(SendAgain):
+                return exchanged(session, request, exchange)
+        return send(session, request)
+
+    def exchanged(session: Any, request: Any, exchange: Exchange) -> Any:
         inline(exchange.admit())
         with exchange.sending_it():
             response = send(session, _edited(request, exchange))

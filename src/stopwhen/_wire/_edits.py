@@ -26,10 +26,12 @@ class Edits:
         self._reading, self.are_allowed = reading, are_allowed
         self.usage = UsageRequest(reading, url, is_wanted=are_allowed and needs_usage)
         self.limit: OutputLimit | None = None
+        #: With the notes and the ban on tools that we have added.
+        self.request = reading.request
 
     def body(self) -> bytes | None:
         """None for the request as it is."""
-        request = self.usage.applied(self._reading.request)
+        request = self.usage.applied(self.request)
         if self.limit is not None:
             request = self.limit.applied(request)
         return None if request is self._reading.request else json.dumps(request, separators=(",", ":")).encode()

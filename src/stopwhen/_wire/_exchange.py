@@ -26,6 +26,7 @@ from ._edits import Edits
 from ._framing import Body
 from ._metering import usage_of
 from ._reservation import Reservation
+from ._steering import Steerer
 from ._watchers import Watchers
 from .apis import Reading, recognised
 
@@ -35,6 +36,10 @@ sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=No
 _TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
 #: A stream that nobody has read for this long may be waiting for the call that waits for it.
 _UNREAD_SECONDS = 1.0
+
+
+class SendAgain(Exception):
+    """The seam starts anew with the same request, which has become a run's last call."""
 
 
 class Exchange:
@@ -50,6 +55,9 @@ class Exchange:
         #: None until the response begins, and once it has proved unreadable.
         self._body: Body | None = None
         self._call = Call()
+        self._steerer = Steerer(reading, watchers, self.edits, self._call)
+        watchers.own_call = self._steerer.call
+        self._is_hurried = False
         self._uncounted = deque(watchers.runs)
         self._lines: list[tuple[Conversations, Line]] = []
         self._usage: RequestUsage | None = None
@@ -90,10 +98,16 @@ class Exchange:
                 run.stir_own()
                 if watchers.call is None or watchers.call.was_tried:  # or its driver has just asked
                     await run.hear_spend(self._loop)
+            self._steer()
             if caps := [(run, cap) for run in watchers.runs for cap in run.caps.on_spend(self._speaker())]:
                 watchers.refuse_if_spent()
                 self._reservation = Reservation(caps, self._reading, self._url, watchers, self.edits)
+                if self._reservation.starts_wrap_up(self._steerer.is_last):
+                    self._steer()
+                    watchers.refuse_if_spent()
+                    self._reservation = Reservation(caps, self._reading, self._url, watchers, self.edits)
                 await self._reservation.make(self._loop, self._may_wait)
+            self._steer()  # it may have waited
             for run in watchers.runs:
                 run.flights.add(self)  # before the last look, so that no cut falls between the two
             watchers.refuse_if_spent()
@@ -103,6 +117,21 @@ class Exchange:
         self._call.flight = self
         if watchers.call is not None:
             watchers.call.flight, watchers.call.was_tried = self, True
+
+    def _steer(self) -> None:
+        try:
+            self._steerer.steer()
+        except (AttributeError, LookupError, TypeError) as error:
+            self._watchers.warn_of_parser(self._reading, error)
+
+    def hurry(self) -> None:
+        """A call that has no answer yet is given up, and sent again as the last call."""
+        steerer = self._steerer
+        if steerer.run is not None and self.edits.are_allowed and steerer.run.is_wrapping_up and not steerer.is_last:
+            with self._lock:
+                if not (self._is_answered or self.was_cut):
+                    self._is_hurried = True
+                    self.cut()
 
     def _may_wait(self) -> bool:
         """For room under a cap. Not if that is held by a call of its own runs which cannot end before this one."""
@@ -139,6 +168,8 @@ class Exchange:
         try:
             with self:
                 yield
+            if self._is_hurried:  # its answer has just come, on a connection that is being closed
+                raise self.interruption()
         finally:
             sending.reset(token)
 
@@ -146,6 +177,9 @@ class Exchange:
         """It may have waited for a connection since it was admitted."""
         if not self._is_sent:
             self._is_sent = True
+            if self._steerer.has_become_last:
+                self.drop()
+                raise SendAgain
             try:
                 self._watchers.refuse_if_spent()
             except Refusal:
@@ -156,7 +190,7 @@ class Exchange:
         if self.was_cut:
             raise self.interruption()
         self._unread_since = None
-        if self._loop is not None and self._watchers.blocks:
+        if self._loop is not None and (self._watchers.blocks or not self._is_answered):
             self._block = self._interrupter.block().__enter__()
 
     def __exit__(
@@ -165,7 +199,7 @@ class Exchange:
         block, self._block = self._block, None
         self._unread_since = None if self._reservation is None else time.monotonic()
         was_cancelled_by_us = block is not None and block.__exit__(kind, error, traceback)
-        if error is None:
+        if error is None or isinstance(error, SendAgain):
             return
         if self.was_cut and (was_cancelled_by_us or isinstance(error, Exception)) and not isinstance(error, Refusal):
             raise self.interruption() from None
@@ -173,8 +207,10 @@ class Exchange:
         gave_up = not isinstance(error, Exception) or type(error).__name__ in _TIMEOUTS_AFTER_SENDING
         self.abandon() if self._is_answered or gave_up else self.drop()
 
-    def interruption(self) -> Refusal:
+    def interruption(self) -> Exception:
         self.abandon()
+        if self._is_hurried:
+            return SendAgain()
         stopped = None if self._stream is None else self._stream.stopped
         error = self._watchers.refusal(started=True, by=cast("LifeCycle | None", stopped))
         error.text = str(self._reading.text)
@@ -286,6 +322,7 @@ class Exchange:
         self._end()
         self._uncounted.clear()
         self._release()
+        self._steerer.note_failure()
         for run in self._watchers.runs:
             run.flights.discard(self)
         for _, line in self._lines:
@@ -341,6 +378,7 @@ class Exchange:
             for run in self._watchers.runs:
                 if run.has_news:
                     await run.hear_spend(self._loop)
+            self._steerer.note_reply()
 
     def _note_cut_short(self) -> None:
         assert self._reservation is not None

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
 from collections.abc import AsyncIterator, Callable, Iterator
 from importlib import import_module
@@ -10,7 +11,7 @@ from typing import Any
 
 from .._run._bridge import Loop, inline, running_loop
 from ._edits import is_signed
-from ._exchange import Exchange, sending
+from ._exchange import Exchange, SendAgain, sending
 from ._watchers import may_be_watched
 from .apis import may_be_model_call
 
@@ -22,10 +23,14 @@ def patch(httpx: Any) -> None:
 
     @functools.wraps(send)
     def watched(client: Any, request: Any) -> Any:
-        is_candidate = may_be_watched() and _is_candidate(request)
-        exchange = _exchange_for(request, request.read(), None) if is_candidate else None
-        if exchange is None:
-            return send(client, request)
+        while (
+            may_be_watched() and _is_candidate(request) and (exchange := _exchange_for(request, request.read(), None))
+        ):
+            with contextlib.suppress(SendAgain):
+                return exchanged(client, request, exchange)
+        return send(client, request)
+
+    def exchanged(client: Any, request: Any, exchange: Exchange) -> Any:
         inline(exchange.admit())
         with exchange.sending_it():
             response = send(client, _edited(request, exchange))
@@ -43,10 +48,14 @@ def patch(httpx: Any) -> None:
 
     @functools.wraps(send_async)
     async def watched_async(client: Any, request: Any) -> Any:
-        is_candidate = may_be_watched() and _is_candidate(request)
-        exchange = _exchange_for(request, await request.aread(), running_loop()) if is_candidate else None
-        if exchange is None:
-            return await send_async(client, request)
+        while may_be_watched() and _is_candidate(request):
+            if (exchange := _exchange_for(request, await request.aread(), running_loop())) is None:
+                break
+            with contextlib.suppress(SendAgain):
+                return await exchanged_async(client, request, exchange)
+        return await send_async(client, request)
+
+    async def exchanged_async(client: Any, request: Any, exchange: Exchange) -> Any:
         await exchange.admit()
         with exchange.sending_it():
             response = await send_async(client, _edited(request, exchange))

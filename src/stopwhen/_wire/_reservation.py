@@ -37,11 +37,22 @@ class Reservation:
         self._model = model_at(url.replace(":streamG", ":g").removesuffix("-stream"), str(reading.model))
         self._limit = edits.limit = OutputLimit(reading, self._model)
         history = self._model.histories.get(reading.follows() or "", 0)
-        self._guess = self._model.forecast.guess(reading.request, hidden=reading.hidden_input(), history=history)
+        self._guess = self._model.forecast.guess(edits.request, hidden=reading.hidden_input(), history=history)
         self._holds: list[Hold] = []
         #: The cap that leaves the least room, if that is less than the call could use.
         self._tightest: _Cap | None = None
         self._output = 0
+
+    def starts_wrap_up(self, is_last: bool) -> bool:
+        """Whether a cap has just fired, since after this call it might have no room for a last one."""
+        caps = [] if is_last else [(run, cap) for run, cap in self._caps if run.may_yet_wrap_up(cap.leaf)]
+        for run, cap in caps:
+            growth = self._guess.tokens - self._guess.known if self._guess.known else 0
+            if not cap.has_room_to_go_on(self._need(cap), growth):
+                cap.end("The rest was kept for a last answer.")
+                run.heed_caps(is_final=False)
+                return True
+        return False
 
     async def make(self, loop: Loop, is_patient: Callable[[], bool]) -> None:
         """Wait for room. If there will be none, a run stops, and its caller refuses the call."""
@@ -76,7 +87,7 @@ class Reservation:
             if hold.output < self._output:
                 self._output, self._tightest = hold.output, (run, cap)
             if not hold.output:
-                cap.end(f"The next call, of about {need.input} input tokens, would not fit, so it was not sent.")
+                _end(run, cap, f"The next call, of about {need.input} input tokens, would not fit, so it was not sent.")
                 run.heed_caps()
                 break
         return True
@@ -120,7 +131,7 @@ class Reservation:
         if usage.completion_tokens > self._output and not is_estimated(usage):
             self._warn("limit", "set an output limit that the provider has not kept to, so a reply may pass the cap.")
         if reading.is_at_limit:
-            self._tightest[1].end(_CUT_SHORT)
+            _end(*self._tightest, _CUT_SHORT)
         return reading.is_at_limit
 
     def stop_its_run(self) -> None:
@@ -142,6 +153,12 @@ class Reservation:
         holds, self._holds = self._holds, []
         for hold in holds:
             hold.release()
+
+
+def _end(run: LifeCycle, cap: SpendCap, why: str) -> None:
+    cap.end(why)
+    if run.last_call is not None and cap.leaf.record is not None:  # it has given its reason already
+        run.last_call.remark = why
 
 
 async def _where_its_client_lives(pending: Awaitable[Hold | None], run: LifeCycle, loop: Loop) -> Hold | None:

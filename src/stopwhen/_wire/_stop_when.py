@@ -19,6 +19,8 @@ from .._run._bridge import Loop, inline, running_loop
 from .._run._coverage import warn_of_late_limits
 from .._run._handle import RunHandle, entered
 from .._run._lanes import Lanes
+from .._run._life_cycle import LifeCycle
+from .._run._refusal import refusal as refusal_for
 from .._run._refusal import refusal_behind
 from .._warn import warn
 from ._conversations import Conversations
@@ -109,6 +111,9 @@ class BlockHandle(RunHandle):
             enclosing.set(blocks.get()[-1].run._ledger if blocks.get() else None)
         super().__exit__()
         refusal = error and refusal_behind(error, run.refusal, traceback)
+        has_failed_last_call = refusal is None and run.last_call is not None and run.last_call.call is None
+        if has_failed_last_call and run.has_refused(error):
+            refusal = refusal_for(run.last_stop, started=True)
         failed = True
         try:
             run.collect()
@@ -118,7 +123,7 @@ class BlockHandle(RunHandle):
         finally:
             await run.take(run.close(failed=failed), loop)
         if refusal is not None and refusal is not error:
-            raise refusal from None
+            raise refusal from (error if has_failed_last_call else None)
         if error is None and not is_in_its_context:
             warn(
                 "The stop_when block ended in another context than it began in, as in a generator that takes turns "
@@ -142,6 +147,8 @@ class BlockHandle(RunHandle):
             run._stop_with(block.last_stop)
             if block.was_cut:
                 run.cut()
+        elif block.is_hurried and isinstance(run, LifeCycle) and block in run.answers_for():
+            run.hurry()
 
 
 def _warn_of_no_calls(run: BlockRun) -> None:

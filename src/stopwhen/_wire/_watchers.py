@@ -5,6 +5,7 @@ from __future__ import annotations
 from contextvars import ContextVar
 from typing import Any, cast
 
+from .._ledger._calls import Call
 from .._ledger._ledger import enclosing
 from .._run._block import BlockRun
 from .._run._bridge import Loop
@@ -34,6 +35,8 @@ class Watchers:
         #: All the runs around the call, innermost first, and those of them that the wire counts it for.
         self._chain, self.runs = chain, runs
         self.blocks = blocks.get()
+        #: The call, if its run may give it as a last one.
+        self.own_call: Call | None = None
         span, is_a_conditions = current.get(), bool(asking.get())
         #: The driver's call that this one is an attempt at, if any.
         self.call = None if span is None or is_a_conditions else span.open_call(loop)
@@ -57,9 +60,18 @@ class Watchers:
     def speaker(self) -> str:
         return self._chain[0].speaker if self._chain else "assistant"
 
+    def steered_run(self) -> LifeCycle | None:
+        if self.call is not None:
+            return self.driver if self.call.output_tools is not None else None
+        nearest = next((run for run in self._chain if run.may_be_metered), None)
+        return None if nearest is None or nearest.steers_itself or asking.get() else nearest
+
+    def _bars(self, run: LifeCycle) -> bool:
+        return run.is_spent() or (run.bars_others() and not run.is_last(self.own_call))
+
     def _refusing(self) -> LifeCycle | None:
         ended = (block.run for block in self.blocks if block.run.bars_leftovers)
-        return next((run for run in (*self.runs, *ended) if run.is_spent()), None)
+        return next((run for run in (*self.runs, *ended) if self._bars(run)), None)
 
     def refuse_if_spent(self) -> None:
         if self._refusing() is not None:
@@ -84,7 +96,7 @@ class Watchers:
         cut = (block.run for block in self.blocks if block.run.was_cut)
         refusing = by or next(cut, None) or self._refusing()
         assert refusing is not None
-        error = refusing.refusal = refusal(refusing.last_stop, started=started)
+        error = refusing.refusal = refusal(refusing.reason_to_end, started=started)
         for run in self._chain:
             if refusing in run._outers or refusing.closed:
                 run.heed(refusing)

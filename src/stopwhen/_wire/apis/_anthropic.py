@@ -5,7 +5,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ..._ledger._usage import whole
-from ._reading import Asked, Json, Path, Reading, Result, as_text, items, up_to_first_user
+from ._reading import Asked, Json, Path, Reading, Result, as_text, followed_by, items, up_to_first_user
 
 _INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -32,6 +32,12 @@ class Anthropic(Reading):
 
     def limit_keys(self) -> list[Path]:
         return [("max_tokens",)]
+
+    def with_instruction(self, request: Json, text: str) -> Json:
+        return {**request, "system": followed_by(request.get("system"), text)}
+
+    def without_tools(self, request: Json) -> Json:
+        return {**request, "tool_choice": {"type": "none"}} if request.get("tools") else request
 
     def asks_for_format(self) -> bool:
         return bool(self.request.get("output_format") or (self.request.get("output_config") or {}).get("format"))

@@ -1,6 +1,6 @@
 """Amazon Bedrock's Converse API. An event of a stream is given as {its type: its payload}."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -25,6 +25,17 @@ class Bedrock(Reading):
 
     def thinking_keys(self) -> list[Path]:
         return [("additionalModelRequestFields", name, "budget_tokens") for name in ("thinking", "reasoning_config")]
+
+    def with_instruction(self, request: Json, text: str) -> Json:
+        return {**request, "system": [*items(request.get("system")), {"text": text}]}
+
+    def without_tools(self, request: Json) -> Json | None:
+        return None if self.has_tools() else request
+
+    def with_only(self, request: Json, names: Collection[str]) -> Json:
+        config = request.get("toolConfig") or {}
+        tools = [tool for tool in items(config.get("tools")) if tool.get("toolSpec", {}).get("name") in names]
+        return {**request, "toolConfig": {**config, "tools": tools}} if tools else request
 
     def has_tools(self) -> bool:
         return "toolConfig" in self.request

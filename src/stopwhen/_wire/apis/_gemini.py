@@ -1,6 +1,6 @@
 """Gemini's generateContent, on the developer API and on Vertex AI. Requests may spell keys in either case."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import product
 from typing import Any
 from urllib.parse import unquote
@@ -35,6 +35,21 @@ class Gemini(Reading):
 
     def choice_keys(self) -> list[Path]:
         return self._in_config(("candidateCount",), ("candidate_count",))
+
+    def with_instruction(self, request: Json, text: str) -> Json:
+        if _either(request, "cachedContent", "cached_content"):  # which allows no instruction beside its own
+            return request
+        key = "system_instruction" if "system_instruction" in request else "systemInstruction"
+        given = request.get(key) or {}
+        return {**request, key: {**given, "parts": [*items(given.get("parts")), {"text": text}]}}
+
+    def without_tools(self, request: Json) -> Json | None:
+        if _either(request, "cachedContent", "cached_content"):
+            return None
+        return _with_calling(request, {"mode": "NONE"}) if request.get("tools") else request
+
+    def with_only(self, request: Json, names: Collection[str]) -> Json:
+        return _with_calling(request, {"mode": "ANY", "allowedFunctionNames": list(names)})
 
     def asks_for_format(self) -> bool:
         config = _either(self.request, "generationConfig", "generation_config") or {}
@@ -94,6 +109,11 @@ class Gemini(Reading):
         tools = items(self.request.get("tools"))
         count = sum(len(_either(tool, "functionDeclarations", "function_declarations") or ()) for tool in tools)
         return count == 1 and mode == "ANY"
+
+
+def _with_calling(request: Json, calling: Json) -> Json:
+    others = {key: value for key, value in request.items() if key != "tool_config"}
+    return {**others, "toolConfig": {"functionCallingConfig": calling}}
 
 
 def _either(value: Json, camel: str, snake: str) -> Any:

@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from ._reading import Asked, Json, Path, Reading, Result, as_text, items, up_to_first_user
+from ._reading import Asked, Json, Path, Reading, Result, as_text, followed_by, items, up_to_first_user
 
 _OPENAIS_OWN = re.compile(r"(?:^|[/:])(?:gpt-\d|chatgpt|o\d)")
 
@@ -28,6 +28,16 @@ class OpenAIChat(Reading):
         """OpenAI's reasoning models reject the old key, and other servers ignore the new one."""
         keys: list[Path] = [("max_completion_tokens",), ("max_tokens",)]
         return keys if _OPENAIS_OWN.search(str(self.request.get("model"))) else keys[::-1]
+
+    def with_instruction(self, request: Json, text: str) -> Json:
+        """Last, where it spares the prompt cache. But many chat templates take a system message only as the first."""
+        messages, note = request["messages"], {"role": "system", "content": text}
+        if _OPENAIS_OWN.search(str(request.get("model"))):
+            return {**request, "messages": [*messages, note]}
+        if not messages or messages[0].get("role") not in ("system", "developer"):
+            return {**request, "messages": [note, *messages]}
+        first = {**messages[0], "content": followed_by(messages[0].get("content"), text)}
+        return {**request, "messages": [first, *messages[1:]]}
 
     def choice_keys(self) -> list[Path]:
         return [("n",)]

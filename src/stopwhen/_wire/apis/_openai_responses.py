@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 from typing import Any
 
-from ._reading import Asked, Json, Path, Reading, Result, as_text, items, up_to_first_user
+from ._reading import Asked, Json, Path, Reading, Result, as_text, followed_by, items, up_to_first_user
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
 _SEARCHES = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
@@ -29,6 +29,10 @@ class OpenAIResponses(Reading):
 
     def limit_keys(self) -> list[Path]:
         return [] if self._is_compaction else [("max_output_tokens",)]
+
+    def with_instruction(self, request: Json, text: str) -> Json:
+        """An item of the input would stay in a history that the provider keeps."""
+        return {**request, "instructions": followed_by(request.get("instructions"), text)}
 
     def asks_for_format(self) -> bool:
         return ((self.request.get("text") or {}).get("format") or {}).get("type") not in (None, "text")

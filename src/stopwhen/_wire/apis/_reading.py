@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import json
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -152,6 +152,18 @@ class Reading:
             return []
         return ["cache_write_tokens", "cache_write_1h_tokens"] if "1h" in marks else ["cache_write_tokens"]
 
+    def with_instruction(self, request: Json, text: str) -> Json:
+        """In the voice of the system, and for this call alone."""
+        raise NotImplementedError
+
+    def without_tools(self, request: Json) -> Json | None:
+        """Their definitions stay, since the history uses them. None if the API has no way to forbid them."""
+        return {**request, "tool_choice": "none"} if request.get("tools") else request
+
+    def with_only(self, request: Json, names: Collection[str]) -> Json:
+        tools = [tool for tool in items(request.get("tools")) if tool.get("function", tool).get("name") in names]
+        return {**request, "tools": tools} if tools else request
+
     def asks_for_format(self) -> bool:
         raise NotImplementedError
 
@@ -179,6 +191,13 @@ class Reading:
 
 def as_text(value: object) -> str:
     return value if isinstance(value, str) else "" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def followed_by(content: Any, text: str) -> object:
+    """`content` is a string, a list of blocks, or None."""
+    if isinstance(content, list):
+        return [*content, {"type": "text", "text": text}]
+    return f"{content}\n\n{text}" if content else text
 
 
 def items(value: Any) -> list[Json]:

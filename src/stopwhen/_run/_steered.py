@@ -1,0 +1,116 @@
+"""A run among others: whose policies its model calls carry notes from, and give the last answer for."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Sequence
+
+from .._ledger._calls import Call
+from .._policy._nodes import Action
+from .._policy._record import StopRecord
+from ._acting import Acting, Steering
+from ._interrupt import Interrupted
+from ._refusal import refusal_behind
+from ._responses import Audience
+
+
+class Steered(Acting):
+    #: Whether it is a framework's run, and whether its driver calls `steer`. Where none does, the wire steers.
+    may_answer = steers_itself = True
+    #: The error of a last call that has failed.
+    excused: BaseException | None = None
+    _outers: Sequence[Steered]
+    audience: Sequence[Audience]
+
+    def _blocks(self) -> list[Steered]:
+        return [outer for outer in self._outers if outer in self.audience and not outer.closed]  # type: ignore[comparison-overlap]
+
+    def answers_for(self) -> list[Steered]:
+        """Itself, and the blocks in which it is the outermost run that can answer."""
+        between = [run for run in self._outers if run.may_answer and not run.closed]
+        return [self, *(block for block in self._blocks() if not any(block in run._outers for run in between))]
+
+    def _owing(self) -> list[Steered]:
+        return [run for run in (self.answers_for() if self._outers else (self,)) if run.owes_answer]
+
+    @property
+    def is_wrapping_up(self) -> bool:
+        """Whether its next model call is its last, or that one is going on."""
+        return not self.stopped and bool(self._owing())
+
+    @property
+    def is_ending(self) -> bool:
+        """Whether an `Interrupted` from its work is its own doing."""
+        return self.stopped or self.is_wrapping_up
+
+    @property
+    def has_begun_last_call(self) -> bool:
+        return any(run.last_call is not None and run.last_call.has_begun for run in self.answers_for())
+
+    def steer(self, call: Call | None, output_tools: Collection[str] = ()) -> Steering:
+        """Ask just before each model call of the agent itself, and not for those of a selector or a sub-agent."""
+        assert call is not None
+        call.output_tools = output_tools
+        if not (self._plan.steers or self.audience):
+            return Steering()
+        notes = self.take_all_notes()
+        call.notes += notes
+        texts = [action.text or "" for action, _ in notes]
+        last_calls = [run.last_call for run in self._owing() if run.last_call and run.last_call.call in (None, call)]
+        for last in last_calls:
+            last.call, last.has_begun = call, True
+            texts.append(last.record._wrap_up or "")
+        return Steering("\n\n".join(dict.fromkeys(texts)), bool(last_calls))
+
+    def take_all_notes(self) -> list[tuple[Action, StopRecord]]:
+        nudges = (action for run in (self, *self._blocks()) for action in run._plan.actions if action.text)
+        return [(action, record) for action in nudges for record in action.take()]
+
+    def has_steering(self, call: Call) -> bool:
+        """Whether `steer` would say anything."""
+        if any(run.has_notes for run in (self, *self._blocks())):
+            return True
+        return any(run.last_call and run.last_call.call in (None, call) for run in self._owing())
+
+    def give_back(self, call: Call) -> None:
+        """It never reached the model."""
+        for action, record in call.notes:
+            action.due.append(record)
+        call.notes = []
+        for run in self._owing():
+            if run.last_call is not None and run.last_call.call is call:
+                run.last_call.call = None
+
+    def warn_that_it_cannot_steer(self, why: str) -> None:
+        for run in (self, *self._blocks()):
+            run.cannot_steer(why)
+
+    def is_last(self, call: Call | None) -> bool:
+        return call is not None and any(run.last_call and run.last_call.call is call for run in self.answers_for())
+
+    def conclude_wrap_up(self, *, is_answered: bool) -> None:
+        """Stop, with or without the answer. Does nothing unless a wrap-up is due or has been made."""
+        runs = [run for run in self.answers_for() if run.last_call is not None]
+        for run in runs:
+            run.end_wrap_up(is_answered=is_answered and self.has_begun_last_call)
+        if runs and not self.closed:
+            self._heed_handles(within_turn=False)
+            self.revise(is_answered and self.has_begun_last_call)
+
+    def has_refused(self, error: BaseException | None) -> bool:
+        """Whether `error` is a call that its stop refused or cut, however that was wrapped, or a failed last call."""
+        if error is None or error is self.excused:
+            return error is not None
+        if self.is_ending and refusal_behind(error, self.refusal) is not None:
+            return True
+        is_failing = self.is_wrapping_up and self.has_begun_last_call and not self.is_asking
+        if not is_failing or not isinstance(error, Exception) or isinstance(error, Interrupted):
+            return False
+        logging.getLogger("stopwhen").warning("The last call of a wrap_up() has failed (%s).", type(error).__name__)
+        self.conclude_wrap_up(is_answered=False)
+        self.excused = error
+        return True
+
+    @property
+    def reason_to_end(self) -> StopRecord | None:
+        return self.last_stop or next((run.last_call.record for run in self._owing() if run.last_call), None)

@@ -1,0 +1,226 @@
+"""A block's `wrap_up`, `nudge` and `notify`, over plain SDK code."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+
+import stopwhen as sw
+from support import eventually, needs
+from support.metered_server import MeteredServer, essay, until_told
+from support.sdks import EVERY_WAY, REQUIRED, connected
+from support.wire_server import Reply, call
+
+pytestmark = needs(*REQUIRED, "genai_prices")
+UNSIGNED = [way for way in EVERY_WAY if way[0] != "anthropic on bedrock"]
+FORBIDDING = [way for way in UNSIGNED if way[0] != "bedrock"]
+LAST, NOTE = "Answer now.", "Try another way."
+SEARCH = call("search", query="rain")
+
+
+def after(calls):
+    return sw.MaxMessageTermination(calls)
+
+
+@contextlib.asynccontextmanager
+async def block(policy, *script, name="chat", mode="async", resume=None, **options):
+    with MeteredServer(*script or [until_told(SEARCH)]) as server:
+        async with connected(name, mode, server, **options) as sdk:
+            sdk.server = server
+            async with sw.stop_when(policy, resume=resume) as sdk.handle:
+                yield sdk
+
+
+def carrying(server, text):
+    return [request.number for request in server.served if text in request]
+
+
+def users_words(request):
+    history = request.body.get("messages") or request.body.get("input") or request.body["contents"]
+    return json.dumps([message for message in history if message.get("role") == "user"])
+
+
+@pytest.mark.parametrize(("name", "mode"), FORBIDDING)
+async def test_the_last_call_has_the_instruction_and_no_tools(name, mode):
+    async with block((limit := after(3)).wrap_up(LAST), name=name, mode=mode) as sdk:
+        assert (await sdk.work("Go")).text == "The answer"
+        with pytest.raises(sw.Interrupted):
+            await sdk.ask("More")
+    assert (sdk.server.calls, carrying(sdk.server, LAST)) == (4, [3])
+    assert LAST not in users_words(sdk.server.served[3])
+    assert sdk.handle.last_stop.wrapped_up and limit in sdk.handle.last_stop
+
+
+@pytest.mark.parametrize(("name", "why"), [("bedrock", "no way to forbid tools"), ("anthropic on bedrock", "signed")])
+async def test_where_tools_cannot_be_forbidden_it_is_a_plain_stop_with_a_warning(name, why):
+    with pytest.warns(sw.StopwhenWarning, match=why), pytest.raises(sw.Interrupted) as stopped:
+        async with block(after(2).wrap_up(), name=name, mode="sync") as sdk:
+            await sdk.work("Go")
+    assert sdk.server.calls == 2 and not stopped.value.last_stop.wrapped_up
+
+
+async def test_code_that_has_its_answer_makes_no_extra_call():
+    async with block(after(2).wrap_up(), SEARCH, "Done") as sdk:
+        await sdk.work("Go")
+    assert sdk.server.calls == 2 and sdk.handle.last_stop.wrapped_up is False
+
+
+async def test_a_block_that_starts_fired_makes_no_call():
+    budget = sw.Budget(10)
+    await budget.charge(tokens=10)
+    async with block(after(1).wrap_up()) as sdk:
+        await sdk.work("Go")
+    for policy, resume in ((sw.BudgetTermination(budget), None), (after(0), None), (after(1), sdk.handle.save_state())):
+        with pytest.raises(sw.Interrupted):
+            async with block(policy.wrap_up(), resume=resume) as again:
+                await again.work("Go")
+        assert not again.server.requests and not again.handle.last_stop.wrapped_up
+
+
+async def test_a_plain_stop_at_the_same_time_wins():
+    with pytest.raises(sw.Interrupted):
+        async with block(after(2).wrap_up() | after(2)) as sdk:
+            await sdk.work("Go")
+    assert sdk.server.calls == 2 and not sdk.handle.last_stop.wrapped_up
+
+
+@pytest.mark.parametrize("mode", ["sync", "async"])
+async def test_a_plain_stop_during_the_last_call_cuts_it(mode):
+    button = sw.ExternalTermination()
+    with pytest.raises(sw.Interrupted, match="External"):
+        async with block(after(1).wrap_up() | button, SEARCH, Reply("Never", hang_after=0), mode=mode) as sdk:
+            working = asyncio.ensure_future(sdk.work("Go"))
+            await eventually(sdk.server.hanging.is_set)
+            button.set()
+            await working
+    assert button in sdk.handle.last_stop and not sdk.handle.last_stop.wrapped_up
+
+
+async def test_under_and_it_wraps_up_when_both_have_fired():
+    async with block(after(1).wrap_up(LAST) & after(3)) as sdk:
+        await sdk.work("Go")
+    assert carrying(sdk.server, LAST) == [3] and sdk.handle.last_stop.wrapped_up
+
+
+async def test_a_last_call_is_retried_as_one_and_its_failure_leaves_an_ordinary_stop():
+    async with block(
+        after(1).wrap_up(LAST), lambda r: 500 if len(sdk.server.requests) == 2 else until_told(SEARCH)(r)
+    ) as sdk:
+        assert (await sdk.work("Go")).text == "The answer"
+    with pytest.raises(sw.Interrupted, match="Maximum number") as stopped:
+        async with block(after(1).wrap_up(), SEARCH, 500) as sdk:
+            await sdk.work("Go")
+    assert stopped.value.__cause__.status_code == 500 and not sdk.handle.last_stop.wrapped_up
+
+
+async def test_a_model_that_calls_a_tool_all_the_same_gets_no_second_chance():
+    with pytest.raises(sw.Interrupted):
+        async with block(after(1).wrap_up(), SEARCH) as sdk:
+            await sdk.work("Go")
+    assert sdk.server.calls == 2 and not sdk.handle.last_stop.wrapped_up
+
+
+@pytest.mark.parametrize(("name", "mode"), [way for way in FORBIDDING if "stream" not in way[1]])
+async def test_at_a_deadline_a_call_that_hangs_is_sent_again_as_the_last(name, mode):
+    button, script = sw.ExternalTermination(), until_told(Reply("Never", hang_after=0))
+    async with block(button.wrap_up(LAST), script, name=name, mode=mode) as sdk:
+        working = asyncio.ensure_future(sdk.work("Go"))
+        await eventually(sdk.server.hanging.is_set)
+        button.set()
+        assert (await working).text == "The answer"
+    assert carrying(sdk.server, LAST) == [1] and sdk.handle.last_stop.wrapped_up and sdk.handle.usage.calls == 2
+
+
+@pytest.mark.parametrize("mode", ["sync", "async stream"])
+async def test_the_last_call_is_cut_when_its_grace_is_over(mode):
+    policy = sw.TimeoutTermination(0.05).wrap_up(grace=0.05)
+    with pytest.raises(sw.Interrupted, match=r"Timeout of 0\.05"):
+        async with block(policy, Reply("Never", hang_after=0), mode=mode) as sdk:
+            await sdk.work("Go")
+    assert not sdk.handle.last_stop.wrapped_up
+
+
+@pytest.mark.parametrize("name", ["chat", "responses", "anthropic", "gemini"])
+@pytest.mark.parametrize("cap", [1500, 4000, 30_000])
+@pytest.mark.parametrize("result", [5, 300])
+async def test_under_a_hard_cap_it_starts_early_enough_for_a_whole_answer(name, cap, result):
+    policy = sw.TokenUsageTermination(cap, hard=True).wrap_up()
+    async with block(policy, until_told(SEARCH, answer := essay(min(900, cap // 20))), name=name) as sdk:
+        assert (await sdk.work("Go", lambda _: f"{essay(result)} {sdk.server.calls}", most=200)).text == answer
+    assert sdk.server.tokens <= cap and sdk.handle.last_stop.wrapped_up
+    assert cap < 30_000 or sdk.server.tokens > 0.7 * cap
+
+
+async def test_every_run_on_a_hard_budget_gets_its_answer():
+    policy = sw.BudgetTermination(sw.Budget(max_usd=0.2), hard=True).wrap_up()
+
+    async def run(sdk):
+        async with sw.stop_when(policy):
+            return (await sdk.work("Go", lambda _: str(essay(50)), most=200)).text
+
+    with MeteredServer(until_told(SEARCH, essay(100))) as server:
+        async with connected("chat", "async", server) as sdk:
+            assert await asyncio.gather(*(run(sdk) for _ in range(5))) == [essay(100)] * 5
+    assert 2.5 * server.input_tokens + 10 * server.output_tokens <= 200_000
+
+
+async def test_a_result_too_large_for_any_last_call_leaves_an_ordinary_stop():
+    with pytest.raises(sw.Interrupted, match="would not fit"):
+        async with block(sw.TokenUsageTermination(3000, hard=True).wrap_up()) as sdk:
+            await sdk.work("Go", lambda _: str(essay(5000)))
+    assert sdk.server.calls == 1 and not sdk.handle.last_stop.wrapped_up
+
+
+@pytest.mark.parametrize(("name", "mode"), UNSIGNED)
+@pytest.mark.parametrize(("repeat", "carried"), [(False, [2]), (True, [2, 4])])
+async def test_a_nudge_is_carried_by_the_next_call_alone(name, mode, repeat, carried):
+    async with block(after(2).nudge(NOTE, repeat=repeat), *[SEARCH] * 5, "Done", name=name, mode=mode) as sdk:
+        assert (await sdk.work("Go")).text == "Done"
+    assert carrying(sdk.server, NOTE) == carried and NOTE not in users_words(sdk.server.served[2])
+    assert sdk.handle.last_stop is None
+
+
+async def test_other_models_get_one_system_message_and_it_is_the_first():
+    async with block(after(1).nudge(NOTE, repeat=True), "Fine") as sdk:
+        system = {"role": "system", "content": "Be brief."}
+        for messages in ([sdk.user("a")], [sdk.user("b")], [system, sdk.user("c")]):
+            await sdk.client.chat.completions.create(model="qwen3", messages=messages)
+    assert [request.body["messages"][:-1] for request in sdk.server.served] == [
+        [],
+        [{"role": "system", "content": NOTE}],
+        [{"role": "system", "content": f"Be brief.\n\n{NOTE}"}],
+    ]
+
+
+async def test_a_nudge_is_no_progress_to_a_loop():
+    with pytest.raises(sw.Interrupted, match="Loop detected"):
+        async with block(sw.LoopTermination().nudge(NOTE) | sw.LoopTermination(6), SEARCH) as sdk:
+            await sdk.work("Go")
+    assert (carrying(sdk.server, NOTE), sdk.server.calls) == ([4], 7)
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_notify_has_been_called_when_the_block_ends(is_async):
+    heard = []
+
+    async def hear(stop):
+        await asyncio.sleep(0.01)
+        heard.append(stop)
+
+    async with block(sw.TokenUsageTermination(1).notify(hear if is_async else heard.append), "Fine") as sdk:
+        await sdk.ask("One")
+        await sdk.ask("Two")
+    assert [stop.source for stop in heard] == ["TokenUsageTermination"] and sdk.handle.last_stop is None
+
+
+async def test_what_has_acted_and_what_is_due_survive_a_saved_state():
+    heard, budget, saved, notes = [], sw.Budget(1), None, []
+    policy = sw.BudgetTermination(budget).notify(heard.append) | after(2).nudge(NOTE) | after(4).wrap_up(LAST)
+    for _ in range(3):
+        async with block(policy, "Fine", resume=saved) as sdk:
+            for _ in range(1 + (len(notes) == 2) * 2):
+                await sdk.ask("Hello")
+        saved = json.loads(json.dumps(sdk.handle.save_state()))
+        notes.append((carrying(sdk.server, NOTE), carrying(sdk.server, LAST)))
+    assert (len(heard), notes) == (1, [([], []), ([], []), ([0], [2])])
