@@ -5,11 +5,13 @@ import json
 import pickle
 import random
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from stopwhen.conditions._stutter import Stutter
 
+REAL = json.loads((Path(__file__).parents[1] / "data" / "small_model_replies.json").read_text(encoding="utf-8"))
 WORDS = ["the", "river", "runs", "past", "an", "old", "mill", "where", "nobody", "works", "and", "birds", "nest"]
 
 
@@ -51,6 +53,7 @@ LOOPS = {
     "Chinese word": ("非常", 450),
     "Russian": ("Я не знаю. ", 650),
     "code": ("    result = check(result, value, strict)\n", 1600),
+    "cycle of table rows": ("| Mars | red |\n| Venus | white |\n| Earth | blue |\n", 1100),
     "one character": ("!", 6200),
     "numbers": ("0, ", 6200),
 }
@@ -184,3 +187,13 @@ def test_the_pieces_have_no_say(seed):
         found = stutter.feed(text[start:end])
     assert found == expected == Stutter().feed(text)
     assert at is None or start < at <= end
+
+
+@pytest.mark.parametrize("reply", REAL["replies"], ids=lambda reply: reply["prompt"][:20])
+def test_a_real_model(reply):
+    stutter = Stutter()
+    at = next((count for count, piece in enumerate(reply["pieces"], 1) if stutter.feed(piece)), None)
+    if reply["repeats_from"] is None:
+        assert at is None
+    else:
+        assert 0 < at - reply["repeats_from"] < 700

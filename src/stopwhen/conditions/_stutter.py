@@ -13,6 +13,7 @@ _LIST_NUMBER = re.compile(r"(?:\n|\\n) *[*#]* ?\d{1,4}(?:[.)][ *]|、|\\u3001)")
 _ESCAPE = re.compile(r"\\(?:u([0-9a-fA-F]{4})|[nr])")
 _WORD = re.compile(r"(?<=[^\w/+\\])[a-z]{2,24}(?=[^\w/+])|[^\W\d\x00-\x7f]{2}")  # Base64 has none.
 _MARKUP = re.compile(r"""[][{}<>|=\t]|\\t|\w\(|[ -~],[!#-~]|["'], ?\\?["']""")
+_TABLE_ROW = re.compile(r"\n\|.*\|(?=\n)")
 _LITERALS = frozenset({"null", "none", "nil", "nan", "true", "false"})
 
 
@@ -66,7 +67,8 @@ def _repeated(text: str, *, numbered: bool) -> str | None:
     words = {word for word in _WORD.findall(plain) if len(set(word)) > 1} - _LITERALS
     if numbered and len(words) < 4:  # An answer key, or a form to fill in.
         return None
-    if not _MARKUP.search(plain):
+    # A good table may have equal rows, but it does not go round a cycle of different ones.
+    if not _MARKUP.search(plain) or (len(words) >= 4 and len(set(_TABLE_ROW.findall(plain))) >= 3):
         allowed = _PROSE if words else _DATA
     else:  # Placeholder records and cards come by the dozen, the cells of a grid by the hundred.
         allowed = min(_PROSE + 12 * period, _DATA) if len(words) >= 4 else _DATA
