@@ -17,6 +17,7 @@ from scripted_server import ScriptedServer, ToolCall
 from stopwhen import (
     Interrupted,
     MaxMessageTermination,
+    MaxToolCallTermination,
     TextMentionTermination,
     TextMessageTermination,
     TimeoutTermination,
@@ -122,6 +123,22 @@ async def one_cap_over_all():
     print(f"  handle.usage:      {handle.usage.calls} calls, {handle.usage.total_tokens} tokens")
 
 
+def research(request):
+    may_search = request.get("tools") and request.get("tool_choice") != "none"
+    return ToolCall("search", query="weather in Paris") if may_search else "No forecast was found, so: " + DRAFTS[1]
+
+
+async def answer_at_the_limit():
+    cap = MaxToolCallTermination(2)
+    for title, policy in (("ends on a tool's result", cap), ("gets one last call to answer", cap.wrap_up())):
+        with ScriptedServer(research) as server:
+            model = OpenAIChatCompletionClient(model="gpt-4o-2024-08-06", base_url=server.url, api_key="unused")
+            writer = AssistantAgent("writer", model, tools=[search], max_tool_iterations=50)
+            team = supervise(RoundRobinGroupChat([writer], termination_condition=policy))
+            await show(f"An agent that would search for ever {title}, always scripted: {policy!r}", team)
+            await model.close()
+
+
 def is_not_a_refusal(record):
     """A plain team logs the traceback of every error, also of a model call that was refused."""
     return not (record.exc_info and isinstance(record.exc_info[1], Interrupted))
@@ -150,6 +167,7 @@ async def main(options):
     await show(repr(both), haiku_team(both))
 
     await hung_tool()
+    await answer_at_the_limit()
     await one_cap_over_all()
 
     for client in clients:

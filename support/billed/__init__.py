@@ -129,6 +129,9 @@ class Agent:
         for _ in range(2 * (place == self.place and self.is_curious)):
             await self.sdk.chat.completions.create(model=self.model, messages=[{"role": "user", "content": ASIDE}])
 
+    async def ask_in_tool(self):
+        await self.ask("tool")
+
     @property
     def tool_runs(self):
         return len(self._worked)
@@ -143,7 +146,7 @@ class Agent:
         async def work() -> str:
             """Does the work."""
             self._worked.append(1)
-            await self.ask("tool")
+            await self.ask_in_tool()
             return "worked"
 
         plain.__name__ = "work"

@@ -23,6 +23,7 @@ REQUIRES = {
     "budgets.md": pytest.mark.skipif(not BINARY and not NOTHING_MAY_SKIP, reason="needs redis-server"),
     "README.md": needs("openai"),
     "inside-a-call.md": needs("openai"),
+    "actions.md": needs("openai"),
     "resuming.md": needs("openai"),
     "stop-when.md": needs("openai"),
     "guide.md": needs("genai_prices"),
