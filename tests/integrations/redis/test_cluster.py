@@ -6,6 +6,7 @@ import gc
 import itertools
 import os
 import weakref
+from decimal import Decimal
 from functools import partial
 
 import pytest
@@ -13,6 +14,7 @@ from redis.asyncio import RedisCluster
 from redis.crc import key_slot
 
 import stopwhen as sw
+from stopwhen._ledger._holds import Need
 from stopwhen._run._bridge import on_shared_loop
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, loading_with, request_stop, withdraw_stop
 from support import eventually, needs
@@ -132,6 +134,22 @@ async def test_a_request_from_another_client_stops_only_its_name(cluster, connec
     await request_stop(other, names[1])
     await withdraw_stop(other, names[1])
     assert [await RedisExternalTermination(client, name)([]) for name in names] == [None] * 3
+
+
+async def test_holds_on_each_node(cluster, connect, names):
+    need = Need(input=100, least=1, most=500)
+    for node, name in zip(cluster.nodes, names, strict=True):
+        one, other = (RedisBudget(connect(), name, 1000, timeout=30) for _ in range(2))
+        hold, key = await one._reserve(need, is_patient=True), f"stopwhen:v1:budget:{{{name}}}:0:holds"
+        assert node.ask("HLEN", key) == 1 and await other._reserve(need, is_patient=True) is None
+        receipt = one._charge(450, Decimal(0))
+        hold.release()
+        await eventually(lambda node=node, key=key: not node.ask("EXISTS", key))
+        hold = await other._reserve(need, is_patient=True)
+        assert hold.output == (await receipt).tokens == 450
+        hold.release()
+        await other._settle()
+        assert not node.ask("EXISTS", key)
 
 
 async def test_a_budget_waits_out_the_migration_of_its_slot(cluster, client, names):

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import itertools
+import json
 import math
 import os
 import time
@@ -15,84 +16,19 @@ from typing import Any
 from urllib.parse import quote
 
 from ..._ledger._account import Account, BudgetStatus, Dropped, Unavailable, checked_limits
+from ..._ledger._holds import Hold, Need
 from ..._ledger._periods import Calendar, Fixed, Period, stored_zone
 from ..._ledger._pricing import dollars
 from ..._policy._builtin import as_json, parse_number
 from ..._validate import shown
-from ._line import ON_THE_PRIMARY, TRY_AGAIN, in_our_words
+from ._holds import PICO, RedisHolds, dismiss
+from ._line import in_our_words
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Client, Link, OnError, as_text, client_for_loading, logger
+from ._scripts import CHARGE, CLEAR, HOLD, READ_THE_PRIMARY, SET_LIMITS
 
-_PICO = 12
 _RETRY_SECONDS = 0.5
 _SETTLE_POLL_SECONDS = 0.01
 _MAX_CHARGES_PER_CALL = 500
-
-# KEYS: spent, limits, then a receipt for each charge. ARGV: the period, then tokens and picodollars for each.
-# The period is a length in ms, or the starts of several in a row, since Redis knows no time zones.
-# Gives a line of totals, then a line for each charge that was refused. Amounts stay strings: Lua's numbers are floats.
-# If the server's clock is in none of those periods, it gives only the time.
-_CHARGE = f"""
-local limits = redis.call('HMGET', KEYS[2], 'max_total_token', 'max_usd')
-local now, period, ttl, ends, over = 0, tonumber(ARGV[1]), 0, 0, false
-if period ~= 0 then
-  local clock, began = redis.call('TIME'), nil
-  now = clock[1] * 1000 + math.floor(clock[2] / 1000)
-  if period then
-    began = now - now % period
-    ends = began + period
-  else
-    for start in string.gmatch(ARGV[1], '%d+') do
-      ends = tonumber(start)
-      if ends > now then break end
-      began = ends
-    end
-    if not began or ends <= now then return string.format('%d', now) end
-  end
-  ttl = redis.call('PTTL', KEYS[1])
-  -- A key outlives its expiry time by a moment.
-  over = ttl >= 0 and now - began + ttl < math.min((ends - began) / 2, 1000)
-  if over and #KEYS > 2 then
-    redis.call('PEXPIREAT', KEYS[1], 1)
-    ttl, over = -2, false
-  end
-end
-
-local refusal
-local function did(...)
-  local reply = redis.pcall(...)
-  refusal = type(reply) == 'table' and reply.err
-  return not refusal
-end
-local function take_back(field, amount)
-  if amount ~= '0' then redis.call('HINCRBY', KEYS[1], field, '-' .. amount) end
-end
--- Redis rolls nothing back.
-local function charged(receipt, tokens, picousd)
-  if not did('HINCRBY', KEYS[1], 'picousd', picousd) then return false end
-  if did('HINCRBY', KEYS[1], 'tokens', tokens) then
-    local expires = ttl >= 0 or did('PEXPIREAT', KEYS[1], string.format('%d', ends))
-    if expires and did('SET', receipt, '1', 'EX', '86400') then return true end
-    take_back('tokens', tokens)
-  end
-  take_back('picousd', picousd)
-  return false
-end
-
-local refused = ''
-for i = 3, #KEYS do
-  if redis.call('EXISTS', KEYS[i]) == 0 and not charged(KEYS[i], ARGV[2 * i - 4], ARGV[2 * i - 3]) then
-    for code in string.gmatch('{" ".join(TRY_AGAIN)}', '%S+') do
-      if string.find(refusal, code) then return redis.error_reply(refusal) end
-    end
-    refused = refused .. string.char(10) .. (i - 3) .. ' ' .. refusal
-  end
-end
-local spent = over and {{}} or redis.call('HMGET', KEYS[1], 'tokens', 'picousd')
-return string.format('%d %s %s %s %s', now, spent[1] or 0, spent[2] or 0, limits[1] or '-', limits[2] or '-') .. refused
-"""
-_READ_THE_PRIMARY = ON_THE_PRIMARY + _CHARGE
-_SET_LIMITS = "return redis.call('HSET', KEYS[1], unpack(ARGV))"
-_CLEAR = "return redis.call('DEL', KEYS[1])"
 
 _retries: set[asyncio.Task[None]] = set()
 
@@ -113,6 +49,9 @@ class RedisBudget(Account):
     If Redis answers nothing for `timeout` seconds, or refuses a charge, the run stops, or with `on_error="continue"`
     goes on with a warning. Either way the charge is kept, and written when Redis takes it.
     """
+
+    #: Only once a call has reserved.
+    _holds: RedisHolds | None = None
 
     def __init__(
         self,
@@ -150,12 +89,12 @@ class RedisBudget(Account):
         """Stores the limits in Redis, where they override the constructor's in every process."""
         limits = zip(("max_total_token", "max_usd"), checked_limits(max_total_token, max_usd), strict=True)
         fields = [part for name, value in limits if value is not None for part in (name, str(value))]
-        await self._link.run(_SET_LIMITS, [f"{self._key}:limits"], fields)
+        await self._link.run(SET_LIMITS, [f"{self._key}:limits"], fields)
         await self.status()
 
     async def clear(self) -> None:
         await self.status()
-        await self._link.run(_CLEAR, [f"{self._key}:spent"], [])
+        await self._link.run(CLEAR, [f"{self._key}:spent"], [])
         for charge in list(self._refused):
             self._forget(charge)
 
@@ -165,17 +104,28 @@ class RedisBudget(Account):
         return _total(self._unwritten)
 
     def _charge(self, tokens: int, usd: Decimal) -> Awaitable[BudgetStatus]:
-        charge = _Charge(tokens, math.ceil(usd.scaleb(_PICO)), f"{self._key}:charge:{os.urandom(12).hex()}")
+        charge = _Charge(tokens, math.ceil(usd.scaleb(PICO)), f"{self._key}:charge:{os.urandom(12).hex()}")
         if tokens or usd:
             self._unwritten.add(charge)
             self._queued[charge] = None
         return _Check(self, charge)
 
+    async def _reserve(self, need: Need, *, is_patient: bool) -> Hold | None:
+        if self._holds is not None and self._holds.pid != os.getpid():
+            del self._holds  # a forked child must not renew its parent's
+        holds = self._holds or vars(self).setdefault(  # of two threads, one wins
+            "_holds", RedisHolds(self._link, self._send_orders, self._as_known)
+        )
+        answer = await self._link.run_or_go_on(lambda: holds.reserve(need, is_patient=is_patient), self._going_on())
+        return holds.reserve_offline(need, is_patient=is_patient) if answer is None else answer.hold
+
+    def _going_on(self) -> str:
+        return f"{self._label()} now sees only this process's spending, which is written when Redis is back."
+
     async def _check(self, charge: _Charge) -> BudgetStatus:
-        consequence = f"{self._label()} now sees only this process's spending, which is written when Redis is back."
         charge.attended = True
         try:
-            status = await self._link.run_or_go_on(lambda: self._write(charge), consequence)
+            status = await self._link.run_or_go_on(lambda: self._write(charge), self._going_on())
         finally:
             charge.attended = False
             self._keep_retrying()
@@ -190,27 +140,52 @@ class RedisBudget(Account):
 
     async def _write(self, charge: _Charge) -> BudgetStatus:
         """Other charges go along, but their refusal does not fail this one."""
-        await self._exchange(_CHARGE if self._queued else _READ_THE_PRIMARY)
+        if self._holds is not None and self._holds.has_releases:
+            await self._holds.send()
+        else:
+            await self._exchange(CHARGE if self._queued else READ_THE_PRIMARY)
         while charge in self._queued:
             await self._exchange()
         if charge.refusal is not None:
             raise type(charge.refusal)(*charge.refusal.args)  # the kept one must not hold this run's frames
         return self._known
 
-    async def _exchange(self, script: str = _CHARGE) -> None:
+    async def _exchange(self, script: str = CHARGE) -> None:
         # A synchronous run's loop may be taking them too.
         first = list(itertools.islice(self._queued, _MAX_CHARGES_PER_CALL))
         charges = [charge for charge in first if self._queued.pop(charge, False) is None]
-        keys = [f"{self._key}:spent", f"{self._key}:limits"]
-        amounts: list[int] = []
-        for charge in charges:
-            keys.append(charge.receipt)
-            amounts += (charge.tokens, charge.picousd)
         try:
-            reply = await self._run_in_period(script, keys, amounts)
+            reply = await self._run_in_period(script, *self._keys_and_amounts(charges))
         except BaseException:
             self._queued.update((charge, None) for charge in charges if charge in self._unwritten)
             raise
+        self._take_reply(reply, charges)
+
+    async def _send_orders(self, orders: dict[str, Any]) -> str:
+        """Every unwritten charge goes first, even one that is on its way: its receipt keeps it from counting twice."""
+        charges, owed = list(self._unwritten), list[_Charge]()
+        while len(charges) > _MAX_CHARGES_PER_CALL:
+            some, charges = charges[:_MAX_CHARGES_PER_CALL], charges[_MAX_CHARGES_PER_CALL:]
+            self._take_reply(await self._run_in_period(CHARGE, *self._keys_and_amounts(some)), some)
+            owed += (charge for charge in some if charge in self._unwritten)
+        limits = ["-" if limit is None else str(limit) for limit in (self._max_total_token, self._max_usd)]
+        totals = [sum(charge.tokens for charge in owed), sum(charge.picousd for charge in owed)]
+        keys, amounts = self._keys_and_amounts(charges)
+        as_sent = json.dumps({**orders, "limits": limits, "owed": totals})
+        reply = await self._run_in_period(HOLD, [*keys, f"{self._key}:holds"], [*amounts, as_sent])
+        answers, _, reply = reply.partition("\n")
+        self._take_reply(reply, charges)
+        return answers
+
+    def _keys_and_amounts(self, charges: list[_Charge]) -> tuple[list[str], list[int | str]]:
+        keys = [f"{self._key}:spent", f"{self._key}:limits"]
+        amounts: list[int | str] = []
+        for charge in charges:
+            keys.append(charge.receipt)
+            amounts += (charge.tokens, charge.picousd)
+        return keys, amounts
+
+    def _take_reply(self, reply: str, charges: list[_Charge]) -> None:
         totals, *lines = reply.split("\n")
         refusals = dict(line.partition(" ")[::2] for line in lines)
         for index, charge in enumerate(charges):
@@ -231,7 +206,7 @@ class RedisBudget(Account):
         except (ValueError, ArithmeticError):
             raise Unavailable("Redis is unavailable (a key holds something else)") from None
 
-    async def _run_in_period(self, script: str, keys: list[str], amounts: list[int]) -> str:
+    async def _run_in_period(self, script: str, keys: list[str], amounts: list[int | str]) -> str:
         for _ in range(3):
             arguments = [self._period_for_script(), *amounts]
             reply = as_text(await self._link.run(script, keys, arguments, see_through=bool(amounts))) or ""
@@ -248,6 +223,7 @@ class RedisBudget(Account):
     def _note_refusal(self, charge: _Charge, said: str) -> None:
         if charge not in self._unwritten:
             return
+        self._queued.pop(charge, None)
         refused = f"Redis refused a charge of {_as_words([charge])}"
         if "overflow" in said or "out of range" in said:
             charge.refusal = Dropped(f"{refused}, which is dropped: the total would be too large to store")
@@ -299,7 +275,14 @@ class RedisBudget(Account):
             )
 
     async def _settle(self) -> None:
-        """Wait for the charges whose checks were cut, but only while Redis answers: a stop must not be late."""
+        """Wait for releases and for the charges whose checks were cut, while Redis answers: a stop must not be late."""
+        if self._holds is not None and self._holds.has_releases and not self._link.is_down:
+            sent = self._holds.send()
+            try:
+                while not (sent.done() or self._link.seems_hung(self._key)):
+                    await asyncio.wait([sent], timeout=_SETTLE_POLL_SECONDS)
+            finally:
+                dismiss(sent)
         left = [charge for charge in list(self._unwritten) if not charge.attended]
         while left and not (self._link.is_down or self._refused or self._link.seems_hung(self._key)):
             self._keep_retrying()
@@ -367,7 +350,7 @@ def _in_a_config(period: Fixed | Calendar | None) -> dict[str, Any]:
 
 
 def _in_dollars(picousd: int) -> Decimal:
-    return Decimal(picousd) / Decimal(10**_PICO)
+    return Decimal(picousd) / Decimal(10**PICO)
 
 
 def _stored_number(text: str) -> float:

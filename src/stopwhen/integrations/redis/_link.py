@@ -75,12 +75,15 @@ class Link:
         self._failed_at: float | None = None
         self._warned = False
 
+    @property
+    def can_have_twins(self) -> bool:
+        client = self.client
+        return not isinstance(client, Redis) or type(client.connection_pool) in (ConnectionPool, BlockingConnectionPool)
+
     def client_here(self) -> Client:
         """A client is tied to one event loop, so synchronous runs and `with stop_when` get a twin of the user's."""
         client = self.client
-        if not is_shared_loop():
-            return client
-        if isinstance(client, Redis) and type(client.connection_pool) not in (ConnectionPool, BlockingConnectionPool):
+        if not (is_shared_loop() and self.can_have_twins):
             return client
         loop, twins = asyncio.get_running_loop(), _twins.setdefault(client, {})
         if loop not in twins:

@@ -1,0 +1,56 @@
+"""Do work when it falls due, whatever the event loops of the runs are doing."""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import contextvars
+import os
+import time
+from collections.abc import Callable
+from typing import Any
+
+from ..._run._bridge import _shared_loop
+from ._link import Link
+
+
+def loop_for(link: Link) -> asyncio.AbstractEventLoop:
+    """One that runs no user's code, as no run has its depth. A client with no twin can only use its own."""
+    return _shared_loop(os.getpid(), -1) if link.can_have_twins else asyncio.get_running_loop()
+
+
+class Keeper:
+    """`due` gives the monotonic time at which to start `work`, or None. With None, nothing keeps this object alive."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop, due: Callable[[], float | None], work: Callable[[], asyncio.Future[Any]]
+    ) -> None:
+        self.loop, self._due, self._work = loop, due, work
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_woken = self._is_working = False
+
+    def wake(self) -> None:
+        """Have it ask `due` again. This takes no lock, so any thread or finalizer may call it."""
+        if not self._is_woken:
+            self._is_woken = True
+            with contextlib.suppress(RuntimeError):  # the loop has closed
+                self.loop.call_soon_threadsafe(self._plan, context=contextvars.Context())
+
+    def _plan(self) -> None:
+        self._is_woken = False
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        if self._is_working or (due := self._due()) is None:
+            return
+        if (delay := due - time.monotonic()) > 0:
+            self._timer = self.loop.call_later(delay, self._plan)
+        else:
+            self._is_working = True
+            self._work().add_done_callback(self._worked)
+
+    def _worked(self, work: asyncio.Future[Any]) -> None:
+        self._is_working = False
+        if not work.cancelled():
+            work.exception()  # what failed falls due again
+            self._plan()

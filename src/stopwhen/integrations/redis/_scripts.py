@@ -1,0 +1,173 @@
+"""The Lua that a budget runs. Each script is safe to run twice."""
+
+from ._line import ON_THE_PRIMARY, TRY_AGAIN
+
+# KEYS: spent, limits, then a receipt for each charge. ARGV: the period, then tokens and picodollars for each.
+# The period is a length in ms, or the starts of several in a row, since Redis knows no time zones.
+# Gives a line of totals, then a line for each charge that was refused. Amounts stay strings: Lua's numbers are floats.
+# If the server's clock is in none of those periods, it gives only the time.
+CHARGE = f"""
+local limits = redis.call('HMGET', KEYS[2], 'max_total_token', 'max_usd')
+local now, period, ttl, ends, over = 0, tonumber(ARGV[1]), 0, 0, false
+if period ~= 0 then
+  local clock, began = redis.call('TIME'), nil
+  now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+  if period then
+    began = now - now % period
+    ends = began + period
+  else
+    for start in string.gmatch(ARGV[1], '%d+') do
+      ends = tonumber(start)
+      if ends > now then break end
+      began = ends
+    end
+    if not began or ends <= now then return string.format('%d', now) end
+  end
+  ttl = redis.call('PTTL', KEYS[1])
+  -- A key outlives its expiry time by a moment.
+  over = ttl >= 0 and now - began + ttl < math.min((ends - began) / 2, 1000)
+  if over and #KEYS > 2 then
+    redis.call('PEXPIREAT', KEYS[1], 1)
+    ttl, over = -2, false
+  end
+end
+
+local refusal
+local function did(...)
+  local reply = redis.pcall(...)
+  refusal = type(reply) == 'table' and reply.err
+  return not refusal
+end
+local function take_back(field, amount)
+  if amount ~= '0' then redis.call('HINCRBY', KEYS[1], field, '-' .. amount) end
+end
+-- Redis rolls nothing back.
+local function charged(receipt, tokens, picousd)
+  if not did('HINCRBY', KEYS[1], 'picousd', picousd) then return false end
+  if did('HINCRBY', KEYS[1], 'tokens', tokens) then
+    local expires = ttl >= 0 or did('PEXPIREAT', KEYS[1], string.format('%d', ends))
+    if expires and did('SET', receipt, '1', 'EX', '86400') then return true end
+    take_back('tokens', tokens)
+  end
+  take_back('picousd', picousd)
+  return false
+end
+
+local refused = ''
+for i = 3, #KEYS do
+  if redis.call('EXISTS', KEYS[i]) == 0 and not charged(KEYS[i], ARGV[2 * i - 4], ARGV[2 * i - 3]) then
+    for code in string.gmatch('{" ".join(TRY_AGAIN)}', '%S+') do
+      if string.find(refusal, code) then return redis.error_reply(refusal) end
+    end
+    refused = refused .. string.char(10) .. (i - 3) .. ' ' .. refusal
+  end
+end
+local spent = over and {{}} or redis.call('HMGET', KEYS[1], 'tokens', 'picousd')
+return string.format('%d %s %s %s %s', now, spent[1] or 0, spent[2] or 0, limits[1] or '-', limits[2] or '-') .. refused
+"""
+READ_THE_PRIMARY = ON_THE_PRIMARY + CHARGE
+SET_LIMITS = "return redis.call('HSET', KEYS[1], unpack(ARGV))"
+CLEAR = "return redis.call('DEL', KEYS[1])"
+
+# KEYS and ARGV: those of CHARGE, then the key of the holds, and the orders as JSON. It charges first.
+# Gives a line, then CHARGE's answer. The line says whether the releases were made, then each ask's output or "wait".
+# `fit` is `Need.output_within`, and the last loop is `Holds.reserve`.
+HOLD = (
+    f"""
+local key, orders = KEYS[#KEYS], cjson.decode(ARGV[#ARGV])
+local KEYS = {{unpack(KEYS, 1, #KEYS - 1)}}
+local charged = (function() {CHARGE} end)()
+if not string.find(charged, ' ') then return charged end
+{ON_THE_PRIMARY}
+"""
+    + """
+local spent_tokens, spent_usd, max_tokens, max_usd = string.match(charged, '^%S+ (%S+) (%S+) (%S+) (%S+)')
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+local owed_tokens, owed_usd = tonumber(orders.owed[1]), tonumber(orders.owed[2])
+for index, refusal in string.gmatch(charged, '\\n(%d+) ([^\\n]*)') do
+  if not (string.find(refusal, 'overflow') or string.find(refusal, 'out of range')) then
+    owed_tokens, owed_usd = owed_tokens + ARGV[2 * index + 2], owed_usd + ARGV[2 * index + 3]
+  end
+end
+local owes = owed_tokens + owed_usd > 0
+
+local ENDED, wrote = '0 0 0', false
+local function put(id, amounts)
+  redis.call('HSET', key, id, string.format('%d %s', now + orders.lease, amounts))
+  wrote = true
+end
+local function amounts_of(id)
+  return string.match(redis.call('HGET', key, id) or '', ' (.*)')
+end
+local function renew(id, amounts)
+  if amounts_of(id) ~= ENDED then put(id, amounts) end
+end
+
+for _, hold in ipairs(orders.renew) do renew(hold[1], hold[2]) end
+-- While a charge is refused, its hold stands in for it before other workers. This one counts the charge.
+local released = {}
+for _, hold in ipairs(orders.release) do
+  local id, amounts, may_come_again = unpack(hold)
+  released[id] = true
+  if owes then renew(id, amounts)
+  elseif may_come_again then put(id, ENDED)
+  else redis.call('HDEL', key, id) end
+end
+
+-- Whole dollars apart from the rest, since a float cannot tell picodollars apart from $9,007 on.
+local function split(digits)
+  return tonumber(string.sub(digits, 1, -13)) or 0, tonumber(string.sub(digits, -12)) or 0
+end
+local function picousd_left(limit)
+  local whole, fraction, exponent = string.match(limit, '^(%d+)%.?(%d*)[eE]?([-+]?%d*)$')
+  if not whole or tonumber(limit) > 1e18 then return limit == '-' and math.huge or tonumber(limit) * 1e12 end
+  local length = math.max(0, #whole + 12 + (tonumber(exponent) or 0))
+  local dollars, rest = split(string.sub(whole .. fraction .. string.rep('0', math.min(length, 64)), 1, length))
+  local spent_dollars, spent_rest = split(spent_usd)
+  return (dollars - spent_dollars) * 1e12 + (rest - spent_rest)
+end
+local function fit(need, tokens, usd)
+  if need.input_usd > usd then return 0 end
+  local room = math.min(need.most, tokens - need.input)
+  if need.usd_per_output > 0 then room = math.min(room, (usd - need.input_usd) / need.usd_per_output) end
+  return room >= need.least and math.floor(room) or 0
+end
+
+local answers = {owes and 'kept' or 'released'}
+if #orders.ask > 0 then
+  if max_tokens == '-' then max_tokens = orders.limits[1] end
+  if max_usd == '-' then max_usd = orders.limits[2] end
+  local tokens = (max_tokens == '-' and math.huge or tonumber(max_tokens)) - spent_tokens - owed_tokens
+  local usd = picousd_left(max_usd) - owed_usd
+  local held_tokens, held_usd, holds = 0, 0, redis.call('HGETALL', key)
+  for i = 1, #holds, 2 do
+    local expires, its_tokens, its_usd = string.match(holds[i + 1], '^(%d+) (%d+) (%d+)')
+    if tonumber(expires) <= now then
+      redis.call('HDEL', key, holds[i])
+    elseif not released[holds[i]] then
+      held_tokens, held_usd = held_tokens + its_tokens, held_usd + its_usd
+    end
+  end
+  for _, need in ipairs(orders.ask) do
+    local amounts, answer = amounts_of(need.id), 'wait'
+    local output = fit(need, tokens - held_tokens, usd - held_usd)
+    if amounts then
+      put(need.id, amounts)
+      answer = string.match(amounts, '^%d+ %d+ (%d+)')
+    elseif not (need.is_patient and output < fit(need, tokens, usd)) then
+      answer = string.format('%.0f', output)
+      if output > 0 then
+        local its_tokens, its_usd = need.input + output, math.ceil(need.input_usd + need.usd_per_output * output)
+        put(need.id, string.format('%.0f %.0f %s', its_tokens, its_usd, answer))
+        held_tokens, held_usd = held_tokens + its_tokens, held_usd + its_usd
+      end
+    end
+    answers[#answers + 1] = answer
+  end
+end
+if wrote and redis.call('PTTL', key) < orders.lease then redis.call('PEXPIRE', key, orders.lease) end
+return table.concat(answers, ' ') .. '\\n' .. charged
+"""
+)
