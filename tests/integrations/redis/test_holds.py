@@ -189,6 +189,15 @@ async def test_a_release_from_a_thread_lands_after_its_charges_while_the_loop_is
     assert (await budget.status()).tokens == charges
 
 
+async def test_a_release_waits_for_a_charge_through_another_object(client, admin):
+    holder, payer = acme(client), acme(client)
+    hold = await reserve(holder)
+    receipt = payer._charge(150, FREE)
+    await end(holder, hold)
+    assert (held(admin), admin.hget(SPENT, "tokens"), payer.unwritten) == (0, "150", (0, 0))
+    assert (await receipt).tokens == 150
+
+
 async def test_a_release_does_not_overtake_a_charge_that_is_on_its_way(relay, far_client, client, admin):
     budget = acme(far_client)
     hold = await reserve(budget)
@@ -205,13 +214,14 @@ async def test_a_release_does_not_overtake_a_charge_that_is_on_its_way(relay, fa
 
 
 @pytest.mark.parametrize("charges", [1, 600])
-async def test_a_hold_stands_in_for_a_refused_charge(client, admin, charges):
-    budget, other = acme(client), acme(client)
+async def test_a_hold_stands_in_for_a_refused_charge(server, client, admin, charges):
+    budget = acme(client)
     hold = await reserve(budget)
     admin.execute_command("ACL SETUSER default -hincrby")
     receipts = [budget._charge(600 // charges, FREE) for _ in range(charges)]
     await end(budget, hold)
-    assert held(admin) == 600 and await reserve(other) is None
+    async with Redis.from_url(server.url) as other:
+        assert held(admin) == 600 and await reserve(acme(other)) is None
     hold = await reserve(budget)
     assert hold.output == 300
     hold.release()

@@ -8,6 +8,7 @@ import json
 import math
 import os
 import time
+import weakref
 from collections.abc import Awaitable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
@@ -43,6 +44,13 @@ class _Charge:
     refusal: Unavailable | None = None
 
 
+class _Backlog(dict[_Charge, "RedisBudget"]):
+    """The unwritten charges of all objects for one account. A call may reserve through one and pay through another."""
+
+
+_backlogs: weakref.WeakValueDictionary[Hashable, _Backlog] = weakref.WeakValueDictionary()
+
+
 class RedisBudget(Account):
     """A `Budget` that every process with the same `name`, `period` and `timezone` shares.
 
@@ -75,6 +83,7 @@ class RedisBudget(Account):
         #: Of those, the ones that go with the next exchange, and the ones that only `status` offers again.
         self._queued: dict[_Charge, None] = {}
         self._refused: set[_Charge] = set()
+        self._backlog = _backlogs.setdefault(self._identity(), _Backlog())
         self._known = BudgetStatus(0, Decimal(0), self._max_total_token, self._max_usd, None)
         self._retry: asyncio.Task[None] | None = None
 
@@ -107,6 +116,7 @@ class RedisBudget(Account):
         charge = _Charge(tokens, math.ceil(usd.scaleb(PICO)), f"{self._key}:charge:{os.urandom(12).hex()}")
         if tokens or usd:
             self._unwritten.add(charge)
+            self._backlog[charge] = self
             self._queued[charge] = None
         return _Check(self, charge)
 
@@ -163,11 +173,11 @@ class RedisBudget(Account):
 
     async def _send_orders(self, orders: dict[str, Any]) -> str:
         """Every unwritten charge goes first, even one that is on its way: its receipt keeps it from counting twice."""
-        charges, owed = list(self._unwritten), list[_Charge]()
+        charges, owed = list(self._backlog), list[_Charge]()
         while len(charges) > _MAX_CHARGES_PER_CALL:
             some, charges = charges[:_MAX_CHARGES_PER_CALL], charges[_MAX_CHARGES_PER_CALL:]
             self._take_reply(await self._run_in_period(CHARGE, *self._keys_and_amounts(some)), some)
-            owed += (charge for charge in some if charge in self._unwritten)
+            owed += (charge for charge in some if charge in self._backlog)
         limits = ["-" if limit is None else str(limit) for limit in (self._max_total_token, self._max_usd)]
         totals = [sum(charge.tokens for charge in owed), sum(charge.picousd for charge in owed)]
         keys, amounts = self._keys_and_amounts(charges)
@@ -189,11 +199,12 @@ class RedisBudget(Account):
         totals, *lines = reply.split("\n")
         refusals = dict(line.partition(" ")[::2] for line in lines)
         for index, charge in enumerate(charges):
+            owner = self._backlog.get(charge, self)
             if refusals and str(index) in refusals:
-                self._note_refusal(charge, refusals[str(index)])
+                owner._note_refusal(charge, refusals[str(index)])
             else:
                 charge.refusal = None
-                self._forget(charge)
+                owner._forget(charge)
         try:
             now, tokens, picousd, max_tokens, max_usd = totals.split()
             self._known = BudgetStatus(
@@ -238,6 +249,7 @@ class RedisBudget(Account):
         self._unwritten.discard(charge)
         self._refused.discard(charge)
         self._queued.pop(charge, None)
+        self._backlog.pop(charge, None)  # last, so that a thread which no longer finds its owner has nothing to do
 
     def _keep_retrying(self) -> None:
         if self._retry is None and (self._queued or self._refused):
