@@ -1,22 +1,27 @@
-"""A budget check beside a bare INCRBY, the delay of a remote stop, and the overshoot of one shared budget."""
+"""A budget check beside a bare INCRBY, the delay of a remote stop, and how one shared budget ends, hard or not."""
 
 import asyncio
+import contextlib
 import multiprocessing
 import statistics
 import time
 from concurrent.futures import ProcessPoolExecutor
 from datetime import timedelta
 from functools import partial
+from types import SimpleNamespace
 
 from redis.asyncio import Redis
 
 import stopwhen as sw
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
 from support import say
+from support.metered_server import MeteredServer, essay
 from support.redis_server import RedisServer
 from support.scripted import HANG, agent, build_team
+from support.sdks import connected
 
 PROCESSES, RUNS, LIMIT = 8, 200, 200_000
+HARD_LIMIT = 500_000
 
 
 async def check_cost(client):
@@ -97,6 +102,35 @@ async def overshoot(client, url, pool, barrier):
     )
 
 
+def spend_hard(url, model_url, name, options, barrier):
+    async def run(policy, sdk):
+        with contextlib.suppress(sw.Interrupted):
+            async with sw.stop_when(policy.fresh()):
+                while True:
+                    await sdk.client.chat.completions.create(model=sdk.model, messages=[sdk.user("Write.")], **options)
+
+    async def main():
+        async with Redis.from_url(url) as client, connected("chat", "async", SimpleNamespace(url=model_url)) as sdk:
+            policy = sw.BudgetTermination(RedisBudget(client, name, HARD_LIMIT, timeout=30), hard=True)
+            barrier.wait()
+            await asyncio.gather(*(run(policy, sdk) for _ in range(RUNS // PROCESSES)))
+
+    asyncio.run(main())
+
+
+async def hard_cap(client, url, pool, barrier):
+    for name, options in (("max_tokens=1000", {"max_tokens": 1000}), ("no output limit", {})):
+        with MeteredServer(essay(400), seconds=0.05) as model:
+            work = partial(spend_hard, url, model.url, name, options, barrier)
+            await asyncio.gather(*(asyncio.wrap_future(pool.submit(work)) for _ in range(PROCESSES)))
+        charged = (await RedisBudget(client, name, HARD_LIMIT).status()).tokens
+        print(
+            f"{PROCESSES} processes, {RUNS} runs, hard=True, {name}: the server billed {model.tokens} of {HARD_LIMIT} "
+            f"tokens, {model.tokens / HARD_LIMIT:.3%} (target 90% to 100%), in {model.calls} calls, "
+            f"up to {model.most_at_once} at once; {charged} charged"
+        )
+
+
 async def main():
     spawn = multiprocessing.get_context("spawn")
     with (
@@ -108,6 +142,7 @@ async def main():
             await check_cost(client)
             await remote_stop(client, server.url, pool)
             await overshoot(client, server.url, pool, manager.Barrier(PROCESSES))
+            await hard_cap(client, server.url, pool, manager.Barrier(PROCESSES))
 
 
 if __name__ == "__main__":
