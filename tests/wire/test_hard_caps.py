@@ -9,7 +9,7 @@ import threading
 import pytest
 
 import stopwhen as sw
-from support import needs
+from support import eventually, needs
 from support.metered_server import MeteredServer, essay, limit_of, setting
 from support.sdks import EVERY_WAY, REQUIRED, connected
 from support.wire_server import Rejection, call
@@ -377,3 +377,31 @@ def test_no_family_has_more_output_than_we_reserve_for_it():
         if Model(name).maximum < _ASSUMED_MAXIMUM
     }
     assert len(listed) > 10 and [name for name, most in listed.items() if most > Model(name).maximum] == []
+
+
+async def test_a_call_that_is_left_is_charged_all_that_the_provider_may_write():
+    server = MeteredServer(essay(1000), seconds=0.2)
+    async with capped(sw.BudgetTermination(sw.Budget(3000), hard=True), server) as sdk:
+        left = asyncio.ensure_future(chat(sdk, max_tokens=1000))
+        await eventually(lambda: server.calls)
+        left.cancel()
+        server.seconds = 0
+        for _ in range(9):
+            await chat(sdk, max_tokens=1000)
+    assert 2800 < server.tokens <= 3000
+
+
+async def test_a_call_that_blocks_the_loop_does_not_wait_for_another_run_on_it():
+    policy = sw.BudgetTermination(sw.Budget(3000), hard=True)
+
+    async def other_run(sdk):
+        async with sw.stop_when(policy):
+            await chat(sdk, max_tokens=2000)
+
+    with MeteredServer("Fine", seconds=0.1) as server:
+        async with connected("chat", "async", server) as sdk, connected("chat", "sync", server) as blocking:
+            other = asyncio.ensure_future(other_run(sdk))
+            await eventually(lambda: server.calls)
+            with sw.stop_when(policy):
+                assert blocking.ask_sync("Hello").text == "Fine"
+            await other

@@ -14,7 +14,7 @@ from typing import cast
 
 from .._compat import Message, RequestUsage
 from .._ledger._calls import Call
-from .._run._bridge import Loop, inline, running_loop, shared_loop
+from .._run._bridge import Loop, inline, shared_loop
 from .._run._interrupt import Interrupter, Interruptible
 from .._run._lanes import drained
 from .._run._life_cycle import LifeCycle
@@ -25,7 +25,7 @@ from ._conversations import Conversations, Line, Turn
 from ._edits import Edits
 from ._framing import Body
 from ._metering import usage_of
-from ._reservation import Reservation
+from ._reservation import UNREAD_SECONDS, Reservation
 from ._watchers import Watchers
 from .apis import Reading, recognised
 
@@ -33,8 +33,6 @@ from .apis import Reading, recognised
 sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=None)
 
 _TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
-#: A stream that nobody has read for this long may be waiting for the call that waits for it.
-_UNREAD_SECONDS = 1.0
 
 
 class Exchange:
@@ -46,7 +44,6 @@ class Exchange:
         self.edits = Edits(reading, url, are_allowed=may_edit, needs_usage=needs_usage)
         self._reservation: Reservation | None = None
         self._stream: Stream | None = None
-        self._unread_since: float | None = None
         #: None until the response begins, and once it has proved unreadable.
         self._body: Body | None = None
         self._call = Call()
@@ -93,7 +90,7 @@ class Exchange:
             if caps := [(run, cap) for run in watchers.runs for cap in run.caps.on_spend(self._speaker())]:
                 watchers.refuse_if_spent()
                 self._reservation = Reservation(caps, self._reading, self._url, watchers, self.edits)
-                await self._reservation.make(self._loop, self._may_wait)
+                await self._reservation.make(self._loop)
             for run in watchers.runs:
                 run.flights.add(self)  # before the last look, so that no cut falls between the two
             watchers.refuse_if_spent()
@@ -103,18 +100,6 @@ class Exchange:
         self._call.flight = self
         if watchers.call is not None:
             watchers.call.flight, watchers.call.was_tried = self, True
-
-    def _may_wait(self) -> bool:
-        """For room under a cap. Not if that is held by a call of its own runs which cannot end before this one."""
-        blocked, now = running_loop() if self._loop is None else None, time.monotonic()
-        for run in self._watchers.runs:
-            run.collect()
-            for other in list(run.flights):
-                if isinstance(other, Exchange) and other._reservation is not None:
-                    is_unread = other._unread_since is not None and now - other._unread_since > _UNREAD_SECONDS
-                    if is_unread or (blocked is not None and other._loop is blocked):
-                        return False
-        return True
 
     def is_served(self, status: int) -> bool:
         """A request that the provider refused costs nothing."""
@@ -155,7 +140,8 @@ class Exchange:
     def __enter__(self) -> None:
         if self.was_cut:
             raise self.interruption()
-        self._unread_since = None
+        if self._reservation is not None:
+            self._reservation.unread_since = None
         if self._loop is not None and self._watchers.blocks:
             self._block = self._interrupter.block().__enter__()
 
@@ -163,7 +149,8 @@ class Exchange:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         block, self._block = self._block, None
-        self._unread_since = None if self._reservation is None else time.monotonic()
+        if self._reservation is not None:
+            self._reservation.unread_since = time.monotonic()
         was_cancelled_by_us = block is not None and block.__exit__(kind, error, traceback)
         if error is None:
             return
@@ -304,7 +291,7 @@ class Exchange:
             if self._charged_early or (self._reservation and not self._uncounted):
                 shared_loop().call_soon_threadsafe(self._charge_the_rest)
             if self._reservation is not None:  # other runs wait for that, and its own may not look for long
-                shared_loop().call_soon_threadsafe(shared_loop().call_later, _UNREAD_SECONDS, self.enter)
+                shared_loop().call_soon_threadsafe(shared_loop().call_later, UNREAD_SECONDS, self.enter)
 
     def _charge_the_rest(self) -> None:
         paid: set[Hashable] = set()
@@ -359,6 +346,8 @@ class Exchange:
     def _final_usage(self) -> RequestUsage:
         if self._usage is None or not self.is_over:
             usage = usage_of(self._reading, self._url)
+            if self._reservation is not None and self.is_over and not self._is_answered:
+                usage = self._reservation.at_most(usage)
             self._usage = usage if self.is_over else None
             return usage
         return self._usage
@@ -393,7 +382,7 @@ class Exchange:
     def reported(self, message: Message) -> Call:
         self.abandon()
         self._source = message.source
-        if self._usage is None and message.models_usage is not None:
+        if self._usage is None and message.models_usage is not None and (self._is_answered or not self._reservation):
             is_whole = self._reading.is_finished or (self._is_answered and self._body is None)
             self._usage = usage_of(self._reading, self._url, message, is_whole=is_whole)
         return self._call

@@ -36,6 +36,10 @@ class OutputLimit:
         least = self._reading.least_thinking + 1 if must_think else self._reading.least_output
         return min(self.most, least * self._choices)
 
+    @property
+    def is_set(self) -> bool:
+        return bool(self._users or self.ours)
+
     def _key(self) -> Path | None:
         keys = (key for key in self._reading.limit_keys() if key not in {*self._model.rejected_keys, *self._tried})
         return next(keys, None)

@@ -5,16 +5,18 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import itertools
+import threading
 import time
-from collections.abc import Awaitable, Callable, Hashable
+import weakref
+from collections.abc import Awaitable, Hashable
 from decimal import Decimal
 
 from .._compat import RequestUsage
 from .._ledger._account import Unavailable
 from .._ledger._holds import Hold, Need
 from .._ledger._pricing import Pricing
-from .._ledger._usage import detailed, is_estimated
-from .._run._bridge import Loop, on_shared_loop, shared_loop
+from .._ledger._usage import bill_of, billed, detailed, is_estimated
+from .._run._bridge import Loop, on_shared_loop, running_loop, shared_loop
 from .._run._caps import SpendCap
 from .._run._life_cycle import LifeCycle
 from .._run._responses import usage_event
@@ -25,6 +27,9 @@ from ._watchers import Watchers
 from .apis import Reading
 
 _FIRST_WAIT, _LONGEST_WAIT = 0.002, 0.05
+#: A stream that nobody has read for this long may be waiting for the call that waits for it.
+UNREAD_SECONDS = 1.0
+_holding: weakref.WeakValueDictionary[int, Reservation] = weakref.WeakValueDictionary()
 _Cap = tuple[LifeCycle, SpendCap]
 
 _CUT_SHORT = "The last reply was cut short to fit."
@@ -42,12 +47,17 @@ class Reservation:
         #: The cap that leaves the least room, if that is less than the call could use.
         self._tightest: _Cap | None = None
         self._output = 0
+        self._loop: Loop = None
+        self._caller = 0
+        self.unread_since: float | None = None
 
-    async def make(self, loop: Loop, is_patient: Callable[[], bool]) -> None:
+    async def make(self, loop: Loop) -> None:
         """Wait for room. If there will be none, a run stops, and its caller refuses the call."""
         needs = [(run, cap, self._need(cap)) for run, cap in self._caps]
+        self._loop, self._caller = loop, threading.get_ident() if loop is None else id(asyncio.current_task())
         for attempt in itertools.count():
-            if await self._try(needs, loop, is_patient=is_patient()):
+            if await self._try(needs, loop, is_patient=not attempt or self._may_wait()):
+                _holding[id(self)] = self
                 break
             self.release()  # or two calls could each hold what the other waits for
             seconds = min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** min(attempt, 10))
@@ -55,6 +65,19 @@ class Reservation:
             self._watchers.refuse_if_spent_or_cut()
         if self._tightest and self._output and not (self._edits.are_allowed and self._limit.lower_to(self._output)):
             self._warn("limit", _NO_LIMIT.format("this API's calls" if self._edits.are_allowed else "a signed request"))
+
+    def _may_wait(self) -> bool:
+        """Not if room is held by a call that cannot end before this one."""
+        for run in self._watchers.runs:
+            run.collect()
+        blocked, long_ago = running_loop() if self._loop is None else None, time.monotonic() - UNREAD_SECONDS
+        for other in (other for reference in _holding.valuerefs() if (other := reference())):
+            if blocked is not None and other._loop is blocked:
+                return False
+            is_unread = other.unread_since is not None and other.unread_since < long_ago
+            if is_unread and (other._caller == self._caller or {*other._watchers.runs} & {*self._watchers.runs}):
+                return False
+        return True
 
     async def _try(self, needs: list[tuple[LifeCycle, SpendCap, Need]], loop: Loop, *, is_patient: bool) -> bool:
         self._output, self._tightest = self._limit.most, None
@@ -123,6 +146,18 @@ class Reservation:
             self._tightest[1].end(_CUT_SHORT)
         return reading.is_at_limit
 
+    def at_most(self, estimate: RequestUsage) -> RequestUsage:
+        """For a call that was left before its answer. Unless that is streamed, the provider writes it to the end."""
+        if not self.runs_on_if_left:
+            return estimate
+        return billed(max(estimate.prompt_tokens, self._guess.tokens), self._output, bill_of(estimate))
+
+    @property
+    def runs_on_if_left(self) -> bool:
+        """Without an output limit, the model's maximum would be far more than it costs."""
+        is_streamed = self._reading.request.get("stream") or "stream" in self._url.rpartition("/")[2].lower()
+        return not is_streamed and self._limit.is_set
+
     def stop_its_run(self) -> None:
         assert self._tightest is not None
         self._tightest[0].heed_caps()
@@ -139,6 +174,7 @@ class Reservation:
         self._tightest[1].warn_once(topic, text)
 
     def release(self) -> None:
+        _holding.pop(id(self), None)
         holds, self._holds = self._holds, []
         for hold in holds:
             hold.release()
