@@ -140,9 +140,13 @@ class LifeCycle(Lanes):
         await self.heed_outer_runs()
         return not (self.stopped or self.closed)
 
-    def may_start_tool(self, name: str, source: str | None = None) -> bool:
-        """Ask once for each call, as it starts. If a hard cap has no room for it, answer it with `NOT_RUN`."""
-        runs = (self, *(run for run in self._outers if run in self.audience))  # type: ignore[comparison-overlap]
+    def may_start_tool(self, name: str, source: str | None = None, *, heard_by: Sequence[LifeCycle] = ()) -> bool:
+        """Ask once for each call, as it starts. If a hard cap has no room for it, answer it with `NOT_RUN`.
+
+        Its result is `heard_by` those outer runs to which the driver passes on this one's messages.
+        """
+        hearers = (*self.audience, *heard_by)
+        runs = (self, *(run for run in self._outers if run in hearers))
         caps = [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
         return not caps or admit_tool(caps)
 
