@@ -102,7 +102,9 @@ class Caps:
 
 def admit_tool(caps: list[ToolCap]) -> bool:
     with _tools_lock:
-        if any(cap.is_full for cap in caps):
+        if full := [cap.condition for cap in caps if cap.is_full]:
+            for condition in full:
+                condition._stopwhen_refused_in = condition._stopwhen_state
             return False
         for cap in caps:
             cap.started += 1

@@ -46,6 +46,9 @@ class MaxToolCallTermination(_ToolCondition, Cap, module="stopwhen.conditions"):
     If it is `hard`, parallel calls past the limit are not run.
     """
 
+    #: The state of the run in which it has refused a call.
+    _stopwhen_refused_in: _Calls | None = None
+
     def __init__(self, max_calls: int, tools: str | Iterable[str] | None = None, *, hard: bool = False) -> None:
         self._max_calls = _validate.count("max_calls", max_calls)
         self._tools = _validate.optional_names("tools", tools)
@@ -58,10 +61,10 @@ class MaxToolCallTermination(_ToolCondition, Cap, module="stopwhen.conditions"):
         if self._stopwhen_hard:
             self._stopwhen_require_a_run()
         calls = self._stopwhen_state
-        calls.count += sum(
-            result.has_run and self._stopwhen_counts(result.name) for result in calls.results.of(messages)
-        )
-        if calls.count < self._max_calls:
+        results = calls.results.of(messages)
+        calls.count += sum(result.has_run and self._stopwhen_counts(result.name) for result in results)
+        # A call that was let in may go uncounted, as when its result ends with a sub-agent's `NOT_RUN`.
+        if calls.count < self._max_calls and not (results and self._stopwhen_refused_in is calls):
             return None
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"
         reason = (
