@@ -73,10 +73,22 @@ class AutoGen(Agent):
             team = SelectorGroupChat(agents, client, allow_repeated_speaker=True, **ending)
         else:
             team = RoundRobinGroupChat(agents, **ending)
-        self.team, self.texts = sw.supervise(team), []
+        self.team, self.texts, self.items = sw.supervise(team), [], []
+
+    def seen(self):
+        return "".join(item.content for item in self.items if "Chunk" in type(item).__name__)
+
+    async def cut_texts(self):
+        state = (await self.team.save_state())["agent_states"]
+        (thread,) = (part["message_thread"] for part in state.values() if "message_thread" in part)
+        texts = [message["content"] for message in thread if message["metadata"].get("stopwhen_cut") == "true"]
+        kept = await self.kept()
+        assert all(text in kept for text in texts)
+        return texts
 
     async def run(self, task):
         async for item in self.team.run_stream(task=task):
+            self.items.append(item)
             content = getattr(item, "content", "") if "Chunk" not in type(item).__name__ else ""
             self.texts += [content] if isinstance(content, str) else [getattr(part, "content", "") for part in content]
         history = await UnboundedChatCompletionContext.get_messages(self.context)

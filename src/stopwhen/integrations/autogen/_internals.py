@@ -14,6 +14,7 @@ from autogen_agentchat.agents import (
     CodeExecutorAgent,
     MessageFilterAgent,
     SocietyOfMindAgent,
+    UserProxyAgent,
 )
 from autogen_agentchat.base import ChatAgent, Response, TaskResult, Team, TerminationCondition
 from autogen_agentchat.teams import BaseGroupChat, MagenticOneGroupChat, SelectorGroupChat
@@ -79,6 +80,8 @@ PRIVATE_NAMES: dict[type | str, str] = {
     SelectorGroupChatManager: "_previous_speaker",
     GraphFlowManager: "_ready",
     AssistantAgent: "_model_client",
+    CodeExecutorAgent: "_approval_func _approval_func_is_async",
+    UserProxyAgent: "_get_input",
     MessageFilterAgent: "_wrapped_agent",
     SocietyOfMindAgent: "_team",
     TaskRunnerTool: "_task_runner",
@@ -158,6 +161,13 @@ def runs_code(agent: object) -> bool:
     return isinstance(agent, CodeExecutorAgent)
 
 
+def asks_a_person_in(agent: object) -> tuple[str, bool] | None:
+    """The name of the function in which the agent waits for a person, and whether that is awaited."""
+    if isinstance(agent, CodeExecutorAgent) and agent._approval_func is not None:
+        return "_approval_func", agent._approval_func_is_async
+    return ("_get_input", True) if isinstance(agent, UserProxyAgent) else None
+
+
 def thinks_with_claude(agent: object) -> bool:
     thinking = _create_args(getattr(agent, "_model_client", None)).get("thinking")
     return isinstance(thinking, dict) and thinking.get("type") != "disabled"
@@ -181,10 +191,15 @@ async def stored_messages(context: ChatCompletionContext) -> Sequence[LLMMessage
     return getattr(context, "_messages", None) or await context.get_messages()
 
 
-def own_context(agent: Any) -> ChatCompletionContext | None:
-    """Where an agent keeps the messages that it is sent, as soon as it is sent them."""
+def unwrapped(agent: Any) -> Any:
     while isinstance(agent, MessageFilterAgent):
         agent = agent._wrapped_agent
+    return agent
+
+
+def own_context(agent: Any) -> ChatCompletionContext | None:
+    """Where an agent keeps the messages that it is sent, as soon as it is sent them."""
+    agent = unwrapped(agent)
     if isinstance(agent, SocietyOfMindAgent):
         return None
     return next((value for value in vars(agent).values() if isinstance(value, ChatCompletionContext)), None)
@@ -258,7 +273,7 @@ class Seat:
         return list(self._container._message_buffer)
 
     async def pass_on(self, messages: Sequence[Message]) -> None:
-        """Give the others what an inner team had said before it was cut. Its next result will not repeat that."""
+        """Give the others what the participant had said before it was cut. Its next reply will not repeat that."""
         said = [message for message in messages if isinstance(message, BaseChatMessage)]
         for container in self._containers:
             if container is not self._container:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+from collections import deque
+from contextvars import ContextVar
+
 from autogen_core import FunctionCall
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage, UserMessage
 
-from ..._compat import FunctionExecutionResult
+from ..._compat import FunctionExecutionResult, TextMessage
 from ..._run._responses import INTERRUPTED, NOT_RUN
 from . import _internals
 from ._discovery import Reach
@@ -14,6 +17,8 @@ from ._discovery import Reach
 #: Stands in for a call id: code blocks have none.
 CODE = "<code>"
 _GO_ON = "The run was stopped here. Go on."
+#: Those by which the running call was let in. It may pass several workbenches on its way to its tool.
+_let_in_by: ContextVar[deque[bool] | None] = ContextVar("stopwhen_let_in_by", default=None)
 
 
 class ToolLog:
@@ -26,6 +31,16 @@ class ToolLog:
         self.entered: set[str | None] = set()
         #: Results that the agent has not reported yet.
         self.results: dict[str, FunctionExecutionResult] = {}
+        #: Whether the hard caps have room for each call. Some providers give several calls one id.
+        self.verdicts: dict[str | None, deque[bool]] = {}
+
+    def is_refused(self, call_id: str | None) -> bool:
+        verdicts = self.verdicts.get(call_id)
+        if not verdicts or _let_in_by.get() is verdicts:
+            return False
+        if has_room := verdicts.popleft():
+            _let_in_by.set(verdicts)
+        return not has_room
 
     def _unfinished(self, call_id: str, *, sees_every_start: bool) -> str:
         return INTERRUPTED if self.started.get(call_id, not sees_every_start) else NOT_RUN
@@ -53,3 +68,17 @@ class ToolLog:
             if _internals.thinks_with_claude(agent):
                 # Claude goes on from a tool's result only with its signed thinking, which AutoGen does not keep.
                 await context.add_message(UserMessage(content=_GO_ON, source="user"))
+
+
+async def remember(agent: object, reply: TextMessage) -> None:
+    """Put a reply that was cut into its agent's context, unless the agent got as far as that."""
+    if (context := _internals.own_context(agent)) is None:
+        return
+    last = next(reversed(await _internals.stored_messages(context)), None)
+    if isinstance(last, AssistantMessage) and isinstance(last.content, str):
+        streamed = reply.content[-len(last.content) :] if last.thought else reply.content  # thinking is streamed too
+        if streamed == last.content:
+            return
+    await context.add_message(AssistantMessage(content=reply.content, source=reply.source))
+    if _internals.thinks_with_claude(agent):  # it does not go on from a text of its own
+        await context.add_message(UserMessage(content=_GO_ON, source="user"))

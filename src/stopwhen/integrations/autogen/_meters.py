@@ -2,16 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Awaitable, Callable
-from contextlib import AbstractContextManager, aclosing, nullcontext
+from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
 from contextvars import ContextVar
 from typing import Any
 
 from autogen_core.models import CreateResult
-from autogen_core.tools import StaticWorkbench, ToolResult
+from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult
 
 from ..._compat import BaseAgentEvent, BaseChatMessage, ModelClientStreamingChunkEvent
-from ..._run._span import Span
+from ..._run._interrupt import Interrupted
+from ..._run._responses import NOT_RUN
+from ..._run._span import Span, current
 from . import _internals, _stream_usage
 from ._cancelling import shielded_mcp_command
 from ._discovery import Reach
@@ -43,6 +45,23 @@ def install(patches: Patches, reach: Reach) -> None:
     for tool in reach.runner_tools:
         patches.wrap(tool, "run", _in_a_run(_run_agent))
         patches.wrap(tool, "run_stream", _in_a_run(_run_agent_stream))
+
+
+def excuse_waits(patches: Patches, reach: Reach) -> None:
+    for agent in reach.agents:
+        if found := _internals.asks_a_person_in(agent):
+            name, is_awaited = found
+            patches.wrap(agent, name, _in_a_run(_await_person if is_awaited else _wait_for_person))
+
+
+def _wait_for_person(scope: Scope, agent: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with scope.run.policy.waiting_for_person():
+        return original(*args, **kwargs)
+
+
+async def _await_person(scope: Scope, agent: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with scope.run.policy.waiting_for_person():
+        return await original(*args, **kwargs)
 
 
 def _in_a_run(metered: Callable[..., Any]) -> Wrapper:
@@ -79,16 +98,40 @@ def _model_call(scope: Scope) -> Span:
     return scope.run.policy.model_call(acting_agent.get() or scope.name, cuttable=False)
 
 
+@contextmanager
+def _keeping_cut_text(scope: Scope, span: Span) -> Iterator[None]:
+    try:
+        yield
+    except BaseException:
+        if span.call is not None and span.call.cut_text:
+            scope.reply_was_cut(span.call.cut_text)
+        raise
+
+
+def _is_cache(client: object) -> bool:
+    return any(kind.__name__ == "ChatCompletionCache" for kind in type(client).__mro__)
+
+
+async def _keep_out_of_caches(scope: Scope, clients: list[object]) -> None:
+    """A cache would serve a reply that a hard cap has cut short to later runs, as if it were whole."""
+    span, policy = current.get(), scope.run.policy
+    is_short = span is not None and span.call is not None and span.call.cut_text is not None
+    if is_short and any(map(_is_cache, clients)) and not await policy.may_call_model():
+        raise Interrupted(str(policy.last_stop))
+
+
 async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if outer := _in_model_call.get():
         outer.append(client)
-        return await original(*args, **kwargs)
+        result = await original(*args, **kwargs)
+        await _keep_out_of_caches(scope, outer)
+        return result
     clients = [client]
     with scope.cuttable():
         await scope.before_model_call()
         async with scope.ending_at_a_refusal():
             with scope.in_flight():
-                with _model_call(scope) as span:
+                with _model_call(scope) as span, _keeping_cut_text(scope, span):
                     result = await _with(_in_model_call, clients, lambda: original(*args, **kwargs))
                 await _report(scope, result, clients, kwargs, span)
     return result
@@ -101,20 +144,33 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
     async def metered() -> _Stream:
         await scope.before_model_call()
         stream = await _with(_in_model_call, clients, opened)  # a wrapper may return its inner client's stream
-        span = _model_call(scope)
+        span, policy = _model_call(scope), scope.run.policy
+        scope.streams_from_client, is_watched = True, policy.watches_streams
         async with (
             scope.ending_at_a_refusal(),
             aclosing(_each_with(scope, _in_model_call, clients, stream, span)) as items,
         ):
-            with scope.in_flight():
+            with scope.in_flight(), _keeping_cut_text(scope, span):
                 async for item in items:
                     if isinstance(item, CreateResult):
                         await _report(scope, item, clients, kwargs, span)
+                    elif is_watched and isinstance(item, str):
+                        policy.add_chunk(span.call, item, source=span.source)
                     yield item
+
+    async def behind_cache() -> _Stream:
+        async with aclosing(await opened()) as items:
+            async for item in items:
+                if isinstance(item, CreateResult):
+                    await _keep_out_of_caches(scope, clients)
+                yield item
 
     outer = _in_model_call.get()
     clients = outer or []
+    is_behind_cache = any(map(_is_cache, clients))
     clients.append(client)
+    if is_behind_cache:
+        return behind_cache()
     return _stream_usage.open_stream(client, original, args, kwargs) if outer else metered()
 
 
@@ -122,10 +178,10 @@ async def _report(
     scope: Scope, result: CreateResult, clients: list[object], options: dict[str, Any], span: Span
 ) -> None:
     assert span.call is not None
+    if span.call.cut_text is not None and isinstance(result.content, str):
+        scope.reply_was_cut(result.content)
     # The flag alone proves nothing: AutoGen's scripted client sets it on every reply.
-    span.call.is_free = result.cached and any(
-        kind.__name__ == "ChatCompletionCache" for kind in type(clients[-1]).__mro__
-    )
+    span.call.is_free = result.cached and _is_cache(clients[-1])
     await scope.after_model_call(result, _internals.model_name(clients[0], options), span.call)
 
 
@@ -143,7 +199,18 @@ async def _list_tools(scope: Scope, workbench: Any, original: Any, args: Any, kw
         return await original(*args, **kwargs)
 
 
+def _refusal(scope: Scope, args: Any, kwargs: dict[str, Any]) -> ToolResult | None:
+    if not scope.tools.is_refused(kwargs.get("call_id")):
+        return None
+    name = args[0] if args else kwargs["name"]
+    result = ToolResult(name=name, result=[TextResultContent(content=NOT_RUN)], is_error=True)
+    _note_result(scope, result, kwargs)
+    return result
+
+
 async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if refusal := _refusal(scope, args, kwargs):
+        return refusal
     with scope.cuttable(), scope.in_flight(is_tool=True):
         await scope.before_tool_call(kwargs.get("call_id"))
         await _protect_session(scope, workbench)
@@ -153,6 +220,9 @@ async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwa
 
 
 async def _call_tool_stream(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    if refusal := _refusal(scope, args, kwargs):
+        yield refusal
+        return
     with scope.cuttable(), scope.in_flight(is_tool=True):
         await scope.before_tool_call(kwargs.get("call_id"))
         async with aclosing(original(*args, **kwargs)) as items:
@@ -169,11 +239,16 @@ async def _before_tool(scope: Scope, call_id: str | None) -> None:
 
 
 async def _run_tool(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if scope.tools.is_refused(kwargs.get("call_id")):
+        return NOT_RUN
     await _before_tool(scope, kwargs.get("call_id"))
     return await original(*args, **kwargs)
 
 
 async def _run_tool_stream(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    if scope.tools.is_refused(kwargs.get("call_id")):
+        yield NOT_RUN
+        return
     await _before_tool(scope, kwargs.get("call_id"))
     async with aclosing(original(*args, **kwargs)) as items:
         async for item in items:

@@ -107,7 +107,7 @@ class Scope:
 
     def __init__(self, run: ScopedRun, name: str) -> None:
         self.run, self.name = run, name
-        self.is_cut = self.makes_model_calls = self.ran_inner_team = False
+        self.is_cut = self.makes_model_calls = self.ran_inner_team = self.streams_from_client = False
         self.metered: list[Metered] = []
         self.inner_runs: set[ScopedRun] = set()
         self.tools = ToolLog()
@@ -267,6 +267,9 @@ class Scope:
 
     async def counted_once(self, message: Message) -> Message:
         return await counted_once(next(self.live(), self).run.policy, message, self.metered)
+
+    def reply_was_cut(self, text: str) -> None:
+        """The running model call has that much of a reply."""
 
     async def notice(self, message: Message) -> None:
         """An inner agent or team has produced a message, which may reach this scope's stream later."""

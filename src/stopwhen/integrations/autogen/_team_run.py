@@ -159,6 +159,8 @@ class TeamRun(_scope.ScopedRun):
     def _meter(self, roots: list[object]) -> Reach:
         reach = discover(roots)
         _meters.install(self.patches, reach)
+        if self.policy.watches_streams:
+            _meters.excuse_waits(self.patches, reach)
         for team in reach.teams:
             if team not in (scope.run.team for scope in self.manager.live()):
                 _internals.require_supervisable(team)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+from collections import deque
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,14 +16,18 @@ from ..._compat import (
     FunctionExecutionResult,
     Message,
     ModelClientStreamingChunkEvent,
+    TextMessage,
     ToolCallExecutionEvent,
     ToolCallRequestEvent,
 )
+from ..._ledger._calls import Call
 from ..._run._interrupt import GRACE_SECONDS
+from ..._run._responses import NOT_RUN
 from . import _internals, _scope
 from ._cancelling import TurnToken
 from ._discovery import Reach
-from ._mending import CODE
+from ._drafts import Drafts
+from ._mending import CODE, remember
 
 _WAITS_FOR_CANCELLED_TASKS = (GRACE_SECONDS, GRACE_SECONDS / 2, GRACE_SECONDS / 2)
 _SECONDS_TO_STORE_A_RESPONSE = 1.0
@@ -42,6 +47,10 @@ class Turn(_scope.Scope):
         self._seen: dict[int, Message] = {}
         #: Produced by inner agents and teams, but not yet passed on by the participant.
         self._in_transit: dict[int, Message] = {}
+        self._drafts = Drafts()
+        #: By source, what stands for the model call behind the chunks that an agent makes in its own way.
+        self._own_streams: dict[str, Call] = {}
+        self._watches_streams = run.policy.watches_streams
         self._cancelled: set[asyncio.Task[Any]] | None = None
         self._began = self._is_over = False
 
@@ -118,12 +127,21 @@ class Turn(_scope.Scope):
             self.run.fail(error)
             raise
         except BaseException as error:
-            if any(scope.run.policy.has_refused(error) for scope in self.chain):
+            if any(scope.run.policy.has_refused(error) for scope in self.chain) or self._is_about_cut_text(error):
                 self.cut()
             elif not self.is_cut:
                 self.run.fail(_internals.as_team_error(error))
         finally:
             self._end()
+
+    def _is_about_cut_text(self, error: BaseException) -> bool:
+        """Whether the agent has failed to parse a reply that a hard cap cut short."""
+        return isinstance(error, ValueError) and bool(self._drafts.cut_short) and self.run.stopping
+
+    def reply_was_cut(self, text: str) -> None:
+        agent = _scope.acting_agent.get()
+        if agent is not None or _scope.enclosing.get()[-1] is self._step:  # a tool's own call is nobody's reply
+            self._drafts.cut_short[agent or _internals.unwrapped(self._seat.participant).name] = text
 
     async def _follow_stream(self) -> None:
         stream = self._seat.stream(self._token)
@@ -134,20 +152,42 @@ class Turn(_scope.Scope):
                 if isinstance(item, Response | TaskResult):
                     await self._accept(item)
                     continue
-                await self._seat.show(item)
-                if self._in_transit.pop(id(item), None) is None and type(item) is not ModelClientStreamingChunkEvent:
+                if type(item) is ModelClientStreamingChunkEvent:
+                    if self._watches_streams:
+                        self._listen(item)
+                    await self._show(item)
+                    continue
+                self._own_streams.pop(item.source, None)
+                was_refused = isinstance(item, ToolCallExecutionEvent) and _mark_refusals(item)
+                await self._show(item)
+                if self._in_transit.pop(id(item), None) is None:
                     event = await self.counted_once(item)  # first, as the innermost run settles a call
                     await self._announce(item)
                     if await self._observe(item, event, is_past=self._seat.replies_at_once):
+                        return
+                    if was_refused and self.run.stopping:  # or the agent would hand off all the same
+                        self.cut()
                         return
         finally:
             await getattr(stream, "aclose", _nothing)()
         if self._reply is None:
             raise RuntimeError(f"'{self.name}' did not produce a final response. Check its on_messages_stream method.")
 
+    async def _show(self, message: Message) -> None:
+        self._drafts.note(message)
+        await self._seat.show(message)
+
+    def _listen(self, chunk: ModelClientStreamingChunkEvent) -> None:
+        policy = self.run.policy
+        if self.streams_from_client or self.ran_inner_team or policy.flights:  # the conditions have had it
+            policy.stir()
+        else:
+            call = self._own_streams.get(chunk.source) or self._own_streams.setdefault(chunk.source, Call())
+            policy.add_chunk(call, chunk.content, source=chunk.source)
+
     async def _accept(self, reply: Response | TaskResult) -> None:
         if isinstance(reply, Response):
-            await self._seat.show(reply.chat_message)
+            await self._show(reply.chat_message)
             batch = [*(reply.inner_messages or ()), reply.chat_message]
         else:
             batch = list(reply.messages)
@@ -177,6 +217,8 @@ class Turn(_scope.Scope):
             if self.is_cut:
                 for call in event.content:
                     self.tools.started.setdefault(call.id, False)
+            elif _scope.current.get() is self:  # the innermost turn asks for all
+                self._ask_caps(event)
             return self.is_cut
         await self.run.observe(event)
         if message.models_usage is not None:
@@ -188,6 +230,14 @@ class Turn(_scope.Scope):
             return False
         self.cut()
         return True
+
+    def _ask_caps(self, request: ToolCallRequestEvent) -> None:
+        """Here the calls are in the response's order, and they are just those whose results will be counted."""
+        outer = [scope.run.policy for scope in self.live(outer_only=True) if isinstance(scope, Turn)]
+        self.tools.verdicts.update({call.id: deque() for call in request.content})
+        for call in request.content:
+            has_room = self.run.policy.may_start_tool(call.name, request.source, heard_by=outer)
+            self.tools.verdicts[call.id].append(has_room)
 
     def _log_tools(self, message: Message) -> None:
         if isinstance(message, ToolCallRequestEvent):
@@ -202,6 +252,7 @@ class Turn(_scope.Scope):
 
     def tool_finished(self, call_id: str, name: str, content: str, is_error: bool) -> None:
         if self._cancelled is None:
+            self.run.policy.stir()
             result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
             self.tools.results[call_id] = result
 
@@ -249,10 +300,15 @@ class Turn(_scope.Scope):
         """Report what the cut turn had done, and leave its agents able to go on."""
         finished = list(self.tools.results.values())
         late: list[Message] = list(self._in_transit.values())
-        if finished:
-            late.append(ToolCallExecutionEvent(source=self.name, content=finished))
-            await self._announce(late[-1])
         for message in late:
+            self._drafts.note(message)
+        cut_replies = self._drafts.as_messages()
+        made: list[Message] = [*cut_replies]
+        if finished:
+            made.append(ToolCallExecutionEvent(source=self.name, content=finished))
+        for message in made:
+            await self._announce(message)
+        for message in (*late, *made):
             if self._seat.can_show(message):
                 await self._seat.show(message)
         self.run.unreported_usage.extend(one.as_event() for one in self.metered if one.unreported is not None)
@@ -261,6 +317,8 @@ class Turn(_scope.Scope):
         own = None if isinstance(participant, Team) else _internals.own_context(participant)
         for context in self._reach.contexts:
             await self.tools.answer_open_calls(context, self._reach, is_own=context is own)
+        for reply in cut_replies:
+            await self._keep(reply)
         if self.ran_inner_team:
             for agent in self._reach.agents:
                 if (team := _internals.inner_team_of(agent)) is not None:
@@ -272,11 +330,29 @@ class Turn(_scope.Scope):
         elif own is not None and self._began and await self._has_taken_its_messages(own):
             self._seat.clear_inbox()
 
+    async def _keep(self, reply: TextMessage) -> None:
+        speaker = _internals.unwrapped(self._seat.participant)
+        if isinstance(speaker, Team):
+            self._seen[id(reply)] = reply
+        elif reply.source == speaker.name:
+            await remember(speaker, reply)
+            await self._seat.pass_on([reply])
+        elif helper := next((agent for agent in self._reach.agents if agent.name == reply.source), None):
+            await remember(helper, reply)
+
     async def _has_taken_its_messages(self, context: ChatCompletionContext) -> bool:
         inbox = self._seat.inbox()
         if self.makes_model_calls or not inbox:
             return True
         return inbox[-1].to_model_message() in await _internals.stored_messages(context)
+
+
+def _mark_refusals(event: ToolCallExecutionEvent) -> bool:
+    """A tool that is called without a workbench, as a handoff is, cannot say that its result is an error."""
+    refused = [result for result in event.content if result.content == NOT_RUN and not result.is_error]
+    for result in refused:
+        result.is_error = True
+    return bool(refused)
 
 
 async def _nothing() -> None:
