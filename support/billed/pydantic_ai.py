@@ -1,5 +1,6 @@
 import pydantic_ai
 from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
+from pydantic_ai.messages import ModelMessagesTypeAdapter, PartDeltaEvent, PartStartEvent, TextPart, TextPartDelta
 
 from stopwhen.integrations.pydantic_ai import TerminationCapability
 from support.drivers import Outcome
@@ -35,6 +36,17 @@ class PydanticAI(Agent):
     def build(self):
         model, ask = self.chat_model(), self.ask
 
+        class Watching(AbstractCapability):
+            has_wrap_run_event_stream = False
+
+            async def wrap_run_event_stream(_, ctx, *, stream):
+                async for event in stream:
+                    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+                        self.pieces.append(event.part.content)
+                    elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+                        self.pieces.append(event.delta.content_delta)
+                    yield event
+
         class Checking(AbstractCapability):
             async def after_model_request(self, ctx, *, request_context, response):
                 await ask("after_model_request")
@@ -55,16 +67,23 @@ class PydanticAI(Agent):
             await ask("args_validator")
 
         tool = pydantic_ai.Tool(work if self.place == "subagent" else self.tool(), args_validator=check_arguments)
-        capabilities = [ProcessHistory(summarise), Checking(), TerminationCapability(self.policy)]
+        capabilities = [ProcessHistory(summarise), Watching(), Checking(), TerminationCapability(self.policy)]
         self.agent = pydantic_ai.Agent(
             model, tools=[tool], instructions=instructions, capabilities=capabilities, retries=9
         )
-        self.messages = None
+        self.messages, self.pieces = None, []
 
         @self.agent.output_validator
         async def validate(output):
             await ask("output validator")
             return output
+
+    def seen(self):
+        return "".join(self.pieces)
+
+    async def cut_texts(self):
+        stored = ModelMessagesTypeAdapter.validate_json(ModelMessagesTypeAdapter.dump_json(self.messages))
+        return [message.text for message in stored if (message.metadata or {}).get("stopwhen_cut") == "true"]
 
     def stream_sync(self, task):
         with self.agent.run_stream_sync(task, message_history=self.messages) as result:

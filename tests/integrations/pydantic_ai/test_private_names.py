@@ -18,6 +18,7 @@ def test_these_are_all():
         "pydantic_ai._output:OutputValidator": "validate",
         "pydantic_ai._output:OutputSchema": "text_processor",
         "pydantic_ai._output": "TextOutputProcessor",
+        "pydantic_ai:ModelRequestNode": "_attempt_stream",
     }
 
 

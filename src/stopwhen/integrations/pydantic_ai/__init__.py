@@ -21,8 +21,15 @@ from .._extras import requires
 with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-    from pydantic_ai.exceptions import ModelRetry, ToolFailed
-    from pydantic_ai.messages import AgentStreamEvent, ModelRequest, ModelResponse, ToolCallPart
+    from pydantic_ai.exceptions import ModelRetry, ToolFailed, ToolRetryError
+    from pydantic_ai.messages import (
+        AgentStreamEvent,
+        FinalResultEvent,
+        ModelRequest,
+        ModelResponse,
+        TextPart,
+        ToolCallPart,
+    )
     from pydantic_ai.models import ModelRequestContext
     from pydantic_ai.output import OutputContext
     from pydantic_ai.result import FinalResult
@@ -30,7 +37,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_graph import End
 
     from . import _internals as state
-    from ._messages import Reporter, failure, trim_earlier_cut, trimmed
+    from ._messages import Reporter, failure, marked, piece_of, trim_earlier_cut, trimmed
     from ._pause import pause, resume
 
 if TYPE_CHECKING:
@@ -96,6 +103,13 @@ class _RunHooks(TerminationCapability):
         #: Whether the model's step has begun and not ended. Only `run_stream` calls tools in that time.
         self._in_model_step = False
         self._answered = self._cut = self._in_output_hook = False
+        #: Whether the latest response is a text that a hard cap has cut short.
+        self._is_cut_short = False
+        #: The text of the chunk at which a condition cut the stream.
+        self._withheld = ""
+        self._node: ModelRequestNode[Any, Any] | None = None
+        #: The calls of the latest response that the hard caps have let in.
+        self._let_in: dict[str, ToolCallPart] = {}
         #: The latest step's context. That of `wrap_run` has stale messages.
         self._latest: RunContext[Any] | None = None
         self._output: list[object] = []
@@ -128,7 +142,7 @@ class _RunHooks(TerminationCapability):
         request_context: ModelRequestContext,
         handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
     ) -> ModelResponse:
-        self._in_model_step = True
+        self._in_model_step, self._is_cut_short, self._call, self._let_in = True, False, None, {}
         trim_earlier_cut(request_context.messages)
         if ctx.pending_messages:
             await self._reporter.enqueued(ctx, only_asap=True)
@@ -142,10 +156,25 @@ class _RunHooks(TerminationCapability):
                 if not self._run.stopped:
                     raise
         self._cut = True
-        if not request_context.streaming:
+        response = self._marked(ModelResponse([], model_name=request_context.model.model_name, state="interrupted"))
+        if response.parts:
+            await self._reporter.response(response, self._call)
+        elif not request_context.streaming:
             raise Interrupted(str(self._run.last_stop))
-        # An exception would reach the stream's reader. `after_node_run` takes this out of the history again.
-        return ModelResponse(parts=[], state="interrupted")
+        # An exception would reach the stream's reader. `after_node_run` takes an empty one out of the history again.
+        return response
+
+    def _marked(self, response: ModelResponse) -> ModelResponse:
+        return marked(response, sent=self._call.cut_text if self._call else None, withheld=self._withheld)
+
+    async def _heed_cap(self, ctx: RunContext[Any]) -> None:
+        """Half a text is no typed output, and to ask for another would use up a retry."""
+        self._is_cut_short = not await self._run.may_call_model()
+        self._cut |= self._is_cut_short and not state.may_output_str(ctx)
+
+    async def before_node_run(self, ctx: RunContext[Any], *, node: AgentNode[Any]) -> AgentNode[Any]:
+        self._node = node if isinstance(node, ModelRequestNode) else None
+        return node
 
     @property
     def has_wrap_run_event_stream(self) -> bool:
@@ -157,33 +186,60 @@ class _RunHooks(TerminationCapability):
         opening, self._opening = self._opening, None
         if opening is None or self._cut:
             return stream
-        return self._until_cut(aiter(stream), opening)
+        return self._until_cut(ctx, aiter(stream), opening)
 
     async def _until_cut(
-        self, events: AsyncIterator[AgentStreamEvent], opening: Span
+        self, ctx: RunContext[Any], events: AsyncIterator[AgentStreamEvent], opening: Span
     ) -> AsyncIterator[AgentStreamEvent]:
         """Cut a model's stream by ending it, which keeps the text so far and raises nothing in the reader."""
         opening.stop_cutting()
+        call = opening.call
+        assert call is not None
+        heard = Call() if self._run.watches_streams else None  # the agent's other policies share the real one
+        latest, ends_in_text = None, False
         while True:
             reading = self._run.work(cuttable=not self._answered)
-            reading.call, reading.source = opening.call, opening.source  # the first read may send the request
+            reading.call, reading.source = call, opening.source  # the first read may send the request
             try:
                 with reading:
                     event = await anext(events)
+                if heard is not None and not call.was_tried:
+                    self._listen(heard, event)
             except StopAsyncIteration:
-                return
+                if call.cut_text is not None and not self._answered:
+                    await self._heed_cap(ctx)
+                break
             except Interrupted:
                 self._cut = not self._answered
-                return
-            yield event
+                break
+            ends_in_text |= isinstance(event, FinalResultEvent) and isinstance(getattr(latest, "part", None), TextPart)
+            yield (latest := event)
+        if self._node is not None and (self._cut or call.cut_text is not None):
+            # If a call is the final result, `run_stream` raises when it finds that call gone.
+            trim = trimmed if self._cut and ends_in_text else lambda response: response
+            sent, withheld = call.cut_text, self._withheld
+            state.edit_streamed(self._node, lambda response: trim(marked(response, sent=sent, withheld=withheld)))
+
+    def _listen(self, call: Call, event: AgentStreamEvent) -> None:
+        text, kind = piece_of(event)
+        try:
+            self._run.add_chunk(call, text, kind, self._source)
+        except Interrupted:
+            self._withheld = text if kind == "text" else ""
+            raise
 
     async def after_model_request(
         self, ctx: RunContext[Any], *, request_context: ModelRequestContext, response: ModelResponse
     ) -> ModelResponse:
+        is_short = self._call is not None and self._call.cut_text is not None
         if self._cut:
-            response = trimmed(response)
+            response = trimmed(self._marked(response))
+        elif is_short:
+            response = self._marked(response)
         call, self._call, self._answered = self._call, None, True
         await self._reporter.response(response, call)
+        if is_short:
+            await self._heed_cap(ctx)
         return response
 
     async def wrap_tool_execute(
@@ -195,10 +251,18 @@ class _RunHooks(TerminationCapability):
         args: dict[str, Any],
         handler: Callable[[dict[str, Any]], Awaitable[Any]],
     ) -> Any:
-        execution = self._execute(call.tool_call_id, handler, args)
+        execution = self._execute(ctx, call, handler, args)
         return await (self._reporter.watch_tool(call, execution) if self._in_model_step else execution)
 
-    async def _execute(self, call_id: str, handler: Callable[[Any], Awaitable[Any]], args: dict[str, Any]) -> Any:
+    async def _execute(
+        self, ctx: RunContext[Any], call: ToolCallPart, handler: Callable[[Any], Awaitable[Any]], args: dict[str, Any]
+    ) -> Any:
+        call_id = call.tool_call_id
+        # A call comes again if it has asked for approval, or if another capability retries it.
+        is_back = call_id in self._let_in and (ctx.tool_call_approved or self._let_in[call_id] is call)
+        if not (is_back or self._run.may_start_tool(call.tool_name, self._source)):
+            raise ToolFailed(NOT_RUN)
+        self._let_in[call_id] = call
         try:
             with self._run.tool_call(call_id):
                 return await handler(args)
@@ -224,6 +288,9 @@ class _RunHooks(TerminationCapability):
                 return await handler(output)
         except Interrupted:
             if not self._run.stopped:
+                raise
+        except (ModelRetry, ToolRetryError):
+            if not self._is_cut_short:
                 raise
         finally:
             self._in_output_hook = False
@@ -295,6 +362,8 @@ class _RunHooks(TerminationCapability):
         elif isinstance(node, UserPromptNode):
             if self._run.is_metered:
                 state.wrap_unhooked(ctx, self._unless_refused)
+            if self._run.watches_streams:
+                state.wrap_deferred_handlers(ctx, self._run.waiting_for_person)
             await self._reporter.task(ctx.prompt, result.request if isinstance(result, ModelRequestNode) else None)
             return result  # `ctx.messages` is stale here, so a stop is left to `wrap_model_request`
         elif isinstance(node, CallToolsNode):

@@ -5,10 +5,11 @@ from __future__ import annotations
 import copy
 import functools
 from collections.abc import Awaitable, Callable
+from contextlib import AbstractContextManager
 from datetime import datetime, timezone
 from typing import Any
 
-from pydantic_ai import RunContext
+from pydantic_ai import ModelRequestNode, RunContext
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 
 from .._extras import require_private_names
@@ -22,6 +23,7 @@ PRIVATE_NAMES = {
     "pydantic_ai._output:OutputValidator": "validate",
     "pydantic_ai._output:OutputSchema": "text_processor",
     "pydantic_ai._output": "TextOutputProcessor",
+    "pydantic_ai:ModelRequestNode": "_attempt_stream",
 }
 
 
@@ -54,6 +56,25 @@ def keep_enqueued(ctx: RunContext[Any]) -> None:
 def drop_empty_response(ctx: RunContext[Any]) -> None:
     if ctx.messages and isinstance(ctx.messages[-1], ModelResponse) and not ctx.messages[-1].parts:
         ctx._appended_messages.replace(ctx.messages.pop(), None)
+
+
+def edit_streamed(node: ModelRequestNode[Any, Any], edit: Callable[[ModelResponse], ModelResponse]) -> None:
+    """`run_stream` takes its final response straight from the model's stream, past every hook."""
+    if (stream := node._attempt_stream) is not None:
+        get = stream.get
+        vars(stream)["get"] = lambda: edit(get())
+
+
+def wrap_deferred_handlers(ctx: RunContext[Any], around: Callable[[], AbstractContextManager[None]]) -> None:
+    """With that hook of our own, `run_stream` would no longer end at a deferred call. The root is this run's own."""
+    root: Any = ctx.root_capability
+    handle = root.handle_deferred_tool_calls
+
+    async def wrapped(*arguments: Any, **options: Any) -> Any:
+        with around():
+            return await handle(*arguments, **options)
+
+    vars(root)["handle_deferred_tool_calls"] = wrapped
 
 
 def may_output_str(ctx: RunContext[Any]) -> bool:

@@ -9,16 +9,22 @@ from typing import Any
 from pydantic_ai import RunContext
 from pydantic_ai.exceptions import ModelRetry, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_ai.messages import (
+    AgentStreamEvent,
     ModelMessage,
     ModelRequest,
     ModelResponse,
     ModelResponsePart,
     NativeToolCallPart,
     NativeToolReturnPart,
+    PartDeltaEvent,
+    PartStartEvent,
     TextContent,
     TextPart,
+    TextPartDelta,
     ThinkingPart,
+    ThinkingPartDelta,
     ToolCallPart,
+    ToolCallPartDelta,
     ToolReturn,
     ToolReturnPart,
     UserContent,
@@ -29,10 +35,36 @@ from pydantic_ai.result import FinalResult
 from ..._compat import FunctionCall, RequestUsage, TextMessage
 from ..._ledger._calls import Call
 from ..._ledger._usage import detailed
+from ..._policy._chunks import Kind
 from ..._run._driven import DrivenRun
-from ..._run._responses import with_attachments
+from ..._run._responses import CUT, with_attachments
 
 _PROCESSED = "Final result processed."
+
+
+def piece_of(event: AgentStreamEvent) -> tuple[str, Kind]:
+    """What the event adds to a reply."""
+    match event.delta if isinstance(event, PartDeltaEvent) else isinstance(event, PartStartEvent) and event.part:
+        case TextPartDelta(content_delta=text) | TextPart(content=text):
+            return text, "text"
+        case ThinkingPartDelta(content_delta=thought) | ThinkingPart(content=thought):
+            return thought or "", "thinking"
+        case ToolCallPartDelta(args_delta=arguments) | ToolCallPart(args=arguments) if arguments:
+            return str(arguments), "tool_arguments"
+    return "", "text"
+
+
+def marked(response: ModelResponse, *, sent: str | None = None, withheld: str = "") -> ModelResponse:
+    """A cut response, without the text that was `withheld` from its reader, or else with what the provider `sent`."""
+    if CUT in (response.metadata or {}):
+        return response
+    parts = list(response.parts)
+    last = max((index for index, part in enumerate(parts) if isinstance(part, TextPart)), default=None)
+    if last is not None and isinstance(part := parts[last], TextPart):
+        parts[last] = replace(part, content=part.content.removesuffix(withheld))
+    elif sent and sent.strip():
+        parts.append(TextPart(sent))
+    return replace(response, parts=parts, metadata={**(response.metadata or {}), CUT: "true"})
 
 
 def trimmed(response: ModelResponse, *, keep_calls: bool = False) -> ModelResponse:
