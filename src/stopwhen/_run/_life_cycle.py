@@ -154,10 +154,15 @@ class LifeCycle(Lanes):
         """Report a piece of a reply, before the user sees it. Raises `Interrupted` if it ends the run."""
         if call is None or call.was_tried or not text:  # the wire sees more of it
             return
-        if call.stream is None:
-            call.stream = Stream(() if asking.get() else (self, *self._outers), source or self.speaker)
-        call.stream.hear(kind, text)
-        if (stopped := call.stream.stopped) is not None:
+        streams = call.stream = call.stream or {}
+        if self not in streams:  # two policies on one agent both report it, and each run must hear it once
+            runs = [run for run in (self, *self._outers) if run not in streams]
+            streams.update(dict.fromkeys(runs))
+            streams[self] = Stream(() if asking.get() else runs, source or self.speaker)
+        if (stream := streams[self]) is None:
+            return
+        stream.hear(kind, text)
+        if (stopped := stream.stopped) is not None:
             self.heed(stopped)
             self.refusal = stopped.refusal = refusal(stopped.last_stop, started=True)
             raise self.refusal
