@@ -28,6 +28,7 @@ from ._metering import usage_of
 from ._reservation import Reservation
 from ._watchers import Watchers
 from .apis import Reading, recognised
+from .apis._reading import Text
 
 #: The call whose request is being sent. A library further down, such as aiohttp under httpx, leaves it alone.
 sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=None)
@@ -46,6 +47,8 @@ class Exchange:
         self.edits = Edits(reading, url, are_allowed=may_edit, needs_usage=needs_usage)
         self._reservation: Reservation | None = None
         self._stream: Stream | None = None
+        #: How much of the text its caller got, once a condition has cut the stream.
+        self._shown: int | None = None
         self._unread_since: float | None = None
         #: None until the response begins, and once it has proved unreadable.
         self._body: Body | None = None
@@ -176,7 +179,7 @@ class Exchange:
         self.abandon()
         stopped = None if self._stream is None else self._stream.stopped
         error = self._watchers.refusal(started=True, by=cast("LifeCycle | None", stopped))
-        error.text = str(self._reading.text)
+        error.text = str(Text(self._reading.text[: self._shown]))
         if self._watchers.call is not None:
             self._watchers.call.cut_text = error.text
         return error
@@ -208,8 +211,9 @@ class Exchange:
 
     def _passed(self, chunk: bytes | None) -> bytes:
         """What the caller gets of it."""
-        passed = self._feed(chunk)
+        shown, passed = len(self._reading.text), self._feed(chunk)
         if self._stream is not None and self._stream.stopped is not None:
+            self._shown = shown
             self.cut()
             raise self.interruption()
         # The rest is still read, for its usage.
