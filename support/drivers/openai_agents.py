@@ -24,6 +24,10 @@ def texts_of(items):
     return [text if isinstance(text, str) else "".join(part.get("text", "") for part in text) for text in contents]
 
 
+def cut_texts_of(items):
+    return texts_of([item for item in items if item.get("provider_data", {}).get("stopwhen_cut") == "true"])
+
+
 def unanswered_in(items):
     calls = {item["call_id"] for item in items if item.get("type", "").endswith("_call") and "call_id" in item}
     return calls - {item["call_id"] for item in items if item.get("type", "").endswith("_call_output")}

@@ -22,6 +22,9 @@ NAMES = """
     run_single_input_guardrail run_single_output_guardrail
     generated_items hooks run_state server_conversation_tracker new_step_items pre_step_items
     auto_previous_response_id conversation_id previous_response_id
+    _terminal_usage get_response_with_retry stream_response_with_retry
+    ApplyPatchAction CustomToolAction LocalShellAction ShellAction _FunctionToolBatchExecutor _execute_single_tool_body
+    _append_mcp_callback_results check_for_final_output_from_tools execute_handoffs resolve_approval_status
 """
 
 

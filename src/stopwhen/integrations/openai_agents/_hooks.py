@@ -5,14 +5,17 @@ from __future__ import annotations
 import asyncio
 import json
 import math
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
 from agents import (
     Agent,
     AgentHookContext,
     AgentsException,
+    ComputerTool,
     FunctionTool,
+    MessageOutputItem,
     ModelResponse,
     OutputGuardrail,
     RunContextWrapper,
@@ -27,9 +30,13 @@ from agents import (
 from agents.lifecycle import RunHooksBase
 
 from ..._compat import AnyCondition, HandoffMessage
+from ..._run._caps import admit_tool
 from ..._run._driven import DrivenRun
+from ..._run._responses import NOT_RUN
+from ..._run._span import runs_around
 from . import _internals as internals
 from ._items import Turn, as_text, field, model_name, result_text, task_of, usage_of
+from ._reply import Reply, cut_message
 
 
 class Stopped(AgentsException):
@@ -48,6 +55,8 @@ class _InnerUsage(Usage):
         super().add(other)
         self.total.add(other)
         self.calls.append(other)
+        for run in runs_around():
+            run.stir()
 
 
 class _ToolCall:
@@ -85,15 +94,17 @@ class Hooks(internals.TurnWatcher):
         self.input_guardrails = [*agent.input_guardrails, *(field(self.config, "input_guardrails") or ())]
         self._paused = internals.paused_states(input) if isinstance(input, RunState) else {}
         self._started = asyncio.Event()
-        self._in_model = self.was_cut = False
+        self.was_cut = False
+        #: Set during a model call.
+        self._reply: Reply | None = None
         self._in_tools: dict[str, _ToolCall] = {}
-        #: A stream's loop, or the task of a plain run's turn while there is one.
-        self.task: asyncio.Task[Any] | None = None
         self.stream: RunResultStreaming | None = None
         #: The latest response, until the next model call.
         self.turn: Turn | None = None
         #: The answers to the calls of `turn`, once it is cut.
         self.answers: list[RunItem] = []
+        #: The text of a reply that was cut, or of a `turn` that cannot be kept whole.
+        self.cut_reply: list[RunItem] = []
         #: Set while `turn` is one that an earlier run paused for an approval.
         self.pause: internals.Pause | None = None
         if isinstance(input, RunState) and input.get_interruptions():
@@ -107,6 +118,9 @@ class Hooks(internals.TurnWatcher):
             await self.run.start()
             await self.run.resume(self._paused)
             await self.run.add_task(self._task_text)
+            if self.turn is not None:
+                for call_id in self._continued():  # the blocks around it have counted them already
+                    admit_tool(self.run.caps.on_tool(self.turn.name_of(call_id), self.turn.agent.name))
             if self._may_not_resume():
                 self._cut()
         finally:
@@ -138,6 +152,30 @@ class Hooks(internals.TurnWatcher):
             raise
         finally:
             self.task = None
+
+    async def get_response(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
+        return await (attempt() if self._reply is None else self._reply.get(attempt))
+
+    def get_stream(self, attempt: Callable[[], AsyncIterator[Any]]) -> AsyncIterator[Any]:
+        return attempt() if self._reply is None else self._reply.stream(attempt)
+
+    async def may_start(self, call_id: str, tool: Tool | None) -> bool:
+        await self._started.wait()
+        turn = self.turn
+        if turn is None or call_id not in turn.local or call_id in turn.started:
+            return True
+        name = turn.name_of(call_id)
+        # Only a screenshot can answer a computer call.
+        if self.run.may_start_tool(name, turn.agent.name) or isinstance(tool, ComputerTool):
+            return True
+        turn.finished[call_id] = (tool, NOT_RUN, True)
+        self.run.expect(call_id, name, source=turn.agent.name)
+        await self.run.add_tool_result(call_id, NOT_RUN, is_error=True)
+        self._end_stream_if_stopped()
+        return False
+
+    def waiting_for_person(self) -> AbstractContextManager[None]:
+        return self.run.waiting_for_person()
 
     def is_refusal(self, error: BaseException | None) -> bool:
         """Whether that is the stop refusing or cutting a model call. If so, the turn is over."""
@@ -186,12 +224,11 @@ class Hooks(internals.TurnWatcher):
         self.turn = self.pause = None
         if not await self.run.may_continue():
             raise Stopped
-        self._in_model = True
-        self.span.expect_call(self.task, agent.name)
+        self._reply = Reply(self.run, self.span, agent, self._give_up)
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
-        self._in_model = False
+        self._reply = None
         if self.was_cut:
             raise Stopped
         if isinstance(context.usage, _InnerUsage):  # this run was given an inner agent's context, and reports itself
@@ -218,9 +255,11 @@ class Hooks(internals.TurnWatcher):
     async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
         await self._started.wait()
         await self._wait_for_cut_if_barred()
+        call_id = self._call_id(context, tool)
+        if self.turn is not None and not isinstance(tool, FunctionTool) and not await self.may_start(call_id, tool):
+            raise internals.NotRun(self.turn.answer(call_id, tool, NOT_RUN, failed=True))
         await self._own.on_tool_start(context, agent, tool)
         await self._wait_for_cut_if_barred()  # that may have taken a while
-        call_id = self._call_id(context, tool)
         self._in_tools[call_id] = _ToolCall(context, tool, self.config)
         if self.turn is not None:
             self.turn.started.add(call_id)
@@ -292,22 +331,29 @@ class Hooks(internals.TurnWatcher):
             self.stream.cancel("after_turn")
 
     def _on_cut(self) -> None:
-        if self._in_model or (self._in_tools and self.turn is not None) or self._continued():
+        if self._reply and self.run.is_cut_by_stream and self._reply.task is asyncio.current_task():
+            return  # its chunk is about to raise, and a cancellation would break off the stream's closing
+        if self._reply or (self._in_tools and self.turn is not None) or self._continued():
             self._cut()
 
     def _cut(self) -> None:
         if not self.was_cut and self.task is not None and self.task.cancel():
+            self._give_up()
+
+    def _give_up(self) -> None:
+        if not self.was_cut:
             self._give_up_turn()
             if self.stream is not None:
                 internals.cancel_input_guardrails(self.stream)
 
     def _give_up_turn(self) -> None:
-        self.was_cut = True
-        if self.turn is None:
-            return
-        agent = self.turn.agent
-        # A result that could have been the final output must not get past the output guardrails.
-        guarded = agent.output_guardrails or field(self.config, "output_guardrails")
-        self.answers = self.turn.answers(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
+        self.was_cut, said = True, self.turn or self._reply
+        if self.turn is not None:
+            agent = self.turn.agent
+            # A result that could have been the final output must not get past the output guardrails.
+            guarded = agent.output_guardrails or field(self.config, "output_guardrails")
+            self.answers = self.turn.answers(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
+        if said is not None and said.text.strip() and not self.answers and self.pause is None:
+            self.cut_reply = [MessageOutputItem(agent=said.agent, raw_item=cut_message(said.text))]
         if self.stream is not None:
-            internals.stream_outputs(self.stream, self.answers)
+            internals.stream_outputs(self.stream, self.answers if self.turn else self.cut_reply)

@@ -2,33 +2,41 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import copy
+import dataclasses
 import functools
 import inspect
 import weakref
-from asyncio import CancelledError
-from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NoReturn
 
 import agents
 from agents import Agent, RunContextWrapper, RunItem, RunResult, RunResultStreaming, RunState, Tool
-from agents.run_internal import guardrails, run_loop, run_steps
+from agents.run_internal import guardrails, run_loop, run_steps, tool_actions, tool_execution, turn_resolution
 from agents.run_internal.oai_conversation import OpenAIServerConversationTracker
 from agents.run_internal.run_loop import run_single_turn
 from agents.run_internal.run_steps import SingleStepResult
 from agents.tracing.spans import NoOpSpan
 
+from ..._run._responses import NOT_RUN
 from .._extras import require_private_names
 
+_Step = Callable[..., Any]
 _OURS = "stopwhen:"
 _TURN_KEYWORDS = type("run_single_turn", (), dict(inspect.signature(run_single_turn).parameters))
 PRIVATE_NAMES: dict[Any, str] = {
     agents.run: "run_single_turn resolve_interrupted_turn",
     agents.exceptions: "_mark_error_to_drain_stream_events",
     guardrails: "run_single_input_guardrail run_single_output_guardrail",
-    run_loop: "_persist_stream_input_if_needed",
+    agents.ModelBehaviorError: "_terminal_usage",
+    run_loop: "_persist_stream_input_if_needed get_response_with_retry stream_response_with_retry",
+    tool_actions: "ApplyPatchAction CustomToolAction LocalShellAction ShellAction resolve_approval_status",
+    tool_execution: "_FunctionToolBatchExecutor",
+    "agents.run_internal.tool_execution:_FunctionToolBatchExecutor": "_execute_single_tool_body",
+    turn_resolution: "_append_mcp_callback_results check_for_final_output_from_tools execute_handoffs",
     run_steps: "QueueCompleteSentinel",
     _TURN_KEYWORDS: "generated_items hooks run_state server_conversation_tracker",
     SingleStepResult: "new_step_items pre_step_items",
@@ -51,8 +59,15 @@ def check() -> None:
     require_private_names("openai-agents", "0.28.*", PRIVATE_NAMES)
 
 
+class NotRun(Exception):
+    """From `on_tool_start`, for a shell, patch or custom tool. The SDK goes on with `answer` as the call's output."""
+
+    def __init__(self, answer: RunItem) -> None:
+        self.answer = answer
+
+
 class TurnWatcher(agents.RunHooks[Any]):
-    """Hooks that are also around each turn of a plain run.
+    """Hooks that are also around each model call, before each tool call, and around each turn of a plain run.
 
     The SDK gives a plain run's history only with its own exceptions, so a cut must become one inside its loop.
     """
@@ -62,8 +77,23 @@ class TurnWatcher(agents.RunHooks[Any]):
         #: What the model would see next, after handoff filters. None while `_state` has it.
         self._model_items: list[RunItem] | None = None
         self._server: OpenAIServerConversationTracker | None = None
+        #: A stream's loop, or the task of a plain run's turn while there is one.
+        self.task: asyncio.Task[Any] | None = None
 
     async def around_turn(self, turn: Callable[[], Awaitable[Any]]) -> Any:
+        raise NotImplementedError
+
+    async def get_response(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
+        raise NotImplementedError
+
+    def get_stream(self, attempt: Callable[[], AsyncIterator[Any]]) -> AsyncIterator[Any]:
+        raise NotImplementedError
+
+    async def may_start(self, call_id: str, tool: Tool | None) -> bool:
+        """For a function tool, or without `tool` a handoff."""
+        raise NotImplementedError
+
+    def waiting_for_person(self) -> contextlib.AbstractContextManager[None]:
         raise NotImplementedError
 
     def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
@@ -73,10 +103,10 @@ class TurnWatcher(agents.RunHooks[Any]):
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """Around the start of the SDK's loop. Runs with other hooks pass straight through."""
-        for module, wrap in ((agents.run, _watched), (guardrails, _watched_guardrail)):
-            for name in PRIVATE_NAMES[module].split():
-                if not hasattr(step := getattr(module, name), "_stopwhen_watches"):
-                    setattr(module, name, watched := wrap(step))
+        for owner, names, wrap in _seams():
+            for name in names.split():
+                if not hasattr(step := getattr(owner, name), "_stopwhen_watches"):
+                    setattr(owner, name, watched := functools.wraps(step)(wrap(step)))
                     vars(watched)["_stopwhen_watches"] = True
         token = _watcher.set(weakref.ref(self))
         try:
@@ -99,13 +129,101 @@ class TurnWatcher(agents.RunHooks[Any]):
         return result
 
 
-def _watched_guardrail(step: Callable[..., Awaitable[Any]]) -> Callable[..., Awaitable[Any]]:
-    @functools.wraps(step)
+def _seams() -> list[tuple[object, str, Callable[[_Step], _Step]]]:
+    actions = (name for name in PRIVATE_NAMES[tool_actions].split() if name.endswith("Action"))
+    return [
+        (agents.run, PRIVATE_NAMES[agents.run], _watched),
+        (guardrails, PRIVATE_NAMES[guardrails], _watched_guardrail),
+        (run_loop, "get_response_with_retry stream_response_with_retry", _watched_model),
+        (tool_execution._FunctionToolBatchExecutor, "_execute_single_tool_body", _capped_function),
+        *((getattr(tool_actions, name), "execute", _capped_action) for name in actions),
+        (turn_resolution, "execute_handoffs", _capped_handoff),
+        (turn_resolution, "check_for_final_output_from_tools", _without_refused_calls),
+        (tool_actions, "resolve_approval_status", _asking_a_person),
+        (turn_resolution, "_append_mcp_callback_results", _asking_a_person),
+    ]
+
+
+def _nearest_hooks() -> TurnWatcher | None:
+    ref = _watcher.get()
+    return None if ref is None else ref()
+
+
+def _watched_model(step: _Step) -> _Step:
+    def watched(**given: Any) -> Any:
+        hooks = _nearest_hooks()
+        if hooks is not None and hooks.task is asyncio.current_task():  # or it is a run inside that one
+            name = "get_stream" if "get_stream" in given else "get_response"
+            given[name] = functools.partial(getattr(hooks, name), given[name])
+        return step(**given)
+
+    return watched
+
+
+def _capped_function(step: _Step) -> _Step:
+    refuse = agents.ToolInputGuardrail[Any](
+        lambda _: agents.ToolGuardrailFunctionOutput.reject_content(NOT_RUN), name="stopwhen"
+    )
+
+    async def capped(batch: Any, **given: Any) -> Any:
+        hooks, tool = batch.hooks, given["func_tool"]
+        if isinstance(hooks, TurnWatcher) and not await hooks.may_start(given["tool_call"].call_id, tool):
+            tool = given["func_tool"] = copy.copy(tool)  # other runs share the user's
+            tool.tool_input_guardrails = [refuse]
+        return await step(batch, **given)
+
+    return capped
+
+
+def _capped_action(step: _Step) -> _Step:
+    async def capped(**given: Any) -> Any:
+        try:
+            return await step(**given)
+        except NotRun as refused:
+            return refused.answer
+
+    return capped
+
+
+def _capped_handoff(step: _Step) -> _Step:
+    async def fail(*_: object) -> NoReturn:
+        raise agents.UserError(NOT_RUN)
+
+    async def capped(**given: Any) -> Any:
+        hooks, (first, *ignored) = given["hooks"], given["run_handoffs"]
+        if isinstance(hooks, TurnWatcher) and not await hooks.may_start(first.tool_call.call_id, None):
+            handoff = copy.copy(first.handoff)
+            handoff.on_invoke_handoff, handoff.failure_error_function = fail, lambda *_: NOT_RUN
+            given["run_handoffs"] = [dataclasses.replace(first, handoff=handoff), *ignored]
+        return await step(**given)
+
+    return capped
+
+
+def _without_refused_calls(step: _Step) -> _Step:
+    """Or `tool_use_behavior` could make `NOT_RUN` the final output."""
+
+    async def check(agent: Agent[Any], tool_results: Sequence[Any], context_wrapper: object) -> Any:
+        return await step(agent, [result for result in tool_results if result.output is not NOT_RUN], context_wrapper)
+
+    return check
+
+
+def _asking_a_person(step: _Step) -> _Step:
+    async def asking(**given: Any) -> Any:
+        hooks = _nearest_hooks()
+        with contextlib.nullcontext() if hooks is None else hooks.waiting_for_person():
+            return await step(**given)
+
+    return asking
+
+
+def _watched_guardrail(step: _Step) -> _Step:
     async def watched(*arguments: Any, **given: Any) -> Any:
         try:
             return await step(*arguments, **given)
         except Exception as error:
-            if (ref := _watcher.get()) and (hooks := ref()):
+            if hooks := _nearest_hooks():
                 named = inspect.signature(step).bind(*arguments, **given).arguments
                 hooks.on_guardrail_error(error, named["guardrail"])
             raise
@@ -113,8 +231,7 @@ def _watched_guardrail(step: Callable[..., Awaitable[Any]]) -> Callable[..., Awa
     return watched
 
 
-def _watched(step: Callable[..., Awaitable[SingleStepResult]]) -> Callable[..., Awaitable[Any]]:
-    @functools.wraps(step)
+def _watched(step: _Step) -> _Step:
     async def watched(*arguments: Any, **given: Any) -> Any:
         turn, hooks = functools.partial(step, *arguments, **given), given.get("hooks")
         if not isinstance(hooks, TurnWatcher):
@@ -194,9 +311,14 @@ async def save_input(result: RunResultStreaming, session: agents.Session) -> Non
 
 
 def stream_outputs(result: RunResultStreaming, items: Sequence[RunItem]) -> None:
+    names: dict[str, Any] = {"tool_call_output_item": "tool_output", "message_output_item": "message_output_created"}
     for item in items:
-        if item.type == "tool_call_output_item" and not result.is_complete:  # as it is once it is cancelled
-            result._event_queue.put_nowait(agents.RunItemStreamEvent(name="tool_output", item=item))
+        if item.type in names and not result.is_complete:  # as it is once it is cancelled
+            result._event_queue.put_nowait(agents.RunItemStreamEvent(name=names[item.type], item=item))
+
+
+def usage_behind(error: agents.ModelBehaviorError) -> agents.Usage:
+    return error._terminal_usage or agents.Usage(requests=1)
 
 
 def raise_after_events(error: BaseException) -> None:
@@ -216,7 +338,7 @@ def end_cut_stream(result: RunResultStreaming, ending: BaseException | None) -> 
         result.is_complete = True
         result._event_queue.put_nowait(run_steps.QueueCompleteSentinel())
     # A cancellation that lands in a handoff's guardrail is kept, to be raised to the stream's reader.
-    if isinstance(result._stored_exception, CancelledError) or result._stored_exception is ending:
+    if isinstance(result._stored_exception, asyncio.CancelledError) or result._stored_exception is ending:
         result._stored_exception = None
 
 

@@ -134,7 +134,7 @@ class Turn:
         self.hosted: list[tuple[str, str, bool]] = []
         self.started: set[str] = set()
         #: (tool, result, whether it failed) by call id.
-        self.finished: dict[str, tuple[Tool, object, bool]] = {}
+        self.finished: dict[str, tuple[Tool | None, object, bool]] = {}
         texts, thoughts = [], []
         for item in response.output:
             kind = field(item, "type")
@@ -173,6 +173,9 @@ class Turn:
         kind = "computer_call" if tool.name.startswith("computer") else f"{field(tool, 'type') or tool.name}_call"
         return [key for key, item in self.local.items() if key not in self.finished and field(item, "type") == kind]
 
+    def name_of(self, call_id: str) -> str:
+        return next(call.name for call in self.calls if call.id == call_id)
+
     def handoff_call(self) -> str | None:
         """The SDK follows the first."""
         names = _handoff_names(self.agent)
@@ -194,6 +197,10 @@ class Turn:
             items.pop()
         return items
 
+    def answer(self, call_id: str, tool: Tool | None, result: object, failed: bool) -> RunItem:
+        answer = _answer(self.local[call_id], tool, result, failed)
+        return ToolCallOutputItem(agent=self.agent, raw_item=answer, output=result)
+
     def answers(self, *, keep_results: bool) -> list[RunItem]:
         """One for each call and each request for approval. None at all if one of them cannot be answered."""
         items: list[RunItem] = []
@@ -201,8 +208,7 @@ class Turn:
             tool, result, failed = self.outcome(call_id, keep_result=keep_results)
             if tool is None and field(call, "type") == "computer_call":
                 return []  # only a screenshot can answer it
-            answer = _answer(call, tool, result, failed)
-            items.append(ToolCallOutputItem(agent=self.agent, raw_item=answer, output=result))
+            items.append(self.answer(call_id, tool, result, failed))
         for key, request in self.approvals.items():
             refusal = {"type": "mcp_approval_response", "approval_request_id": key, "approve": False, "reason": NOT_RUN}
             refusal = ItemHelpers.copy_tool_call_caller(request, refusal)

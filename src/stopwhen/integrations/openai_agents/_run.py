@@ -96,15 +96,19 @@ async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input:
     """Put back the turn that a cut lost, in the result and the session."""
     await hooks.finish()
     turn, pause, session = hooks.turn, hooks.pause, hooks.session
-    if turn is not None and hooks.answers:
-        if pause is not None:
-            pause.rewind(result)
-            await _append(result, hooks.answers, None if pause.is_withheld else session)
-        elif not any(response is turn.response for response in result.raw_responses) and (
-            isinstance(input, RunState) or _input_was_accepted(result, hooks.input_guardrails)
-        ):
+    if pause is not None and hooks.answers:
+        pause.rewind(result)
+        await _append(result, hooks.answers, None if pause.is_withheld else session)
+    elif (
+        (hooks.answers or hooks.cut_reply)
+        and not (turn and any(response is turn.response for response in result.raw_responses))
+        and (isinstance(input, RunState) or _input_was_accepted(result, hooks.input_guardrails))
+    ):
+        if turn is not None and hooks.answers:
             result.raw_responses = [*result.raw_responses, turn.response]
             await _append(result, [*turn.response_items(), *hooks.answers], session)
+        else:
+            await _append(result, hooks.cut_reply, session)
     states: dict[str, str] = {}
     if result.interruptions or (result.final_output is None and not hooks.run.stopped):
         await hooks.run.pause(states)

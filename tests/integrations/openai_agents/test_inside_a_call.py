@@ -1,0 +1,290 @@
+"""Hard caps, watched streams and cut replies, in what is particular to the OpenAI Agents SDK."""
+
+import asyncio
+import contextlib
+import json
+
+import pytest
+from pydantic import BaseModel
+
+import stopwhen as sw
+from stopwhen._run._responses import CUT, NOT_RUN
+from support import NOTHING_MAY_SKIP
+from support.metered_server import MeteredServer, essay
+from support.provider_server import ProviderServer
+
+if not NOTHING_MAY_SKIP:
+    pytest.importorskip("agents")
+
+import agents
+import openai
+from agents import Agent, function_tool, testing
+from openai.types import responses
+
+from stopwhen.integrations.openai_agents import TerminationRunner
+from support.drivers import Call, Model, Reply
+from support.drivers.openai_agents import ScriptedModel, cut_texts_of, texts_of
+
+from .test_real_clients import MODELS
+from .test_runs import agent_of, built_in, calls, run
+
+modes = pytest.mark.parametrize("mode", ["plain", "stream"])
+apis = pytest.mark.parametrize("api", MODELS)
+
+
+@pytest.fixture
+def session():
+    with contextlib.closing(agents.SQLiteSession("test")) as session:
+        yield session
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    now = [0]
+    monkeypatch.setattr("stopwhen.conditions._idle.monotonic", lambda: now[0])
+    return now
+
+
+class Streaming(ScriptedModel):
+    """Streams its pieces, and calls those that are functions. Then it answers, unless the run has been cut."""
+
+    def __init__(self, *pieces, kind="output_text"):
+        super().__init__(Model("Done"))
+        self.pieces, self.kind, self.closed = pieces, kind, False
+
+    async def stream_response(self, *arguments, **options):
+        try:
+            for piece in self.pieces:
+                if callable(piece):
+                    piece()
+                else:
+                    yield responses.ResponseTextDeltaEvent.model_construct(
+                        type=f"response.{self.kind}.delta", delta=piece
+                    )
+                for _ in range(5):
+                    await asyncio.sleep(0)
+            async for event in super().stream_response(*arguments, **options):
+                yield event
+        finally:
+            await asyncio.sleep(0)
+            self.closed = True
+
+
+class Outputs(ScriptedModel):
+    """The SDK's own scripted model cannot stream every kind of call."""
+
+    def __init__(self, *outputs):
+        super().__init__(None)
+        self.outputs = list(outputs)
+
+    async def output(self, items):
+        return self.outputs.pop(0)
+
+
+class NoSecret(sw.TerminationCondition):
+    def check_chunk(self, chunk):
+        return f"A secret in {chunk.kind}" if "sk-1" in chunk.recent else None
+
+
+class Answer(BaseModel):
+    text: str
+
+
+def guardrail(checked):
+    def check(context, agent, output):
+        checked.append(output)
+        return agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
+
+    return agents.OutputGuardrail(check)
+
+
+def counted(name, ran, **options):
+    async def work() -> str:
+        await asyncio.sleep(0)
+        ran.append(name)
+        return f"{name} done"
+
+    return function_tool(work, name_override=name, **options)
+
+
+@contextlib.asynccontextmanager
+async def model_on(server, api):
+    with server:
+        async with openai.AsyncOpenAI(base_url=server.url, api_key="unused", max_retries=0) as client:
+            yield MODELS[api]("gpt-4o", client)
+
+
+@apis
+@pytest.mark.parametrize("output_type", [None, Answer])
+async def test_streamed_text_is_kept_but_is_no_final_output_and_any_api_accepts_it(api, output_type, session):
+    handle, checked = sw.RunHandle(), []
+    model = Streaming("The first ", "half ", handle.stop, "unseen")
+    agent = Agent("a", model=model, output_type=output_type, output_guardrails=[guardrail(checked)])
+    with handle:
+        result = TerminationRunner(sw.MaxMessageTermination(9)).run_streamed(agent, "go", session=session)
+        told = [event.item async for event in result.stream_events() if event.type == "run_item_stream_event"]
+    assert (result.final_output, checked, len(told)) == (None, [], 1) and told == result.new_items
+    assert cut_texts_of(result.to_input_list()) == cut_texts_of(await session.get_items()) == ["The first half "]
+
+    async with model_on(server := ProviderServer("end"), api) as agent.model:
+        agent.output_type, again = None, {"role": "user", "content": "again"}
+        state = await agents.RunState.from_string(agent, result.to_state().to_string())
+        for input, store in [([*result.to_input_list(), again], None), ([again], session), (state, None)]:
+            later = await agents.Runner.run(agent, input, session=store)
+            assert later.final_output == "end" and cut_texts_of(later.to_input_list()) == ["The first half "]
+            assert "The first half " in (sent := json.dumps(server.requests[-1])) and CUT not in sent
+
+
+async def test_blank_text_is_not_kept():
+    handle = sw.RunHandle()
+    result, _ = await run("stream", NoSecret(), Agent("a", model=Streaming("\n ", handle.stop)), handle=handle)
+    assert not result.new_items
+
+
+@pytest.mark.parametrize("timeout", [None, 600])
+@pytest.mark.parametrize(
+    ("event", "kind"),
+    [("output_text", "text"), ("reasoning_summary_text", "thinking"), ("function_call_arguments", "tool_arguments")],
+)
+async def test_a_condition_cuts_a_model_in_this_process_before_the_chunk(event, kind, timeout):
+    model = Streaming("It is sk", "-123", kind=event)
+    agent = Agent("a", model=model, model_settings=agents.ModelSettings(timeout=timeout))
+    result, stop = await run("stream", NoSecret(), agent)
+    assert stop.reason == f"A secret in {kind}" and model.closed
+    assert cut_texts_of(result.to_input_list()) == ["It is sk"] * (kind == "text")
+
+
+@apis
+async def test_text_that_a_condition_objects_to_is_not_kept_from_the_wire_either(api):
+    async with model_on(ProviderServer("sk-123 is the key."), api) as model:
+        result, stop = await run("stream", NoSecret(), Agent("a", model=model))
+    assert stop and not result.new_items
+
+
+async def test_a_slow_stream_is_not_idle(clock):
+    def wait():
+        clock[0] += 20
+
+    result, stop = await run("stream", sw.IdleTermination(30), Agent("a", model=Streaming(*["word ", wait] * 5)))
+    assert (result.final_output, stop) == ("Done", None)
+
+
+@modes
+async def test_a_busy_inner_agent_is_not_idle(mode, clock):
+    def slowly(request):
+        clock[0] += 20
+        return Call("ping") if clock[0] < 100 else "Found"
+
+    outer = Agent("a", tools=[agent_of(slowly, name="inner").as_tool("ask", "Asks.")])
+    outer.model = testing.ScriptedModel(
+        [[testing.function_call("ask", {"input": "x"}, call_id="1")], [testing.assistant_message("Done")]]
+    )
+    result, stop = await run(mode, sw.IdleTermination(30), outer)
+    assert (result.final_output, stop, clock) == ("Done", None, [100])
+
+
+@modes
+async def test_an_approval_callback_is_not_idle(mode, clock):
+    async def ask(context, item):
+        clock[0] += 1000
+        return {"approve": True}
+
+    tool, call = built_in("shell", lambda request: "listed", needs_approval=True, on_approval=ask)
+    agent = Agent("a", model=Outputs([call], [testing.assistant_message("Done")]), tools=[tool])
+    result, stop = await run(mode, sw.IdleTermination(30), agent)
+    assert (result.final_output, stop) == ("Done", None)
+
+
+@apis
+@modes
+@pytest.mark.parametrize("output_type", [None, Answer])
+@pytest.mark.parametrize("timeout", [None, 600])
+async def test_a_reply_that_a_cap_cuts_short_is_an_answer_only_as_checked_text(api, mode, output_type, timeout):
+    checked, retried = [], []
+    retry = agents.ModelRetrySettings(max_retries=3, policy=lambda context: retried.append(context) or True)
+    settings = agents.ModelSettings(timeout=timeout, retry=retry, include_usage=True)
+    async with model_on(server := MeteredServer(essay(5000)), api) as model:
+        agent = Agent(
+            "a", model=model, model_settings=settings, output_type=output_type, output_guardrails=[guardrail(checked)]
+        )
+        result, stop = await run(mode, sw.TokenUsageTermination(1400, hard=True), agent)
+    (text,) = cut_texts_of(result.to_input_list())
+    assert text and essay(5000).startswith(text) and "cut short" in stop.reason
+    assert (len(server.requests), retried) == (1, [])
+    assert (result.final_output, checked) == ((None, []) if output_type else (text, [text]))
+    assert output_type or result.context_wrapper.usage.total_tokens == server.tokens
+
+
+@modes
+async def test_runs_that_share_a_tool_each_have_their_own_cap(mode):
+    ran = []
+    tools = [counted(name, ran) for name in "abc"]
+    agent = agent_of(Reply(calls=[Call(name) for name in "abc"]), tools=tools)
+    done = await asyncio.gather(*(run(mode, sw.MaxToolCallTermination(n, hard=True), agent) for n in (1, 2)))
+    assert [texts_of(result.to_input_list())[-3:] for result, _ in done] == [
+        ["a done", NOT_RUN, NOT_RUN],
+        ["a done", "b done", NOT_RUN],
+    ]
+    assert sorted(ran) == ["a", "a", "b"] and not any(tool.tool_input_guardrails for tool in tools)
+
+
+@modes
+@pytest.mark.parametrize("name", ["shell", "apply_patch", "grammar"])
+async def test_the_cap_holds_for_other_local_tools(mode, name):
+    ran = []
+    pairs = [built_in(name, lambda *_: ran.append(1) or "done", call_id=str(number)) for number in range(4)]
+    agent = Agent("a", model=Outputs([call for _, call in pairs]), tools=[pairs[0][0]])
+    result, stop = await run(mode, cap := sw.MaxToolCallTermination(2, hard=True), agent)
+    assert (len(ran), stop[cap].observed) == (2, 2)
+    assert [NOT_RUN in str(item) for item in result.to_input_list()[-4:]] == [False, False, True, True]
+
+
+@modes
+@pytest.mark.parametrize("limit", [1, 2])
+async def test_a_handoff_past_the_cap_is_not_made(mode, limit):
+    other = agent_of("Hello", name="other")
+    agent = agent_of(Reply(calls=[Call("ping"), Call("transfer_to_other")]), handoffs=[other])
+    result, stop = await run(mode, sw.MaxToolCallTermination(limit, hard=True), agent)
+    assert stop and result.last_agent is (agent if limit == 1 else other) and not calls(other)
+    assert (texts_of(result.to_input_list())[-1] == NOT_RUN) == (limit == 1)
+
+
+@modes
+async def test_a_call_that_was_not_run_is_no_final_output(mode):
+    agent = agent_of(Reply(calls=[Call("ping"), Call("last")]), tools=[counted("last", [])])
+    agent.tool_use_behavior = {"stop_at_tool_names": ["last"]}
+    result, stop = await run(mode, sw.MaxToolCallTermination(1, hard=True), agent)
+    assert stop and result.final_output is None
+
+
+@modes
+@pytest.mark.parametrize("limit", [1, 2])
+@pytest.mark.parametrize("owner", ["run", "block"])
+async def test_the_cap_holds_across_an_approval(mode, limit, owner, session):
+    ran, cap = [], sw.MaxToolCallTermination(limit, hard=True)
+    tools = [counted("free", ran), counted("pay", ran, needs_approval=True)]
+    agent = agent_of(Reply(calls=[Call("free"), Call("pay"), Call("pay")]), tools=tools)
+    policy, block = (cap, contextlib.nullcontext()) if owner == "run" else (sw.ExternalTermination(), sw.stop_when(cap))
+    with block:
+        paused, _ = await run(mode, policy, agent, session=session)
+        state = await agents.RunState.from_string(agent, paused.to_state().to_string())
+        for request in state.get_interruptions():
+            state.approve(request)
+        await run(mode, policy, agent, state, session=session)
+    assert (ran, calls(agent)) == (["free", "pay"][:limit], 1)
+    assert texts_of(await session.get_items()).count(NOT_RUN) == 3 - limit
+
+
+@modes
+async def test_an_inner_agent_that_paused_keeps_its_place_under_the_cap(mode):
+    ran = []
+    pay = counted("pay", ran, needs_approval=True)
+    inner = agent_of(Call("pay"), "Paid", name="inner", tools=[pay]).as_tool("ask", "Asks.")
+    asked = [testing.function_call("own", {}, call_id="1"), testing.function_call("ask", {"input": "x"}, call_id="2")]
+    agent = Agent("a", model=testing.ScriptedModel([asked]), tools=[inner, counted("own", ran, needs_approval=True)])
+    paused, _ = await run(mode, cap := sw.MaxToolCallTermination(1, hard=True), agent)
+    state = paused.to_state()
+    for request in state.get_interruptions():
+        state.approve(request)
+    result, stop = await run(mode, cap, agent, state)
+    assert stop and ran == ["pay"] and {"Paid", NOT_RUN} <= set(texts_of(result.to_input_list()))
