@@ -3,7 +3,7 @@ from agent_framework_orchestrations import GroupChatBuilder
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
 from support.drivers import Outcome
-from support.drivers.agent_framework import finish, output_messages, texts_of, unanswered_in
+from support.drivers.agent_framework import cut_texts_of, output_messages, texts_of, unanswered_in
 
 from . import ASIDE, Agent
 
@@ -52,8 +52,10 @@ class AgentFramework(Agent):
         middleware = [TerminationMiddleware(self.policy)] * (self.place != "selection_func")
         middleware += [type("Asking", (kind,), {"process": around})()] if kind else []
         options = {"middleware": middleware, "context_providers": [af.InMemoryHistoryProvider(), Memory("memory")]}
+        if self.api == "bedrock":
+            options["default_options"] = {"max_tokens": 4096}  # its default would cut a reply before a cap does
         self.agent = af.Agent(client, name="assistant", tools=[tool], **options)
-        self.options, self.messages = {"session": self.agent.create_session()}, []
+        self.options, self.messages, self._seen = {"session": self.agent.create_session()}, [], []
         if self.place == "selection_func":
             options = {"termination_condition": lambda said: said[-1].text == "Done", "output_from": "all"}
             workflow = GroupChatBuilder(participants=[self.agent], selection_func=select, **options).build()
@@ -62,8 +64,22 @@ class AgentFramework(Agent):
     async def kept(self):
         return texts_of(self.options["session"].state["in_memory"]["messages"])
 
+    async def cut_texts(self):
+        stored = af.AgentSession.from_dict(self.options["session"].to_dict()).state["in_memory"]["messages"]
+        assert cut_texts_of(stored) == cut_texts_of(self.messages)
+        return cut_texts_of(stored)
+
+    def seen(self):
+        return "".join(self._seen)
+
     async def run(self, task):
-        result = await finish(self.agent, "stream" if self.streams else "plain", task, **self.options)
+        if self.streams:
+            stream = self.agent.run(task, stream=True, **self.options)
+            async for update in stream:
+                self._seen.append(update.text if self.options else "")
+            result = await stream.get_final_response()
+        else:
+            result = await self.agent.run(task, **self.options)
         self.messages += [af.Message("user", [task]), *(result.messages if self.options else output_messages(result))]
         stored = self.options["session"].state.get("in_memory", {}).get("messages", []) if self.options else []
         assert not self.options or [*filter(None, texts_of(stored))] == [*filter(None, texts_of(self.messages))]

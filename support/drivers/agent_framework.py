@@ -30,6 +30,11 @@ def texts_of(messages):
     return [c.text if c.type == "text" else c.result for c in contents if c.type in ("text", "function_result")]
 
 
+def cut_texts_of(messages):
+    contents = [content for message in messages for content in message.contents]
+    return [content.text for content in contents if content.additional_properties.get("stopwhen_cut") == "true"]
+
+
 def unanswered_in(messages):
     contents = [content for message in messages for content in message.contents]
     calls, results = ([c.call_id for c in contents if c.type == kind] for kind in ("function_call", "function_result"))

@@ -94,7 +94,7 @@ async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goe
                 assert handle.last_stop and not chat.jobs
                 assert await chat.say("plain", "Go on.") == "Done.", reply.hang_after
                 sent = json.dumps(server.requests[-1])
-                assert "Start." in sent and (store or text_sent(reply, api)[:9] in sent)
+                assert "Start." in sent and text_sent(reply, api)[:9] in sent
     assert not server.rejected
 
 

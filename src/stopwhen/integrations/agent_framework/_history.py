@@ -8,7 +8,7 @@ from typing import Any
 from agent_framework import Agent, AgentResponse, AgentSession, HistoryProvider, Message, SessionContext
 
 from ._internals import is_from_a_provider
-from ._messages import new_input
+from ._messages import contents_of, new_input
 
 _OWED = "stopwhen_unsent"
 
@@ -53,7 +53,8 @@ class History:
         unsent = [message for message in unsent if not is_from_a_provider(message)]  # which will supply it again
         providers = [provider for provider in agent.context_providers if isinstance(provider, HistoryProvider)]
         if session.service_session_id is not None or (self._stores() and not any(p.load_messages for p in providers)):
-            session.state[_OWED] = unsent
+            said = list(contents_of(partial_reply, "text"))  # the service knows none of its calls
+            session.state[_OWED] = [*unsent, Message("assistant", said)] if said else unsent
         elif agent.require_per_service_call_history_persistence:
             context = _Answered(session_id=session.session_id, input_messages=unsent)
             context.response = AgentResponse(messages=partial_reply)

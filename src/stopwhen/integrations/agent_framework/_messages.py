@@ -11,6 +11,7 @@ from agent_framework import Content, Message, UsageDetails
 
 from ..._compat import FunctionCall, RequestUsage
 from ..._ledger._usage import detailed
+from ..._policy._chunks import Kind
 from ..._run._responses import with_attachments
 from ..._wire.apis import Reading
 from ..._wire.apis._anthropic import Anthropic
@@ -86,6 +87,15 @@ def calls_of(messages: Iterable[Message]) -> list[FunctionCall]:
 
 def text_of(messages: Iterable[Message], kind: str = "text") -> str:
     return "".join([content.text or "" for content in contents_of(messages, kind)])
+
+
+def chunk_of(content: Content) -> tuple[str, Kind]:
+    """The text is empty for any other kind of content."""
+    if content.type == "function_call":
+        return _as_text(content.arguments or ""), "tool_arguments"
+    if content.type == "text_reasoning":
+        return content.text or "", "thinking"
+    return (content.text or "") if content.type == "text" else "", "text"
 
 
 def result_text(result: Content) -> str:

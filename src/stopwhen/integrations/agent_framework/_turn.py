@@ -30,18 +30,31 @@ from agent_framework import (
 )
 
 from ..._compat import AnyCondition
+from ..._ledger._calls import Call
+from ..._run._caps import admit_tool
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED, NOT_RUN
 from ..._run._span import Span
-from ._cut import trim
+from ._cut import mark, trim
 from ._history import History
 from ._internals import agent_behind
-from ._messages import calls_of, latest_results, new_input, open_calls, result_text, task_of, text_of, usage_of
+from ._messages import (
+    calls_of,
+    chunk_of,
+    latest_results,
+    new_input,
+    open_calls,
+    result_text,
+    task_of,
+    text_of,
+    usage_of,
+)
 from ._pause import pause_if_asked, resume_if_answered
 
 Next = Callable[[], Awaitable[None]]
 Item = TypeVar("Item")
+_ADMITTED = "stopwhen_admitted"
 
 
 async def start_run(
@@ -138,7 +151,9 @@ class Turn(Transient, ChatMiddleware):
         original = context.client_kwargs
         hooks: list[object] = [*original.get("middleware", ()), self]
         if isinstance(self._agent.client, FunctionInvocationLayer):
-            hooks.append(_ToolHook(self))
+            hooks.append(_ToolHook(self.around_tool))
+            if self._handoffs:
+                hooks.insert(0, _ToolHook(self._before_handoff))
         context.client_kwargs = {**original, "middleware": hooks}
         ending.callback(setattr, context, "client_kwargs", original)  # middleware that retries passes it again
         ending.callback(self._history.after_turn)
@@ -152,7 +167,7 @@ class Turn(Transient, ChatMiddleware):
             if not self._run.stopped:
                 raise
             response = await self._salvage()
-            context.result = ResponseStream(_no_updates(), finalizer=lambda _: response) if context.stream else response
+            context.result = ResponseStream(_stream_of(), finalizer=lambda _: response) if context.stream else response
         except MiddlewareTermination as termination:
             early_answer = termination
             context.result = termination.result if context.result is None else context.result
@@ -222,10 +237,11 @@ class Turn(Transient, ChatMiddleware):
         if self.halted and self._refused is not context:
             raise _Restarted
         context.messages = self._history.before_call(context.messages)
+        span = self._run.model_call(self._source, narrates=not self._usage_only)
         try:
             # `may_continue` would end the turn of the agent that is waiting for this one.
             if await (self._run.may_call_model() if self._usage_only else self._run.may_continue()):
-                with self._run.model_call(self._source, narrates=not self._usage_only) as span:
+                with span:
                     await call_next()
                 if isinstance(context.result, ResponseStream):
                     context.result = self._model_stream(context, context.result, span)
@@ -236,8 +252,11 @@ class Turn(Transient, ChatMiddleware):
         except Interrupted:
             if not self._run.stopped:
                 raise
-        response = self._refuse(context)
-        context.result = ResponseStream(_no_updates(), finalizer=lambda _: response) if context.stream else response
+        response, said = self._refuse(context), _unstreamed(span.call)
+        self._partial_reply = ChatResponse.from_updates(said).messages
+        self._messages += self._partial_reply
+        response.messages += self._partial_reply
+        context.result = ResponseStream(_stream_of(said), finalizer=lambda _: response) if context.stream else response
 
     def _refuse(self, context: ChatContext) -> _NoResponse:
         self._refused = context
@@ -253,10 +272,21 @@ class Turn(Transient, ChatMiddleware):
 
         async def updates() -> AsyncIterator[ChatResponseUpdate]:
             nonlocal final
-            sent, self._streamed = [], []
+            sent: list[ChatResponseUpdate] = []
+            self._streamed, is_watched = [], self._run.watches_streams
+
+            def mark_if_cut_short(response: ChatResponse[Any]) -> None:
+                if _was_cut_short(span.call):
+                    mark([*response.messages, *sent, *self._streamed])
+
+            if any(run.caps for run in (self._run, *self._run.outer_runs())):
+                with contextlib.suppress(RuntimeError):  # later middleware has begun to read it
+                    inner.with_result_gate(mark_if_cut_short, phase="before_transform")  # per-call history is one
             try:
                 async with inner:
                     while (update := await read(inner, span)) is not None:
+                        if is_watched:
+                            self._show(update, span.call)
                         sent.append(update)
                         yield update
                     final = await inner.get_final_response()
@@ -270,6 +300,9 @@ class Turn(Transient, ChatMiddleware):
                 final = self._refuse(context)
                 trim(sent)
                 trim(self._streamed)
+                for update in [] if any(update.text for update in sent) else _unstreamed(span.call):
+                    sent.append(update)
+                    yield update
                 self._partial_reply = ChatResponse.from_updates(sent).messages
                 answers = _answer_as_not_run(self._partial_reply)
                 self._messages += self._partial_reply
@@ -278,11 +311,18 @@ class Turn(Transient, ChatMiddleware):
 
         return ResponseStream(updates(), finalizer=lambda _: final or inner.get_final_response())
 
+    def _show(self, update: ChatResponseUpdate, call: Call | None) -> None:
+        self._run.stir()
+        for content in update.contents:
+            self._run.add_chunk(call, *chunk_of(content), self._source)
+
     async def _report_response(self, context: ChatContext, response: ChatResponse[Any], span: Span) -> None:
         self._history.after_call()
         if isinstance(response, _NoResponse):
             return
         self.responses += 1
+        if _was_cut_short(span.call):
+            mark(response.messages)
         self._messages += response.messages
         is_needed = self._run.limits_spend and not (span.call and span.call.flight)  # or the wire has read it
         usage = usage_of(response.usage_details, response.raw_representation if is_needed else None)
@@ -327,12 +367,14 @@ class Turn(Transient, ChatMiddleware):
         if not self._usage_only:  # it may have waited for an approval in an earlier run
             self._run.expect(call_id, context.function.name, source=self._source)
         span = self._run.work() if self._usage_only else self._run.tool_call(call_id)
+        span.is_tool = True
         try:
-            with span, _AgentAsTool(self._run, context) as watcher:
-                await call_next()
-            if watcher.turn is None or not watcher.turn.halted:
-                self._results[call_id] = context.result
-                return
+            if self._usage_only or self._may_start(context):
+                with span, _AgentAsTool(self._run, context) as watcher:
+                    await call_next()
+                if watcher.turn is None or not watcher.turn.halted:
+                    self._results[call_id] = context.result
+                    return
         except Interrupted:
             if not self._run.stopped:
                 raise
@@ -341,13 +383,26 @@ class Turn(Transient, ChatMiddleware):
         # The only way to give an error result its own text.
         raise MiddlewareTermination(result=_failure(text, call_id, context.metadata.get("function_call_occurrence_id")))
 
+    async def _before_handoff(self, context: FunctionInvocationContext, call_next: Next) -> None:
+        """The workflow's own middleware may answer a handoff before `around_tool` sees it."""
+        is_refused = context.function.name in self._handoffs and not self._may_start(context)
+        await (self.around_tool(context, call_next) if is_refused else call_next())
+
+    def _may_start(self, context: FunctionInvocationContext) -> bool:
+        """Middleware may retry a call, and with two policies only the first asks the blocks around them."""
+        run, name, answers = self._run, context.function.name, context.metadata.setdefault(_ADMITTED, {})
+        if (key := id(run)) not in answers:
+            own = run.caps.on_tool(name, self._source)
+            answers[key] = admit_tool(own) if answers else run.may_start_tool(name, self._source)
+        return bool(answers[key])
+
 
 class _ToolHook(Transient, FunctionMiddleware):
-    def __init__(self, turn: Turn) -> None:
-        self._turn = turn
+    def __init__(self, around: Callable[[FunctionInvocationContext, Next], Awaitable[None]]) -> None:
+        self._around = around
 
     async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        await self._turn.around_tool(context, call_next)
+        await self._around(context, call_next)
 
 
 class _AgentAsTool(Transient, AgentMiddleware):
@@ -396,6 +451,18 @@ def _answer_as_not_run(reply: list[Message]) -> list[Content]:
     return answers
 
 
-async def _no_updates() -> AsyncIterator[Any]:
-    return
-    yield
+def _was_cut_short(call: Call | None) -> bool:
+    return call is not None and call.cut_text is not None
+
+
+def _unstreamed(call: Call | None) -> list[ChatResponseUpdate]:
+    """The text that the wire has read of a reply that was cut."""
+    if call is None or not (call.cut_text or "").strip():
+        return []
+    mark(said := [ChatResponseUpdate(role="assistant", contents=[Content.from_text(call.cut_text or "")])])
+    return said
+
+
+async def _stream_of(updates: Iterable[Any] = ()) -> AsyncIterator[Any]:
+    for update in updates:
+        yield update
