@@ -9,6 +9,7 @@ from pydantic import BaseModel
 
 import stopwhen as sw
 from stopwhen._run._responses import CUT, NOT_RUN
+from stopwhen._run._span import current
 from support import NOTHING_MAY_SKIP
 from support.metered_server import MeteredServer, essay
 
@@ -177,6 +178,19 @@ async def test_a_reply_that_a_cap_cuts_short_is_stored_with_a_mark_that_is_never
             assert stored[-1].text == text and cut_texts_of(stored) == ([] if is_stored_before_we_see_it else [text])
             await worker.run("on", session=session)
     assert text in (sent := json.dumps(server.served[-1].body)) and CUT not in sent
+
+
+async def test_a_stream_gets_the_text_that_the_wire_held_back_with_a_broken_call():
+    class Broken(Streaming):
+        async def updates(self, messages, options):
+            yield af.ChatResponseUpdate(role="assistant", contents=[af.Content.from_text("Let m")])
+            current.get().call.cut_text = "Let me see."
+            handle.stop()
+            await asyncio.Event().wait()
+
+    with sw.RunHandle() as handle:
+        response = await finish(af.Agent(Broken(), middleware=[TerminationMiddleware(NoSecret())]), "stream", "go")
+    assert cut_texts_of(response.messages) == ["Let me see."]
 
 
 @modes

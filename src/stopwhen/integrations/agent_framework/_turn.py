@@ -300,7 +300,7 @@ class Turn(Transient, ChatMiddleware):
                 final = self._refuse(context)
                 trim(sent)
                 trim(self._streamed)
-                for update in [] if any(update.text for update in sent) else _unstreamed(span.call):
+                for update in _unstreamed(span.call, "".join(update.text for update in sent)):
                     sent.append(update)
                     yield update
                 self._partial_reply = ChatResponse.from_updates(sent).messages
@@ -455,11 +455,12 @@ def _was_cut_short(call: Call | None) -> bool:
     return call is not None and call.cut_text is not None
 
 
-def _unstreamed(call: Call | None) -> list[ChatResponseUpdate]:
-    """The text that the wire has read of a reply that was cut."""
-    if call is None or not (call.cut_text or "").strip():
+def _unstreamed(call: Call | None, streamed: str = "") -> list[ChatResponseUpdate]:
+    """The rest of the text that the wire has read of a reply that was cut."""
+    text = (call and call.cut_text) or ""
+    if not (text.startswith(streamed) and (rest := text[len(streamed) :]).strip()):
         return []
-    mark(said := [ChatResponseUpdate(role="assistant", contents=[Content.from_text(call.cut_text or "")])])
+    mark(said := [ChatResponseUpdate(role="assistant", contents=[Content.from_text(rest)])])
     return said
 
 

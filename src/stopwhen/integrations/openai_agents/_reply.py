@@ -55,7 +55,9 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return "".join(self._streamed) or self.call.cut_text or ""
+        """The wire holds back the last read of a reply that a cap has broken, which may have the end of its text."""
+        streamed, read = "".join(self._streamed), self.call.cut_text or ""
+        return read if read.startswith(streamed) else streamed
 
     def _begin(self) -> None:
         """With `ModelSettings.timeout`, each attempt has a task of its own."""
