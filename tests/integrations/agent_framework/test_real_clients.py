@@ -121,11 +121,11 @@ async def test_the_providers_own_tools_are_no_tool_calls(api, store, mode):
 
 @both_modes
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-@pytest.mark.parametrize("usage", [(None, 60), (0.5, 60), (-500, 60)])
+@pytest.mark.parametrize("usage", [(None, 600), (0.5, 600), (-5000, 600)])
 async def test_odd_usage_counts_as_whole_tokens_from_zero(api, store, mode, usage):
     with ProviderServer(Reply(call("work"), usage=usage)) as server, sw.RunHandle() as handle:
         async with sdk_client(api, server) as sdk:
-            await Chat("session", api, store, sdk, sw.TokenUsageTermination(120)).say(mode, "Start.")
+            await Chat("session", api, store, sdk, sw.TokenUsageTermination(1200)).say(mode, "Start.")
     assert handle.last_stop and len(server.requests) == 2
 
 
