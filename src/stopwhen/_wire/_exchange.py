@@ -343,8 +343,9 @@ class Exchange:
 
     def _note_cut_short(self) -> None:
         assert self._reservation is not None
+        self._call.cut_text = str(self._reading.text)  # for a driver that finds the call by its figures
         if self._watchers.call is not None:
-            self._watchers.call.cut_text = str(self._reading.text)
+            self._watchers.call.cut_text = self._call.cut_text
         if self._is_unusable():
             self.enter()
             self._reservation.stop_its_run()
