@@ -24,6 +24,10 @@ class Cap:
         self.leaf = leaf
         self.condition: Any = leaf.condition
 
+    def end(self, why: str) -> None:
+        """Its condition fires at its next check."""
+        self.condition._stopwhen_no_room = why
+
     def warn_once(self, topic: str, text: str) -> None:
         self.condition._stopwhen_warn_once(topic, text)
 
@@ -55,10 +59,6 @@ class SpendCap(Cap):
             return self._payer.account._reserve(need, is_patient=is_patient)
         return self._holds.reserve(need, self.condition._stopwhen_cap()[0], lambda: self._spent, is_patient=is_patient)
 
-    def end(self, why: str) -> None:
-        """Its condition fires at its next check."""
-        self.condition._stopwhen_no_room = why
-
     def end_in_outage(self, cause: str) -> None:
         self.condition._stopwhen_outage = cause
 
@@ -67,6 +67,8 @@ class ToolCap(Cap):
     def __init__(self, leaf: Leaf) -> None:
         super().__init__(leaf)
         self.started: int = self.condition._stopwhen_gauge()[0]
+        #: The keys of those calls. A block's cap outlives a pause, after which they are asked about again.
+        self.admitted: set[Hashable] = set()
 
     @property
     def is_full(self) -> bool:
@@ -100,10 +102,12 @@ class Caps:
         return [cap for cap in caps if cap.condition._stopwhen_counts(tool)]
 
 
-def admit_tool(caps: list[ToolCap]) -> bool:
+def admit_tool(caps: list[ToolCap], key: Hashable = None, *, is_resumed: bool = False) -> bool:
     with _tools_lock:
+        caps = [cap for cap in caps if not (is_resumed and key in cap.admitted)]
         if any(cap.is_full for cap in caps):
             return False
         for cap in caps:
             cap.started += 1
+            cap.admitted.add(key)
         return True

@@ -15,7 +15,7 @@ from .._ledger._ledger import Ledger, written
 from .._policy._chunks import Kind
 from .._unique import unique_id
 from ._bridge import Loop, inline, running_loop, shared_loop
-from ._caps import Caps, admit_tool
+from ._caps import Caps, ToolCap, admit_tool
 from ._handle import entered
 from ._lanes import Lanes, asking, drained
 from ._refusal import refusal
@@ -140,11 +140,25 @@ class LifeCycle(Lanes):
         await self.heed_outer_runs()
         return not (self.stopped or self.closed)
 
-    def may_start_tool(self, name: str, source: str | None = None) -> bool:
-        """Ask once for each call, as it starts. If a hard cap has no room for it, answer it with `NOT_RUN`."""
+    def may_start_tool(
+        self, name: str, source: str | None = None, key: Hashable = None, *, is_resumed: bool = False
+    ) -> bool:
+        """Ask once for each call, as it starts. If a hard cap has no room for it, answer it with `NOT_RUN`.
+
+        A call that `is_resumed` keeps the place that it was given under the same `key` before the pause.
+        """
+        caps = self._tool_caps(name, source)
+        return not caps or admit_tool(caps, key, is_resumed=is_resumed)
+
+    def end_at_tool_cap(self, name: str, source: str | None = None) -> None:
+        """For a driver that can run all of a response's calls or none, when there was no room for that one."""
+        for cap in self._tool_caps(name, source):
+            if cap.is_full:
+                cap.end("The last response's calls would not all fit, so none was run.")
+
+    def _tool_caps(self, name: str, source: str | None) -> list[ToolCap]:
         runs = (self, *(run for run in self._outers if run in self.audience))  # type: ignore[comparison-overlap]
-        caps = [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
-        return not caps or admit_tool(caps)
+        return [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
 
     @property
     def watches_streams(self) -> bool:

@@ -37,6 +37,12 @@ class Cap(NeedsARun):
     """A limit that may be `hard`."""
 
     _stopwhen_stored_as: ClassVar[Mapping[str, str | None]] = {"hard": "_stopwhen_hard"}
+    #: Why a hard cap has ended the run, which may be short of its limit. The run says so, and the rule then fires.
+    _stopwhen_no_room = ""
+
+    def _stopwhen_clear(self) -> None:
+        super()._stopwhen_clear()
+        vars(self).pop("_stopwhen_no_room", None)
 
     def _stopwhen_require_a_run(self) -> None:
         self._stopwhen_is_in_a_plain_team("it acts after the turn that passes it")

@@ -14,18 +14,12 @@ class Metered(Cap):
 
     mid_turn = _stopwhen_meters = True
     _stopwhen_fires_unprompted = False
-    #: Why a hard cap has ended the run, which may be short of its limit. The run says so, and the rule then fires.
-    _stopwhen_no_room = ""
     #: So that several limits in one policy give one warning between them.
     _stopwhen_last_warned_about: ClassVar["ref[Message] | None"] = None
 
     def _stopwhen_cap(self) -> tuple[Limits, Amount]:
         """Its limits, and what it has counted."""
         raise NotImplementedError
-
-    def _stopwhen_clear(self) -> None:
-        super()._stopwhen_clear()
-        vars(self).pop("_stopwhen_no_room", None)
 
     def _stopwhen_note_usage(self, messages: Sequence[Message]) -> bool:
         """Whether any of them reports usage."""

@@ -61,12 +61,13 @@ class MaxToolCallTermination(_ToolCondition, Cap, module="stopwhen.conditions"):
         calls.count += sum(
             result.has_run and self._stopwhen_counts(result.name) for result in calls.results.of(messages)
         )
-        if calls.count < self._max_calls:
+        if calls.count < self._max_calls and not self._stopwhen_no_room:
             return None
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"
         reason = (
             f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {calls.count}"
         )
+        reason += self._stopwhen_no_room and f". {self._stopwhen_no_room}"
         return fired(self, reason, limit=self._max_calls, observed=calls.count)
 
     def _stopwhen_gauge(self) -> tuple[float, float, str]:
