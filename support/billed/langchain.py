@@ -1,7 +1,7 @@
 from langchain.agents import create_agent
 from langchain.agents.middleware import AgentMiddleware
 from langchain_core.caches import InMemoryCache
-from langchain_core.messages import HumanMessage
+from langchain_core.messages import AIMessage, HumanMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import StructuredTool
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -15,13 +15,19 @@ from . import ASIDE, Agent
 
 
 class LangChain(Agent):
-    messages = ()
+    messages = streamed = ()
 
     async def forget(self):
         self.messages = ()
 
     async def kept(self):
         return [message.text for message in self.messages]
+
+    async def cut_texts(self):
+        return [str(one.text) for one in self.messages if one.response_metadata.get("stopwhen_cut") == "true"]
+
+    def seen(self):
+        return "".join(self.streamed)
 
     def chat_model(self):
         options = {"model": self.model, "cache": InMemoryCache() if self._caches else None}
@@ -93,8 +99,11 @@ class LangChain(Agent):
 
     def note(self, mode, item):
         self.messages = item["messages"] if mode == "values" else self.messages
+        if mode == "messages" and isinstance(item[0], AIMessage):
+            self.streamed.append(str(item[0].text))
 
     async def run(self, task):
+        self.streamed = []
         state, modes = {"messages": [*self.messages, HumanMessage(task)]}, ["values", *["messages"] * self.streams]
         if self.blocks:
             await self.in_thread(lambda: [self.note(*item) for item in self.graph.stream(state, stream_mode=modes)])

@@ -378,12 +378,14 @@ PRIVATE_NAMES = {
         "checkpointer",
         "config",
         "input",
+        "nodes",
         "put_writes",
         "stack",
         "stop",
         "tasks",
         "tick",
     ],
+    "ToolNode": ["_messages_key"],
 }
 
 

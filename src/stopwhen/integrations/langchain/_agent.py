@@ -6,7 +6,8 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
-from langchain_core.messages import AIMessage, ToolMessage, convert_to_messages
+from langchain.agents.structured_output import StructuredOutputError
+from langchain_core.messages import AIMessage, ToolCall, ToolMessage, convert_to_messages
 from langgraph.config import get_config
 from langgraph.types import Command, Send
 
@@ -19,7 +20,8 @@ from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED
 from ..._validate import condition as checked
 from ._internals import Invocation, require_langgraph, value_at
-from ._run import GraphRun, last_response
+from ._replies import ReplyWatcher
+from ._run import GraphRun, last_response, open_calls
 
 _ToolResult = ToolMessage | Command[Any]
 
@@ -45,13 +47,14 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
         if not await agent.may_call_model(invocation, request, blocking=False):
             return agent.no_response()
+        watcher = ReplyWatcher(agent.run)
         try:
-            with agent.run.model_call() as span:
+            with agent.run.model_call() as span, watcher.watching(span.call):
                 response = await handler(request)
-        except Interrupted:
-            if not agent.run.stopped:
+        except Exception as error:
+            if not await agent.was_cut_off(error, watcher):
                 raise
-            return agent.no_response()
+            return agent.no_response(watcher.kept())
         return await agent.after_model(response, span.call)
 
     def wrap_model_call(
@@ -60,13 +63,14 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
         if not agent.run.wait(agent.may_call_model(invocation, request, blocking=True)):
             return agent.no_response()
+        watcher = ReplyWatcher(agent.run)
         try:
-            with agent.run.model_call(cuttable=False) as span:
+            with agent.run.model_call(cuttable=False) as span, watcher.watching(span.call):
                 response = handler(request)
-        except Interrupted:
-            if not agent.run.stopped:
+        except Exception as error:
+            if not agent.run.wait(agent.was_cut_off(error, watcher)):
                 raise
-            return agent.no_response()
+            return agent.no_response(watcher.kept())
         return agent.run.wait(agent.after_model(response, span.call))
 
     async def awrap_tool_call(
@@ -75,8 +79,11 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy)
         call_id = await agent.before_tool(invocation, request, blocking=False)
         try:
-            with agent.run.tool_call(call_id):
-                result = await handler(request)
+            if agent.has_room_for(invocation, request.tool_call):
+                with agent.run.tool_call(call_id):
+                    result = await handler(request)
+            else:
+                result = agent.refuse(invocation, request)
         except Interrupted:
             if not agent.run.stopped:
                 raise
@@ -90,10 +97,11 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy)
         call_id = agent.run.wait(agent.before_tool(invocation, request, blocking=True))
         try:
-            if not agent.run.wait(agent.may_call_tool()):
-                raise Interrupted
-            with agent.run.tool_call(call_id, cuttable=False):
-                result = handler(request)
+            if agent.run.wait(agent.may_call_tool(invocation, request.tool_call)):
+                with agent.run.tool_call(call_id, cuttable=False):
+                    result = handler(request)
+            else:
+                result = agent.refuse(invocation, request)
         except Interrupted:
             if not (agent.run.stopped or agent.run.closed):
                 raise
@@ -127,6 +135,9 @@ class _AgentRun(GraphRun):
         self.from_workers: list[tuple[str, _ToolResult]] = []
         #: `after_model` hooks would act on calls that have been answered, for example by asking to approve them.
         self._skips_after_model = False
+        #: Whether the hard caps have room for this step's tool calls: by id until a task takes one, and then by task.
+        self._room_by_id: dict[str | None, list[bool]] = {}
+        self._room_by_task: dict[str, bool] = {}
 
     async def begin(self, invocation: Invocation) -> None:
         invocation.before_each_commit(lambda: self._end_step(invocation))
@@ -141,6 +152,7 @@ class _AgentRun(GraphRun):
             await self.catch_up(messages)
 
     def _end_step(self, invocation: Invocation) -> None:
+        self._room_by_id, self._room_by_task = {}, {}
         if self.from_workers:
             self.run.wait(self.catch_up(()))
         if self.run.stopped:
@@ -165,9 +177,15 @@ class _AgentRun(GraphRun):
         await self.catch_up(request.state["messages"])
         return await self.run.may_continue()
 
-    def no_response(self) -> ModelResponse[Any]:
-        self._skips_after_model, self.invalid = True, {}
-        return ModelResponse(result=[])
+    async def was_cut_off(self, error: Exception, watcher: ReplyWatcher) -> bool:
+        if isinstance(error, StructuredOutputError) and watcher.was_cut_short:
+            return not await self.run.may_call_model()
+        return isinstance(error, Interrupted) and self.run.stopped
+
+    def no_response(self, kept: Sequence[AIMessage] = ()) -> ModelResponse[Any]:
+        """What is `kept` of a reply passes the `after_model` hooks, which may be guardrails."""
+        self._skips_after_model, self.invalid = not kept, {}
+        return ModelResponse(result=[*kept])
 
     async def after_model(self, response: ModelResponse[Any], call: Call | None) -> ModelResponse[Any]:
         for message in response.result:
@@ -186,10 +204,26 @@ class _AgentRun(GraphRun):
     async def before_tool(self, invocation: Invocation, request: ToolCallRequest, *, blocking: bool) -> str:
         await self.join(invocation, blocking=blocking)
         self.expect(request.tool_call["id"], request.tool_call["name"])
+        if self.run.watches_streams:  # for a subagent without a policy. The tool gets this very config.
+            request.runtime.config.update(ReplyWatcher(self.run).added_to(request.runtime.config))
         return request.tool_call["id"] or ""
 
-    async def may_call_tool(self) -> bool:
-        return not self.is_cut()
+    async def may_call_tool(self, invocation: Invocation, call: ToolCall) -> bool:
+        return not self.is_cut() and self.has_room_for(invocation, call)
+
+    def has_room_for(self, invocation: Invocation, call: ToolCall) -> bool:
+        """The first task of a step asks for all of them, so that the response's order decides, and not a race."""
+        if invocation.task not in self._room_by_task:
+            response, _ = last_response(messages := invocation.committed(self.key))
+            if not self._room_by_task:
+                # Calls that finished before a pause have no result in the state yet.
+                waiting = {*(one.id for one in self.run.unanswered), *self.left_open}
+                for one in open_calls(messages):
+                    if (one["id"] or "") in waiting:
+                        self._room_by_id.setdefault(one["id"], []).append(self.may_start(response, one))
+            given = self._room_by_id.get(call["id"])
+            self._room_by_task[invocation.task] = given.pop(0) if given else self.may_start(response, call)
+        return self._room_by_task[invocation.task]
 
     def refuse(self, invocation: Invocation, request: ToolCallRequest) -> ToolMessage:
         call_id, task = request.tool_call["id"] or "", request.runtime.execution_info

@@ -7,17 +7,19 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage, convert_to_messages
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import END, START
+from langgraph.types import Send
 
 from ..._compat import AnyCondition, TextMessage
 from ..._run._driven import DrivenRun
-from ..._run._responses import INTERRUPTED
+from ..._run._responses import INTERRUPTED, NOT_RUN
 from ..._run._span import finders
 from ..._validate import condition as checked
-from ._internals import Invocation, as_router, attached_here, is_state_update, require_langgraph, value_at
-from ._run import GraphRun, last_response
+from ._internals import Invocation, as_router, attached_here, is_state_update, require_langgraph, value_at, write
+from ._replies import ReplyWatcher
+from ._run import GraphRun, last_response, open_calls
 
 
 def unless_stopped(
@@ -51,18 +53,35 @@ class _Edge(Runnable[Any, Any]):
         self._policy, self._then, self._on_stop, self._key = policy, then, on_stop, key
 
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if not is_state_update(config or {}):
-            edges = self._run(invocation := Invocation(config or {}))
-            if not edges.run.wait(edges.may_pass(invocation, input, blocking=True)):
-                return self._on_stop
-        return self._then if isinstance(self._then, str) else self._then.invoke(input, config)
+        if is_state_update(config or {}):
+            return self._on_stop if self._ends_update(input, config or {}) else self._route(input, config)
+        edges = self._run(invocation := Invocation(config or {}))
+        if not edges.run.wait(edges.may_pass(invocation, input, blocking=True)):
+            return self._on_stop
+        return edges.run.wait(edges.within_caps(invocation, input, self, self._route(input, config), self._on_stop))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
-        if not is_state_update(config or {}):
-            edges = self._run(invocation := Invocation(config or {}))
-            if not await edges.may_pass(invocation, input, blocking=False):
-                return self._on_stop
-        return self._then if isinstance(self._then, str) else await self._then.ainvoke(input, config)
+        if is_state_update(config or {}):
+            return self._on_stop if self._ends_update(input, config or {}) else await self._aroute(input, config)
+        edges = self._run(invocation := Invocation(config or {}))
+        if not await edges.may_pass(invocation, input, blocking=False):
+            return self._on_stop
+        return await edges.within_caps(invocation, input, self, await self._aroute(input, config), self._on_stop)
+
+    def _route(self, state: Any, config: RunnableConfig | None) -> Any:
+        return self._then if isinstance(self._then, str) else self._then.invoke(state, config)
+
+    async def _aroute(self, state: Any, config: RunnableConfig | None) -> Any:
+        return self._then if isinstance(self._then, str) else await self._then.ainvoke(state, config)
+
+    def _ends_update(self, state: Any, config: RunnableConfig) -> bool:
+        """`update_state` drops the choice of calls that a hard cap has made, and a tool node would run them all."""
+        if not isinstance(messages := value_at(state, self._key), list):
+            return False
+        is_capped = any(isinstance(one, ToolMessage) and one.content == NOT_RUN for one in last_response(messages)[1])
+        if answers := _not_run(open_calls(messages)) if is_capped else []:
+            write(config, self._key, answers)
+        return bool(answers)
 
     def _run(self, invocation: Invocation) -> _EdgeRun:
         edges = _EdgeRun.of(invocation, (id(self._policy), self._key), self._policy, self._key)
@@ -84,6 +103,8 @@ class _EdgeRun(GraphRun):
         #: The messages that were reported before they were committed.
         self._early: Counter[Hashable] = Counter()
         self._tasks: set[str] = set()
+        #: The open calls that the hard caps have room for. Several edges may see one.
+        self._admitted: set[str | None] = set()
         self._responded_after_stop = False
         #: As of the last message or edge. The wire may stop the run on a response that no edge has seen yet.
         self._had_stopped = False
@@ -106,6 +127,10 @@ class _EdgeRun(GraphRun):
             self._known.update((message.id, message) for message in with_ids)
             self._early.update(map(_mark, new[len(with_ids) :]))
         await self.add_input(given)
+
+    def watch(self, config: RunnableConfig) -> tuple[RunnableConfig, Callable[[], Sequence[object]]]:
+        watcher = ReplyWatcher(self.run)
+        return watcher.added_to(config), watcher.kept
 
     def way_out(self, invocation: Invocation, node: str) -> str | None:
         had_left, self._has_left = self._has_left, True
@@ -157,12 +182,40 @@ class _EdgeRun(GraphRun):
                 return True
         elif await self.run.may_continue():
             return True
-        self._had_stopped = True
-        if refusals := await self.refuse_unanswered():
-            self._early.update(_mark(message) for message in refusals)
-            invocation.write(self.key, refusals)
-        self._has_left = True
+        await self._leave(invocation)
         return False
+
+    async def _leave(self, invocation: Invocation) -> None:
+        self._had_stopped = self._has_left = True
+        self._write(invocation, await self.refuse_unanswered())
+
+    def _write(self, invocation: Invocation, answers: list[ToolMessage]) -> None:
+        if answers:
+            self._early.update(map(_mark, answers))
+            invocation.write(self.key, answers)
+
+    async def within_caps(self, invocation: Invocation, state: object, path: object, route: Any, on_stop: str) -> Any:
+        """`route`, if the hard caps have room for every open call. Only a `ToolNode` can be given some of them."""
+        if not self.run.unanswered or route == END:
+            return route
+        messages = value_at(state, self.key)
+        if messages and not isinstance(messages[-1], BaseMessage):  # a plain reducer converts nothing
+            messages = convert_to_messages(messages)
+        response, _ = last_response(messages)
+        calls = [call for call in open_calls(messages) if call["id"] not in self._admitted]
+        verdicts = [(call, self.may_start(response, call)) for call in calls]
+        refused = [call for call, has_room in verdicts if not has_room]
+        self._admitted.update(call["id"] for call, has_room in verdicts if has_room)
+        if not refused:
+            return route
+        admitted = [call for call in open_calls(messages) if all(call is not other for other in refused)]
+        if admitted and (node := invocation.tool_node_behind(path, route, self.key)):
+            self._write(invocation, answers := _not_run(refused))
+            await self.add_results(answers)
+            return Send(node, admitted)  # it is checkpointed, so it holds after a pause
+        self.run.end_at_tool_cap(refused[0]["name"], (response and response.name) or "assistant")
+        await self._leave(invocation)
+        return on_stop
 
     async def _add(self, message: BaseMessage) -> None:
         if isinstance(message, ToolMessage):
@@ -170,6 +223,7 @@ class _EdgeRun(GraphRun):
             self.expect(message.tool_call_id, message.name)
             await self.add_results([message])
         elif isinstance(message, AIMessage):
+            self._admitted.clear()
             had_stopped, is_stopped_now = self._had_stopped, self.run.stopped
             if self.run.unanswered:  # the graph went on without answering them
                 await self.run.may_continue()
@@ -183,6 +237,10 @@ class _EdgeRun(GraphRun):
 def _edge_runs() -> Iterator[DrivenRun]:
     """Those of the graphs whose nodes the running code is in. An edge has no hook around a node."""
     return (found.run for found in attached_here() if isinstance(found, _EdgeRun))
+
+
+def _not_run(calls: Sequence[ToolCall]) -> list[ToolMessage]:
+    return [ToolMessage(NOT_RUN, tool_call_id=call["id"] or "", name=call["name"], status="error") for call in calls]
 
 
 def _identity(messages: Sequence[Any], index: int) -> Hashable:

@@ -18,6 +18,7 @@ from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal import _constants, _runnable
 from langgraph.constants import END, TAG_HIDDEN
+from langgraph.prebuilt import ToolNode
 from langgraph.pregel._loop import AsyncPregelLoop
 from langgraph.types import Command, Send
 
@@ -27,7 +28,8 @@ PRIVATE_NAMES = {
     _constants: "CONFIG_KEY_CALL CONFIG_KEY_RESUMING CONFIG_KEY_SEND INTERRUPT",
     _runnable: "coerce_to_runnable",
     AsyncPregelLoop: "_initial_checkpoint_config after_tick channels checkpoint_pending_writes checkpointer config "
-    "input put_writes stack stop tasks tick",
+    "input nodes put_writes stack stop tasks tick",
+    ToolNode: "_messages_key",
 }
 Write = tuple[str, Any]
 _OUR_CHANNEL = "__stopwhen__"
@@ -71,36 +73,46 @@ def is_state_update(config: RunnableConfig) -> bool:
     return _constants.CONFIG_KEY_SEND in given and _constants.CONFIG_KEY_CALL not in given
 
 
+def write(config: RunnableConfig, key: str, value: object) -> None:
+    """To the state, as part of the running task or update."""
+    config["configurable"][_constants.CONFIG_KEY_SEND]([(key, value)])
+
+
 class _Around:
     """Stands in for what a task runs."""
 
-    def __init__(self, proc: Any, around: Callable[[], AbstractContextManager[object]]) -> None:
+    def __init__(self, proc: Any, around: Callable[[RunnableConfig], AbstractContextManager[RunnableConfig]]) -> None:
         self._proc, self._around = proc, around
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._proc, name)
 
-    def invoke(self, *arguments: Any) -> Any:
-        with self._around():
-            return self._proc.invoke(*arguments)
+    def invoke(self, input: Any, config: RunnableConfig) -> Any:
+        with self._around(config) as config:
+            return self._proc.invoke(input, config)
 
-    async def ainvoke(self, *arguments: Any) -> Any:
-        with self._around():
-            return await self._proc.ainvoke(*arguments)
+    async def ainvoke(self, input: Any, config: RunnableConfig) -> Any:
+        with self._around(config) as config:
+            return await self._proc.ainvoke(input, config)
 
-    async def astream(self, *arguments: Any) -> AsyncIterator[None]:
+    async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[None]:
         """LangGraph drops the items."""
-        with self._around():
-            async for _ in self._proc.astream(*arguments):
+        with self._around(config) as config:
+            async for _ in self._proc.astream(input, config):
                 pass
         yield
 
 
 class _OnRefusal(Protocol):
+    def watch(self, config: RunnableConfig) -> tuple[RunnableConfig, Callable[[], Sequence[object]]]:
+        """Gives a task's config, and a way to get the messages that a refusal leaves of its reply."""
+
     def is_refusal(self, error: Exception) -> bool: ...
 
-    def mend(self, invocation: Invocation, node: str, written: Sequence[Write]) -> tuple[list[Write], str | None]:
-        """Given the step's writes, gives those to add, and the node to go to."""
+    def mend(
+        self, invocation: Invocation, node: str, written: Sequence[Write], kept: Sequence[Any]
+    ) -> tuple[list[Write], str | None]:
+        """Given the step's writes and its replies that were cut, gives the writes to add, and the node to go to."""
 
 
 class Invocation:
@@ -175,7 +187,7 @@ class Invocation:
             config = None if saved.metadata.get("source") == "input" else saved.parent_config
 
     def write(self, key: str, value: object) -> None:
-        self._config["configurable"][_constants.CONFIG_KEY_SEND]([(key, value)])
+        write(self._config, key, value)
 
     def finish_stream_if(self, will_raise: Callable[[], bool]) -> None:
         """Add an empty step before an error: a stream gets a step's values in the next, or after a clean exit."""
@@ -208,16 +220,20 @@ class Invocation:
         """Run each node of the later steps in `span()`. A refusal ends a node, and none of its edges is followed."""
         loop, tick, after_tick = self._loop, self._loop.tick, self._loop.after_tick
         refused: list[Any] = []
+        kept: list[object] = []
 
         @contextmanager
-        def around(task: Any) -> Iterator[None]:
+        def around(task: Any, config: RunnableConfig) -> Iterator[RunnableConfig]:
+            config, what_is_left = on_refusal.watch(config)
             try:
                 with span():
-                    yield
+                    yield config
             except Exception as error:
                 if not on_refusal.is_refusal(error):
                     raise
                 refused.append(task)
+                if not task.writes:  # or the node has ended, and the call was its router's
+                    kept.extend(what_is_left())
 
         def tick_and_wrap() -> bool:
             goes_on: bool = tick()
@@ -228,14 +244,27 @@ class Invocation:
         def mend_then_commit() -> None:
             if refused:
                 task, written = refused[0], [write for one in loop.tasks.values() for write in one.writes]
-                writes, target = on_refusal.mend(self, task.name, written)
+                writes, target = on_refusal.mend(self, task.name, written, kept)
                 way_out = [] if target in (None, END) else [(f"{_GO_TO}{target}", None)]
                 self._rewrite(task, [*loop.tasks[task.id].writes, *writes, *way_out])
                 refused.clear()
+                kept.clear()
             after_tick()
 
         self._replace("tick", tick_and_wrap)
         self._replace("after_tick", mend_then_commit)
+
+    def tool_node_behind(self, path: object, route: object, key: str) -> str | None:
+        """The `ToolNode` for the messages at `key` that the running edge leads to, if its `path` gives `route`."""
+        if isinstance(route, list | tuple) and len(route) == 1:
+            (route,) = route
+        for writer in self._loop.nodes[self.node].writers if isinstance(route, Hashable) else ():
+            branch = getattr(getattr(writer, "func", None), "__self__", None)
+            if branch is not None and getattr(branch, "path", None) is path and not isinstance(route, Send):
+                name: Any = branch.ends.get(route) if branch.ends else route
+                node = getattr(self._loop.nodes.get(name), "bound", None)
+                return name if isinstance(node, ToolNode) and node._messages_key == key else None
+        return None
 
     def hide_node(self) -> None:
         """Leave the running node out of the stream of updates."""

@@ -6,10 +6,11 @@ import asyncio
 import contextlib
 import json
 import re
-from collections.abc import Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import Any, Self
 
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
+from langchain_core.runnables import RunnableConfig
 from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from ..._compat import AnyCondition, FunctionCall, RequestUsage
@@ -17,8 +18,9 @@ from ..._ledger._calls import Call
 from ..._ledger._listed import searches
 from ..._ledger._usage import detailed
 from ..._run._driven import DrivenRun
-from ..._run._responses import NOT_RUN, with_attachments
+from ..._run._responses import CUT, NOT_RUN, with_attachments
 from ._internals import Invocation, Write
+from ._replies import reasoning_of
 
 
 class GraphRun:
@@ -36,6 +38,7 @@ class GraphRun:
         self._started = self.has_begun = False
         #: How often the run has paused, and the calls that were open the last time.
         self._pauses, self._left_open = 0, list[str]()
+        self._has_responded = False
         self._start_error: Exception | None = None
         self._starting = asyncio.Lock()
 
@@ -69,16 +72,21 @@ class GraphRun:
             invocation.exit_stack.push_async_exit(lambda _, error, __: self._close(invocation, error))
         await self.run.start(blocking=blocking, inside=[outer.run for outer in invocation.attached_further_out()])
         invocation.finish_stream_if(lambda: self.run.error is not None)
-        if self.run.is_metered or self.run.outer_runs() or self.run.audience:
+        if self.run.is_metered or self.run.watches_streams or self.run.outer_runs() or self.run.audience:
             invocation.around_tasks(lambda: self.run.work(cuttable=False), self)
         if invocation.is_resumed:
             await self._resume(invocation, blocking)
 
+    def watch(self, config: RunnableConfig) -> tuple[RunnableConfig, Callable[[], Sequence[object]]]:
+        return config, list
+
     def is_refusal(self, error: Exception) -> bool:
         return self.run.has_refused(error)
 
-    def mend(self, invocation: Invocation, node: str, written: Sequence[Write]) -> tuple[list[Write], str | None]:
-        """A refusal has ended `node`. Answer the calls that are open."""
+    def mend(
+        self, invocation: Invocation, node: str, written: Sequence[Write], kept: Sequence[Any]
+    ) -> tuple[list[Write], str | None]:
+        """A refusal has ended `node`. Answer the calls that are open, whose tools made it, or keep the cut replies."""
         messages = list(invocation.committed(self.key))
         for key, value in written:
             messages += (value if isinstance(value, list) else [value]) if key == self.key else []
@@ -91,7 +99,8 @@ class GraphRun:
             if call["id"] and call["id"] not in answered
         ]
         self.invalid = {}
-        return [(self.key, answers)] if answers else [], self.way_out(invocation, node)
+        added = answers or list(kept)
+        return [(self.key, added)] if added else [], self.way_out(invocation, node)
 
     def way_out(self, invocation: Invocation, node: str) -> str | None:
         """Where to go from a node that a refusal has ended."""
@@ -170,14 +179,17 @@ class GraphRun:
     async def add_response(self, message: AIMessage, call: Call | None) -> None:
         """Without a `call`, no hook saw it made."""
         self.note_invalid_calls(message)
+        self._has_responded = True
         details, usage = message.response_metadata, _usage_of(message)
         if call is None:
             call = self.run.call_behind(message, usage, made_inside=False)
         elif call.reported_to:  # a run further in may have taken it for another, such as that of a middleware's agent
             call = self.run.call_behind(message, usage)
         call.attach(message)
-        # That is how LangChain marks a hit of its cache.
-        call.is_free = dict(message.usage_metadata or {}).get("total_cost") == 0
+        # That is how LangChain marks a hit of its cache. What was kept of a cut reply is no call of its own.
+        call.is_free = dict(message.usage_metadata or {}).get("total_cost") == 0 or (CUT in details and not usage)
+        if call.cut_text is not None:
+            details[CUT] = "true"
         await self.run.add_response(
             str(message.text),
             tool_calls=[
@@ -187,9 +199,18 @@ class GraphRun:
             usage=usage,
             model=details.get("model_name") or details.get("model"),
             source=message.name or "assistant",
-            thought=_reasoning(message),
+            thought=reasoning_of(message),
             call=call,
         )
+
+    def may_start(self, response: AIMessage | None, call: ToolCall) -> bool:
+        key, source = (response.id if response else None, call["id"]), (response and response.name) or "assistant"
+        return self.run.may_start_tool(call["name"], source, key, is_resumed=call["id"] in self.left_open)
+
+    @property
+    def left_open(self) -> list[str]:
+        """The ids of the calls that this run has paused before or in."""
+        return [] if self._has_responded else self._left_open
 
     def note_invalid_calls(self, message: AIMessage) -> None:
         self.invalid = {call["id"]: call["name"] or "" for call in message.invalid_tool_calls if call["id"]}
@@ -256,7 +277,8 @@ def last_response(messages: Sequence[BaseMessage]) -> tuple[AIMessage | None, Se
     return None, messages
 
 
-def _reasoning(message: AIMessage) -> str | None:
-    if isinstance(message.content, str) and not message.additional_kwargs:
-        return None
-    return "".join(block.get("reasoning", "") for block in message.content_blocks if block["type"] == "reasoning")
+def open_calls(messages: Sequence[BaseMessage]) -> list[ToolCall]:
+    """Those of the last response that have no result."""
+    response, after = last_response(messages)
+    answered = {getattr(message, "tool_call_id", None) for message in after}
+    return [call for call in response.tool_calls if call["id"] not in answered] if response else []

@@ -1,0 +1,171 @@
+"""Watch the replies that chat models stream, for the conditions and for what a cut leaves of them."""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler, BaseCallbackManager, CallbackManager
+from langchain_core.messages import AIMessage, BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.constants import TAG_NOSTREAM
+
+from ..._ledger._calls import Call
+from ..._policy._chunks import Kind
+from ..._run._driven import DrivenRun
+from ..._run._interrupt import Interrupted
+from ..._run._refusal import Refusal, refusal_behind
+from ..._run._responses import CUT
+
+#: By the type of an event's delta: its kind, and the key of its text.
+_DELTAS: dict[str, tuple[Kind, str]] = {
+    "text-delta": ("text", "text"),
+    "reasoning-delta": ("thinking", "reasoning"),
+    "tool-call-delta": ("tool_arguments", "args"),
+}
+
+
+@dataclass
+class _Reply:
+    name: str | None
+    #: The run's tokens when it was asked for.
+    usage_before: object
+    #: Stands for it before the conditions.
+    call: Call | None = None
+    texts: list[str] = field(default_factory=list)
+    #: A model may give both chunks and events. Only those that come first are read.
+    last_chunk: BaseMessage | None = None
+    has_events: bool = False
+    id_of_events: str | None = None
+    #: What the wire has of it, if that has cut it.
+    cut_text: str | None = None
+
+
+class ReplyWatcher(BaseCallbackHandler):
+    """For the model calls of one task. It lacks the `tap_output_*` methods, which would make those calls stream."""
+
+    run_inline = raise_error = True
+    ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self, run: DrivenRun) -> None:
+        self._run, self._feeds = run, run.watches_streams
+        self._call: Call | None = None
+        self._open: dict[UUID, _Reply] = {}
+        #: The latest that is meant for the user.
+        self._shown: _Reply | None = None
+        self._error: Refusal | None = None
+        self._has_answer = False
+
+    def added_to(self, config: RunnableConfig) -> RunnableConfig:
+        """First, to hear a chunk before the user does, and in place of a watcher further out."""
+        given = config.get("callbacks")
+        manager = given.copy() if isinstance(given, BaseCallbackManager) else CallbackManager.configure(given)
+        for handlers in (manager.handlers, manager.inheritable_handlers):
+            handlers[:] = [self, *(one for one in handlers if not isinstance(one, ReplyWatcher))]
+        return {**config, "callbacks": manager}
+
+    @contextmanager
+    def watching(self, call: Call | None) -> Iterator[None]:
+        """Around the driver's model `call`."""
+        self._call = call
+        token = var_child_runnable_config.set(self.added_to(var_child_runnable_config.get() or {}))
+        try:
+            yield
+        finally:
+            var_child_runnable_config.reset(token)
+        # Retrying middleware puts a message of its own in the place of a call that was cut.
+        if self._error is not None and not self._has_answer:
+            raise self._error
+
+    @property
+    def was_cut_short(self) -> bool:
+        return self._call is not None and self._call.cut_text is not None
+
+    def kept(self) -> list[AIMessage]:
+        """Only text: providers refuse a blank message, unsigned thinking and half a tool call."""
+        if (reply := self._shown) is None:
+            return []
+        text = "".join(reply.texts)
+        # The wire's text of a stream ends with the chunk that a condition objected to.
+        if not (text or any(run.is_cut_by_stream for run in (self._run, *self._run.outer_runs()))):
+            text = reply.cut_text or ""
+        streamed_as = reply.id_of_events or (reply.last_chunk.id if reply.last_chunk else None)
+        message = AIMessage(text, id=streamed_as, name=reply.name, response_metadata={CUT: "true"})
+        return [message] if text.strip() else []
+
+    def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **about: Any) -> None:
+        if self._error is not None:  # no retry, also of a model that the wire cannot refuse
+            raise self._error
+        reply = self._open[run_id] = _Reply((about.get("metadata") or {}).get("lc_agent_name"), self._run.usage)
+        if TAG_NOSTREAM not in (about.get("tags") or ()):
+            self._shown = reply
+            if self._call is not None:
+                self._call.cut_text = None  # it was an earlier call's
+
+    def on_llm_end(self, response: Any, *, run_id: UUID, **about: Any) -> None:
+        if reply := self._open.pop(run_id, None):
+            self._has_answer, reply.cut_text = True, self._call.cut_text if self._call else None
+
+    def on_llm_error(self, error: BaseException, *, run_id: UUID, **about: Any) -> None:
+        if (reply := self._open.pop(run_id, None)) and self._run.has_refused(error):
+            self._error = refusal_behind(error, self._run.refusal)
+            reply.cut_text = self._error.text if self._error else None
+
+    def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **about: Any) -> None:
+        reply, message = self._open.get(run_id), getattr(chunk, "message", None)
+        if reply is None or reply.has_events:
+            return
+        content = token if message is None else message.content
+        text = content if isinstance(content, str) else "" if message is None else str(message.text)
+        if self._feeds and not self._is_on_wire(reply):
+            if message is not None:
+                self._feed(reply, reasoning_of(message) or "", "thinking")
+                for piece in getattr(message, "tool_call_chunks", ()):
+                    self._feed(reply, piece["args"] or "", "tool_arguments")
+            self._feed(reply, text, "text")
+        reply.texts.append(text)
+        reply.last_chunk = message
+
+    def on_stream_event(self, event: Mapping[str, Any], *, run_id: UUID, **about: Any) -> None:
+        if (reply := self._open.get(run_id)) is None:
+            return
+        if event["event"] == "message-start":
+            reply.id_of_events, reply.has_events = event.get("id") or None, not reply.texts
+        elif reply.has_events and (delta := event.get("delta")) and delta.get("type") in _DELTAS:
+            kind, key = _DELTAS[delta["type"]]
+            if self._feeds and not self._is_on_wire(reply):
+                self._feed(reply, delta[key], kind)
+            if kind == "text":
+                reply.texts.append(delta[key])
+
+    def _is_on_wire(self, reply: _Reply) -> bool:
+        """Without a driver's call, only the run's traffic tells: some is under way, or has ended since the start."""
+        if reply.call is None:
+            reply.call, run = Call(), self._run
+            has_traffic = bool(run.flights) or run.usage != reply.usage_before
+            reply.call.was_tried = has_traffic if self._call is None else self._call.was_tried
+        return reply.call.was_tried
+
+    def _feed(self, reply: _Reply, text: str, kind: Kind) -> None:
+        if text:
+            self._run.add_chunk(reply.call, text, kind, reply.name)
+
+
+# LangChain logs whatever a handler raises, and a cut is no fault.
+logging.getLogger(CallbackManager.__module__).addFilter(
+    lambda record: (
+        not (isinstance(record.args, tuple) and record.args[:1] == (ReplyWatcher.__name__,))
+        or not str(record.args[-1]).startswith(Interrupted.__name__)
+    )
+)
+
+
+def reasoning_of(message: BaseMessage) -> str | None:
+    if isinstance(message.content, str) and not message.additional_kwargs:
+        return None
+    return "".join(block.get("reasoning", "") for block in message.content_blocks if block["type"] == "reasoning")
