@@ -15,7 +15,7 @@ from .._ledger._ledger import Ledger, written
 from .._policy._chunks import Kind
 from .._unique import unique_id
 from ._bridge import Loop, inline, running_loop, shared_loop
-from ._caps import Caps, admit_tool
+from ._caps import Caps, ToolCap, admit_tool
 from ._handle import entered
 from ._lanes import Lanes, asking, drained
 from ._refusal import refusal
@@ -140,15 +140,32 @@ class LifeCycle(Lanes):
         await self.heed_outer_runs()
         return not (self.stopped or self.closed)
 
-    def may_start_tool(self, name: str, source: str | None = None, *, heard_by: Sequence[LifeCycle] = ()) -> bool:
-        """Ask once for each call, as it starts. If a hard cap has no room for it, answer it with `NOT_RUN`.
+    def may_start_tool(
+        self,
+        name: str,
+        source: str | None = None,
+        key: Hashable = None,
+        *,
+        is_resumed: bool = False,
+        heard_by: Sequence[LifeCycle] | None = (),
+    ) -> bool:
+        """Ask once for each call, as it starts. If it may not, answer it with `NOT_RUN`.
 
-        Its result is `heard_by` those outer runs to which the driver passes on this one's messages.
+        A call that `is_resumed` keeps the place that it was given under the same `key` before the pause. Its result is
+        `heard_by` the blocks and those outer runs. None stands for no other run, as when the blocks have been asked.
         """
-        hearers = (*self.audience, *heard_by)
+        caps = self._tool_caps(name, source, () if heard_by is None else (*self.audience, *heard_by))
+        return not caps or admit_tool(caps, key, is_resumed=is_resumed)
+
+    def end_at_tool_cap(self, name: str, source: str | None = None) -> None:
+        """For a driver that can run all of a response's calls or none, when there was no room for that one."""
+        for cap in self._tool_caps(name, source, self.audience):
+            if cap.is_full:
+                cap.end("The last response's calls would not all fit, so none was run.")
+
+    def _tool_caps(self, name: str, source: str | None, hearers: Sequence[object]) -> list[ToolCap]:
         runs = (self, *(run for run in self._outers if run in hearers))
-        caps = [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
-        return not caps or admit_tool(caps)
+        return [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
 
     @property
     def watches_streams(self) -> bool:

@@ -64,12 +64,14 @@ class MaxToolCallTermination(_ToolCondition, Cap, module="stopwhen.conditions"):
         results = calls.results.of(messages)
         calls.count += sum(result.has_run and self._stopwhen_counts(result.name) for result in results)
         # A call that was let in may go uncounted, as when its result ends with a sub-agent's `NOT_RUN`.
-        if calls.count < self._max_calls and not (results and self._stopwhen_refused_in is calls):
+        has_refused = bool(results) and self._stopwhen_refused_in is calls
+        if calls.count < self._max_calls and not (has_refused or self._stopwhen_no_room):
             return None
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"
         reason = (
             f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {calls.count}"
         )
+        reason += self._stopwhen_no_room and f". {self._stopwhen_no_room}"
         return fired(self, reason, limit=self._max_calls, observed=calls.count)
 
     def _stopwhen_gauge(self) -> tuple[float, float, str]:

@@ -31,7 +31,6 @@ from agent_framework import (
 
 from ..._compat import AnyCondition
 from ..._ledger._calls import Call
-from ..._run._caps import admit_tool
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED, NOT_RUN
@@ -392,8 +391,7 @@ class Turn(Transient, ChatMiddleware):
         """Middleware may retry a call, and with two policies only the first asks the blocks around them."""
         run, name, answers = self._run, context.function.name, context.metadata.setdefault(_ADMITTED, {})
         if (key := id(run)) not in answers:
-            own = run.caps.on_tool(name, self._source)
-            answers[key] = admit_tool(own) if answers else run.may_start_tool(name, self._source)
+            answers[key] = run.may_start_tool(name, self._source, heard_by=None if answers else ())
         return bool(answers[key])
 
 

@@ -30,7 +30,6 @@ from agents import (
 from agents.lifecycle import RunHooksBase
 
 from ..._compat import AnyCondition, HandoffMessage
-from ..._run._caps import admit_tool
 from ..._run._driven import DrivenRun
 from ..._run._responses import NOT_RUN
 from ..._run._span import runs_around
@@ -120,7 +119,7 @@ class Hooks(internals.TurnWatcher):
             await self.run.add_task(self._task_text)
             if self.turn is not None:
                 for call_id in self._continued():  # the blocks around it have counted them already
-                    admit_tool(self.run.caps.on_tool(self.turn.name_of(call_id), self.turn.agent.name))
+                    self.run.may_start_tool(self.turn.name_of(call_id), self.turn.agent.name, heard_by=None)
             if self._may_not_resume():
                 self._cut()
         finally:
