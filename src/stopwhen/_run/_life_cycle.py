@@ -17,7 +17,7 @@ from .._policy._chunks import Kind
 from .._policy._record import StopRecord
 from .._unique import unique_id
 from ._bridge import Loop, inline, running_loop, shared_loop
-from ._caps import Caps, admit_tool
+from ._caps import Caps, ToolCap, admit_tool
 from ._handle import entered
 from ._lanes import asking, drained
 from ._refusal import refusal
@@ -152,13 +152,34 @@ class LifeCycle(Steered):
         await self.heed_outer_runs()
         return not (self.stopped or self.closed)
 
-    def may_start_tool(self, name: str, source: str | None = None) -> bool:
-        """Ask once for each call, as it starts. If it may not, answer it with `NOT_RUN`."""
+    def may_start_tool(
+        self,
+        name: str,
+        source: str | None = None,
+        key: Hashable = None,
+        *,
+        is_resumed: bool = False,
+        heard_by: Sequence[LifeCycle] | None = (),
+    ) -> bool:
+        """Ask once for each call, as it starts. If it may not, answer it with `NOT_RUN`.
+
+        A call that `is_resumed` keeps the place that it was given under the same `key` before the pause. Its result is
+        `heard_by` the blocks and those outer runs. None stands for no other run, as when the blocks have been asked.
+        """
         if self.is_hurried or self.has_begun_last_call:
             return False
-        runs = (self, *(run for run in self._outers if run in self.audience))  # type: ignore[comparison-overlap]
-        caps = [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
-        return not caps or admit_tool(caps)
+        caps = self._tool_caps(name, source, () if heard_by is None else (*self.audience, *heard_by))
+        return not caps or admit_tool(caps, key, is_resumed=is_resumed)
+
+    def end_at_tool_cap(self, name: str, source: str | None = None) -> None:
+        """For a driver that can run all of a response's calls or none, when there was no room for that one."""
+        for cap in self._tool_caps(name, source, self.audience):
+            if cap.is_full:
+                cap.end("The last response's calls would not all fit, so none was run.")
+
+    def _tool_caps(self, name: str, source: str | None, hearers: Sequence[object]) -> list[ToolCap]:
+        runs = (self, *(run for run in self._outers if run in hearers))
+        return [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]
 
     @property
     def watches_streams(self) -> bool:
@@ -168,10 +189,15 @@ class LifeCycle(Steered):
         """Report a piece of a reply, before the user sees it. Raises `Interrupted` if it ends the run."""
         if call is None or call.was_tried or not text:  # the wire sees more of it
             return
-        if call.stream is None:
-            call.stream = Stream(() if asking.get() else (self, *self._outers), source or self.speaker)
-        call.stream.hear(kind, text)
-        if (stopped := call.stream.stopped) is not None:
+        streams = call.stream = call.stream or {}
+        if self not in streams:  # two policies on one agent both report it, and each run must hear it once
+            runs = [run for run in (self, *self._outers) if run not in streams]
+            streams.update(dict.fromkeys(runs))
+            streams[self] = Stream(() if asking.get() else runs, source or self.speaker)
+        if (stream := streams[self]) is None:
+            return
+        stream.hear(kind, text)
+        if (stopped := stream.stopped) is not None:
             self.heed(stopped)
             self.refusal = stopped.refusal = refusal(stopped.last_stop, started=True)
             raise self.refusal

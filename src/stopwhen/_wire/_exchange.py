@@ -14,7 +14,7 @@ from typing import cast
 
 from .._compat import Message, RequestUsage
 from .._ledger._calls import Call
-from .._run._bridge import Loop, inline, running_loop, shared_loop
+from .._run._bridge import Loop, inline, shared_loop
 from .._run._interrupt import Interrupter, Interruptible
 from .._run._lanes import drained
 from .._run._life_cycle import LifeCycle
@@ -25,17 +25,16 @@ from ._conversations import Conversations, Line, Turn
 from ._edits import Edits
 from ._framing import Body
 from ._metering import usage_of
-from ._reservation import Reservation
+from ._reservation import UNREAD_SECONDS, Reservation
 from ._steering import Steerer
 from ._watchers import Watchers
 from .apis import Reading, recognised
+from .apis._reading import Text
 
 #: The call whose request is being sent. A library further down, such as aiohttp under httpx, leaves it alone.
 sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=None)
 
 _TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
-#: A stream that nobody has read for this long may be waiting for the call that waits for it.
-_UNREAD_SECONDS = 1.0
 
 
 class SendAgain(Exception):
@@ -51,7 +50,8 @@ class Exchange:
         self.edits = Edits(reading, url, are_allowed=may_edit, needs_usage=needs_usage)
         self._reservation: Reservation | None = None
         self._stream: Stream | None = None
-        self._unread_since: float | None = None
+        #: How much of the text its caller got, once a condition has cut the stream.
+        self._shown: int | None = None
         #: None until the response begins, and once it has proved unreadable.
         self._body: Body | None = None
         self._call = Call()
@@ -106,7 +106,7 @@ class Exchange:
                     self._steer()
                     watchers.refuse_if_spent()
                     self._reservation = Reservation(caps, self._reading, self._url, watchers, self.edits)
-                await self._reservation.make(self._loop, self._may_wait)
+                await self._reservation.make(self._loop)
             self._steer()  # it may have waited
             for run in watchers.runs:
                 run.flights.add(self)  # before the last look, so that no cut falls between the two
@@ -127,23 +127,13 @@ class Exchange:
     def hurry(self) -> None:
         """A call that has no answer yet is given up, and sent again as the last call."""
         steerer = self._steerer
+        if self._reservation is not None and self._reservation.is_dear_to_leave:
+            return
         if steerer.run is not None and self.edits.are_allowed and steerer.run.is_wrapping_up and not steerer.is_last:
             with self._lock:
                 if not (self._is_answered or self.was_cut):
                     self._is_hurried = True
                     self.cut()
-
-    def _may_wait(self) -> bool:
-        """For room under a cap. Not if that is held by a call of its own runs which cannot end before this one."""
-        blocked, now = running_loop() if self._loop is None else None, time.monotonic()
-        for run in self._watchers.runs:
-            run.collect()
-            for other in list(run.flights):
-                if isinstance(other, Exchange) and other._reservation is not None:
-                    is_unread = other._unread_since is not None and now - other._unread_since > _UNREAD_SECONDS
-                    if is_unread or (blocked is not None and other._loop is blocked):
-                        return False
-        return True
 
     def is_served(self, status: int) -> bool:
         """A request that the provider refused costs nothing."""
@@ -189,7 +179,8 @@ class Exchange:
     def __enter__(self) -> None:
         if self.was_cut:
             raise self.interruption()
-        self._unread_since = None
+        if self._reservation is not None:
+            self._reservation.unread_since = None
         if self._loop is not None and (self._watchers.blocks or not self._is_answered):
             self._block = self._interrupter.block().__enter__()
 
@@ -197,7 +188,8 @@ class Exchange:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         block, self._block = self._block, None
-        self._unread_since = None if self._reservation is None else time.monotonic()
+        if self._reservation is not None:
+            self._reservation.unread_since = time.monotonic()
         was_cancelled_by_us = block is not None and block.__exit__(kind, error, traceback)
         if error is None or isinstance(error, SendAgain):
             return
@@ -213,7 +205,7 @@ class Exchange:
             return SendAgain()
         stopped = None if self._stream is None else self._stream.stopped
         error = self._watchers.refusal(started=True, by=cast("LifeCycle | None", stopped))
-        error.text = str(self._reading.text)
+        error.text = str(Text(self._reading.text[: self._shown]))
         if self._watchers.call is not None:
             self._watchers.call.cut_text = error.text
         return error
@@ -245,8 +237,9 @@ class Exchange:
 
     def _passed(self, chunk: bytes | None) -> bytes:
         """What the caller gets of it."""
-        passed = self._feed(chunk)
+        shown, passed = len(self._reading.text), self._feed(chunk)
         if self._stream is not None and self._stream.stopped is not None:
+            self._shown = shown
             self.cut()
             raise self.interruption()
         # The rest is still read, for its usage.
@@ -341,7 +334,7 @@ class Exchange:
             if self._charged_early or (self._reservation and not self._uncounted):
                 shared_loop().call_soon_threadsafe(self._charge_the_rest)
             if self._reservation is not None:  # other runs wait for that, and its own may not look for long
-                shared_loop().call_soon_threadsafe(shared_loop().call_later, _UNREAD_SECONDS, self.enter)
+                shared_loop().call_soon_threadsafe(shared_loop().call_later, UNREAD_SECONDS, self.enter)
 
     def _charge_the_rest(self) -> None:
         paid: set[Hashable] = set()
@@ -382,8 +375,9 @@ class Exchange:
 
     def _note_cut_short(self) -> None:
         assert self._reservation is not None
+        self._call.cut_text = str(self._reading.text)  # for a driver that finds the call by its figures
         if self._watchers.call is not None:
-            self._watchers.call.cut_text = str(self._reading.text)
+            self._watchers.call.cut_text = self._call.cut_text
         if self._is_unusable():
             self.enter()
             self._reservation.stop_its_run()
@@ -397,6 +391,8 @@ class Exchange:
     def _final_usage(self) -> RequestUsage:
         if self._usage is None or not self.is_over:
             usage = usage_of(self._reading, self._url)
+            if self._reservation is not None and self.is_over and not self._is_answered:
+                usage = self._reservation.at_most(usage)
             self._usage = usage if self.is_over else None
             return usage
         return self._usage
@@ -431,7 +427,7 @@ class Exchange:
     def reported(self, message: Message) -> Call:
         self.abandon()
         self._source = message.source
-        if self._usage is None and message.models_usage is not None:
+        if self._usage is None and message.models_usage is not None and (self._is_answered or not self._reservation):
             is_whole = self._reading.is_finished or (self._is_answered and self._body is None)
             self._usage = usage_of(self._reading, self._url, message, is_whole=is_whole)
         return self._call

@@ -94,7 +94,7 @@ async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goe
                 assert handle.last_stop and not chat.jobs
                 assert await chat.say("plain", "Go on.") == "Done.", reply.hang_after
                 sent = json.dumps(server.requests[-1])
-                assert "Start." in sent and (store or text_sent(reply, api)[:9] in sent)
+                assert "Start." in sent and text_sent(reply, api)[:9] in sent
     assert not server.rejected
 
 
@@ -121,11 +121,11 @@ async def test_the_providers_own_tools_are_no_tool_calls(api, store, mode):
 
 @both_modes
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
-@pytest.mark.parametrize("usage", [(None, 60), (0.5, 60), (-500, 60)])
+@pytest.mark.parametrize("usage", [(None, 600), (0.5, 600), (-5000, 600)])
 async def test_odd_usage_counts_as_whole_tokens_from_zero(api, store, mode, usage):
     with ProviderServer(Reply(call("work"), usage=usage)) as server, sw.RunHandle() as handle:
         async with sdk_client(api, server) as sdk:
-            await Chat("session", api, store, sdk, sw.TokenUsageTermination(120)).say(mode, "Start.")
+            await Chat("session", api, store, sdk, sw.TokenUsageTermination(1200)).say(mode, "Start.")
     assert handle.last_stop and len(server.requests) == 2
 
 
