@@ -2,6 +2,7 @@
 
 from . import messages as messages
 from ._ledger._totals import Usage
+from ._parsing import parse_policy
 from ._run._handle import RunHandle
 from ._run._interrupt import Interrupted
 from ._run._own_loop import Run
@@ -36,6 +37,7 @@ from .supervision import supervise
 __all__ = [
     "supervise",
     "stop_when",
+    "parse_policy",
     "BlockHandle",
     "Usage",
     "Run",

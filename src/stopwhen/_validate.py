@@ -28,8 +28,8 @@ def shown(value: object) -> str:
         return f"a huge {type(value).__name__}"
 
 
-def did_you_mean(given: object, known: Iterable[str]) -> str:
-    nearest = difflib.get_close_matches(str(given)[:_LONGEST_SHOWN], known, n=1, cutoff=0.8)
+def did_you_mean(given: object, known: Iterable[str], cutoff: float = 0.8) -> str:
+    nearest = difflib.get_close_matches(str(given)[:_LONGEST_SHOWN], known, n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 

@@ -1,5 +1,5 @@
-"""Replay a past run against a policy."""
+"""Replay past runs against a policy."""
 
-from ._run._replay import Replay, replay
+from ._replay._replay import Replay, replay, replay_all
 
-__all__ = ["replay", "Replay"]
+__all__ = ["replay", "replay_all", "Replay"]

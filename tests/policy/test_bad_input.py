@@ -51,7 +51,7 @@ CASES = {
     "a deep pattern": (lambda: sw.RegexTermination("(" * 5000), "nests too deeply"),
     "two runs": (lambda: replay(LIMIT, f"{RUN}\n{RUN}"), "whole run, and replay takes one"),
     "deep JSON": (lambda: replay(LIMIT, "[" * 100_000), "too deeply"),
-    "a provider's messages": (lambda: replay(LIMIT, [{"role": "user", "content": "hi"}]), r"TextMessage\(source"),
+    "a provider's messages": (lambda: replay(LIMIT, [{"role": "user"}]), r"messages\[0\] .* lacks 'content'"),
     "a misspelt type": (lambda: replay(LIMIT, [{"type": "TextMesage"}]), "Did you mean 'TextMessage'"),
 }
 

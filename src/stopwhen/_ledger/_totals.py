@@ -5,8 +5,9 @@ from __future__ import annotations
 import contextlib
 import copy
 from collections.abc import Iterable
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from decimal import Decimal
+from typing import Any
 
 from .._compat import Message
 from ._pricing import Pricing
@@ -26,6 +27,9 @@ class Usage:
     total_tokens: int
     usd: float | None
     estimated: bool
+
+    def to_dict(self) -> dict[str, Any]:
+        return asdict(self)
 
 
 class Totals:

@@ -21,6 +21,7 @@ from ._hooks import CompositeHooks, Hooks, children_of
 from ._nodes import Leaf
 from ._progress import Progress
 from ._record import StopRecord, Verdict, record_of, resolved
+from ._reporting import as_a_part, report_direct_stop
 from ._state import Latch, originals_of, with_copies
 
 
@@ -105,7 +106,8 @@ def _wrap_call(method: Callable[..., Any], cls: type) -> Callable[..., Any]:
         previous, state.inherited_stop = state.last_stop, None
         state.depth += 1
         try:
-            stop = await _awaited(method(self, messages, *args, **kwargs))
+            with as_a_part():
+                stop = await _awaited(method(self, messages, *args, **kwargs))
         finally:
             # The override has the last word, whatever the inherited rule said.
             state.depth -= 1
@@ -119,6 +121,8 @@ def _wrap_call(method: Callable[..., Any], cls: type) -> Callable[..., Any]:
             )
         state.last_stop = record_of(self, stop.content, stop.source, state.inherited_stop)
         state.latch = Latch.OWN if self.terminated else Latch.HELD
+        if not state.in_run:
+            report_direct_stop(state.last_stop)
         return stop
 
     return call

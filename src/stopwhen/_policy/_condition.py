@@ -13,6 +13,7 @@ from . import _adapter, _config, _copy, _reset
 from ._hooks import Hooks
 from ._progress import Progress
 from ._record import StopRecord, as_message
+from ._reporting import as_a_part, report_direct_stop
 from ._state import Latch, State, with_copies
 
 _Self = TypeVar("_Self", bound="TerminationCondition")
@@ -104,10 +105,13 @@ class TerminationCondition(Hooks, AnyCondition):
             require_messages(messages)  # only now, to keep a check fast
             raise
         if record is not None and not isinstance(record, StopRecord):  # `resolved`, without its coroutine
-            record = await record
+            with as_a_part():
+                record = await record
         if record is None:
             return None
         _adapter.latch(self, record)
+        if not state.depth:
+            report_direct_stop(record)
         return as_message(record)
 
     def check(self, messages: Sequence[Message]) -> Any:

@@ -97,7 +97,7 @@ def dump(condition: Any) -> ComponentModel:
         version=kind.component_version,
         component_version=kind.component_version,
         description=kind.component_description or inspect.cleandoc(kind.__doc__ or "").split("\n\n")[0] or None,
-        label=kind.component_label or kind.__name__,
+        label=getattr(condition, "_stopwhen_label", None) or kind.component_label or kind.__name__,
         config=config,
     )
 
@@ -184,6 +184,8 @@ def load_child(model: ComponentModel) -> AnyCondition:
             condition = load_with_autogen(model)
     if condition is None:
         raise _unknown_provider(model, [*PROVIDERS, *(allowed or ())])
+    if model.label and model.label not in (type(condition).__name__, provider.rpartition(".")[2]):
+        vars(condition)["_stopwhen_label"] = model.label
     return condition
 
 

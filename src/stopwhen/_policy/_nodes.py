@@ -48,9 +48,8 @@ class Node:
     def progress(self, children: list[Progress]) -> Progress:
         label, used, limit = self.gauge()
         nearness = [part.fraction * child.can_stop for part, child in zip(children, self.children, strict=True)]
-        return Progress(
-            self.condition, label, self.record is not None, used, limit, "", (*children,), self.fraction(nearness)
-        )
+        has_fired, own = self.record is not None, self.fraction(nearness)
+        return Progress(self.condition, label, has_fired, used, limit, children=(*children,), _nearness=own)
 
     def fraction(self, children: list[float]) -> float:
         return sum(children) / len(children)
@@ -184,6 +183,8 @@ class Action(Node):
         self.repeats, self.text = repeats, text
         self.times = 0
         self.due: list[StopRecord] = []
+        #: The nudges that have yet to be logged.
+        self.unreported: list[StopRecord] = []
 
     def waiting_on(self) -> Sequence[Node]:
         return self.children if self.repeats or not self.times else ()
@@ -197,6 +198,7 @@ class Action(Node):
             self.due.append(record_of(child.condition, "The condition was met before the run began", "stopwhen"))
             return
         self.due.append(child.record)
+        self.unreported += [child.record] if self.text else []
         if self.repeats:
             fold(child, lambda node: node.children, _rearm)
 
@@ -205,13 +207,12 @@ class Action(Node):
         return due
 
     def forget(self) -> None:
-        self.times, self.due = 0, []
+        self.times, self.due, self.unreported = 0, [], []
 
     def progress(self, children: list[Progress]) -> Progress:
         label, limit = "notify" if self.text is None else "nudge", None if self.repeats else 1
-        return Progress(
-            self.condition, label, not self.waiting_on(), self.times, limit, "", (*children,), children[0].fraction
-        )
+        is_done, own = not self.waiting_on(), children[0].fraction
+        return Progress(self.condition, label, is_done, self.times, limit, children=(*children,), _nearness=own)
 
 
 def _joined(composite: AnyCondition, records: list[StopRecord], needed: int) -> StopRecord:

@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import pickle
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from dataclasses import FrozenInstanceError, InitVar, dataclass
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from .._compat import AnyCondition, StopMessage, autogen_name
+from .._plain import Served, plain
 from .._validate import shown
 from ._fold import fold
 from ._state import Identity, State, state_of
@@ -36,18 +38,51 @@ class FrozenMapping(Mapping[str, Any]):
         return repr(self._items)
 
 
-@dataclass(frozen=True)
-class Firing:
-    """One condition's part in a stop. `limit` and `observed` are None where the condition has no such value."""
+class Firing(Served):
+    """One condition's part in a stop. `limit` and `observed` are None where the condition has no such value.
 
-    condition: AnyCondition = field(hash=False)
+    It is no dataclass, so that FastAPI encodes it by `dict(firing)`, and not the condition and all that it holds.
+    """
+
+    condition: AnyCondition
     reason: str
-    limit: Any = None
-    observed: Any = None
-    details: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    limit: Any
+    observed: Any
+    details: Mapping[str, Any]
+    __match_args__ = ("condition", "reason", "limit", "observed", "details")
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "details", FrozenMapping(self.details))
+    def __init__(
+        self,
+        condition: AnyCondition,
+        reason: str,
+        limit: Any = None,
+        observed: Any = None,
+        details: Mapping[str, Any] = {},
+    ) -> None:
+        values = condition, reason, limit, observed, FrozenMapping(details)
+        vars(self).update(zip(self.__match_args__, values, strict=True))
+
+    def __setattr__(self, name: str, value: object = None) -> None:
+        raise FrozenInstanceError(f"cannot assign to field {name!r}")
+
+    __delattr__ = __setattr__
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Firing) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.reason, self.limit, self.observed))
+
+    def __repr__(self) -> str:
+        return f"Firing({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
+
+    def __iter__(self) -> Iterator[tuple[str, Any]]:
+        return iter(self.to_dict().items())
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON data. The condition is given by the name of its class."""
+        name = self.condition._name if isinstance(self.condition, _Absent) else type(self.condition).__name__
+        return {key: plain(value) for key, value in {**vars(self), "condition": name}.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         """What cannot be pickled, such as a lambda or a client, is described instead."""
@@ -62,7 +97,9 @@ class Firing:
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Firing:
         twin = memo[id(self)] = object.__new__(Firing)
-        vars(twin).update(vars(self), condition=copy.deepcopy(self.condition, memo))
+        vars(twin).update(vars(self))
+        with contextlib.suppress(Exception):  # one that holds a lock or a client is shared
+            vars(twin)["condition"] = copy.deepcopy(self.condition, memo)
         return twin
 
 
@@ -93,17 +130,30 @@ def _or_its_repr(value: object) -> object:
 
 
 @dataclass(frozen=True)
-class StopRecord:
+class StopRecord(Served):
     """An immutable record of one stop. `condition in record` says whether that condition helped to cause it."""
 
     reason: str
     source: str
     firings: tuple[Firing, ...]
-    _composites: tuple[Identity, ...] = field(default=(), repr=False, compare=False)
+    if TYPE_CHECKING:
+        _composites: tuple[Identity, ...] = ()
+        #: The instruction for a last call, while a stop may still wait for one.
+        _wrap_up: str | None = None
+    else:  # `replace` passes these on, and `asdict` leaves them out
+        _composites: InitVar[tuple[Identity, ...]] = ()
+        _wrap_up: InitVar[str | None] = None
+
+        def __post_init__(self, composites, wrap_up):
+            vars(self).update(_composites=composites, _wrap_up=wrap_up)
+
     #: Whether the run's last reply is the answer that a `wrap_up` asked for.
     wrapped_up: bool = False
-    #: The instruction for a last call, while a stop may still wait for one.
-    _wrap_up: str | None = field(default=None, repr=False, compare=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """JSON data."""
+        firings = [firing.to_dict() for firing in self.firings]
+        return {"reason": plain(self.reason), "source": self.source, "firings": firings, "wrapped_up": self.wrapped_up}
 
     def __contains__(self, condition: object) -> bool:
         if not isinstance(condition, AnyCondition):

@@ -147,7 +147,7 @@ def restore(plan: Plan, saved: Sequence[SavedNode]) -> None:
             if isinstance(node, Times):
                 node.firings = own.state or 0
             elif isinstance(node, Action) and own.state:
-                node.times, owed = own.state
+                (node.times, owed), node.unreported = own.state, []
                 node.due = [node.children[0].record or record_of(node.condition, "", "stopwhen")] * owed
             elif isinstance(node, Quorum):
                 records = ((index, node.children[index].record) for index in own.state or ())

@@ -10,11 +10,12 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from time import monotonic
 
-from .._compat import AnyCondition, Message
+from .._compat import AnyCondition, Message, RequestUsage
 from .._ledger._calls import Call
 from .._policy._nodes import Leaf
 from .._policy._notifying import notify
 from .._policy._record import StopRecord
+from .._policy._reporting import current_span, report
 from .._warn import warn
 from ._bridge import shared_loop
 from ._interrupt import GRACE_SECONDS, Interrupter
@@ -60,7 +61,19 @@ class Acting(Lanes):
         #: Cuts the tools alone, so that a last call can follow.
         self._tool_interrupter = Interrupter()
         self._has_warned_of_steering = self._is_starting = False
+        self._trace_span = current_span()
+        self._reports_at_end = False
         self._callbacks: list[concurrent.futures.Future[None]] = []
+
+    @property
+    def usage(self) -> RequestUsage:
+        raise NotImplementedError
+
+    def report_stop(self, record: StopRecord) -> None:
+        """Whether a last call has given the answer is known only at the end."""
+        self._reports_at_end = self.last_call is not None
+        if not self._reports_at_end:
+            report("stop", record, self.usage, self._trace_span)
 
     @property
     def owes_answer(self) -> bool:
@@ -121,7 +134,9 @@ class Acting(Lanes):
             reason = f"{record.reason.removesuffix('.')}. {remark}" if remark else record.reason
             super()._stop_for(dataclasses.replace(record, reason=reason, _wrap_up=None))
         else:
-            self.last_call = self.last_call or LastCall(record)
+            if self.last_call is None:
+                self.last_call = LastCall(record)
+                report("wrap_up", record, self.usage, self._trace_span)
             for leaf in [leaf for leaf in self._fired_by_alarm if leaf.condition in record]:
                 self._cut_if_stopped(leaf)
 
@@ -160,7 +175,12 @@ class Acting(Lanes):
         self._notify()
 
     def _notify(self) -> None:
-        if not self._is_starting and any(action.due for action in self._plan.actions):
+        if self._is_starting:
+            return
+        for action in self._plan.actions:
+            while action.unreported:
+                report("nudge", action.unreported.pop(0), self.usage, self._trace_span)
+        if any(action.due and not action.text for action in self._plan.actions):
             token = asking.set((*asking.get(), weakref.ref(self)))  # its model calls are no turns of the run
             try:
                 loop = self._loop or shared_loop()
@@ -172,6 +192,8 @@ class Acting(Lanes):
     async def _wind_up(self) -> None:
         try:
             self._notify()
+            if self._reports_at_end and self.last_stop is not None:
+                report("stop", self.last_stop, self.usage, self._trace_span)
             if self._callbacks:
                 await self._at_home(self._wait_for_callbacks())
         finally:

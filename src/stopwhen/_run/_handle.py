@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 from .._policy._progress import Progress
 from .._policy._record import StopRecord
+from .._policy._reporting import observers
 from ..conditions import ExternalTermination
 
 if TYPE_CHECKING:
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from ._responses import Audience
 
 entered: ContextVar[tuple[RunHandle, ...]] = ContextVar("stopwhen_handles", default=())
+_MOST_STOPS = 1000
 
 
 class RunHandle:
@@ -33,6 +35,9 @@ class RunHandle:
         #: Each live run, and whether it started inside another of them.
         self._runs: weakref.WeakKeyDictionary[Lanes, bool] = weakref.WeakKeyDictionary()
         self._last_stop: StopRecord | None = None
+        #: By their first firing, which the records of all the runs that one stop has ended share.
+        self._stops: dict[int, StopRecord] = {}
+        self._pressed: StopRecord | None = None
 
     def __enter__(self) -> RunHandle:
         entered.set((*entered.get(), self))
@@ -48,6 +53,18 @@ class RunHandle:
     def last_stop(self) -> StopRecord | None:
         """Why the latest run was stopped, or None if it was not. A run inside another does not count."""
         return self._last_stop
+
+    @property
+    def stops(self) -> list[StopRecord]:
+        """Every stop so far, those of sub-agents included, oldest first. One that ends several runs is there once."""
+        with self._lock:
+            return list(self._stops.values())
+
+    def _list(self, record: StopRecord) -> None:
+        with self._lock:
+            self._stops[id(record.firings[0] if record.firings else record)] = record
+            if len(self._stops) > _MOST_STOPS:
+                del self._stops[next(iter(self._stops))]
 
     def stop(self, *, after_turn: bool = False) -> None:
         """Stop this handle's runs, those to come included. Safe from any thread."""
@@ -94,16 +111,31 @@ class RunHandle:
             self._runs.pop(run, None)
 
     def _record(self, run: Lanes) -> None:
+        if run.last_stop is not None:
+            self._list(run.last_stop)
         if self._first_run() is run:
             self._last_stop = run.last_stop
 
     def _bear_on(self, run: Lanes, *, within_turn: bool) -> None:
         record = self._verdict(within_turn=within_turn)
         if record is not None:
-            run._stop_with(record)
+            if run.last_stop is None:
+                with self._lock:
+                    is_first, self._pressed = self._pressed is None, self._pressed or record
+                run._stop_with(self._pressed)
+                if is_first:
+                    run.report_stop(record)
             if within_turn:
                 run.cut()
 
     def _verdict(self, *, within_turn: bool) -> StopRecord | None:
         self._button._stopwhen.within_turn = within_turn
         return self._button._stopwhen_rule(())
+
+
+def _list_direct_stop(record: StopRecord) -> None:
+    for handle in entered.get():
+        handle._list(record)
+
+
+observers.append(_list_direct_stop)

@@ -19,6 +19,7 @@ from .._policy._copy import fresh_copy
 from .._policy._nodes import Leaf, Node
 from .._policy._progress import Progress
 from .._policy._record import ALREADY_TERMINATED, StopRecord, Verdict, resolved
+from .._policy._reporting import as_a_part
 from .._policy._saved import SavedNode
 from .._policy._saving import restore
 from .._policy._state import state_of
@@ -233,7 +234,9 @@ class Lanes:
 
     def _begin(self, leaves: Iterable[Leaf]) -> None:
         if self.was_terminated:
-            self._stop_with(self._plan.stop_before_start())
+            if self.last_stop is None:
+                self._stop_with(record := self._plan.stop_before_start())
+                self.report_stop(record)
             return
         for leaf in leaves:
             if leaf.mid_turn and self._loop is not None:
@@ -391,7 +394,7 @@ class Lanes:
             if self._loop is not None:
                 self._waits[block] = self._loop.create_future()
             try:
-                with block:
+                with block, as_a_part():
                     await work
             finally:
                 asking.set(outer)
@@ -439,6 +442,10 @@ class Lanes:
         """Its own policy has fired."""
         self._stop_with(record)
         self._publish(record)
+        self.report_stop(record)
+
+    def report_stop(self, record: StopRecord) -> None:
+        """By the run that it comes from, and by none of those that it ends too."""
 
     def _publish(self, record: StopRecord) -> None:
         root = self._plan.root

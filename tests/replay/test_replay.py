@@ -28,7 +28,9 @@ LINES = "\r\n".join(json.dumps(record) for record in RECORDS) + "\r\n\r\n"
 def test_every_form_gives_the_same_answer(form):
     called = sw.FunctionCallTermination("search")
     result = replay(called | sw.MaxMessageTermination(9), form)
-    assert (result.index, result.messages_saved, result.tokens_saved) == (3, 2, 103)
+    assert (result.index, result.messages_saved, result.tokens_saved) == (2, 3, 113)
+    in_a_plain_team = replay(called, form, mid_turn=False)
+    assert (in_a_plain_team.index, in_a_plain_team.messages_saved, in_a_plain_team.tokens_saved) == (3, 2, 103)
     assert result.stopped and result.reason == "Function 'search' was executed." and called in result.stop
 
 

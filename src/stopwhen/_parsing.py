@@ -1,0 +1,212 @@
+"""A policy from the text that `repr` writes. The text is only parsed: nothing in it is run."""
+
+from __future__ import annotations
+
+import ast
+import datetime
+import functools
+import inspect
+import math
+import operator
+import re
+import warnings
+from collections.abc import Callable, Iterable, Mapping
+from decimal import Decimal
+from importlib import import_module
+from typing import Any, NoReturn
+
+from . import base, conditions
+from ._compat import AnyCondition
+from ._validate import did_you_mean, shown
+from .base import AndTerminationCondition, OrTerminationCondition, TerminationCondition
+
+_LONGEST, _DEEPEST = 10_000, 64
+_EXAMPLE = "For example: KeywordTermination('APPROVE') | MaxMessageTermination(20)"
+_METHODS = ("then", "times", "only_from", "wrap_up", "nudge", "notify")
+_IN_REDIS = ("RedisBudget", "RedisExternalTermination")
+#: What the repr of an argument may call.
+_CLASSES: dict[str, Callable[..., Any]] = {
+    **{name: getattr(conditions, name) for name in conditions.__all__ if name.endswith(("Termination", "Budget"))},
+    **{name: getattr(base, name) for name in ("OrTerminationCondition", "AndTerminationCondition")},
+    **{
+        f"{prefix}{kind.__name__}": kind
+        for prefix in ("", "datetime.")
+        for kind in (datetime.timedelta, datetime.timezone)
+    },
+    "Decimal": Decimal,
+}
+_CONSTANTS = {"inf": math.inf, **{f"re.{name}": flag for name, flag in re.RegexFlag.__members__.items()}}
+
+
+def parse_policy(text: str, *, allow: Iterable[Any] | Mapping[str, Any] = ()) -> TerminationCondition:
+    """Build the policy that `text` writes out, from our conditions and literals alone.
+
+    `allow` lists your own condition classes, and the functions that `notify` may be given. As a mapping it gives names
+    to any objects, such as a shared budget.
+    """
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a string, got {shown(text)}. {_EXAMPLE}")
+    if len(text) > _LONGEST:
+        raise ValueError(
+            f"The policy's text has {len(text)} characters, and may have {_LONGEST}. Use a config instead."
+        )
+    if not text.strip("\ufeff \t\r\n"):
+        raise ValueError(f"The policy's text is empty. {_EXAMPLE}")
+    return _Parser(text, _named(allow)).policy()
+
+
+def _named(allow: Any) -> dict[str, Any]:
+    if isinstance(allow, Mapping):
+        return dict(allow)
+    listed = None if isinstance(allow, str | type) or not isinstance(allow, Iterable) else list(allow)
+    if listed is None or not all(hasattr(item, "__name__") for item in listed):
+        raise TypeError(
+            f"allow must be a list of classes and functions, or a mapping, got {shown(allow)}. "
+            "Write allow=[MyCondition], or allow={'daily': budget}."
+        )
+    return {item.__name__: item for item in listed}
+
+
+class _Parser:
+    def __init__(self, text: str, allowed: dict[str, Any]) -> None:
+        self._lines, self._allowed = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff").rstrip()), allowed
+        own = {
+            name: kind for name, kind in allowed.items() if isinstance(kind, type) and issubclass(kind, AnyCondition)
+        }
+        self._classes = _CLASSES | own
+
+    def policy(self) -> TerminationCondition:
+        try:
+            with warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # as of "\d" in a pattern
+                # In brackets, so that it may be indented and go on over lines.
+                tree = ast.parse("\n".join(["[", *self._lines, "]"]), mode="eval").body
+        except (RecursionError, MemoryError):
+            self._fail_at(1, 1, "it nests too deeply")
+        except (SyntaxError, ValueError) as error:
+            self._fail_in_syntax(error)
+        if not isinstance(tree, ast.List) or len(tree.elts) != 1:
+            self._fail_at(1, 1, f"it must be one condition, or several joined with `|` or `&`. {_EXAMPLE}")
+        policy = self._condition(tree.elts[0], 0)
+        return policy if isinstance(policy, TerminationCondition) else OrTerminationCondition(policy)
+
+    def _fail_in_syntax(self, error: Exception) -> NoReturn:
+        line, column = (getattr(error, "lineno", None) or 2) - 1, getattr(error, "offset", None) or 1
+        problem = getattr(error, "msg", None) or "it is not text"
+        if not 1 <= line <= len(self._lines):
+            line, column, problem = len(self._lines), len(self._lines[-1]) + 1, "it ends before it is complete"
+        self._fail_at(line, column, "a bracket has no partner" if "does not match" in problem else problem)
+
+    def _fail_at(self, line: int, column: int, problem: str) -> NoReturn:
+        place = f"line {line}, column {column}" if len(self._lines) > 1 else f"column {column}"
+        raise ValueError(f"Bad policy at {place}: {problem}") from None
+
+    def _fail(self, node: ast.expr | ast.keyword, problem: str, *, at_end: str = "") -> NoReturn:
+        line, offset = node.lineno, node.col_offset
+        if at_end and node.end_lineno and node.end_col_offset:
+            line, offset = node.end_lineno, node.end_col_offset - len(at_end.encode())
+        before = self._lines[line - 2].encode()[:offset] if 2 <= line <= len(self._lines) + 1 else b""
+        self._fail_at(line - 1, len(before.decode(errors="replace")) + 1, problem)
+
+    def _condition(self, node: ast.expr, depth: int) -> AnyCondition:
+        value = self._value(node, depth)
+        if not isinstance(value, AnyCondition):
+            self._fail(node, f"a condition must stand here, got {shown(value)}. {_EXAMPLE}")
+        return value
+
+    def _value(self, node: ast.expr, depth: int) -> Any:
+        if depth > _DEEPEST:
+            self._fail(node, f"it nests more than {_DEEPEST} deep")
+        inner = functools.partial(self._value, depth=depth + 1)
+        match node:
+            case ast.Constant(value=value) if value is not ...:
+                return value
+            case ast.UnaryOp(ast.USub(), ast.Constant(value=int(number) | float(number))):
+                return -number
+            case ast.List(items) | ast.Set(items):
+                return list(map(inner, items))
+            case ast.Tuple(items):
+                return tuple(map(inner, items))
+            case ast.Dict(keys, values) if all(isinstance(key, ast.Constant) for key in keys):
+                return {inner(key): inner(value) for key, value in zip(filter(None, keys), values, strict=True)}
+            case ast.BinOp(op=ast.BitOr() | ast.BitAnd()):
+                return self._joined(node, depth + 1)
+            case ast.Call():
+                return self._called(node, depth + 1)
+            case ast.Name() | ast.Attribute() if name := _dotted(node):
+                return self._look_up(node, name)
+            case ast.BoolOp():
+                self._fail(node, "join conditions with `|` and `&`, not with `or` and `and`")
+        self._fail(node, "only conditions, `|`, `&` and literal values are allowed")
+
+    def _look_up(self, node: ast.expr, name: str) -> Any:
+        if name in self._classes:
+            self._fail(node, f"{name} is a class. Write {name}(...).")
+        values = _CONSTANTS | self._allowed
+        if name not in values:
+            hint = (
+                did_you_mean(name, [*values, *self._classes]) or " Put text in quotes, or pass the object in `allow`."
+            )
+            self._fail(node, f"unknown name {shown(name)}.{hint}")
+        return values[name]
+
+    def _joined(self, node: ast.BinOp, depth: int) -> Any:
+        """A chain of one operator is flat, however long it is."""
+        operands, rest = [node.right], node.left
+        while isinstance(rest, ast.BinOp) and type(rest.op) is type(node.op):
+            operands.append(rest.right)
+            rest = rest.left
+        operands = [rest, *reversed(operands)]
+        is_or = isinstance(node.op, ast.BitOr)
+        if is_or and all((_dotted(operand) or "").startswith("re.") for operand in operands):
+            return functools.reduce(operator.or_, (self._value(operand, depth) for operand in operands))
+        kind = OrTerminationCondition if is_or else AndTerminationCondition
+        return self._built(node, kind, [self._condition(operand, depth) for operand in operands], {})
+
+    def _called(self, node: ast.Call, depth: int) -> Any:
+        function, name, given = node.func, _dotted(node.func), list(node.args)
+        arguments: list[Any] = []
+        if name == "float" and [getattr(one, "value", None) for one in given] == ["inf"]:
+            return math.inf
+        if isinstance(function, ast.Attribute) and (name is None or name.partition(".")[0] in self._allowed):
+            if function.attr not in _METHODS:
+                hint = did_you_mean(function.attr, _METHODS) or f" Use one of {list(_METHODS)}."
+                self._fail(function, f"unknown method {shown(function.attr)}.{hint}", at_end=function.attr)
+            build, arguments = getattr(TerminationCondition, function.attr), [self._condition(function.value, depth)]
+        elif name in self._classes:
+            build = self._classes[name]
+        elif name in _IN_REDIS and given and getattr(given[0], "value", None) is ...:
+            build = getattr(import_module("stopwhen.integrations.redis"), name)
+            arguments, given = [self._built(node, _redis_client, [], {})], given[1:]
+        else:
+            hint = did_you_mean(name, self._classes, cutoff=0.5) if name else ""
+            self._fail(node, f"unknown condition {shown(name)}.{hint} A class of your own must be in `allow`.")
+        keywords = {}
+        for keyword in node.keywords:
+            if keyword.arg is None or keyword.arg in keywords:
+                self._fail(keyword, "name each argument, and only once")
+            keywords[keyword.arg] = self._value(keyword.value, depth)
+        return self._built(node, build, [*arguments, *(self._value(one, depth) for one in given)], keywords)
+
+    def _built(self, node: ast.expr, build: Callable[..., Any], arguments: list[Any], keywords: dict[str, Any]) -> Any:
+        try:
+            return build(*arguments, **keywords)
+        except (TypeError, ValueError, ArithmeticError) as error:
+            unknown = re.search(r"unexpected keyword argument '(\w+)'$", str(error))
+            hint = did_you_mean(unknown[1], inspect.signature(build).parameters) if unknown else ""
+            self._fail(node, f"{error!s:.500}{hint and '.'}{hint}")
+
+
+def _redis_client() -> object:
+    from .integrations.redis._link import client_for_loading
+
+    return client_for_loading()
+
+
+def _dotted(node: ast.expr) -> str | None:
+    match node:
+        case ast.Name(name):
+            return name
+        case ast.Attribute(ast.Name(module), name):
+            return f"{module}.{name}"
+    return None

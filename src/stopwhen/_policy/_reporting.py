@@ -1,0 +1,78 @@
+"""Tell whoever is on call of a stop, a nudge or a wrap-up: one line in the log, and an event in the trace."""
+
+from __future__ import annotations
+
+import logging
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, Literal
+
+from .._compat import RequestUsage
+from .._plain import one_line, plain
+from ._record import StopRecord
+
+_logger = logging.getLogger("stopwhen")
+_HEADS = {"stop": "Stopped", "nudge": "Nudging", "wrap_up": "Wrapping up"}
+_LONGEST_VALUE = 200
+
+_is_inside_a_condition: ContextVar[bool] = ContextVar("stopwhen_is_inside_a_condition", default=False)
+#: They get the stops of policies that are awaited directly, as by a plain AutoGen team.
+observers: list[Callable[[StopRecord], None]] = []
+
+
+@contextmanager
+def as_a_part() -> Iterator[bool]:
+    """A condition that fires in here is part of another, which decides. Gives whether that was so before."""
+    was_inside = _is_inside_a_condition.get()
+    _is_inside_a_condition.set(True)
+    try:
+        yield was_inside
+    finally:
+        _is_inside_a_condition.set(was_inside)
+
+
+def report_direct_stop(record: StopRecord) -> None:
+    if not _is_inside_a_condition.get():
+        report("stop", record)
+        for observe in observers:
+            observe(record)
+
+
+def current_span() -> Any:
+    """None unless the program itself uses OpenTelemetry, and is recording."""
+    get_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
+    span = get_span and get_span()
+    return span if span is not None and span.is_recording() else None
+
+
+def report(
+    event: Literal["stop", "nudge", "wrap_up"], record: StopRecord, usage: RequestUsage | None = None, span: Any = None
+) -> None:
+    """`span` is the one in which the run began. A deadline fires where another is current, or none."""
+    span = span if span is not None and span.is_recording() else current_span()
+    if span is None and not _logger.isEnabledFor(logging.INFO):
+        return
+    first = record.firings[0] if record.firings else None
+    fields = {
+        "event": event,
+        "reason": one_line(record.reason),
+        "condition": one_line(record.source, _LONGEST_VALUE),
+        "limit": first and _scalar(first.limit),
+        "observed": first and _scalar(first.observed),
+        "wrapped_up": record.wrapped_up,
+        "input_tokens": usage and usage.prompt_tokens,
+        "output_tokens": usage and usage.completion_tokens,
+    }
+    extra = {f"stopwhen_{name}": value for name, value in fields.items()}
+    _logger.info("%s: %s", _HEADS[event], fields["reason"], extra=extra)
+    if span is not None:
+        span.add_event(
+            f"stopwhen.{event}", {f"stopwhen.{k}": v for k, v in fields.items() if v is not None and k != "event"}
+        )
+
+
+def _scalar(value: object) -> object:
+    value = plain(value)
+    return value if isinstance(value, int | float | None) else one_line(str(value), _LONGEST_VALUE)

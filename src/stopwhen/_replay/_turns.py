@@ -1,0 +1,79 @@
+"""Put responses and tool results together into the turns that an integration would have reported."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from pydantic import TypeAdapter
+
+from .._compat import FunctionCall, Message, RequestUsage, TextMessage
+from .._run._responses import Response, tool_result
+
+_as_time = TypeAdapter(datetime).validate_python
+
+
+class Turns:
+    def __init__(self) -> None:
+        self.messages: list[Message] = []
+        self.places: list[int] = []
+        #: Of the record that is being read.
+        self.place = 0
+        self.time: object = None
+        self.is_dated = True
+        self._response: Response | None = None
+        #: The latest record that belongs to it.
+        self._latest: tuple[int, object] = (0, None)
+
+    def _add(self, messages: Sequence[Message], place: int, time: object) -> None:
+        for message in messages:
+            self.is_dated &= time is not None and hasattr(message, "created_at")
+            self.messages.append(
+                message.model_copy(update={"created_at": _as_time(time)}) if self.is_dated else message
+            )
+            self.places.append(place)
+
+    def add_task(self, text: str) -> None:
+        self.end_response()
+        self._add([TextMessage(source="user", content=text)], self.place, self.time)
+
+    def add_response(
+        self,
+        text: str,
+        calls: Sequence[FunctionCall] = (),
+        *,
+        thought: str = "",
+        usage: RequestUsage | None = None,
+        model: str | None = None,
+        source: str | None = None,
+        goes_on: bool = False,
+    ) -> None:
+        """One that `goes_on` is an item of the response before it, unless that has had a result."""
+        earlier = self._response
+        if not (goes_on and earlier is not None and not earlier.results):
+            self.end_response()
+            earlier = self._response = Response(source or "assistant", "", [], usage, model, "", None)
+        earlier.text, earlier.thought = earlier.text + text, (earlier.thought or "") + thought
+        earlier.calls, self._latest = [*earlier.calls, *calls], (self.place, self.time)
+
+    def add_result(self, call_id: str | None, name: str | None, text: str, *, is_error: bool = False) -> None:
+        if self._response is None:  # its call is in a part of the history that was not saved
+            return
+        response = self._response
+        if not response.events:
+            self._add(response.opening(), *self._latest)
+        call = next(
+            (call for call in response.unanswered if call.id == call_id or (not call_id and call.name == name)), None
+        )
+        if call is not None:
+            response.unanswered.remove(call)
+            response.results.append(tool_result(call, text, is_error))
+            self._latest = self.place, self.time
+
+    def end_response(self) -> None:
+        response, self._response = self._response, None
+        if response is not None:
+            if not response.events:
+                self._add(response.opening(), *self._latest)
+            if response.calls:
+                self._add(response.ending(), *self._latest)

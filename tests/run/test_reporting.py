@@ -1,0 +1,201 @@
+"""What whoever is on call sees of a stop: the log, the trace, JSON, and the handle's list."""
+
+import asyncio
+import copy
+import dataclasses
+import json
+import logging
+import re
+import threading
+
+import pytest
+
+import stopwhen as sw
+from stopwhen.base import Progress
+from stopwhen.messages import RequestUsage
+from stopwhen.testing import replay
+from support import first_stop, needs, say
+from support.billed import FRAMEWORKS, marks_for, on_server
+from support.custom import STYLES
+from support.metered_server import MeteredServer, until_told
+from support.wire_server import call
+
+
+@pytest.fixture
+def lines(caplog):
+    caplog.set_level(logging.INFO, "stopwhen")
+    return lambda: [record for record in caplog.records if record.name == "stopwhen"]
+
+
+async def run_out(policy, text="Hm."):
+    async with sw.Run(policy) as run:
+        while await run.may_continue():
+            await run.add_response(text, usage=RequestUsage(60, 40))
+    return run.last_stop
+
+
+async def test_a_stop_is_one_line_with_fields(lines):
+    await run_out(sw.MaxMessageTermination(2) | sw.TimeoutTermination(99))
+    (line,) = lines()
+    reason = "Maximum number of messages 2 reached, current message count: 2"
+    assert (line.levelname, line.getMessage()) == ("INFO", f"Stopped: {reason}")
+    assert {name.removeprefix("stopwhen_"): value for name, value in vars(line).items() if "stopwhen" in name} == {
+        "event": "stop",
+        "reason": reason,
+        "condition": "MaxMessageTermination",
+        "limit": 2,
+        "observed": 2,
+        "wrapped_up": False,
+        "input_tokens": 120,
+        "output_tokens": 80,
+    }
+
+
+@pytest.mark.parametrize("style", STYLES)
+@pytest.mark.parametrize(
+    "ask", [lambda policy: first_stop(policy, *["stop"] * 5), lambda policy: run_out(policy, "stop")]
+)
+async def test_a_part_that_fires_is_no_stop_and_neither_is_a_replay(lines, style, ask):
+    for policy in (style(), style() & sw.MaxMessageTermination(4)):
+        before = len(lines())
+        assert await ask(policy) and replay(policy, [say("stop")] * 5).stopped
+        assert len(lines()) - before == 1 or not isinstance(policy, sw.TerminationCondition)
+
+
+async def test_a_models_text_cannot_forge_a_line(lines):
+    class Echo(sw.TerminationCondition):
+        def check(self, messages):
+            return messages[0].content
+
+    forged = "a\r\nINFO Stopped: %s\x1b[1A\u2028\x85b" + "c" * 9000
+    await run_out(Echo(), forged)
+    await run_out(sw.RegexTermination("(?s).+"), forged)
+    for line in lines():
+        values = [line.getMessage(), *(value for name, value in vars(line).items() if "stopwhen" in name)]
+        assert all(str(value).isprintable() and len(str(value)) < 2100 for value in values)
+    assert len(lines()) == 2
+
+
+@pytest.mark.parametrize("name", [pytest.param(name, marks=marks_for(name)) for name in FRAMEWORKS])
+@pytest.mark.parametrize("in_block", [False, True])
+async def test_each_nudge_wrap_up_and_stop_is_one_line_in_every_framework(lines, name, in_block):
+    policy = sw.MaxToolCallTermination(1).nudge("Hurry.") | sw.MaxToolCallTermination(2).wrap_up()
+    own, handle = (sw.ExternalTermination(), sw.stop_when(policy)) if in_block else (policy, sw.RunHandle())
+    with MeteredServer(until_told(call("work"))) as server, handle:
+        async with on_server(name, "chat", "async", server, own) as agent:
+            await agent.run("Work.")
+    assert [(line.stopwhen_event, line.stopwhen_wrapped_up) for line in lines()] == [
+        ("nudge", False),
+        ("wrap_up", False),
+        ("stop", True),
+    ]
+    assert handle.stops == [handle.last_stop] and handle.last_stop.wrapped_up
+
+
+async def test_a_handle_lists_every_stop_once(lines):
+    inner, outer = sw.MaxMessageTermination(1), sw.TokenUsageTermination(300)
+    with sw.RunHandle() as handle:
+        async with sw.Run(outer):
+            await run_out(inner)
+            await run_out(sw.ExternalTermination())
+        await first_stop(sw.TextMentionTermination("a"), "a")
+        async with sw.Run(inner):
+            pass
+        assert handle.last_stop is None
+        handle.stop()
+        await asyncio.gather(run_out(inner), run_out(inner))
+    sources = ["MaxMessageTermination", "TokenUsageTermination", "TextMentionTermination", "ExternalTermination"]
+    assert [stop.source for stop in handle.stops] == [line.stopwhen_condition for line in lines()] == sources
+
+
+@needs("opentelemetry")
+async def test_the_span_of_the_run_gets_an_event_also_from_a_deadline():
+    trace = pytest.importorskip("opentelemetry.sdk.trace")
+    with trace.TracerProvider().get_tracer("test").start_as_current_span("request") as span:
+        await run_out(sw.TokenUsageTermination(150))
+        async with sw.stop_when(sw.TimeoutTermination(0.01)) as handle:
+            while handle.last_stop is None:
+                await asyncio.sleep(0.01)
+        await first_stop(sw.MaxMessageTermination(1), "a")
+    assert [event.name for event in span.events] == ["stopwhen.stop"] * 3
+    assert {name: value for name, value in span.events[0].attributes.items() if name != "stopwhen.reason"} == {
+        "stopwhen.condition": "TokenUsageTermination",
+        "stopwhen.limit": 150,
+        "stopwhen.observed": 200,
+        "stopwhen.wrapped_up": False,
+        "stopwhen.input_tokens": 120,
+        "stopwhen.output_tokens": 80,
+    }
+
+
+class Secretive(sw.TerminationCondition):
+    def __init__(self):
+        self.api_key, self.lock = "sk-secret", threading.Lock()
+
+    def check(self, messages):
+        return "Enough"
+
+
+async def awkward():
+    """With a lock, a secret, infinity, a budget's status and an object that is no data."""
+    fires = [Secretive(), sw.BudgetTermination(sw.Budget(1, period="day"))]
+    fires.append(sw.FunctionalTermination(lambda messages: re.search("H", messages[0].content)))
+    policy = sw.AndTerminationCondition(*fires) | sw.TimeoutTermination(float("inf")).wrap_up()
+    await policy([say("Hm.", tokens=(1, 1))])
+    return policy.last_stop, policy.progress(), sw.Usage(1, 2, 3, 5, None, False)
+
+
+async def test_to_dict_is_json():
+    stop, progress, usage = (json.loads(json.dumps(one.to_dict(), allow_nan=False)) for one in await awkward())
+    assert [firing["condition"] for firing in stop["firings"]] == [
+        "Secretive",
+        "BudgetTermination",
+        "FunctionalTermination",
+    ]
+    assert stop["firings"][1]["details"]["status"]["tokens"] == 2 and "sk-secret" not in f"{stop}{progress}"
+    timeout = progress["children"][1]["children"][0]
+    assert (timeout["title"], timeout["limit"], timeout["fraction"], usage["total_tokens"]) == ("Time", None, 0, 5)
+
+
+@needs("fastapi", "httpx")
+@pytest.mark.parametrize("is_annotated", [False, True])
+async def test_a_fastapi_route_returns_them_as_they_are(is_annotated):
+    import fastapi
+    import httpx
+
+    app, values = fastapi.FastAPI(), await awkward()
+    for index, value in enumerate(values):
+        app.get(f"/{index}", response_model=type(value) | None if is_annotated else None)(
+            lambda index=str(index): values[int(index)]
+        )
+    app.get("/all")(lambda: {"all": list(values)})
+    async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as client:
+        expected = [value.to_dict() for value in values]
+        assert [(await client.get(f"/{index}")).json() for index in range(3)] == expected
+        assert (await client.get("/all")).json() == {"all": expected}
+        assert (await client.get("/openapi.json")).status_code == 200
+
+
+async def test_they_still_behave_as_released():
+    stop, progress, _ = await awkward()
+    changed = dataclasses.replace(progress, label="Mine", fired=False)
+    assert (changed.condition, changed.label, changed.fraction) == (progress.condition, "Mine", 1)
+    assert progress.condition in dataclasses.replace(stop, reason="Other") and copy.deepcopy(stop).reason == stop.reason
+    assert copy.deepcopy(progress) == progress and progress.children[1].children[0].limit == float("inf")
+    assert dataclasses.replace(Progress(Secretive(), "a", False, 1, 4), used=2).fraction == 0.5
+    with pytest.raises(dataclasses.FrozenInstanceError):
+        stop.firings[0].reason = "Other"
+
+
+def test_titles():
+    config = (sw.MaxMessageTermination(3) | sw.TokenUsageTermination(5)).dump_component().model_dump()
+    config["config"]["conditions"][0]["label"] = "Turns left"
+    policy = sw.TerminationCondition.load_component(config)
+    again = sw.TerminationCondition.load_component(policy.fresh().dump_component())
+    for progress in (policy.progress(), again.progress()):
+        assert [progress.title, *(child.title for child in progress.children)] == ["Any of", "Turns left", "Tokens"]
+        assert "Turns left" not in str(progress)
+    assert [one.progress().title for one in (Secretive(), sw.TextMentionTermination("a"))] == [
+        "Secretive",
+        "Text mention",
+    ]
