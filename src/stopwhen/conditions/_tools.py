@@ -64,7 +64,8 @@ class MaxToolCallTermination(_ToolCondition, Cap, module="stopwhen.conditions"):
         results = calls.results.of(messages)
         calls.count += sum(result.has_run and self._stopwhen_counts(result.name) for result in results)
         # A call that was let in may go uncounted, as when its result ends with a sub-agent's `NOT_RUN`.
-        has_refused = bool(results) and self._stopwhen_refused_in is calls
+        # One that is still open, as at a pause, has yet to run.
+        has_refused = bool(results) and self._stopwhen_refused_in is calls and not calls.results.open
         if calls.count < self._max_calls and not (has_refused or self._stopwhen_no_room):
             return None
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"

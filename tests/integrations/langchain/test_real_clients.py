@@ -83,7 +83,11 @@ async def test_a_cut_at_each_event_of_a_reply(api):
             assert await asyncio.to_thread(server.hanging.wait, 60)
             await asyncio.sleep(0.01)  # for the client to read what was sent
             handle.stop()
-            assert [message.text for message in (await running)["messages"]] == ["go"]
+            task, *kept = (await running)["messages"]
+            assert task.text == "go" and len(kept) <= (events is not None)
+            for message in kept:
+                assert message.content and "Looking.".startswith(message.content) and not message.tool_calls
+                assert message.response_metadata == {"stopwhen_cut": "true"}
             assert "'go'" in await go_on(server, model, graph, thread)
 
 
