@@ -217,6 +217,8 @@ async def test_a_stream_that_ends_early_is_charged_an_estimate(name, api, ending
             await running
             assert estimates(agent) == ["true"]
         else:
+            # Before Python 3.12, `wait_for` loses a cancel that meets a chunk, and LangChain reads with it.
+            await eventually(lambda: len(agent.seen()) == (240 if api == "chat" else 120) or name != "langgraph")
             running.cancel()
             await asyncio.wait([running])
             if hasattr(agent, "result"):  # the Agents SDK's run outlives its reader

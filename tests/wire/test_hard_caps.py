@@ -203,7 +203,7 @@ async def test_a_server_that_rejects_one_key_gets_the_other():
 
 
 async def test_a_server_that_takes_no_limit_still_answers_with_a_warning():
-    server = MeteredServer(lambda request: Rejection("Extra inputs are not permitted") if "max_" in request else "Fine")
+    server = MeteredServer(lambda request: Rejection("max_tokens: extra input") if "max_" in request else "Fine")
     with pytest.warns(sw.StopwhenWarning, match="cannot lower the output limit of this server's calls"):
         async with capped(tokens(500), server) as sdk:
             assert [(await sdk.ask("Hello")).text for _ in range(2)] == ["Fine"] * 2
@@ -379,16 +379,17 @@ def test_no_family_has_more_output_than_we_reserve_for_it():
     assert len(listed) > 10 and [name for name, most in listed.items() if most > Model(name).maximum] == []
 
 
-async def test_a_call_that_is_left_is_charged_all_that_the_provider_may_write():
-    server = MeteredServer(essay(1000), seconds=0.2)
-    async with capped(sw.BudgetTermination(sw.Budget(3000), hard=True), server) as sdk:
-        left = asyncio.ensure_future(chat(sdk, max_tokens=1000))
+@pytest.mark.parametrize(("limit", "cap"), [(1000, 3000), (None, 19_000)])
+async def test_a_call_that_is_left_is_charged_all_that_the_provider_may_write(limit, cap):
+    server = MeteredServer(essay(limit or 16384), seconds=0.2)
+    async with capped(sw.BudgetTermination(sw.Budget(cap), hard=True), server) as sdk:
+        left = asyncio.ensure_future(chat(sdk, max_tokens=limit))
         await eventually(lambda: server.calls)
         left.cancel()
         server.seconds = 0
         for _ in range(9):
             await chat(sdk, max_tokens=1000)
-    assert 2800 < server.tokens <= 3000
+    assert cap - 200 < server.tokens <= cap
 
 
 async def test_a_call_that_blocks_the_loop_does_not_wait_for_another_run_on_it():
@@ -405,3 +406,17 @@ async def test_a_call_that_blocks_the_loop_does_not_wait_for_another_run_on_it()
             with sw.stop_when(policy):
                 assert blocking.ask_sync("Hello").text == "Fine"
             await other
+
+
+async def test_a_limit_that_the_provider_finds_too_low_ends_the_run():
+    server = MeteredServer(Rejection("max_tokens or model output limit was reached. Try again with higher max_tokens."))
+    async with capped(tokens(120), server) as sdk:
+        await chat(sdk)
+    assert len(server.requests) == 1 and "within what was left" in server.handle.last_stop.reason
+
+
+async def test_a_rejection_that_gives_no_cause_never_takes_the_limit_away():
+    server = MeteredServer(lambda request: Rejection("Invalid.") if limit_of(request) > 5000 else essay(16000))
+    async with capped(tokens(15_000), server) as sdk:
+        await chat(sdk)
+    assert [limit_of(request) for request in server.served] == [4096]

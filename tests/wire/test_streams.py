@@ -3,11 +3,12 @@
 import asyncio
 import contextlib
 import json
+import time
 
 import pytest
 
 import stopwhen as sw
-from support import eventually, needs, say
+from support import eventually, needs, needs_autogen_07, say
 from support.metered_server import essay
 from support.sdks import EVERY_WAY, REQUIRED, connected
 from support.wire_server import Pieces, Reply, WireServer, call, think
@@ -191,3 +192,36 @@ def test_bad_arguments():
         sw.TokenUsageTermination(5, hard="yes")
     with pytest.raises(ValueError, match="seconds must be 0 or more"):
         sw.IdleTermination(-1)
+
+
+@pytest.mark.parametrize("mode", ["sync stream", "async stream"])
+async def test_conditions_keep_pace_with_a_reader_that_is_slower_than_the_network(mode, clock):
+    def read_slowly(chunks):
+        time.sleep(0.05 * (len(chunks) == 1))  # so that the rest comes in one burst
+        clock[0] += 10
+        seen[:] = [chunk.choices[0].delta.content for chunk in chunks]
+
+    seen, words = [], [f"{number} " for number in range(20)]
+    async with watched(sw.IdleTermination(30) | Recorder("15"), Pieces(words), mode=mode) as sdk:
+        with pytest.raises(sw.Interrupted, match="Forbidden"):
+            await sdk.ask("Hello", read_slowly)
+    assert seen == ["", *words[:15]]
+
+
+async def test_a_numbered_list_of_one_short_item_is_a_loop():
+    async with watched(sw.LoopTermination(), Pieces([f"{n}. Coffee Haven\n" for n in range(1, 120)])) as sdk:
+        with pytest.raises(sw.Interrupted, match="Coffee Haven"):
+            await sdk.ask("Hello")
+
+
+@needs_autogen_07
+async def test_check_chunk_warns_in_a_plain_team():
+    from autogen_agentchat.agents import AssistantAgent
+    from autogen_agentchat.teams import RoundRobinGroupChat
+    from autogen_ext.models.replay import ReplayChatCompletionClient
+
+    agent = AssistantAgent("a", ReplayChatCompletionClient(["Hi."]))
+    with pytest.warns(sw.StopwhenWarning, match=r"gets no chunks in a plain team\. Use supervise"):
+        await RoundRobinGroupChat([agent], termination_condition=Recorder() | sw.MaxMessageTermination(2)).run(
+            task="Go"
+        )

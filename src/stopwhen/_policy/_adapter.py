@@ -12,8 +12,9 @@ import inspect
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
-from .._compat import AnyCondition, BaseTerminatedException, Message, StopMessage, autogen_name
+from .._compat import AnyCondition, BaseTerminatedException, Message, StopMessage, autogen_name, inside_a_team
 from .._ledger._ledger import Share
+from .._warn import warn
 from . import _reset
 from ._chunks import Listener, listen_with_check_chunk
 from ._fold import fold
@@ -51,7 +52,18 @@ def adapt(cls: type[Hooks], base: type[Hooks]) -> None:
     if callable(check_chunk := getattr(cls, "check_chunk", None)):
         if inspect.iscoroutinefunction(check_chunk):
             raise TypeError(f"{cls.__name__}.check_chunk is async, which would hold up the stream. Use a plain def.")
+        cls._stopwhen_judge = _warning_of_no_chunks(judge)  # type: ignore[method-assign, assignment]
         cls._stopwhen_listens, cls._stopwhen_listen = True, listen_with_check_chunk  # type: ignore[method-assign, assignment]
+
+
+def _warning_of_no_chunks(judge: Callable[..., Verdict]) -> Callable[[Hooks, Sequence[Message]], Verdict]:
+    def _stopwhen_judge(self: Hooks, messages: Sequence[Message]) -> Verdict:
+        if not self._stopwhen.in_run and "_stopwhen_has_warned" not in vars(self) and inside_a_team():
+            vars(self)["_stopwhen_has_warned"] = True
+            warn(f"{type(self).__name__}.check_chunk gets no chunks in a plain team. Use supervise(team).")
+        return judge(self, messages)
+
+    return _stopwhen_judge
 
 
 def has_rule(cls: type[Hooks]) -> bool:

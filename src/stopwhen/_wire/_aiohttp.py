@@ -63,13 +63,13 @@ def patch(aiohttp: Any) -> None:
                 try:
                     response = await send(session, method, str_or_url, **_edited(options, exchange))
                 except aiohttp.ClientResponseError as error:  # with `raise_for_status`, which drops the body
-                    if not exchange.edits.may_be_at_fault(error.status):
+                    if not (exchange.edits.may_be_at_fault(error.status) and exchange.edits.back_off(b"")):
                         raise
-                    exchange.edits.back_off(b"")
                     continue
                 if not exchange.edits.may_be_at_fault(response.status):
                     break
-                exchange.edits.back_off(await response.read())
+                if not exchange.edits.back_off(await response.read()):
+                    break
         if exchange.is_served(response.status):
             response.content = Reader(response, exchange)
         return response

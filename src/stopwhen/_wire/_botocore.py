@@ -27,8 +27,7 @@ def patch(httpsession: Any) -> None:
         inline(exchange.admit())
         with exchange.sending_it():
             response = send(session, _edited(request, exchange))
-            while exchange.edits.may_be_at_fault(response.status_code):
-                exchange.edits.back_off(response.content)
+            while exchange.edits.may_be_at_fault(response.status_code) and exchange.edits.back_off(response.content):
                 response = send(session, _edited(request, exchange))
         if not exchange.is_served(response.status_code):
             return response

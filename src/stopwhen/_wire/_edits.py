@@ -35,11 +35,12 @@ class Edits:
         return None if request is self._reading.request else json.dumps(request, separators=(",", ":")).encode()
 
     def may_be_at_fault(self, status: int) -> bool:
-        return status in REJECTIONS and (self.usage.is_ours or (self.limit is not None and self.limit.may_be_at_fault))
+        return status in REJECTIONS and (self.usage.is_ours or (self.limit is not None and self.limit.ours is not None))
 
-    def back_off(self, error: bytes) -> None:
+    def back_off(self, error: bytes) -> bool:
+        """False if the error is the caller's own."""
         text = error.decode(errors="replace")
-        if self.limit is not None and not (self.usage.is_ours and not self.limit.is_named_in(text)):
-            self.limit.back_off(text)
-        else:
-            self.usage.back_off()
+        if self.limit is not None and (self.limit.is_named_in(text) or not self.usage.is_ours):
+            return self.limit.back_off(text)
+        self.usage.back_off()
+        return True

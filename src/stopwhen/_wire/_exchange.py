@@ -23,7 +23,7 @@ from .._run._responses import usage_event
 from .._run._streams import Stream
 from ._conversations import Conversations, Line, Turn
 from ._edits import Edits
-from ._framing import Body
+from ._framing import Body, by_event, by_event_async
 from ._metering import usage_of
 from ._reservation import UNREAD_SECONDS, Reservation
 from ._watchers import Watchers
@@ -110,6 +110,8 @@ class Exchange:
         self.edits.usage.note_answer(status)
         if not self._is_answered:
             self.drop()
+            if self._reservation is not None:
+                self._reservation.note_rejection()
             return False
         self._body = Body(self._reading, hides_usage=self.edits.usage.is_ours)
         if stream := self._watchers.stream(self._speaker()):
@@ -215,6 +217,7 @@ class Exchange:
         )
 
     def relay(self, chunks: Iterator[bytes]) -> Generator[bytes]:
+        chunks = chunks if self._stream is None else by_event(chunks)
         try:
             while not self.is_over:
                 with self:
@@ -233,6 +236,7 @@ class Exchange:
             self.abandon()
 
     async def relay_async(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        chunks = chunks if self._stream is None else by_event_async(chunks)
         try:
             while not self.is_over:
                 with self:

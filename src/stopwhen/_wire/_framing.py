@@ -5,13 +5,35 @@ from __future__ import annotations
 import base64
 import json
 import re
+from collections.abc import AsyncGenerator, AsyncIterator, Iterator
 from typing import Any
 
 from .apis import Reading
 
 _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r|\n\r\n")
+_AFTER_AN_EVENT = re.compile(rb"(?<=\n\n)(?=.)|(?<=\n\r\n)(?=.)")
 _NULL_USAGE = re.compile(rb',\s?"usage":\s?null|"usage":\s?null,\s?')
 _decode = json.JSONDecoder().decode
+
+
+def _events_in(chunk: bytes) -> list[bytes]:
+    has_several = b"\n\n" in chunk[:-1] or b"\n\r\n" in chunk[:-1]
+    return _AFTER_AN_EVENT.split(chunk) if has_several else [chunk]
+
+
+def by_event(chunks: Iterator[bytes]) -> Iterator[bytes]:
+    """So that conditions keep pace with the reader, and a cut takes no earlier event of the same burst along."""
+    return (event for chunk in chunks for event in _events_in(chunk))
+
+
+async def by_event_async(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
+    try:
+        async for chunk in chunks:
+            for event in _events_in(chunk):
+                yield event
+    finally:
+        if isinstance(chunks, AsyncGenerator):
+            await chunks.aclose()
 
 
 class Body:

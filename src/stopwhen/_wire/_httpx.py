@@ -29,8 +29,7 @@ def patch(httpx: Any) -> None:
         inline(exchange.admit())
         with exchange.sending_it():
             response = send(client, _edited(request, exchange))
-            while exchange.edits.may_be_at_fault(response.status_code):
-                exchange.edits.back_off(response.read())
+            while exchange.edits.may_be_at_fault(response.status_code) and exchange.edits.back_off(response.read()):
                 response = send(client, _edited(request, exchange))
         response.request = request
         if not exchange.is_served(response.status_code):
@@ -51,7 +50,8 @@ def patch(httpx: Any) -> None:
         with exchange.sending_it():
             response = await send_async(client, _edited(request, exchange))
             while exchange.edits.may_be_at_fault(response.status_code):
-                exchange.edits.back_off(await response.aread())
+                if not exchange.edits.back_off(await response.aread()):
+                    break
                 response = await send_async(client, _edited(request, exchange))
         response.request = request
         if not exchange.is_served(response.status_code):

@@ -9,6 +9,10 @@ from typing import Any
 from ._models import Model
 from .apis import Json, Path, Reading
 
+_TOO_LOW = re.compile(r"limit was reached|higher max_")
+_UNKNOWN_KEY = re.compile(r"unsupported|unrecogni|unknown|unexpected|extra|not (?:permitted|allowed|supported)")
+#: No hosted model has a lower maximum.
+_LEAST_MAXIMUM = 4096
 _TOO_HIGH = re.compile(r"too (?:large|high|big)|exceed|maximum|at most|range|less than|greater than|larger than|[<>]")
 
 
@@ -25,6 +29,8 @@ class OutputLimit:
         #: What the provider said to a limit that we had added, before the request went without it.
         self._rejection: tuple[int, str] | None = None
         self._tried: list[Path] = []
+        #: Whether the provider would not answer within it.
+        self.is_too_low = False
 
     @property
     def most(self) -> int:
@@ -35,10 +41,6 @@ class OutputLimit:
         must_think = self._thinking and self._reading.needs_room_to_think
         least = self._reading.least_thinking + 1 if must_think else self._reading.least_output
         return min(self.most, least * self._choices)
-
-    @property
-    def is_set(self) -> bool:
-        return bool(self._users or self.ours)
 
     def _key(self) -> Path | None:
         keys = (key for key in self._reading.limit_keys() if key not in {*self._model.rejected_keys, *self._tried})
@@ -60,22 +62,24 @@ class OutputLimit:
                 request = _with(request, key, min(budget, max(self._reading.least_thinking, self.ours // 2)))
         return request
 
-    @property
-    def may_be_at_fault(self) -> bool:
-        """A user's own limit is never rejected for being lowered."""
-        return self.ours is not None and not self._users
-
     def is_named_in(self, error: str) -> bool:
-        return self.may_be_at_fault and ("token" in error.lower() or str(self.ours) in error)
+        return self.ours is not None and ("token" in error.lower() or str(self.ours) in error)
 
-    def back_off(self, error: str) -> None:
-        """A model whose maximum is below our limit needs none. A server that does not know the key gets another."""
-        assert self.ours is not None
-        if not _is_too_high(error) and (key := self._key()):
+    def back_off(self, error: str) -> bool:
+        """Whether to send the request again. The limit goes only if the provider says that it is the cause."""
+        error = error.lower()
+        self.is_too_low = self.ours is not None and bool(_TOO_LOW.search(error))
+        if self.ours is None or self._users or self.is_too_low:  # a user's own is never rejected for being lowered
+            return False
+        if self.is_named_in(error) and _UNKNOWN_KEY.search(error) and not _is_too_high(error) and (key := self._key()):
             self._tried.append(key)
             if self._key():
-                return
-        self._rejection, self.ours = (self.ours, error), None
+                return True
+        elif not (self.is_named_in(error) and _is_too_high(error)):  # it may be above the maximum all the same
+            limit, self.ours = self.ours, min(self.ours, max(_LEAST_MAXIMUM, self.ours // 2))
+            return self.ours < limit
+        self._rejection, self.ours = (self.ours, error), None  # a model whose maximum is lower needs none
+        return True
 
     def note_success(self) -> bool:
         """Only now is it known what the cause was. False if the reply has no limit that keeps it within the cap."""

@@ -99,7 +99,10 @@ class Reservation:
             if hold.output < self._output:
                 self._output, self._tightest = hold.output, (run, cap)
             if not hold.output:
-                cap.end(f"The next call, of about {need.input} input tokens, would not fit, so it was not sent.")
+                beside = "" if is_patient else " beside an open call that holds the rest and needs an output limit"
+                cap.end(
+                    f"The next call, of about {need.input} input tokens, would not fit{beside}, so it was not sent."
+                )
                 run.heed_caps()
                 break
         return True
@@ -154,9 +157,14 @@ class Reservation:
 
     @property
     def runs_on_if_left(self) -> bool:
-        """Without an output limit, the model's maximum would be far more than it costs."""
-        is_streamed = self._reading.request.get("stream") or "stream" in self._url.rpartition("/")[2].lower()
-        return not is_streamed and self._limit.is_set
+        return not (self._reading.request.get("stream") or "stream" in self._url.rpartition("/")[2].lower())
+
+    def note_rejection(self) -> None:
+        """Raises `Interrupted` if what is left was too little for the provider."""
+        if self._limit.is_too_low and self._tightest is not None:
+            self._tightest[1].end("The provider would not answer the next call within what was left.")
+            self.stop_its_run()
+            self._watchers.refuse_if_spent()
 
     def stop_its_run(self) -> None:
         assert self._tightest is not None
