@@ -65,10 +65,10 @@ def _repeated(text: str, *, numbered: bool) -> str | None:
     unit = text[-period:]
     plain = _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else "\n", unit * 3).lower()
     words = {word for word in _WORD.findall(plain) if len(set(word)) > 1} - _LITERALS
-    if numbered and not words:  # An answer key, or a form to fill in.
-        return None
+    if numbered and len(words) < 4:  # It may be an answer key, or a form to fill in.
+        allowed = _DATA // 2 if words else _DATA
     # A good table may have equal rows, but it does not go round a cycle of different ones.
-    if not _MARKUP.search(plain) or (len(words) >= 4 and len(set(_TABLE_ROW.findall(plain))) >= 3):
+    elif not _MARKUP.search(plain) or (len(words) >= 4 and len(set(_TABLE_ROW.findall(plain))) >= 3):
         allowed = _PROSE if words else _DATA
     else:  # Placeholder records and cards come by the dozen, the cells of a grid by the hundred.
         allowed = min(_PROSE + 12 * period, _DATA) if len(words) >= 4 else _DATA
