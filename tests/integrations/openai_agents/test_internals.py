@@ -25,6 +25,8 @@ NAMES = """
     _terminal_usage get_response_with_retry stream_response_with_retry
     ApplyPatchAction CustomToolAction LocalShellAction ShellAction _FunctionToolBatchExecutor _execute_single_tool_body
     _append_mcp_callback_results check_for_final_output_from_tools execute_handoffs resolve_approval_status
+    get_model_settings maybe_filter_model_input model_settings_with_prompt_cache_key _execute_tool_output_guardrails
+    execute_tools_and_side_effects NextStepInterruption NextStepRunAgain next_step _terminal_unrecoverable
 """
 
 

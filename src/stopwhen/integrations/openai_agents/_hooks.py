@@ -6,7 +6,7 @@ import asyncio
 import json
 import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 from agents import (
@@ -15,8 +15,12 @@ from agents import (
     AgentsException,
     ComputerTool,
     FunctionTool,
+    InputGuardrailTripwireTriggered,
     MessageOutputItem,
+    ModelBehaviorError,
+    ModelRefusalError,
     ModelResponse,
+    ModelSettings,
     OutputGuardrail,
     RunContextWrapper,
     RunHooks,
@@ -31,11 +35,14 @@ from agents.lifecycle import RunHooksBase
 
 from ..._compat import AnyCondition, HandoffMessage
 from ..._run._driven import DrivenRun
+from ..._run._interrupt import Interrupted
+from ..._run._refusal import refusal_behind
 from ..._run._responses import NOT_RUN
 from ..._run._span import runs_around
 from . import _internals as internals
 from ._items import Turn, as_text, field, model_name, result_text, task_of, usage_of
 from ._reply import Reply, cut_message
+from ._subagents import tool_span
 
 
 class Stopped(AgentsException):
@@ -93,7 +100,9 @@ class Hooks(internals.TurnWatcher):
         self.input_guardrails = [*agent.input_guardrails, *(field(self.config, "input_guardrails") or ())]
         self._paused = internals.paused_states(input) if isinstance(input, RunState) else {}
         self._started = asyncio.Event()
-        self.was_cut = False
+        self.was_cut = self._has_output = False
+        #: The tool call of another run that this one is part of.
+        self.parent = tool_span()
         #: Set during a model call.
         self._reply: Reply | None = None
         self._in_tools: dict[str, _ToolCall] = {}
@@ -127,11 +136,15 @@ class Hooks(internals.TurnWatcher):
 
     async def finish(self) -> None:
         """Show the policy the end of a turn that was cut, and what unfinished inner agents have spent."""
-        for running in list(self._in_tools.values()):
+        await self._leave_tools(self.turn if self.was_cut else None)
+
+    async def _leave_tools(self, cut: Turn | None) -> None:
+        unfinished, self._in_tools = self._in_tools, {}
+        for running in unfinished.values():
             await self._count(running.inner)
-        if self.was_cut and self.turn is not None:
+        if cut is not None:
             for call in self.run.unanswered:
-                _, result, failed = self.turn.outcome(call.id)
+                _, result, failed = cut.outcome(call.id)
                 await self.run.add_tool_result(call.id, result_text(result), is_error=failed)
 
     async def around_turn(self, turn: Callable[[], Awaitable[Any]]) -> Any:
@@ -151,6 +164,39 @@ class Hooks(internals.TurnWatcher):
             raise
         finally:
             self.task = None
+
+    async def around_tools(self, tools: Callable[[], Awaitable[Any]], go_on: Callable[[list[RunItem]], Any]) -> Any:
+        """A cut under a wrap-up ends the turn, and not the run."""
+        turn = self.turn
+        if turn is None or not (turn.local or turn.approvals) or not self.run.has_wrap_up:
+            return await tools()
+        await self._started.wait()
+        try:
+            with self.run.work(is_tool=True):
+                outcome = await tools()
+                if self.run.is_hurried and internals.is_pause(outcome):
+                    raise Interrupted
+                return outcome
+        except Interrupted:
+            if not self.run.is_ending:
+                raise
+        if self.run.stopped or not (answers := turn.answers(keep_results=True)):
+            self.run.conclude_wrap_up(is_answered=False)
+            self._give_up()
+            raise Stopped
+        for call_id in turn.local.keys() - turn.finished.keys():
+            self.run.expect(call_id, turn.name_of(call_id), source=turn.agent.name)
+        self.turn = self.pause = None
+        await self._leave_tools(turn)
+        self._end_stream_if_stopped()
+        return go_on(answers)
+
+    def steered(self, settings: ModelSettings) -> ModelSettings:
+        return settings if self._reply is None else self.request.steer(self.run.steer(self._reply.call), settings)
+
+    def serving_answer(self) -> AbstractContextManager[None]:
+        is_own = not (self._in_tools or self._continued())  # or it may be an inner agent's
+        return self.run.serving_answer() if is_own and self.run.has_wrap_up else nullcontext()
 
     async def get_response(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
         return await (attempt() if self._reply is None else self._reply.get(attempt))
@@ -177,16 +223,24 @@ class Hooks(internals.TurnWatcher):
         return self.run.waiting_for_person()
 
     def is_refusal(self, error: BaseException | None) -> bool:
-        """Whether that is the stop refusing or cutting a model call. If so, the turn is over."""
-        if not self.run.has_refused(error):
-            return False
+        """Whether that is the stop refusing or cutting a model call, or a failed last call. If so, the turn is over."""
+        is_no_answer = isinstance(error, ModelBehaviorError | ModelRefusalError) and not self._has_output
+        if not (is_no_answer and self.run.has_begun_last_call):
+            is_users = self._reply is None or isinstance(error, InputGuardrailTripwireTriggered)
+            if not (self._is_refused(error) if is_users else self.run.has_refused(error)):
+                return False
+        self.run.conclude_wrap_up(is_answered=False)
         if not self.was_cut:
             self._give_up_turn()
         return True
 
+    def _is_refused(self, error: BaseException | None) -> bool:
+        """For an error of the user's code, which a last call does not excuse."""
+        return error is not None and self.run.is_ending and refusal_behind(error, self.run.refusal) is not None
+
     def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
         """A guardrail whose model call was refused has passed nothing, so the run ends without an output."""
-        if not self.run.has_refused(error):
+        if not self._is_refused(error):
             return
         if any(guardrail is own for own in self.input_guardrails):
             if self.stream is not None:  # which would raise any error of theirs to its reader
@@ -203,6 +257,7 @@ class Hooks(internals.TurnWatcher):
         await self._own.on_agent_start(context, agent)
 
     async def on_agent_end(self, context: AgentHookContext[Any], agent: Agent[Any], output: Any) -> None:
+        self._has_output = True
         await self._own.on_agent_end(context, agent, output)
 
     async def on_llm_start(
@@ -246,7 +301,8 @@ class Hooks(internals.TurnWatcher):
         self.span.call = None
         for call_id, content, failed in turn.hosted:
             await self.run.add_tool_result(call_id, content, is_error=failed)
-        if (turn.local or turn.approvals) and self.run.is_cut():
+        if (turn.local or turn.approvals) and (self.run.is_cut() or self.run.has_begun_last_call):
+            self.run.conclude_wrap_up(is_answered=False)
             self._give_up_turn()
             raise Stopped
         self._end_stream_if_stopped()
@@ -266,8 +322,9 @@ class Hooks(internals.TurnWatcher):
     async def _wait_for_cut_if_barred(self) -> None:
         if self.run.is_cut():
             self._cut()
-            # An exception would make the SDK save a part of the turn.
-            await asyncio.Event().wait()
+        elif not self.run.is_hurried or self.turn is None:
+            return
+        await asyncio.Event().wait()  # an exception would make the SDK save a part of the turn
 
     async def on_tool_end(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object) -> None:
         call_id = self._call_id(context, tool)
@@ -326,8 +383,12 @@ class Hooks(internals.TurnWatcher):
 
     def _end_stream_if_stopped(self) -> None:
         """Before the SDK counts another turn against `max_turns`."""
-        if self.stream is not None and self.run.stopped and not self.run.unanswered:
-            self.stream.cancel("after_turn")
+        if (stream := self.stream) is None or not self.run.is_ending or self.run.unanswered:
+            return
+        if self.run.is_wrapping_up and stream.max_turns is not None and stream.current_turn >= stream.max_turns:
+            self.run.conclude_wrap_up(is_answered=False)
+        if self.run.stopped:
+            stream.cancel("after_turn")
 
     def _on_cut(self) -> None:
         if self._reply and self.run.is_cut_by_stream and self._reply.task is asyncio.current_task():

@@ -23,6 +23,8 @@ from agents.tracing.spans import NoOpSpan
 
 from ..._run._responses import NOT_RUN
 from .._extras import require_private_names
+from ._request import Request
+from ._subagents import explained, tool_span
 
 _Step = Callable[..., Any]
 _OURS = "stopwhen:"
@@ -32,20 +34,22 @@ PRIVATE_NAMES: dict[Any, str] = {
     agents.exceptions: "_mark_error_to_drain_stream_events",
     guardrails: "run_single_input_guardrail run_single_output_guardrail",
     agents.ModelBehaviorError: "_terminal_usage",
-    run_loop: "_persist_stream_input_if_needed get_response_with_retry stream_response_with_retry",
+    run_loop: "_persist_stream_input_if_needed get_response_with_retry stream_response_with_retry "
+    "get_model_settings maybe_filter_model_input model_settings_with_prompt_cache_key resolve_interrupted_turn",
     tool_actions: "ApplyPatchAction CustomToolAction LocalShellAction ShellAction resolve_approval_status",
-    tool_execution: "_FunctionToolBatchExecutor",
+    tool_execution: "_FunctionToolBatchExecutor _execute_tool_output_guardrails",
     "agents.run_internal.tool_execution:_FunctionToolBatchExecutor": "_execute_single_tool_body",
-    turn_resolution: "_append_mcp_callback_results check_for_final_output_from_tools execute_handoffs",
-    run_steps: "QueueCompleteSentinel",
+    turn_resolution: "_append_mcp_callback_results check_for_final_output_from_tools execute_handoffs "
+    "execute_tools_and_side_effects",
+    run_steps: "NextStepInterruption NextStepRunAgain QueueCompleteSentinel",
     _TURN_KEYWORDS: "generated_items hooks run_state server_conversation_tracker",
-    SingleStepResult: "new_step_items pre_step_items",
+    SingleStepResult: "new_step_items next_step pre_step_items",
     OpenAIServerConversationTracker: "auto_previous_response_id conversation_id previous_response_id",
     agents.FunctionTool: "_agent_instance _resolve_agent_tool_run_config",
     RunContextWrapper: "_tool_invocations",
     RunState: "_auto_previous_response_id _context _conversation_id _current_agent _current_step _generated_items "
     "_last_processed_response _max_turns _model_responses _pending_session_write _previous_response_id "
-    "_reasoning_item_id_policy _session_items",
+    "_reasoning_item_id_policy _session_items _terminal_unrecoverable",
     RunResult: "_auto_previous_response_id _conversation_id _current_turn _last_agent _last_processed_response "
     "_model_input_items _previous_response_id _reasoning_item_id_policy _replay_from_model_input_items "
     "_tool_use_tracker_snapshot",
@@ -79,8 +83,20 @@ class TurnWatcher(agents.RunHooks[Any]):
         self._server: OpenAIServerConversationTracker | None = None
         #: A stream's loop, or the task of a plain run's turn while there is one.
         self.task: asyncio.Task[Any] | None = None
+        self.request = Request()
 
     async def around_turn(self, turn: Callable[[], Awaitable[Any]]) -> Any:
+        raise NotImplementedError
+
+    async def around_tools(self, tools: Callable[[], Awaitable[Any]], go_on: Callable[[list[RunItem]], Any]) -> Any:
+        """Around all that follows a response. `go_on` ends the turn with those answers to its calls."""
+        raise NotImplementedError
+
+    def steered(self, settings: agents.ModelSettings) -> agents.ModelSettings:
+        """Just before a model call, after `on_llm_start`."""
+        raise NotImplementedError
+
+    def serving_answer(self) -> contextlib.AbstractContextManager[None]:
         raise NotImplementedError
 
     async def get_response(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
@@ -132,7 +148,15 @@ class TurnWatcher(agents.RunHooks[Any]):
 def _seams() -> list[tuple[object, str, Callable[[_Step], _Step]]]:
     actions = (name for name in PRIVATE_NAMES[tool_actions].split() if name.endswith("Action"))
     return [
-        (agents.run, PRIVATE_NAMES[agents.run], _watched),
+        (agents.run, "run_single_turn", _watched),
+        (agents.run, "resolve_interrupted_turn", lambda step: _watched(_watched_tools(step))),
+        (run_loop, "resolve_interrupted_turn", _watched_tools),
+        (turn_resolution, "execute_tools_and_side_effects", _watched_tools),
+        (Agent, "get_system_prompt", _serving_answer),
+        (run_loop, "maybe_filter_model_input", _noting_input),
+        (run_loop, "get_model_settings", _noting_tools),
+        (run_loop, "model_settings_with_prompt_cache_key", _steered),
+        (tool_execution, "_execute_tool_output_guardrails", _explaining_stops),
         (guardrails, PRIVATE_NAMES[guardrails], _watched_guardrail),
         (run_loop, "get_response_with_retry stream_response_with_retry", _watched_model),
         (tool_execution._FunctionToolBatchExecutor, "_execute_single_tool_body", _capped_function),
@@ -149,10 +173,83 @@ def _nearest_hooks() -> TurnWatcher | None:
     return None if ref is None else ref()
 
 
+def _own_hooks() -> TurnWatcher | None:
+    """None in a run inside that one."""
+    hooks = _nearest_hooks()
+    return hooks if hooks is not None and hooks.task is asyncio.current_task() else None
+
+
+def _serving_answer(step: _Step) -> _Step:
+    async def serving(*arguments: Any, **given: Any) -> Any:
+        hooks = _nearest_hooks()
+        with contextlib.nullcontext() if hooks is None else hooks.serving_answer():
+            return await step(*arguments, **given)
+
+    return serving
+
+
+def _noting_input(step: _Step) -> _Step:
+    filtered = _serving_answer(step)
+
+    async def noting(**given: Any) -> Any:
+        if (hooks := _own_hooks()) is None:
+            return await step(**given)
+        has_tools = hooks.request.has_tools  # the user's filter may run another agent in this task
+        data = copy.copy(await filtered(**given))  # or give every run the same object
+        hooks.request = Request(data, has_tools)
+        return data
+
+    return noting
+
+
+def _noting_tools(step: _Step) -> _Step:
+    def noting(*arguments: Any, **given: Any) -> Any:
+        if hooks := _own_hooks():
+            hooks.request.has_tools = bool(given.get("has_tools") or given.get("prompt"))
+        return step(*arguments, **given)
+
+    return noting
+
+
+def _steered(step: _Step) -> _Step:
+    def steered(*arguments: Any, **given: Any) -> Any:
+        settings, hooks = step(*arguments, **given), _own_hooks()
+        return settings if hooks is None else hooks.steered(settings)
+
+    return steered
+
+
+def _watched_tools(step: _Step) -> _Step:
+    async def watched(**given: Any) -> Any:
+        if not isinstance(hooks := given["hooks"], TurnWatcher):
+            return await step(**given)
+
+        def go_on(answers: list[RunItem]) -> SingleStepResult:
+            if "pre_step_items" in given:
+                before, new = given["pre_step_items"], [*given["processed_response"].new_items, *answers]
+            else:
+                before = [item for item in given["original_pre_step_items"] if item.type != "tool_approval_item"]
+                new, given["run_state"]._terminal_unrecoverable = answers, False
+            again = run_steps.NextStepRunAgain()
+            return SingleStepResult(given["original_input"], given["new_response"], list(before), new, again, [], [])
+
+        return await hooks.around_tools(functools.partial(step, **given), go_on)
+
+    return watched
+
+
+def _explaining_stops(step: _Step) -> _Step:
+    def explaining(**given: Any) -> Any:
+        if given["func_tool"].output_json_schema is None:
+            given["real_result"] = explained(given["real_result"])
+        return step(**given)
+
+    return explaining
+
+
 def _watched_model(step: _Step) -> _Step:
     def watched(**given: Any) -> Any:
-        hooks = _nearest_hooks()
-        if hooks is not None and hooks.task is asyncio.current_task():  # or it is a run inside that one
+        if hooks := _own_hooks():
             name = "get_stream" if "get_stream" in given else "get_response"
             given[name] = functools.partial(getattr(hooks, name), given[name])
         return step(**given)
@@ -219,9 +316,11 @@ def _asking_a_person(step: _Step) -> _Step:
 
 
 def _watched_guardrail(step: _Step) -> _Step:
+    check = _serving_answer(step)
+
     async def watched(*arguments: Any, **given: Any) -> Any:
         try:
-            return await step(*arguments, **given)
+            return await check(*arguments, **given)
         except Exception as error:
             if hooks := _nearest_hooks():
                 named = inspect.signature(step).bind(*arguments, **given).arguments
@@ -268,6 +367,10 @@ def keep_paused_states(result: RunResult | RunResultStreaming, states: Mapping[s
 def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunItem]) -> None:
     result.new_items = [*result.new_items, *items]
     result._model_input_items = [*result._model_input_items, *items]
+
+
+def is_pause(outcome: SingleStepResult) -> bool:
+    return isinstance(outcome.next_step, run_steps.NextStepInterruption)
 
 
 def has_begun(context: RunContextWrapper[Any], call_id: str) -> bool:
@@ -352,8 +455,8 @@ def agent_behind(tool: Tool, outer_config: Any) -> tuple[Agent[Any], object] | N
 
 def tool_errors() -> Callable[[], bool]:
     """Hooks get a failed call's message like any result. Only the call's own tracing span is told of the error."""
-    span, errors = agents.get_current_span(), list[object]()
-    if span is None or span.span_data.type != "function":
+    span, errors = tool_span(), list[object]()
+    if span is None:
         return lambda: False
     if isinstance(span, NoOpSpan):  # tracing is off, and it would forget
         span.set_error = errors.append  # type: ignore[method-assign, assignment]

@@ -12,6 +12,7 @@ from agents import Agent, MaxTurnsExceeded, RunItem, Runner, RunResult, RunResul
 from ..._compat import AnyCondition
 from . import _internals as internals
 from ._hooks import Hooks, Stopped
+from ._subagents import note_stop
 
 
 async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResult:
@@ -22,7 +23,8 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
             # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
             task = asyncio.ensure_future(Runner.run(agent, input, **_with_hooks(options, hooks)))
         error = await _error_of(task)
-        if isinstance(error, Stopped | MaxTurnsExceeded) and error.run_data is not None and hooks.run.stopped:
+        if isinstance(error, Stopped | MaxTurnsExceeded) and error.run_data is not None and hooks.run.is_ending:
+            hooks.run.conclude_wrap_up(is_answered=False)
             result = hooks.result_so_far(error.run_data)
         else:
             result = task.result()
@@ -109,11 +111,14 @@ async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input:
             await _append(result, [*turn.response_items(), *hooks.answers], session)
         else:
             await _append(result, hooks.cut_reply, session)
+    if result.final_output is None and (hooks.was_cut or hooks.run.has_begun_last_call):
+        hooks.run.conclude_wrap_up(is_answered=False)
     states: dict[str, str] = {}
     if result.interruptions or (result.final_output is None and not hooks.run.stopped):
         await hooks.run.pause(states)
     internals.keep_paused_states(result, states)
     if hooks.run.stopped and result.final_output is None:
+        note_stop(hooks.parent, hooks.run.last_stop)
         result.final_output_as = functools.partial(_no_output, str(hooks.run.last_stop))  # type: ignore[method-assign]
 
 

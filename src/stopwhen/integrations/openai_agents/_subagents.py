@@ -1,0 +1,33 @@
+"""Tell a parent agent that the run in its tool was stopped, where the tool would give it nothing."""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import agents
+
+from ..._policy._record import StopRecord
+
+#: By the tracing span of the tool call, which the SDK opens with tracing off too, and under a plain `Runner`.
+_stops: weakref.WeakKeyDictionary[agents.Span[Any], StopRecord] = weakref.WeakKeyDictionary()
+
+
+def tool_span() -> agents.Span[Any] | None:
+    span = agents.get_current_span()
+    return span if span is not None and span.span_data.type == "function" else None
+
+
+def note_stop(span: agents.Span[Any] | None, stop: StopRecord | None) -> None:
+    if span is not None and stop is not None:
+        _stops[span] = stop
+
+
+def explained(result: object) -> object:
+    """`result`, unless it is the missing `final_output` of a run that was stopped in this tool call."""
+    if not _stops or (span := tool_span()) is None or (stop := _stops.pop(span, None)) is None:
+        return result
+    if result is not None and not (isinstance(result, str) and result in ("", "None")):
+        return result
+    span.set_error({"message": "The agent was stopped", "data": None})
+    return f"Error: the agent was stopped before it gave an answer. {stop.reason}"
