@@ -63,7 +63,7 @@ class PydanticAI(Agent):
             await ask("instructions")
             return "Be brief."
 
-        async def check_arguments(ctx):
+        async def check_arguments(ctx, **arguments):
             await ask("args_validator")
 
         tool = pydantic_ai.Tool(work if self.place == "subagent" else self.tool(), args_validator=check_arguments)

@@ -4,6 +4,9 @@ import ast
 import asyncio
 import inspect
 import re
+import shlex
+import subprocess
+import sys
 from contextlib import ExitStack
 from importlib import import_module
 from pathlib import Path
@@ -24,6 +27,7 @@ REQUIRES = {
     "README.md": needs("openai"),
     "inside-a-call.md": needs("openai"),
     "actions.md": needs("openai"),
+    "operating.md": needs("pydantic_settings"),
     "resuming.md": needs("openai"),
     "stop-when.md": needs("openai"),
     "guide.md": needs("genai_prices"),
@@ -60,6 +64,17 @@ def test_python_blocks(page, capsys):
     finally:
         loop.run_until_complete(loop.shutdown_asyncgens())
         loop.close()
+
+
+@needs("genai_prices")
+@pytest.mark.parametrize("block", [block for page in PAGES for block in blocks(page, "console")], ids=lambda _: "")
+def test_console_blocks(block):
+    command, _, printed = block.partition("\n")
+    program, *arguments = shlex.split(command.removeprefix("$ "))
+    done = subprocess.run(
+        [Path(sys.executable).with_name(program), *arguments], cwd=ROOT, capture_output=True, text=True
+    )
+    assert (done.stdout, done.stderr, done.returncode) == (printed, "", 0)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

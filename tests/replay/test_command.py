@@ -114,7 +114,7 @@ class Echo(sw.TerminationCondition):
 
 def test_a_models_text_stays_text_on_the_terminal(command):
     _, out, _ = command("Echo()", "--allow", f"{__name__}:Echo", runs=json.dumps(run_of("a\n\x1b[2Jb\ud800")))
-    assert out.splitlines()[1].endswith(r"a\n\x1b[2Jb\ud800")
+    assert out.splitlines()[1].endswith(r"a\n\x1b[2Jb" + "\ufffd")
 
 
 @pytest.mark.filterwarnings("always")

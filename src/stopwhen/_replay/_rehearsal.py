@@ -75,6 +75,11 @@ class Rehearsal(Lanes):
     def pricing(self) -> Pricing | None:
         return next(filter(None, (leaf.pricing for leaf in self._plan.leaves)), None)
 
+    @property
+    def is_spent(self) -> bool:
+        stop = self.last_stop
+        return stop is not None and any(leaf.meters and leaf.condition in stop for leaf in self._plan.leaves)
+
     async def play(self, *, mid_turn: bool) -> None:
         if self._messages:
             self._move_to(0)
@@ -107,17 +112,21 @@ class Rehearsal(Lanes):
     async def _play_events(self, batch: list[int]) -> None:
         is_task = batch[0] == 0 and self._messages[0].source == "user"
         for index in batch:
-            if self.stopped and (self.is_cut() or not isinstance(self._messages[index], _AFTERMATH)):
-                return
-            message = self._move_to(index)
+            message = self._messages[index]
             calls = [] if is_task else calls_before(message)
-            own = len(calls) - (message.models_usage is not None)
-            for call in calls[:own]:  # such as a selector's, which may have left nothing for the reply
-                self._count([call])
-                await self.observe(())
-                if self.stopped and not isinstance(message, _AFTERMATH):
-                    return
-            self._count(calls[max(own, 0) :])
+            # A reply's call may be noted on the thought before it.
+            needs_no_call = isinstance(message, _AFTERMATH) or (message.models_usage is not None and not calls)
+            if self.stopped and (self.is_cut() or not needs_no_call):
+                return
+            self._move_to(index)
+            is_own = bool(calls) and calls[-1].source == message.source and not needs_no_call
+            for call in calls[: len(calls) - is_own]:  # such as a selector's, which may leave nothing for the reply
+                if not self.is_spent:
+                    self._count([call])
+                    await self.observe(())
+            if self.stopped and not needs_no_call:
+                return
+            self._count(calls[-1:] if is_own else [])
             self.kept, event = index, without_usage(message)
             if index == batch[-1]:
                 whole = [self._messages[index] for index in batch]

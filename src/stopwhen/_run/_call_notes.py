@@ -18,7 +18,8 @@ BEFORE, AFTER = "stopwhen_calls", "stopwhen_calls_after"
 
 
 def note(message: Message, key: str, events: Iterable[Message]) -> None:
-    message.metadata[key] = json.dumps(list(map(_as_json, events)), separators=(",", ":"))
+    """Several messages may share one dict of metadata."""
+    message.metadata = {**message.metadata, key: json.dumps(list(map(_as_json, events)), separators=(",", ":"))}
 
 
 def _as_json(event: Message) -> dict[str, Any]:

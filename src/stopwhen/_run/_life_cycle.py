@@ -46,6 +46,8 @@ class LifeCycle(Steered):
         super().__init__(policy, copies=copies, on_cut=on_cut)
         self._ledger = Ledger(self._plan.shares, of_a_run=True)
         self.caps = Caps(self._plan)
+        #: If its driver wants them, the usage events of its calls, until that takes them.
+        self.unnoted: deque[Message] | None = None
         self._outers: list[LifeCycle] = []
         self._lock, self._entering = threading.RLock(), threading.RLock()
         self._has_started = self._fired_on_spend = False
@@ -328,6 +330,8 @@ class LifeCycle(Steered):
                 for cap in self.caps.on_spend(event.source):
                     cap.count(event)
                 self._unheard.append(event)
+                if self.unnoted is not None:
+                    self.unnoted.append(event)
                 if is_unclaimed:
                     self._ledger.metered.append(call)
                 try:

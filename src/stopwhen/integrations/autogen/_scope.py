@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import weakref
+from collections import deque
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
@@ -11,9 +12,11 @@ from typing import Any
 
 from autogen_core.models import CreateResult
 
-from ..._compat import AnyCondition, Message
+from ..._compat import AnyCondition, Message, ModelClientStreamingChunkEvent
 from ..._ledger._calls import Call
+from ..._run import _call_notes
 from ..._run._interrupt import Interrupted
+from ..._run._lanes import drained
 from ..._run._life_cycle import LifeCycle
 from ..._run._responses import usage_event
 from ._mending import ToolLog
@@ -60,6 +63,7 @@ class ScopedRun:
         #: False if another task started it, so that it may turn out to be a background job.
         self.is_part_of_turn = self.parent is not None and self.parent.owns(asyncio.current_task())
         self.policy = LifeCycle(policy, copies=False, on_cut=self._on_cut)
+        self.policy.unnoted = deque() if self.policy.limits_spend else None
         self.manager = Scope(self, manager_name)
         #: A turn that has ended is kept alive by its background jobs.
         self.turns: weakref.WeakSet[Scope] = weakref.WeakSet()
@@ -75,6 +79,16 @@ class ScopedRun:
     @property
     def stopping(self) -> bool:
         return self.is_cut or self.policy.stopped
+
+    def note_calls(self, message: Message, key: str = _call_notes.BEFORE) -> None:
+        """Those since the last note, which a replay of the result needs."""
+        calls = self.policy.unnoted
+        if (
+            calls is not None
+            and (calls or message.models_usage)
+            and type(message) is not ModelClientStreamingChunkEvent
+        ):
+            _call_notes.note(message, key, drained(calls))
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error

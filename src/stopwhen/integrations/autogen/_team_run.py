@@ -15,6 +15,7 @@ from autogen_core import CancellationToken
 
 from ..._compat import Message, StopMessage, inside_a_team
 from ..._policy._record import as_message
+from ..._run import _call_notes
 from ..._run._responses import without_usage
 from ..._warn import warn
 from ...conditions import ExternalTermination
@@ -47,6 +48,8 @@ class TeamRun(_scope.ScopedRun):
         super().__init__(team, policy, _internals.manager_name(team))
         self._team, self._is_supervised = team, supervised
         self.finished = self.abandoned = False
+        task = options.get("task")
+        self._given = task if isinstance(task, list) else [task]
         self._reaches: dict[str, Reach] = {}
         self._output: asyncio.Queue[Message | None] | None = None
         self._result: TaskResult | None = None
@@ -202,10 +205,17 @@ class TeamRun(_scope.ScopedRun):
             # A team around this one would reject an event type that it does not know.
             extra = [] if inside_a_team() else self.unreported_usage
             for event in extra:
+                self.note_calls(event)
                 self._emit(event)
             self._result = TaskResult(
                 messages=[*self._result.messages, *extra], stop_reason=self.policy.last_stop.reason
             )
+        if self._result is not None and self._result.messages and self.policy.unnoted:
+            *earlier, last = self._result.messages
+            if any(last is given for given in self._given):  # which is the caller's own
+                last = last.model_copy()
+                self._result.messages = [*earlier, last]
+            self.note_calls(last, _call_notes.AFTER)
 
     def _emit(self, message: Message | None) -> None:
         if self._output is not None:

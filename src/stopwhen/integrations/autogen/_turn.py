@@ -175,6 +175,7 @@ class Turn(_scope.Scope):
 
     async def _show(self, message: Message) -> None:
         self._drafts.note(message)
+        self.run.note_calls(message)
         await self._seat.show(message)
 
     def _listen(self, chunk: ModelClientStreamingChunkEvent) -> None:
@@ -310,6 +311,7 @@ class Turn(_scope.Scope):
             await self._announce(message)
         for message in (*late, *made):
             if self._seat.can_show(message):
+                self.run.note_calls(message)
                 await self._seat.show(message)
         self.run.unreported_usage.extend(one.as_event() for one in self.metered if one.unreported is not None)
 

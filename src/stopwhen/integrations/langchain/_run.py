@@ -5,8 +5,7 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import json
-import re
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import Any, Self
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
@@ -15,8 +14,7 @@ from langgraph.errors import GraphBubbleUp, GraphInterrupt
 
 from ..._compat import AnyCondition, FunctionCall, RequestUsage
 from ..._ledger._calls import Call
-from ..._ledger._listed import searches
-from ..._ledger._usage import detailed
+from ..._ledger._reported import langchains_usage
 from ..._run._driven import DrivenRun
 from ..._run._responses import CUT, NOT_RUN, with_attachments
 from ._internals import Invocation, Write
@@ -232,35 +230,8 @@ class GraphRun:
 
 
 def _usage_of(message: AIMessage) -> RequestUsage | None:
-    counts, about = message.usage_metadata, message.response_metadata
-    if not counts:
-        return None
-    # With a service tier, OpenAI's keys start with its name.
-    given = {re.sub("^(priority|flex)_", "", key): n for key, n in (counts.get("input_token_details") or {}).items()}
-    written: list[Any] = [given.get(f"ephemeral_{life}_input_tokens") or 0 for life in ("5m", "1h")]
-    units = {
-        "cache_read_tokens": given.get("cache_read"),
-        "cache_write_tokens": given.get("cache_creation") or sum(written),
-        "cache_write_1h_tokens": written[1],
-        "input_audio_tokens": given.get("audio"),
-        "output_audio_tokens": (counts.get("output_token_details") or {}).get("audio"),
-        **_searches_of(message),
-    }
-    totals = (counts.get(key) for key in ("input_tokens", "output_tokens", "total_tokens"))
-    context = {"service_tier": about.get("service_tier")}
-    return detailed(*totals, units=units, context=context, provider=about.get("model_provider"))
-
-
-def _searches_of(message: AIMessage) -> Mapping[str, int]:
-    about = message.response_metadata
-    if count := ((about.get("usage") or {}).get("server_tool_use") or {}).get("web_search_requests"):
-        return {"web_searches": count}
-    if queries := (about.get("grounding_metadata") or {}).get("web_search_queries"):
-        return {"web_searches": len(set(queries))}
     blocks = () if isinstance(message.content, str) else message.content_blocks
-    return searches(
-        (one["name"], one.get("args", {}).get("type")) for one in blocks if one["type"] == "server_tool_call"
-    )
+    return langchains_usage(message.usage_metadata, message.response_metadata, blocks)
 
 
 def _result_text(message: ToolMessage) -> str:

@@ -32,9 +32,9 @@ from pydantic_ai.messages import (
 )
 from pydantic_ai.result import FinalResult
 
-from ..._compat import FunctionCall, RequestUsage, TextMessage
+from ..._compat import FunctionCall, TextMessage
 from ..._ledger._calls import Call
-from ..._ledger._usage import detailed
+from ..._ledger._reported import pydantic_ais_usage
 from ..._policy._chunks import Kind
 from ..._run._driven import DrivenRun
 from ..._run._responses import CUT, with_attachments
@@ -130,7 +130,7 @@ class Reporter:
 
     async def response(self, response: ModelResponse, call: Call | None = None) -> None:
         """Without `call`, as for a second attempt, the agent's policies know one call by its response."""
-        usage = _usage_of(response)
+        usage = pydantic_ais_usage(vars(response.usage), vars(response))
         if response.state in ("incomplete", "interrupted") and not (usage.prompt_tokens or usage.completion_tokens):
             # Usage comes last in a stream, so here its absence is no reason for a spend limit to warn.
             if call is not None and call.flight is not None:  # the wire has an estimate
@@ -187,19 +187,3 @@ class Reporter:
     async def streamed_output(self, final: FinalResult[Any]) -> None:
         if final.tool_name and final.tool_call_id:
             await self._result(ToolReturnPart(final.tool_name, _PROCESSED, final.tool_call_id), _PROCESSED)
-
-
-def _usage_of(response: ModelResponse) -> RequestUsage:
-    """Pydantic AI's usage has genai-prices' own names."""
-    units = {unit: count for unit, count in vars(response.usage).items() if isinstance(count, int | float)}
-    units["web_searches"] = units.get("web_searches") or response.usage.details.get("web_search_requests", 0)
-    chosen = response.pricing_provider
-    return detailed(
-        units.pop("input_tokens", 0),
-        units.pop("output_tokens", 0),
-        units=units,
-        context=response.provider_details or {},
-        url=None if chosen else response.provider_url,
-        provider=chosen or response.provider_name,
-        is_provider_chosen=bool(chosen),
-    )
