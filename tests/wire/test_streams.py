@@ -209,7 +209,7 @@ async def test_conditions_keep_pace_with_a_reader_that_is_slower_than_the_networ
 
 
 async def test_a_numbered_list_of_one_short_item_is_a_loop():
-    async with watched(sw.LoopTermination(), Pieces([f"{n}. Coffee Haven\n" for n in range(1, 300)])) as sdk:
+    async with watched(sw.LoopTermination(), Pieces([f"{n}. Coffee Haven\n" for n in range(1, 600)])) as sdk:
         with pytest.raises(sw.Interrupted, match="Coffee Haven"):
             await sdk.ask("Hello")
 

@@ -66,7 +66,7 @@ def _repeated(text: str, *, numbered: bool) -> str | None:
     plain = _ESCAPE.sub(lambda match: chr(int(match[1], 16)) if match[1] else "\n", unit * 3).lower()
     words = {word for word in _WORD.findall(plain) if len(set(word)) > 1} - _LITERALS
     if numbered and len(words) < 4:  # It may be an answer key, or a form to fill in.
-        allowed = _DATA // 2 if words else _DATA
+        allowed = _DATA
     # A good table may have equal rows, but it does not go round a cycle of different ones.
     elif not _MARKUP.search(plain) or (len(words) >= 4 and len(set(_TABLE_ROW.findall(plain))) >= 3):
         allowed = _PROSE if words else _DATA
