@@ -65,7 +65,7 @@ GOOD = {
     "templated items": lines("@. Check that server @ is up and running."),
     "items with a shared line": lines("@. Server @\n   Check that it is up and running."),
     "answer key": lines("@. True"),
-    "form": lines("@. Your answer here"),
+    "form": lines("@. Your answer here", 300),
     "bare numbers": lines("@. "),
     "counting": ", ".join(map(str, range(5000))),
     "FizzBuzz": "\n".join("Fizz" * (n % 3 == 0) + "Buzz" * (n % 5 == 0) or str(n) for n in range(1, 2000)),
