@@ -44,9 +44,14 @@ class Steered(Acting):
         return any(run._plan.wrap_ups for run in self.answers_for())
 
     @contextlib.contextmanager
-    def serving_answer(self) -> Iterator[None]:
-        """Around what prepares a model call or checks its answer. A wrap-up does not refuse the model calls in it."""
-        token = _served.set(tuple(map(weakref.ref, self.answers_for())))
+    def serving_answer(self, *, is_serving: bool = True) -> Iterator[None]:
+        """Around what prepares a model call or checks its answer. A wrap-up does not refuse the model calls in it.
+
+        A tool inside such a block takes one that is not serving.
+        """
+        own = tuple(map(weakref.ref, self.answers_for()))
+        others = tuple(run for run in _served.get() if run not in own)  # as another policy on the agent
+        token = _served.set(others + own if is_serving else others)
         try:
             yield
         finally:
