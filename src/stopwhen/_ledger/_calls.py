@@ -52,6 +52,7 @@ class Call:
         "paid",
         "reported_to",
         "serial",
+        "steered_in",
         "stream",
         "usage",
         "was_tried",
@@ -77,6 +78,8 @@ class Call:
         self.cut_text: str | None = None
         #: None unless a driver has offered it for steering. Then these are the tools that give a typed answer.
         self.output_tools: Collection[str] | None = None
+        #: The conversations of the runs that may steer it. An agent may have two policies.
+        self.steered_in: tuple[str, ...] = ()
         #: The nudges that it carries, each with its record, and whether the wire has made it a last call.
         self.notes: list[Any] = []
         self.is_steered_on_wire = False

@@ -25,6 +25,7 @@ class Steered(Acting):
     #: The error of a last call that has failed.
     excused: BaseException | None = None
     _outers: Sequence[Steered]
+    conversation: str
     audience: Sequence[Audience]
 
     def _blocks(self) -> list[Steered]:
@@ -81,6 +82,7 @@ class Steered(Acting):
         call.output_tools = output_tools
         if not (self._plan.steers or self.audience):
             return Steering()
+        call.steered_in += (self.conversation,)
         notes = self.take_all_notes()
         call.notes += notes
         texts = [action.text or "" for action, _ in notes]

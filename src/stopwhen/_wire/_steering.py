@@ -15,9 +15,14 @@ class Steerer:
         self._reading, self._edits = reading, edits
         self._is_drivers = watchers.call is not None
         self.call = watchers.call or own
-        #: The run whose agent makes the call. None for a call on the side, such as a tool's.
-        self.run: LifeCycle | None = watchers.steered_run()
+        self._run = watchers.steered_run()
+        self._policies = [run for run in watchers.runs if run.conversation in self.call.steered_in]
         self._has_steered = False
+
+    @property
+    def run(self) -> LifeCycle | None:
+        """The run whose agent makes the call, or of two the one that wraps up. None for a call such as a tool's."""
+        return next((run for run in self._policies if run.is_wrapping_up), self._run)
 
     @property
     def is_last(self) -> bool:
