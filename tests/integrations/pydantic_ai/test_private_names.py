@@ -19,6 +19,8 @@ def test_these_are_all():
         "pydantic_ai._output:OutputSchema": "text_processor",
         "pydantic_ai._output": "TextOutputProcessor",
         "pydantic_ai:ModelRequestNode": "_attempt_stream",
+        "pydantic_ai.capabilities:AbstractCapability": "_has_prepare_model_request",
+        "pydantic_ai._run_context": "get_current_run_context",
     }
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -12,16 +13,17 @@ from ..._policy._record import StopRecord
 from ..._run._coverage import warn_of_late_limits
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._responses import NOT_RUN
+from ..._run._responses import NOT_RUN, stopped_subagent
 from ..._run._span import Span
 from ..._validate import condition as checked
 from ..._warn import warn
 from .._extras import requires
 
 with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
+    from pydantic import ValidationError
     from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
-    from pydantic_ai.exceptions import ModelRetry, ToolFailed, ToolRetryError
+    from pydantic_ai.exceptions import ModelRetry, ToolFailed, ToolRetryError, UnexpectedModelBehavior
     from pydantic_ai.messages import (
         AgentStreamEvent,
         FinalResultEvent,
@@ -39,6 +41,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from . import _internals as state
     from ._messages import Reporter, failure, marked, piece_of, trim_earlier_cut, trimmed
     from ._pause import pause, resume
+    from ._steering import steer
 
 if TYPE_CHECKING:
     from pydantic_ai.capabilities import AgentNode, NodeResult
@@ -47,7 +50,7 @@ __all__ = ["TerminationCapability", "Stopped"]
 
 
 class Stopped(str):
-    """The output of a run that was stopped before it had one. Its text is the reason."""
+    """The output of a run that was stopped before it had one. Its text is the reason, or in a tool a sentence."""
 
     __slots__ = ()
 
@@ -91,7 +94,7 @@ class TerminationCapability(AbstractCapability[Any]):
         return _RunHooks(self._policy, stopped_output=self._stopped_output)
 
 
-class _RunHooks(TerminationCapability):
+class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
     """The hooks and state of one run."""
 
     def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None) -> None:
@@ -113,6 +116,7 @@ class _RunHooks(TerminationCapability):
         #: The latest step's context. That of `wrap_run` has stale messages.
         self._latest: RunContext[Any] | None = None
         self._output: list[object] = []
+        self._is_in_a_tool = state.is_in_a_tool()
 
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
@@ -127,6 +131,8 @@ class _RunHooks(TerminationCapability):
                 await resume(self._run, ctx.messages)
             result = await handler()
             failed = False
+            if self._output or isinstance(result.output, Stopped):  # also if another policy has ended the run
+                self._run.conclude_wrap_up(is_answered=False)
             return result
         finally:
             try:
@@ -149,12 +155,13 @@ class _RunHooks(TerminationCapability):
         # Asked again here, as any time may pass between the steps of `iter`.
         if await self._run.may_continue():
             try:
-                with self._run.model_call(self._source, wide=True) as span:
+                with self._run.model_call(self._source, wide=True) as span, self._serving():
                     self._call, self._opening = span.call, span if request_context.streaming else None
                     return await handler(request_context)
             except Interrupted:
-                if not self._run.stopped:
+                if not self._run.is_ending:
                     raise
+                self._run.conclude_wrap_up(is_answered=False)
         self._cut = True
         response = self._marked(ModelResponse([], model_name=request_context.model.model_name, state="interrupted"))
         if response.parts:
@@ -163,6 +170,15 @@ class _RunHooks(TerminationCapability):
             raise Interrupted(str(self._run.last_stop))
         # An exception would reach the stream's reader. `after_node_run` takes an empty one out of the history again.
         return response
+
+    async def prepare_model_request(
+        self, ctx: RunContext[Any], request_context: ModelRequestContext
+    ) -> ModelRequestContext:
+        if self._call is not None:
+            steer(self._run, self._call, request_context)
+        elif self._run.has_begun_last_call:  # another capability has rejected the answer, and wants a second
+            raise Interrupted(str(self._run.last_stop))
+        return request_context
 
     def _marked(self, response: ModelResponse) -> ModelResponse:
         return marked(response, sent=self._call.cut_text if self._call else None, withheld=self._withheld)
@@ -185,7 +201,7 @@ class _RunHooks(TerminationCapability):
     ) -> AsyncIterable[AgentStreamEvent]:
         opening, self._opening = self._opening, None
         if opening is None or self._cut:
-            return stream
+            return _until_rejected(stream) if self._run.has_begun_last_call and not self._in_model_step else stream
         return self._until_cut(ctx, aiter(stream), opening)
 
     async def _until_cut(
@@ -209,7 +225,10 @@ class _RunHooks(TerminationCapability):
                 if call.cut_text is not None and not self._answered:
                     await self._heed_cap(ctx)
                 break
-            except Interrupted:
+            except Exception as error:
+                is_stop = isinstance(error, Interrupted) and self._run.is_ending  # and not another policy's
+                if not (is_stop or (self._run.is_last(call) and self._run.has_refused(error))):
+                    raise
                 self._cut = not self._answered
                 break
             ends_in_text |= isinstance(event, FinalResultEvent) and isinstance(getattr(latest, "part", None), TextPart)
@@ -267,7 +286,7 @@ class _RunHooks(TerminationCapability):
             with self._run.tool_call(call_id):
                 return await handler(args)
         except Interrupted:
-            if not self._run.stopped:
+            if not self._run.is_ending:
                 raise
             raise ToolFailed(self._run.unfinished_result(call_id)) from None  # unlike ModelRetry, it uses up no retry
 
@@ -284,13 +303,14 @@ class _RunHooks(TerminationCapability):
             return self._output_of_stop(ctx)
         self._in_output_hook = True
         try:
-            with self._run.work(cuttable=False):  # an output function or a validator may call a model
+            with self._run.work(cuttable=False), self._serving():  # an output function or a validator may call a model
                 return await handler(output)
         except Interrupted:
-            if not self._run.stopped:
+            if not self._run.is_ending:
                 raise
-        except (ModelRetry, ToolRetryError):
-            if not self._is_cut_short:
+        except (ModelRetry, ToolRetryError, ValidationError) as error:
+            is_cut_short = self._is_cut_short and not isinstance(error, ValidationError)
+            if not (is_cut_short or (self._run.has_begun_last_call and not ctx.partial_output)):
                 raise
         finally:
             self._in_output_hook = False
@@ -314,7 +334,7 @@ class _RunHooks(TerminationCapability):
             with self._run.work(cuttable=False):
                 return await handler(args)
         except Interrupted:
-            if not self._run.stopped:
+            if not self._run.is_ending:
                 raise
             raise ToolFailed(NOT_RUN) from None
 
@@ -325,16 +345,20 @@ class _RunHooks(TerminationCapability):
         node: AgentNode[Any],
         handler: Callable[[AgentNode[Any]], Awaitable[NodeResult[Any]]],
     ) -> NodeResult[Any]:
-        with self._run.work(cuttable=False):
+        has_tools = isinstance(node, CallToolsNode)
+        with self._run.work(cuttable=False), contextlib.nullcontext() if has_tools else self._serving():
             return await handler(node)
+
+    def _serving(self) -> contextlib.AbstractContextManager[None]:
+        return self._run.serving_answer() if self._run.has_wrap_up else contextlib.nullcontext()
 
     async def _unless_refused(self, empty: object, work: Callable[[], Awaitable[Any]]) -> Any:
         """An error would reach the reader of a stream."""
         try:
-            with self._run.work(cuttable=False):
+            with self._run.work(cuttable=False), self._serving():
                 return await work()
         except Interrupted:
-            if self._in_output_hook or not self._run.stopped:
+            if self._in_output_hook or not self._run.is_ending:
                 raise
             return empty
 
@@ -342,7 +366,8 @@ class _RunHooks(TerminationCapability):
         self, ctx: RunContext[Any], *, node: AgentNode[Any], error: Exception
     ) -> NodeResult[Any]:
         if not (self._cut and isinstance(error, Interrupted)):
-            if not self._run.has_refused(error):
+            is_no_answer = self._run.has_begun_last_call and isinstance(error, UnexpectedModelBehavior)
+            if not (is_no_answer or self._run.has_refused(error)):
                 raise error
             if not isinstance(node, UserPromptNode):
                 state.keep_request(ctx, self._reporter.missing_results(ctx.messages))
@@ -367,15 +392,15 @@ class _RunHooks(TerminationCapability):
             await self._reporter.task(ctx.prompt, result.request if isinstance(result, ModelRequestNode) else None)
             return result  # `ctx.messages` is stale here, so a stop is left to `wrap_model_request`
         elif isinstance(node, CallToolsNode):
-            result = self._without_deferred_calls(ctx, result)
+            result = await self._past_deferred_calls(ctx, result)
             if isinstance(result, End):
-                self._run.accept_output(result.data.tool_call_id)
+                self._accept(result.data)
             if isinstance(result, ModelRequestNode):
                 await self._reporter.results(result.request.parts)
             elif ctx.messages[-1].run_id == ctx.run_id:
                 await self._reporter.results(ctx.messages[-1].parts)
         elif isinstance(result, End):
-            self._run.accept_output(result.data.tool_call_id)
+            self._accept(result.data)
             await self._reporter.streamed_output(result.data)
             result = self._without_deferred_calls(ctx, result)
 
@@ -391,22 +416,42 @@ class _RunHooks(TerminationCapability):
         ):
             # They would turn the end into another model call.
             await self._reporter.enqueued(ctx, only_asap=False)
-            if not await self._run.may_continue():
+            if not await self._run.may_continue() or self._run.is_wrapping_up:  # it has just answered
                 state.keep_enqueued(ctx)
         return result
 
-    def _without_deferred_calls(self, ctx: RunContext[Any], result: NodeResult[Any]) -> NodeResult[Any]:
-        """After a cut or a veto, no call is left for the caller to approve or run."""
-        requests = result.data.output if isinstance(result, End) else None
-        if not isinstance(requests, DeferredToolRequests) or not self._run.is_cut():
-            return result
+    def _accept(self, final: FinalResult[Any]) -> None:
+        self._run.accept_output(final.tool_call_id)
+        if self._run.has_begun_last_call:  # an image is an answer too
+            self._run.conclude_wrap_up(is_answered=not self._output)
+
+    def _refuse_deferred_calls(self, result: NodeResult[Any]) -> ModelRequest | None:
+        """After a cut, a veto or a last call, no call is left for the caller to approve or run."""
+        run, requests = self._run, result.data.output if isinstance(result, End) else None
+        if not isinstance(requests, DeferredToolRequests):
+            return None
+        if not (run.is_cut() or run.is_hurried or run.has_begun_last_call):
+            return None
         parts = [failure(call, NOT_RUN) for call in requests.approvals]
-        parts += [failure(call, self._run.unfinished_result(call.tool_call_id)) for call in requests.calls]
-        state.keep_request(ctx, ModelRequest(parts))
+        parts += [failure(call, run.unfinished_result(call.tool_call_id)) for call in requests.calls]
         vars(requests).update(vars(DeferredToolRequests()))  # `run_stream` gives its caller this very object
+        return ModelRequest(parts)
+
+    def _without_deferred_calls(self, ctx: RunContext[Any], result: NodeResult[Any]) -> NodeResult[Any]:
+        if (refusals := self._refuse_deferred_calls(result)) is None:
+            return result
+        state.keep_request(ctx, refusals)
         return End(FinalResult(self._output_of_stop(ctx)))
 
+    async def _past_deferred_calls(self, ctx: RunContext[Any], result: NodeResult[Any]) -> NodeResult[Any]:
+        """Go on to the last call, if one is due."""
+        if not self._run.is_wrapping_up or (refusals := self._refuse_deferred_calls(result)) is None:
+            return self._without_deferred_calls(ctx, result)
+        await self._reporter.results(ctx.messages[-1].parts)
+        return ModelRequestNode(refusals)
+
     def _output_of_stop(self, ctx: RunContext[Any]) -> object:
+        self._run.conclude_wrap_up(is_answered=False)
         if self._run.error is not None:
             raise self._run.error  # the history is whole by now, and `run_stream` must not hand over a made-up output
         if not self._output:  # several hooks may ask, and the user's function is called once
@@ -421,5 +466,12 @@ class _RunHooks(TerminationCapability):
                         "not of its output_type. Say what a stopped run gives: "
                         "TerminationCapability(policy, stopped_output=lambda stop: ...)."
                     )
-                self._output.append(Stopped(stop.reason))
+                self._output.append(Stopped(stopped_subagent(stop.reason) if self._is_in_a_tool else stop.reason))
         return self._output[0]
+
+
+async def _until_rejected(events: AsyncIterable[AgentStreamEvent]) -> AsyncIterator[AgentStreamEvent]:
+    """Keep from the reader that the last reply has used up the retries. Its node raises that again, to our hook."""
+    with contextlib.suppress(UnexpectedModelBehavior):
+        async for event in events:
+            yield event

@@ -24,11 +24,26 @@ PRIVATE_NAMES = {
     "pydantic_ai._output:OutputSchema": "text_processor",
     "pydantic_ai._output": "TextOutputProcessor",
     "pydantic_ai:ModelRequestNode": "_attempt_stream",
+    "pydantic_ai.capabilities:AbstractCapability": "_has_prepare_model_request",
+    "pydantic_ai._run_context": "get_current_run_context",
 }
 
 
 def check() -> None:
     require_private_names("pydantic-ai-slim", "2.82.*", PRIVATE_NAMES)
+
+
+class LeavesSchemasAlone:
+    """With a `prepare_model_request` hook, every tool's schema is copied for each request. Ours edits none."""
+
+    _has_prepare_model_request = False
+
+
+def is_in_a_tool() -> bool:
+    from pydantic_ai._run_context import get_current_run_context  # after `check`
+
+    around = get_current_run_context()
+    return around is not None and around.tool_call_id is not None
 
 
 def _append(ctx: RunContext[Any], message: ModelMessage) -> None:

@@ -180,7 +180,12 @@ class Reporter:
 
     def missing_results(self, history: Sequence[ModelMessage]) -> ModelRequest:
         """`run_stream` puts the results of its last response only in its result, which an error takes away."""
-        calls = history[-1].tool_calls if history and isinstance(history[-1], ModelResponse) else []
+        last = history[-1] if history else None
+        calls = last.tool_calls if isinstance(last, ModelResponse) else []
+        if isinstance(last, ModelRequest) and last.state == "interrupted" and len(history) > 1:  # a tool step failed
+            answered = {getattr(part, "tool_call_id", None) for part in last.parts}
+            asked = (part for part in history[-2].parts if isinstance(part, ToolCallPart))
+            calls = [call for call in asked if call.tool_call_id not in answered]
         answer, excuse = self._answers.get, self._run.unfinished_result
         return ModelRequest([answer(call.tool_call_id) or failure(call, excuse(call.tool_call_id)) for call in calls])
 
