@@ -16,7 +16,7 @@ from stopwhen.integrations.agent_framework import TerminationMiddleware, _intern
 
 def test_these_are_all():
     assert [" ".join(names.values()).split() for names in _internals.PRIVATE_NAMES.values()] == [
-        ["_wrapped_agent"],
+        ["_wrapped_agent", "_current_run_identity"],
         [
             "_agent",
             "_agent",
@@ -40,7 +40,7 @@ def test_a_version_that_lacks_one_is_named(monkeypatch):
         with_termination(None, policy)
     TerminationMiddleware(policy)
 
-    (tool,) = _internals.PRIVATE_NAMES[_internals.CORE]
+    tool, _ = _internals.PRIVATE_NAMES[_internals.CORE]
     monkeypatch.delattr(tool, "_wrapped_agent")
     with pytest.raises(RuntimeError, match=r"agent-framework-core \S+ has no FunctionTool._wrapped_agent"):
         TerminationMiddleware(policy)

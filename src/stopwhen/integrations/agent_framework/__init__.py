@@ -33,7 +33,8 @@ class TerminationMiddleware(AgentMiddleware):
         messages = new_input(context.messages)
         async with AsyncExitStack() as ending:
             run = await start_run(self._policy, messages, ending, context)
-            await Turn(run, context, answers=answered_calls(messages)).take(context, call_next, ending)
+            turn = Turn(run, context, answers=answered_calls(messages), has_parent=_internals.is_inside_an_agent())
+            await turn.take(context, call_next, ending)
 
 
 def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:

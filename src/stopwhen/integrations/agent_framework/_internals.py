@@ -24,7 +24,7 @@ class _Probe(BaseAgent):
 
 
 PRIVATE_NAMES: dict[tuple[str, str], dict[Any, str]] = {
-    CORE: {_Probe(name="probe").as_tool(): "_wrapped_agent"},
+    CORE: {_Probe(name="probe").as_tool(): "_wrapped_agent", "agent_framework._sessions": "_current_run_identity"},
     ORCHESTRATIONS: {
         "agent_framework:AgentExecutor": "_agent",
         "agent_framework_orchestrations:AgentBasedGroupChatOrchestrator": "_agent",
@@ -45,6 +45,13 @@ def check(package: tuple[str, str]) -> None:
 def agent_behind(tool: FunctionTool) -> Any:
     """None unless the tool is from `as_tool()`."""
     return vars(tool).get("_wrapped_agent")
+
+
+def is_inside_an_agent() -> bool:
+    """For agent middleware, which is outside its own agent's run."""
+    from agent_framework._sessions import _current_run_identity  # after `check`
+
+    return _current_run_identity() is not None
 
 
 def is_from_a_provider(message: Message) -> bool:

@@ -31,9 +31,10 @@ from agent_framework import (
 
 from ..._compat import AnyCondition
 from ..._ledger._calls import Call
+from ..._run._acting import Steering
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._responses import INTERRUPTED, NOT_RUN
+from ..._run._responses import INTERRUPTED, NOT_RUN, stopped_subagent
 from ..._run._span import Span
 from ._cut import mark, trim
 from ._history import History
@@ -50,6 +51,7 @@ from ._messages import (
     usage_of,
 )
 from ._pause import pause_if_asked, resume_if_answered
+from ._steering import ask_nobody, steered
 
 Next = Callable[[], Awaitable[None]]
 Item = TypeVar("Item")
@@ -121,6 +123,7 @@ class Turn(Transient, ChatMiddleware):
         answers: Iterable[str] = (),
         handoffs: Mapping[str, str] | None = None,
         usage_only: bool = False,
+        has_parent: bool = False,
     ) -> None:
         """`answers` are an earlier run's calls that the input answers. `handoffs` maps tool names to targets."""
         # The client caches its last middleware, so holding `context` would keep an abandoned stream alive.
@@ -137,13 +140,26 @@ class Turn(Transient, ChatMiddleware):
         self._input = list(context.messages)
         #: What this turn's tools have given, by call id.
         self._results: dict[str | None, Any] = {}
-        self._cut_tool = self._handed_off = self._was_thrown_out = False
+        #: The calls that were cut or refused on the way to a last call.
+        self._given_up: set[str] = set()
+        self._cut_tool = self.handed_off = self._was_thrown_out = False
+        self._has_parent, self._may_wrap_up = has_parent, run.has_wrap_up and not usage_only
         self.responses = 0
 
     @property
     def halted(self) -> bool:
         """Whether the stop kept the agent from giving its final reply."""
         return self._refused is not None or self._cut_tool or self._was_thrown_out
+
+    def _ends_at_refusal(self) -> bool:
+        """Whether an `Interrupted` outside a tool is this run's doing. No last call can follow it."""
+        if self._run.is_wrapping_up and not self._usage_only:
+            self._run.conclude_wrap_up(is_answered=False)
+        return self._run.is_ending
+
+    def _serving(self, *, is_serving: bool = True) -> contextlib.AbstractContextManager[None]:
+        """Middleware and context providers may call a model on the way to the last answer, and tools may not."""
+        return self._run.serving_answer(is_serving=is_serving) if self._may_wrap_up else contextlib.nullcontext()
 
     async def take(self, context: AgentContext, call_next: Next, ending: contextlib.AsyncExitStack) -> None:
         """The body of an agent middleware. A streamed turn goes on after this returns, and takes `ending` along."""
@@ -158,12 +174,12 @@ class Turn(Transient, ChatMiddleware):
         ending.callback(self._history.after_turn)
         early_answer = None
         try:
-            with self._run.work(cuttable=False):
+            with self._run.work(cuttable=False), self._serving():
                 await call_next()
         except _Restarted:
             context.result = AgentResponse(messages=self._messages)
         except Interrupted:
-            if not self._run.stopped:
+            if not self._ends_at_refusal():
                 raise
             response = await self._salvage()
             context.result = ResponseStream(_stream_of(), finalizer=lambda _: response) if context.stream else response
@@ -188,14 +204,17 @@ class Turn(Transient, ChatMiddleware):
                 try:
                     async with inner:
                         span = self._run.work(cuttable=False)
-                        while (update := await read(inner, span)) is not None:
+                        while True:
+                            with self._serving():
+                                if (update := await read(inner, span)) is None:
+                                    break
                             self._streamed.append(update)
                             yield update
                         final = await inner.get_final_response()
                 except _Restarted:
                     final = AgentResponse(messages=self._messages)
                 except Interrupted:
-                    if not self._run.stopped:
+                    if not self._ends_at_refusal():
                         raise
                     final = await self._salvage()
                 final = await self._finish(final)
@@ -221,15 +240,25 @@ class Turn(Transient, ChatMiddleware):
             if not self._usage_only:
                 parts: list[Message | AgentResponseUpdate] = [*response.messages, *self._streamed]
                 await pause_if_asked(self._run, (one for part in parts for one in part.contents), self._session)
-            return response
+            if self._was_thrown_out or self._usage_only or not self._run.has_begun_last_call or _is_valid(response):
+                return response
+            self._run.conclude_wrap_up(is_answered=False)
+            return self._unfinished(response)
         if self._refused is not None:
             self._history.forget_cut_call()
             await self._history.keep(self._refused.messages, self._partial_reply)
-        elif not self._handed_off:  # then the workflow itself keeps the results, for the agent's next turn
+        elif not self.handed_off:  # then the workflow itself keeps the results, for the agent's next turn
             await self._history.keep(new_input(response.messages), [])
+        return self._unfinished(response)
+
+    def _unfinished(self, response: AgentResponse[Any]) -> AgentResponse[Any]:
         # One without a response format, or `value` would parse whatever the model last said on its way to the answer.
         fields = inspect.signature(AgentResponse).parameters.keys() - {"value", "response_format"}
-        return AgentResponse(**{name: value for name, value in vars(response).items() if name in fields})
+        response = AgentResponse(**{name: value for name, value in vars(response).items() if name in fields})
+        if self._has_parent and (stop := self._run.last_stop) is not None:  # which gets only its text
+            notice = ("\n\n" if response.text else "") + stopped_subagent(stop.reason)
+            response.messages = [*response.messages, Message("assistant", [notice], author_name=self._agent.name)]
+        return response
 
     async def process(self, context: ChatContext, call_next: Next) -> None:
         await self._report_results(context.messages)
@@ -238,24 +267,28 @@ class Turn(Transient, ChatMiddleware):
         context.messages = self._history.before_call(context.messages)
         span = self._run.model_call(self._source, narrates=not self._usage_only)
         try:
-            # `may_continue` would end the turn of the agent that is waiting for this one.
-            if await (self._run.may_call_model() if self._usage_only else self._run.may_continue()):
-                with span:
+            if await self._may_call_model():
+                with span, steered(context, Steering() if self._usage_only else self._run.steer(span.call)):
                     await call_next()
                 if isinstance(context.result, ResponseStream):
                     context.result = self._model_stream(context, context.result, span)
                 elif context.result is not None:
                     await self._report_response(context, context.result, span)
-                    self._skip_tools(context.result)
+                    self._skip_tools(context, context.result)
                 return
         except Interrupted:
-            if not self._run.stopped:
+            if not self._ends_at_refusal():
                 raise
         response, said = self._refuse(context), _unstreamed(span.call)
         self._partial_reply = ChatResponse.from_updates(said).messages
         self._messages += self._partial_reply
         response.messages += self._partial_reply
         context.result = ResponseStream(_stream_of(said), finalizer=lambda _: response) if context.stream else response
+
+    async def _may_call_model(self) -> bool:
+        if self._usage_only:  # `may_continue` would end the turn of the agent that is waiting for this one
+            return await self._run.may_call_model() and not self._run.bars_others()
+        return await self._run.may_continue()
 
     def _refuse(self, context: ChatContext) -> _NoResponse:
         self._refused = context
@@ -290,11 +323,11 @@ class Turn(Transient, ChatMiddleware):
                         yield update
                     final = await inner.get_final_response()
             except Interrupted:
-                if not self._run.stopped:
+                if not self._ends_at_refusal():
                     raise
             if final is not None:
                 await self._report_response(context, final, span)
-                answers = self._skip_tools(final)
+                answers = self._skip_tools(context, final)
             else:
                 final = self._refuse(context)
                 trim(sent)
@@ -329,19 +362,24 @@ class Turn(Transient, ChatMiddleware):
         if self._usage_only:
             await self._run.add_usage(usage, model=model, source=self._source, call=span.call)
             return
+        text, calls = text_of(response.messages), calls_of(response.messages)
         await self._run.add_response(
-            text_of(response.messages),
-            tool_calls=calls_of(response.messages),
+            text,
+            tool_calls=calls,
             usage=usage,
             model=model,
             source=self._source,
             thought=text_of(response.messages, "text_reasoning"),
             call=span.call,
         )
+        if self._run.is_wrapping_up and text and not calls and not _asks_user(response):  # it has just answered
+            self._run.conclude_wrap_up(is_answered=False)
 
-    def _skip_tools(self, response: ChatResponse[Any]) -> list[Content]:
-        """After a cut or a veto, answer the calls here. The tool loop would put some of them up for approval."""
-        if not self._run.is_cut():
+    def _skip_tools(self, context: ChatContext, response: ChatResponse[Any]) -> list[Content]:
+        """After a cut, a veto or a last call, answer the calls here. The tool loop would put some up for approval."""
+        if not (self._run.is_cut() or self._run.has_begun_last_call):
+            if self._run.is_hurried:
+                ask_nobody(context)
             return []
         answers = _answer_as_not_run(response.messages)
         self._cut_tool |= bool(answers)
@@ -354,10 +392,12 @@ class Turn(Transient, ChatMiddleware):
         if results:
             self._messages.append(Message("tool", [result for result, _ in results]))
         for result, name in results:
+            if result.call_id in self._given_up:
+                result.exception = "Interrupted"
             call_id, failed = result.call_id or "", result.exception is not None
             self._run.expect(call_id, name, source=self._source)
             if name in self._handoffs and not failed:
-                self._handed_off = True
+                self.handed_off = True
                 self._run.hand_off(call_id, self._handoffs[name])
             await self._run.add_tool_result(call_id, result_text(result), is_error=failed)
 
@@ -369,15 +409,19 @@ class Turn(Transient, ChatMiddleware):
         span.is_tool = True
         try:
             if self._usage_only or self._may_start(context):
-                with span, _AgentAsTool(self._run, context) as watcher:
+                with span, self._serving(is_serving=False), _AgentAsTool(self._run, context) as watcher:
                     await call_next()
                 if watcher.turn is None or not watcher.turn.halted:
                     self._results[call_id] = context.result
                     return
         except Interrupted:
-            if not self._run.stopped:
+            if not self._run.is_ending:
                 raise
         text = INTERRUPTED if span.started else NOT_RUN
+        if self._run.is_wrapping_up and not self._usage_only:  # the loop must go on, so it is marked as an error later
+            self._given_up.add(call_id)
+            context.result = self._results[call_id] = text
+            return
         self._cut_tool, context.result = True, None
         # The only way to give an error result its own text.
         raise MiddlewareTermination(result=_failure(text, call_id, context.metadata.get("function_call_occurrence_id")))
@@ -447,6 +491,19 @@ def _answer_as_not_run(reply: list[Message]) -> list[Content]:
     if answers:
         reply.append(Message("tool", answers))
     return answers
+
+
+def _asks_user(response: ChatResponse[Any]) -> bool:
+    return any(content.user_input_request for message in response.messages for content in message.contents)
+
+
+def _is_valid(response: AgentResponse[Any]) -> bool:
+    """The framework parses a `response_format` only when the value is read."""
+    try:
+        _ = response.value
+    except ValueError:
+        return False
+    return True
 
 
 def _was_cut_short(call: Call | None) -> bool:

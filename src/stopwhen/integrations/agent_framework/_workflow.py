@@ -33,6 +33,7 @@ from agent_framework_orchestrations import (
 
 from ..._compat import AnyCondition
 from ..._run._driven import DrivenRun
+from ..._run._responses import stopped_subagent
 from ..._warn import warn
 from . import _internals
 from ._messages import answered_calls, new_input, text_of, usage_of
@@ -55,8 +56,14 @@ class _Progress:
     answers: set[str]
     #: Whether the policy saw the model responses of the turn that is ending.
     turn_was_seen: bool = False
+    #: Whether the latest turn has ended with a reply, so that no agent is at work.
+    has_reply: bool = False
     #: The replies that the workflow has not output.
     withheld: list[Message] = field(default_factory=list)
+
+    def skip_needless_last_call(self) -> None:
+        if self.has_reply and self.run.is_wrapping_up:
+            self.run.conclude_wrap_up(is_answered=False)
 
 
 class Watcher:
@@ -165,7 +172,7 @@ class Watcher:
         if not progress.turn_was_seen and not waited and not (progress.run.stopped and not messages):
             usage = usage_of(response.usage_details if response else None)
             await progress.run.add_response(text_of(messages), usage=usage, source=speaker)
-        progress.turn_was_seen = False
+        progress.turn_was_seen, progress.has_reply = False, True
         if not self._workflow.is_terminal_executor(speaker):
             progress.withheld += messages
         news = clean_conversation_for_handoff(messages)
@@ -173,19 +180,25 @@ class Watcher:
 
     async def _next_round(self, go_on: Next, news: list[Message], speaker: str | None, context: _Context) -> None:
         progress = self.current()
-        if await progress.run.may_continue():
+        may_continue = await progress.run.may_continue()
+        progress.skip_needless_last_call()
+        if may_continue and not progress.run.stopped:
             try:
                 await go_on()
                 return
             except (_NoDecision, Exception) as error:
                 if not (isinstance(error, _NoDecision) or progress.run.has_refused(error)):
                     raise
+                progress.run.conclude_wrap_up(is_answered=False)
         else:
             _internals.remember(self._start, news)
         # The others must hear the last words, or the next run would go on without them.
         others = [name for name in self._workflow.executors if name not in (speaker, self._start.id)]
         if news:
             await _internals.broadcast(self._start, news, context, others)
+        stop = progress.run.last_stop
+        if stop is not None and not (speaker and text_of(news)) and _internals.is_inside_an_agent():
+            progress.withheld.append(Message("assistant", [stopped_subagent(stop.reason)]))
         if progress.withheld:
             response: AgentResponse[Any] = AgentResponse(messages=progress.withheld)
             for output in response.to_updates() if context.is_streaming() else [response]:
@@ -205,10 +218,16 @@ class _Member(Transient, AgentMiddleware):
         chooses = isinstance(executor, AgentBasedGroupChatOrchestrator)
         answers = set() if chooses else progress.answers & answered_calls(context.messages)
         progress.answers -= answers
+        progress.skip_needless_last_call()
         turn = Turn(progress.run, context, answers=answers, handoffs=self._handoffs, usage_only=chooses)
 
         def on_end(failure: object, *_: object) -> None:
             progress.turn_was_seen = (turn.responses > 0 or turn.halted) and not chooses
+            if not chooses:
+                progress.has_reply = not (turn.handed_off or progress.run.is_paused)
+            if chooses and turn.halted:
+                progress.run.conclude_wrap_up(is_answered=False)
+            progress.skip_needless_last_call()
             if failure is None and progress.run.stopped:
                 if chooses and (turn.halted or not turn.responses):  # a policy of its own may have stopped first
                     raise _NoDecision
