@@ -527,7 +527,7 @@ async def test_an_agent_in_a_tool_has_its_own_run(mode):
     outer = Setup(sw.MaxMessageTermination(4), [call("delegate")], ["end"], tools=[delegate])
     assert await outer.run(mode) == "end" and outer.stop is None and inner.calls == 2
     assert [source for source, _ in outer.chat] == ["user", "clerk", "clerk"]
-    assert outer.results[0].content.startswith("Maximum number of messages 3")
+    assert outer.results[0].content.startswith("The agent was stopped before it finished: Maximum number of messages 3")
 
 
 async def test_a_stop_cuts_an_agent_in_a_tool(mode):

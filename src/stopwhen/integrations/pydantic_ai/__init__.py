@@ -466,7 +466,8 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
                         "not of its output_type. Say what a stopped run gives: "
                         "TerminationCapability(policy, stopped_output=lambda stop: ...)."
                     )
-                self._output.append(Stopped(stopped_subagent(stop.reason) if self._is_in_a_tool else stop.reason))
+                is_news = self._is_in_a_tool and all(run.last_stop is not stop for run in self._run.outer_runs())
+                self._output.append(Stopped(stopped_subagent(stop.reason) if is_news else stop.reason))
         return self._output[0]
 
 
