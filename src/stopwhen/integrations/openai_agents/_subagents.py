@@ -8,6 +8,7 @@ from typing import Any
 import agents
 
 from ..._policy._record import StopRecord
+from ..._run._responses import stopped_subagent
 
 #: By the tracing span of the tool call, which the SDK opens with tracing off too, and under a plain `Runner`.
 _stops: weakref.WeakKeyDictionary[agents.Span[Any], StopRecord] = weakref.WeakKeyDictionary()
@@ -30,4 +31,4 @@ def explained(result: object) -> object:
     if result is not None and not (isinstance(result, str) and result in ("", "None")):
         return result
     span.set_error({"message": "The agent was stopped", "data": None})
-    return f"Error: the agent was stopped before it gave an answer. {stop.reason}"
+    return stopped_subagent(stop.reason)
