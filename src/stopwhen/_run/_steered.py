@@ -25,6 +25,7 @@ class Steered(Acting):
     #: The error of a last call that has failed.
     excused: BaseException | None = None
     _outers: Sequence[Steered]
+    conversation: str
     audience: Sequence[Audience]
 
     def _blocks(self) -> list[Steered]:
@@ -44,9 +45,14 @@ class Steered(Acting):
         return any(run._plan.wrap_ups for run in self.answers_for())
 
     @contextlib.contextmanager
-    def serving_answer(self) -> Iterator[None]:
-        """Around what prepares a model call or checks its answer. A wrap-up does not refuse the model calls in it."""
-        token = _served.set(tuple(map(weakref.ref, self.answers_for())))
+    def serving_answer(self, *, is_serving: bool = True) -> Iterator[None]:
+        """Around what prepares a model call or checks its answer. A wrap-up does not refuse the model calls in it.
+
+        A tool inside such a block takes one that is not serving.
+        """
+        own = tuple(map(weakref.ref, self.answers_for()))
+        others = tuple(run for run in _served.get() if run not in own)  # as another policy on the agent
+        token = _served.set(others + own if is_serving else others)
         try:
             yield
         finally:
@@ -76,6 +82,7 @@ class Steered(Acting):
         call.output_tools = output_tools
         if not (self._plan.steers or self.audience):
             return Steering()
+        call.steered_in += (self.conversation,)
         notes = self.take_all_notes()
         call.notes += notes
         texts = [action.text or "" for action, _ in notes]
