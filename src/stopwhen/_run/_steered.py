@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import logging
 from collections.abc import Collection, Sequence
 
@@ -110,6 +111,11 @@ class Steered(Acting):
         self.conclude_wrap_up(is_answered=False)
         self.excused = error
         return True
+
+    def give_way_to(self, outer: Steered) -> None:
+        """Stop if `outer` is wrapping up, whatever for."""
+        if outer.is_wrapping_up and (record := outer.reason_to_end) is not None:
+            self._stop_with(dataclasses.replace(record, _wrap_up=None))
 
     @property
     def reason_to_end(self) -> StopRecord | None:
