@@ -64,7 +64,7 @@ class AutoGen(Agent):
             inner = RoundRobinGroupChat([AssistantAgent("inner", client, system_message=ASIDE)], max_turns=2)
             tool = TeamTool(inner, "work", "Does the work.")
         self.context = Summarising()
-        options = {"model_client_stream": self.streams, "max_tool_iterations": 9, "model_context": self.context}
+        options = {"model_client_stream": self.streams, "max_tool_iterations": 50, "model_context": self.context}
         agents, ending = [Custom("assistant", client, tools=[tool], **options)], {"max_turns": 1}
         ending["termination_condition"] = self.policy
         if self.place in ("selector", "selector_func"):
