@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import functools
+import inspect
 import logging
 from collections.abc import AsyncGenerator, Awaitable, Callable, Sequence
 from typing import Any, Protocol, cast
@@ -161,6 +162,23 @@ def runs_code(agent: object) -> bool:
     return isinstance(agent, CodeExecutorAgent)
 
 
+def is_for_a_reply(agent: object, options: dict[str, Any]) -> bool:
+    """Whether a call with these options is the agent's own, and not that of its context or memory, or about a retry."""
+    if isinstance(agent, AssistantAgent):
+        return "json_output" in options and ("tools" in options or "tool_choice" in options)
+    return not (isinstance(agent, CodeExecutorAgent) and options.get("json_output"))
+
+
+def is_started_by_a_tool() -> bool:
+    """Whether a `TeamTool` is creating this run. Outside a supervised team, only the stack tells."""
+    frame = inspect.currentframe()
+    for _ in range(4):  # the run's `__init__`, two frames of the team's, and its caller
+        frame = frame and frame.f_back
+        if frame and frame.f_globals.get("__name__") == TaskRunnerTool.__module__:
+            return True
+    return False
+
+
 def asks_a_person_in(agent: object) -> tuple[str, bool] | None:
     """The name of the function in which the agent waits for a person, and whether that is awaited."""
     if isinstance(agent, CodeExecutorAgent) and agent._approval_func is not None:
@@ -273,12 +291,15 @@ class Seat:
         return list(self._container._message_buffer)
 
     async def pass_on(self, messages: Sequence[Message]) -> None:
-        """Give the others what the participant had said before it was cut. Its next reply will not repeat that."""
+        """Give the others what the participant has said outside a reply. Its next reply will not repeat that."""
         said = [message for message in messages if isinstance(message, BaseChatMessage)]
         for container in self._containers:
             if container is not self._container:
                 container._message_buffer.extend(said)
-        await self._manager.update_message_thread(said)
+        # A graph would take it for the end of the node's work, and start the nodes after it.
+        is_graph = isinstance(self._manager, GraphFlowManager)
+        keeper: Any = super(GraphFlowManager, self._manager) if is_graph else self._manager
+        await keeper.update_message_thread(said)
 
     def clear_inbox(self) -> None:
         self._container._message_buffer.clear()
@@ -298,7 +319,7 @@ class Driver(Protocol):
     """What a harnessed team defers to."""
 
     @property
-    def stopping(self) -> bool: ...
+    def is_ending(self) -> bool: ...
 
     async def take_turn(self, seat: Seat) -> None: ...
 
@@ -368,7 +389,7 @@ class Harness:
             try:
                 await handle(message, ctx)
             except asyncio.CancelledError:
-                if not self._driver.stopping:
+                if not self._driver.is_ending:
                     raise
             except BaseException as error:
                 self._driver.fail(error if is_start else as_team_error(error))

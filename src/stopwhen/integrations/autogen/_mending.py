@@ -50,10 +50,13 @@ class ToolLog:
         unfinished = FunctionExecutionResult(call_id=call.id, name=call.name, content=content, is_error=True)
         return self.results.get(call.id, unfinished)
 
-    async def answer_open_calls(self, context: ChatCompletionContext, reach: Reach, *, is_own: bool) -> None:
+    async def answer_open_calls(
+        self, context: ChatCompletionContext, reach: Reach, *, is_own: bool
+    ) -> list[FunctionExecutionResult]:
+        """Gives the results that it had to make up."""
         stored = await _internals.stored_messages(context)
         if not stored or not isinstance(last := stored[-1], AssistantMessage):
-            return
+            return []
         agent = next((agent for agent in reach.agents if _internals.own_context(agent) is context), None)
         # An agent of the user's own may have started a tool in a way that we do not see.
         sees_every_start = _internals.is_stock(agent)
@@ -65,9 +68,17 @@ class ToolLog:
         elif is_own or any(call.id in self.requested for call in last.content):
             results = [self._result(call, sees_every_start=sees_every_start) for call in last.content]
             await context.add_message(FunctionExecutionResultMessage(content=results))
-            if _internals.thinks_with_claude(agent):
-                # Claude goes on from a tool's result only with its signed thinking, which AutoGen does not keep.
-                await context.add_message(UserMessage(content=_GO_ON, source="user"))
+            await let_go_on(agent, context)
+            return [result for result in results if result.call_id not in self.results]
+        return []
+
+
+async def let_go_on(agent: object, context: ChatCompletionContext) -> None:
+    """Claude goes on from a tool's result only with its signed thinking, which AutoGen does not keep."""
+    if _internals.thinks_with_claude(agent):
+        last = next(reversed(await _internals.stored_messages(context)), None)
+        if isinstance(last, FunctionExecutionResultMessage):
+            await context.add_message(UserMessage(content=_GO_ON, source="user"))
 
 
 async def remember(agent: object, reply: TextMessage) -> None:

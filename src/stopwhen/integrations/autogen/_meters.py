@@ -20,6 +20,7 @@ from ._discovery import Reach
 from ._mending import CODE
 from ._patches import Patches, Wrapper
 from ._scope import Scope, acting_agent, current_scope
+from ._steering import steered
 
 _Stream = AsyncGenerator[Any, None]
 
@@ -86,11 +87,11 @@ async def _each_with(
     """A generator shares its consumer's context, so the variable is set for one step at a time."""
     async with aclosing(stream):
         while True:
-            try:
-                with scope.cuttable(), span:
+            with scope.cuttable(), span:
+                try:
                     item = await _with(variable, value, stream.__anext__)
-            except StopAsyncIteration:
-                return
+                except StopAsyncIteration:  # the span would take it for a failure
+                    return
             yield item
 
 
@@ -106,6 +107,16 @@ def _keeping_cut_text(scope: Scope, span: Span) -> Iterator[None]:
         if span.call is not None and span.call.cut_text:
             scope.reply_was_cut(span.call.cut_text)
         raise
+
+
+@contextmanager
+def _calling(scope: Scope, *, is_own: bool) -> Iterator[None]:
+    scope.is_calling |= is_own
+    try:
+        with scope.in_flight():
+            yield
+    finally:
+        scope.is_calling &= not is_own
 
 
 def _is_cache(client: object) -> bool:
@@ -126,12 +137,13 @@ async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: d
         result = await original(*args, **kwargs)
         await _keep_out_of_caches(scope, outer)
         return result
-    clients = [client]
+    clients, is_own = [client], scope.is_own_call(kwargs)
     with scope.cuttable():
-        await scope.before_model_call()
+        await scope.before_model_call(is_own=is_own)
         async with scope.ending_at_a_refusal():
-            with scope.in_flight():
+            with _calling(scope, is_own=is_own):
                 with _model_call(scope) as span, _keeping_cut_text(scope, span):
+                    args, kwargs = steered(scope.run.steering if is_own else (), span.call, args, kwargs)
                     result = await _with(_in_model_call, clients, lambda: original(*args, **kwargs))
                 await _report(scope, result, clients, kwargs, span)
     return result
@@ -142,15 +154,18 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
         return _stream_usage.open_stream(client, original, args, kwargs)
 
     async def metered() -> _Stream:
-        await scope.before_model_call()
-        stream = await _with(_in_model_call, clients, opened)  # a wrapper may return its inner client's stream
+        nonlocal args, kwargs
+        await scope.before_model_call(is_own=(is_own := scope.is_own_call(kwargs)))
         span, policy = _model_call(scope), scope.run.policy
+        with span:
+            args, kwargs = steered(scope.run.steering if is_own else (), span.call, args, kwargs)
+        stream = await _with(_in_model_call, clients, opened)  # a wrapper may return its inner client's stream
         scope.streams_from_client, is_watched = True, policy.watches_streams
         async with (
             scope.ending_at_a_refusal(),
             aclosing(_each_with(scope, _in_model_call, clients, stream, span)) as items,
         ):
-            with scope.in_flight(), _keeping_cut_text(scope, span):
+            with _calling(scope, is_own=is_own), _keeping_cut_text(scope, span):
                 async for item in items:
                     if isinstance(item, CreateResult):
                         await _report(scope, item, clients, kwargs, span)

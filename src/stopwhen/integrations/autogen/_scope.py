@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from typing import Any
@@ -13,9 +13,11 @@ from autogen_core.models import CreateResult
 
 from ..._compat import AnyCondition, Message
 from ..._ledger._calls import Call
+from ..._run._bridge import running_loop
 from ..._run._interrupt import Interrupted
 from ..._run._life_cycle import LifeCycle
 from ..._run._responses import usage_event
+from ._answers import Workers
 from ._mending import ToolLog
 from ._patches import Patches
 from ._usage import Metered, counted_once
@@ -48,18 +50,44 @@ class Step:
         self.scope, self.inside = scope, enclosing.get()
 
 
+class _Policy(LifeCycle):
+    def __init__(self, policy: AnyCondition, on_cut: Callable[[], None], on_hurry: Callable[[], None]) -> None:
+        super().__init__(policy, copies=False, on_cut=on_cut)
+        self._on_hurry, self._teams_loop = weakref.WeakMethod(on_hurry), asyncio.get_running_loop()
+        #: The runs whose turns wait for this one.
+        self.hosts: Sequence[LifeCycle] = ()
+
+    def heed(self, outer: LifeCycle) -> None:
+        super().heed(outer)
+        if outer in self.hosts:  # as after a plain stop, no call starts in an inner team
+            self.give_way_to(outer)
+
+    def hurry(self) -> None:
+        is_news = not (self.is_hurried or self.closed)
+        super().hurry()
+        if is_news and (on_hurry := self._on_hurry()):
+            on_hurry() if running_loop() is self._teams_loop else self._teams_loop.call_soon_threadsafe(on_hurry)
+
+
 class ScopedRun:
     """A team's run, as its scopes see it."""
 
     task: asyncio.Future[None]
 
-    def __init__(self, team: object, policy: AnyCondition, manager_name: str) -> None:
+    def __init__(self, team: object, policy: AnyCondition, manager_name: str, *, supervised: bool) -> None:
         self.team, self.parent, self.inside = team, current_scope(), enclosing.get()
         if self.parent is not None:
             self.parent.refuse_if_cut()
         #: False if another task started it, so that it may turn out to be a background job.
         self.is_part_of_turn = self.parent is not None and self.parent.owns(asyncio.current_task())
-        self.policy = LifeCycle(policy, copies=False, on_cut=self._on_cut)
+        self.policy: _Policy = _Policy(policy, self._on_cut, self._on_hurry)
+        self.workers = Workers()
+        #: The runs whose notes its agents get: its own, and those of the teams that it is a participant of.
+        self.steering: list[LifeCycle] = [self.policy] if supervised else []
+        if self.parent is not None and self.is_part_of_turn:
+            self.policy.hosts = [self.parent.run.policy, *self.parent.run.policy.hosts]
+            if self.parent.seat_team(self):
+                self.steering += self.parent.run.steering
         self.manager = Scope(self, manager_name)
         #: A turn that has ended is kept alive by its background jobs.
         self.turns: weakref.WeakSet[Scope] = weakref.WeakSet()
@@ -75,6 +103,11 @@ class ScopedRun:
     @property
     def stopping(self) -> bool:
         return self.is_cut or self.policy.stopped
+
+    @property
+    def is_ending(self) -> bool:
+        """It is stopping, or has only its last call left."""
+        return self.is_cut or self.policy.is_ending
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error
@@ -101,6 +134,10 @@ class ScopedRun:
         for scope in (self.manager, *self.turns):
             scope.cut()
 
+    def _on_hurry(self) -> None:
+        for turn in list(self.turns):
+            turn.hurry()
+
 
 class Scope:
     """The manager's work in one run. A `Turn` extends it."""
@@ -108,6 +145,8 @@ class Scope:
     def __init__(self, run: ScopedRun, name: str) -> None:
         self.run, self.name = run, name
         self.is_cut = self.makes_model_calls = self.ran_inner_team = self.streams_from_client = False
+        #: Whether its agent is waiting for its own model, and whether that call is the last of a wrap-up.
+        self.is_calling = self.made_last_call = False
         self.metered: list[Metered] = []
         self.inner_runs: set[ScopedRun] = set()
         self.tools = ToolLog()
@@ -125,6 +164,21 @@ class Scope:
     def owns(self, task: asyncio.Task[Any] | None) -> bool:
         return True
 
+    def seat_team(self, inner: ScopedRun) -> bool:
+        """Say whether a run that is starting is that of this turn's participant."""
+        return False
+
+    def is_own_call(self, options: dict[str, Any]) -> bool:
+        """Whether the running code's model call, with these options, is for the reply of this turn's agent."""
+        return False
+
+    def yields_to_last_call(self, *, is_own: bool) -> bool:
+        """Whether a wrap-up ends this scope, rather than let the running code call a model."""
+        return True
+
+    def hurry(self) -> None:
+        """Only the last call has time left."""
+
     def is_job(self, inside: Sequence[Step]) -> bool:
         return any(step.has_returned and self in step.scope.chain for step in inside)
 
@@ -139,7 +193,7 @@ class Scope:
     def cuttable(self) -> Iterator[None]:
         """The current task is cancelled if this scope is cut during the block."""
         try:
-            with self.run.policy.work():
+            with self.run.policy.work(is_tool=True):  # a last call does not wait for a selector
                 yield
         except Interrupted:
             raise asyncio.CancelledError from None
@@ -148,6 +202,11 @@ class Scope:
         if self.storing is not None:
             self.storing.set_result(None)
             self.storing = None
+
+    def cut_if_tools_are_barred(self) -> None:
+        policy = self.run.policy
+        if (policy.is_hurried or policy.has_begun_last_call) and not self.is_job(enclosing.get()):
+            self.cut()
 
     def refuse_if_cut(self) -> None:
         if self.is_cut and not (self.run.spares_jobs and self.is_job(enclosing.get())):
@@ -178,11 +237,12 @@ class Scope:
         while self._waiting_for_quiet and self._is_quiet():
             self._waiting_for_quiet.pop().set()
 
-    def _stopping_scope(self, inside: Sequence[Step]) -> Scope | None:
+    def _stopping_scope(self, inside: Sequence[Step], *, is_own: bool) -> Scope | None:
         """The outermost one that has to end with this work."""
         found = None
         for scope in self.live():
-            if scope.is_cut or scope.run.stopping:
+            yields = scope is self and self.run.policy.is_wrapping_up and self.yields_to_last_call(is_own=is_own)
+            if scope.is_cut or scope.run.stopping or yields:
                 if scope.is_job(inside):
                     break
                 found = scope
@@ -190,10 +250,10 @@ class Scope:
                     break
         return found
 
-    async def refuse_if_stopping(self) -> None:
+    async def refuse_if_stopping(self, *, is_own: bool = False) -> None:
         """Start nothing new in a run that is stopping: end the turn, once its other calls have finished."""
         inside = enclosing.get()
-        while (scope := self._stopping_scope(inside)) is not None:
+        while (scope := self._stopping_scope(inside, is_own=is_own)) is not None:
             for inner in self.chain[: self.chain.index(scope) + 1]:
                 inner._land(inside)
             if not (scope.is_cut or scope._is_quiet()):
@@ -207,7 +267,7 @@ class Scope:
                 await asyncio.wait([scope.run.task])
         self.refuse_if_cut()
 
-    async def before_model_call(self) -> None:
+    async def before_model_call(self, *, is_own: bool) -> None:
         self.response_stored()
         for index, scope in enumerate(self.live()):
             scope.makes_model_calls = True
@@ -215,10 +275,11 @@ class Scope:
             # The innermost run asks the spend conditions of the others, but not their custom ones.
             if (index == 0 or scope.run.policy.may_veto) and not scope.run.stopping:
                 await scope.run.policy.may_call_model()
-        await self.refuse_if_stopping()
+        await self.refuse_if_stopping(is_own=is_own)
         # Only a job gets here after a stop, and one that is no run of its own cannot end gracefully.
         for scope in self.live():
-            if scope.run.policy.is_spent() and self.is_job(enclosing.get()):
+            policy = scope.run.policy
+            if (policy.is_spent() or policy.bars_others()) and self.is_job(enclosing.get()):
                 with self.cuttable():
                     await asyncio.wait([scope.run.task], timeout=_SECONDS_FOR_A_SPENT_RUN_TO_END)
                 if not scope.run.over:
@@ -245,6 +306,7 @@ class Scope:
                     await asyncio.sleep(0)
         for scope in self.live():
             scope.run.cut_if_due()
+        self.cut_if_tools_are_barred()
         self.refuse_if_cut()
         if call_id is not None:
             for scope in self.chain:
@@ -253,6 +315,7 @@ class Scope:
     async def after_model_call(self, result: CreateResult, model: str | None, call: Call) -> None:
         event = usage_event(acting_agent.get() or self.name, result.usage, model)
         call.attach(result.usage)  # for a team or a loop whose messages we do not see
+        self.made_last_call |= self.run.policy.is_last(call)
         self.storing = self.storing or asyncio.get_running_loop().create_future()
         if isinstance(result.content, list):
             self.tools.requested.update(tool_call.id for tool_call in result.content)

@@ -13,13 +13,15 @@ from autogen_agentchat.base import TaskResult
 from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import CancellationToken
 
-from ..._compat import Message, StopMessage, inside_a_team
+from ..._compat import Message, ModelClientStreamingChunkEvent, StopMessage, inside_a_team
 from ..._policy._record import as_message
 from ..._run._responses import without_usage
 from ..._warn import warn
 from ...conditions import ExternalTermination
 from . import _internals, _meters, _scope
+from ._answers import LastSeat, told_as_stopped
 from ._discovery import Reach, discover
+from ._mending import let_go_on
 from ._turn import Turn
 
 _Stream = AsyncGenerator[Message | TaskResult, None]
@@ -44,10 +46,11 @@ class TeamRun(_scope.ScopedRun):
         self._plain_condition = None if supervised else condition
         # Any run has a policy, if only one that never fires, so that it can be cut and has a place among the others.
         policy = condition if supervised and condition is not None else ExternalTermination()
-        super().__init__(team, policy, _internals.manager_name(team))
+        super().__init__(team, policy, _internals.manager_name(team), supervised=supervised)
         self._team, self._is_supervised = team, supervised
+        self._is_a_tool = _internals.is_started_by_a_tool()
         self.finished = self.abandoned = False
-        self._reaches: dict[str, Reach] = {}
+        self._reaches: dict[int, Reach] = {}
         self._output: asyncio.Queue[Message | None] | None = None
         self._result: TaskResult | None = None
         self._token: CancellationToken | None = options.pop("cancellation_token", None)
@@ -100,6 +103,8 @@ class TeamRun(_scope.ScopedRun):
             raise self.error
         if self._result is None or (self.is_cut and self.policy.last_stop is None):
             raise asyncio.CancelledError
+        if self._is_a_tool and self.policy.last_stop is not None:
+            return told_as_stopped(self._result, self._team.name)
         return self._result
 
     def _cancel_with(self, token: CancellationToken | None) -> None:
@@ -137,12 +142,17 @@ class TeamRun(_scope.ScopedRun):
             await self.policy.heed_outer_runs()  # the agent may have no client that we can refuse
             await self.manager.refuse_if_stopping()
         except asyncio.CancelledError:
+            if not self.workers.has_begun:
+                self.workers.add([seat])
             return
+        await self._take_turn(seat)
+
+    async def _take_turn(self, seat: _internals.Seat) -> None:
         try:
-            name = seat.participant.name
-            if name not in self._reaches:
-                self._reaches[name] = self._meter([seat.participant])
-            turn = Turn(self, seat, self._reaches[name])
+            key = id(seat.participant)
+            if key not in self._reaches:
+                self._reaches[key] = self._meter([seat.participant])
+            turn = Turn(self, seat, self._reaches[key])
             self.turns.add(turn)
             await turn.take()
         except Exception as error:
@@ -154,7 +164,9 @@ class TeamRun(_scope.ScopedRun):
                 return await self._plain_condition(batch)
         if is_task:  # each reply was checked in its own turn, where parallel branches are not hidden
             await self.end_turn(batch, list(map(without_usage, batch)), is_task=True)  # that is an earlier run's
-        return None if self.policy.last_stop is None else as_message(self.policy.last_stop)
+        # A wrap-up that is due before any turn waits to see who would speak.
+        stop = self.policy.reason_to_end if self.workers.has_begun else self.policy.last_stop
+        return None if stop is None else as_message(stop)
 
     def _meter(self, roots: list[object]) -> Reach:
         reach = discover(roots)
@@ -198,14 +210,36 @@ class TeamRun(_scope.ScopedRun):
                     self._emit(item)
         finally:
             harness.detach()
-        if self._result is not None and self.policy.last_stop is not None and not terminated:
-            # A team around this one would reject an event type that it does not know.
-            extra = [] if inside_a_team() else self.unreported_usage
-            for event in extra:
-                self._emit(event)
-            self._result = TaskResult(
-                messages=[*self._result.messages, *extra], stop_reason=self.policy.last_stop.reason
-            )
+        if self._result is None or terminated:
+            return
+        messages = list(self._result.messages)
+        if self.policy.is_wrapping_up:
+            self._report_usage(messages)
+            await self._wrap_up(messages)
+        if self.policy.last_stop is not None:
+            self._report_usage(messages)
+            self._result = TaskResult(messages=messages, stop_reason=self.policy.last_stop.reason)
+
+    def _report_usage(self, messages: list[Message]) -> None:
+        events, self.unreported_usage = self.unreported_usage, []
+        for event in () if inside_a_team() else events:  # a team would reject an event type that it does not know
+            self._add(messages, event)
+
+    async def _wrap_up(self, messages: list[Message]) -> None:
+        """The team has come to rest before the last call, so the agent that was working gets one more turn."""
+        if not (self.is_cut or self.policy.has_begun_last_call) and (path := self.workers.latest()):
+            agent = path[-1].participant
+            if (context := _internals.own_context(agent)) is not None:
+                await let_go_on(_internals.unwrapped(agent), context)
+            if not self.stopping:
+                await self._take_turn(LastSeat(path, lambda message: self._add(messages, message)))
+        if self.policy.is_wrapping_up:
+            self.policy.conclude_wrap_up(is_answered=False)
+
+    def _add(self, messages: list[Message], message: Message) -> None:
+        self._emit(message)
+        if not isinstance(message, ModelClientStreamingChunkEvent):
+            messages.append(message)
 
     def _emit(self, message: Message | None) -> None:
         if self._output is not None:

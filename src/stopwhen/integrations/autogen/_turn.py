@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import logging
 from collections import deque
 from collections.abc import Iterator
 from typing import Any
@@ -24,6 +25,7 @@ from ..._ledger._calls import Call
 from ..._run._interrupt import GRACE_SECONDS
 from ..._run._responses import NOT_RUN
 from . import _internals, _scope
+from ._answers import LastSeat, Path, is_answer
 from ._cancelling import TurnToken
 from ._discovery import Reach
 from ._drafts import Drafts
@@ -53,12 +55,49 @@ class Turn(_scope.Scope):
         self._watches_streams = run.policy.watches_streams
         self._cancelled: set[asyncio.Task[Any]] | None = None
         self._began = self._is_over = False
+        self._is_last = self.makes_model_calls = isinstance(seat, LastSeat)
+        #: The run of a participant that is a team.
+        self._team_run: _scope.ScopedRun | None = None
 
     def owns(self, task: asyncio.Task[Any] | None) -> bool:
         return task in self._tasks and not self.is_job(_scope.enclosing.get())
 
+    def _is_in_own_step(self) -> bool:
+        return _scope.enclosing.get()[-1] is self._step and _scope.acting_agent.get() is None and not self._is_over
+
+    def seat_team(self, inner: _scope.ScopedRun) -> bool:
+        if isinstance(self._seat.participant, Team) and self._is_in_own_step():
+            self._team_run = inner
+        return self._team_run is inner
+
+    def is_own_call(self, options: dict[str, Any]) -> bool:
+        is_the_agents = self._is_in_own_step() and not any(scope.run.policy.is_asking for scope in self.chain)
+        return is_the_agents and _internals.is_for_a_reply(_internals.unwrapped(self._seat.participant), options)
+
+    def yields_to_last_call(self, *, is_own: bool) -> bool:
+        policy = self.run.policy
+        if not is_own:
+            return not self._is_in_own_step() or any(run.bars_others() for run in (policy, *policy.outer_runs()))
+        # The answer is to be the run's last message, so it waits for other branches and their usage.
+        others = (turn for turn in self.run.turns if turn is not self and isinstance(turn, Turn))
+        is_early = bool(self.run.unreported_usage) or not all(turn._is_over for turn in others)
+        # Claude's thinking cannot go on from a tool's result, until the end of the turn has mended that.
+        is_stuck = not self._is_last and _internals.thinks_with_claude(_internals.unwrapped(self._seat.participant))
+        return policy.has_begun_last_call or is_early or is_stuck
+
+    def hurry(self) -> None:
+        if self.is_calling or self.made_last_call or self._is_last or self._is_over or self._reply is not None:
+            return
+        if _internals.inner_team_of(_internals.unwrapped(self._seat.participant)) is None:
+            self.cut()
+            return
+        for inner in list(self.inner_runs):  # a SocietyOfMindAgent answers from what its team has said so far
+            inner.policy.heed(self.run.policy)
+            inner.policy.cut()
+
     async def take(self) -> None:
         """Hand in the participant's reply. A turn that is cut hands in nothing, and the team falls idle."""
+        heard = self.run.workers.begin_turn()
         task = self._main = asyncio.ensure_future(self._work())
         task.add_done_callback(lambda _: task.cancelled() or task.exception())  # an exit has been raised already
         self._tasks[task] = ()
@@ -77,10 +116,23 @@ class Turn(_scope.Scope):
             await self._wind_down()
             await self._token.close_streams()
         self._is_over, self._step.has_returned = True, not self.is_cut
+        self._note_outcome(heard)
         if self._reply is None:
             await self._mend()
         else:
             await self._seat.hand_in(self._reply)
+
+    def _note_outcome(self, heard: list[Path]) -> None:
+        workers, inner = self.run.workers, self._team_run
+        has_answered = isinstance(self._reply, Response) and is_answer(self._reply.chat_message)
+        if self.made_last_call:
+            self.run.policy.conclude_wrap_up(is_answered=has_answered)
+        if inner is not None and inner.workers.paths:
+            workers.add(*([self._seat, *path] for path in inner.workers.paths))
+        elif has_answered or (inner is not None and inner.workers.has_begun):
+            workers.answered(heard)
+        else:
+            workers.add([self._seat])
 
     def cut(self) -> None:
         # The cancel itself comes a moment later, so a reply that is already in hand still gets through.
@@ -129,6 +181,9 @@ class Turn(_scope.Scope):
         except BaseException as error:
             if any(scope.run.policy.has_refused(error) for scope in self.chain) or self._is_about_cut_text(error):
                 self.cut()
+            elif self._is_last and not self.is_cut and isinstance(error, Exception):
+                logging.getLogger("stopwhen").warning("A wrap_up() has failed (%s).", type(error).__name__)
+                self.cut()
             elif not self.is_cut:
                 self.run.fail(_internals.as_team_error(error))
         finally:
@@ -136,7 +191,7 @@ class Turn(_scope.Scope):
 
     def _is_about_cut_text(self, error: BaseException) -> bool:
         """Whether the agent has failed to parse a reply that a hard cap cut short."""
-        return isinstance(error, ValueError) and bool(self._drafts.cut_short) and self.run.stopping
+        return isinstance(error, ValueError) and bool(self._drafts.cut_short) and self.run.is_ending
 
     def reply_was_cut(self, text: str) -> None:
         agent = _scope.acting_agent.get()
@@ -165,7 +220,7 @@ class Turn(_scope.Scope):
                     await self._announce(item)
                     if await self._observe(item, event, is_past=self._seat.replies_at_once):
                         return
-                    if was_refused and self.run.stopping:  # or the agent would hand off all the same
+                    if was_refused and self.run.is_ending:  # or the agent would hand off all the same
                         self.cut()
                         return
         finally:
@@ -211,9 +266,10 @@ class Turn(_scope.Scope):
         self._seen[id(message)] = message
         self._log_tools(message)
         policy = self.run.policy
-        had_stopped = policy.stopped
+        had_stopped = policy.is_ending
         if isinstance(event, ToolCallRequestEvent) and not is_past:
             await self.run.observe(event, announces_work=True)
+            self.cut_if_tools_are_barred()
             if self.is_cut:
                 for call in event.content:
                     self.tools.started.setdefault(call.id, False)
@@ -223,7 +279,7 @@ class Turn(_scope.Scope):
         await self.run.observe(event)
         if message.models_usage is not None:
             await policy.heed_outer_runs()
-        if policy.last_stop is None or self._reply is not None or self._seat.replies_at_once:
+        if policy.reason_to_end is None or self._reply is not None or self._seat.replies_at_once:
             return False
         # A turn whose model calls we see may go on to its next one, so that it can still reply from a tool's result.
         if self.makes_model_calls and (had_stopped or isinstance(message, ToolCallExecutionEvent)):
@@ -316,7 +372,9 @@ class Turn(_scope.Scope):
         participant = self._seat.participant
         own = None if isinstance(participant, Team) else _internals.own_context(participant)
         for context in self._reach.contexts:
-            await self.tools.answer_open_calls(context, self._reach, is_own=context is own)
+            made_up = await self.tools.answer_open_calls(context, self._reach, is_own=context is own)
+            if made_up and context is own and self.run.policy.is_wrapping_up:  # the answer follows from them
+                await self._seat.show(ToolCallExecutionEvent(source=self.name, content=made_up))
         for reply in cut_replies:
             await self._keep(reply)
         if self.ran_inner_team:

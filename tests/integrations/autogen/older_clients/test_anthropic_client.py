@@ -101,3 +101,27 @@ async def test_a_cut_history_is_accepted(stream, thinking, cut, next_task):
         assert (await team.run(task=next_task)).messages[-1].content == "done"
         assert (len(server.requests), server.rejected, "thinking" in server.requests[-1]) == (2, 0, thinking)
         await client.close()
+
+
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("thinking", [False, True])
+@pytest.mark.parametrize("style", [{}, {"max_tool_iterations": 9}, {"reflect_on_tool_use": True}], ids=str)
+async def test_a_last_call_is_accepted(stream, thinking, style):
+    async def work() -> str:
+        return "worked"
+
+    with OpenAIServer({"tool": "work"}, "done", handler=Messages) as server:
+        client = AnthropicChatCompletionClient(
+            model="claude-sonnet-4-6",
+            base_url=server.url,
+            api_key="none",
+            model_info={**Scripted().model_info, "structured_output": False},
+            **({"thinking": {"type": "enabled", "budget_tokens": 1024}} if thinking else {}),
+        )
+        worker = AssistantAgent("a", client, tools=[work], system_message="Work.", model_client_stream=stream, **style)
+        policy = sw.MaxToolCallTermination(1).wrap_up("Answer now.")
+        team = sw.supervise(RoundRobinGroupChat([worker], termination_condition=policy))
+        assert (await team.run(task="go")).messages[-1].content == "done" and team.last_stop.wrapped_up
+        last = server.requests[-1]
+        assert (last["system"], last["tool_choice"], server.rejected) == ("Work.\n\nAnswer now.", {"type": "none"}, 0)
+        await client.close()

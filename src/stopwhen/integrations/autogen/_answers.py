@@ -1,0 +1,82 @@
+"""Who owes a team's answer, and how that agent gives it once the team has come to rest."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+from autogen_agentchat.base import Response, TaskResult, Team
+
+from ..._compat import BaseChatMessage, HandoffMessage, Message, TextMessage, ToolCallSummaryMessage
+from ..._run._responses import CUT, stopped_subagent
+from . import _internals
+from ._discovery import discover
+
+#: An agent's seat, after those of the inner teams that it sits in.
+Path = Sequence[_internals.Seat]
+
+
+def is_answer(message: Message) -> bool:
+    if isinstance(message, TextMessage):
+        return bool(message.content.strip())
+    return isinstance(message, BaseChatMessage) and not isinstance(message, ToolCallSummaryMessage | HandoffMessage)
+
+
+class Workers:
+    """The agents whose turns have ended without an answer, and whom no later turn has answered for."""
+
+    def __init__(self) -> None:
+        self.has_begun = False
+        self.paths: list[Path] = []
+
+    def begin_turn(self) -> list[Path]:
+        """Gives the work that this turn has heard of. A branch beside it may add more."""
+        self.has_begun = True
+        return self.paths
+
+    def add(self, *paths: Path) -> None:
+        """They replace the earlier ones of the same participant."""
+        self.paths = [*(path for path in self.paths if path[0] is not paths[0][0]), *paths]
+
+    def answered(self, heard: Sequence[Path]) -> None:
+        self.paths = [path for path in self.paths if not any(path is other for other in heard)]
+
+    def latest(self) -> Path | None:
+        """Only an agent with a model and a context of its own can go on from where it was."""
+        for path in reversed(self.paths):
+            agent = path[-1].participant
+            if not isinstance(agent, Team) and _internals.own_context(agent) is not None and discover([agent]).clients:
+                return path
+        return None
+
+
+class LastSeat(_internals.Seat):
+    """For a turn that no manager has asked for, so that neither `max_turns` nor a graph's end is in its way."""
+
+    def __init__(self, path: Path, emit: Callable[[Message], None]) -> None:
+        vars(self).update(vars(path[-1]))
+        self._path, self._emit = path, emit
+
+    async def show(self, message: Message) -> None:
+        if not self.can_show(message):
+            raise ValueError(f"Message type {type(message)} is not registered.")
+        self._emit(message)
+
+    async def pass_on(self, messages: Sequence[Message]) -> None:
+        for seat in self._path:
+            await seat.pass_on(messages)
+
+    async def hand_in(self, reply: Response | TaskResult) -> None:
+        assert isinstance(reply, Response)
+        self.clear_inbox()
+        await self.pass_on([reply.chat_message])
+
+
+def told_as_stopped(result: TaskResult, name: str) -> TaskResult:
+    """A `TeamTool` drops the stop reason, and may show its agent only the last message."""
+    messages, note = list(result.messages), stopped_subagent(result.stop_reason or "")
+    last = messages[-1] if messages else None
+    if not isinstance(last, BaseChatMessage) or last.source == "user":
+        messages.append(TextMessage(source=name, content=note))
+    elif CUT in last.metadata or not is_answer(last):
+        messages[-1] = TextMessage(source=last.source, content=f"{last.to_model_text()}\n\n{note}")
+    return TaskResult(messages=messages, stop_reason=result.stop_reason)
