@@ -186,6 +186,12 @@ def asks_a_person_in(agent: object) -> tuple[str, bool] | None:
     return ("_get_input", True) if isinstance(agent, UserProxyAgent) else None
 
 
+def speaks_with_claude(agent: object) -> bool:
+    return (
+        _extension_of(_sender(getattr(agent, "_model_client", None)).__class__) == "BaseAnthropicChatCompletionClient"
+    )
+
+
 def thinks_with_claude(agent: object) -> bool:
     thinking = _create_args(getattr(agent, "_model_client", None)).get("thinking")
     return isinstance(thinking, dict) and thinking.get("type") != "disabled"
@@ -223,9 +229,14 @@ def own_context(agent: Any) -> ChatCompletionContext | None:
     return next((value for value in vars(agent).values() if isinstance(value, ChatCompletionContext)), None)
 
 
-def _create_args(client: Any) -> dict[str, Any]:
+def _sender(client: Any) -> Any:
     while not hasattr(client, "_create_args") and isinstance(getattr(client, "client", None), ChatCompletionClient):
         client = client.client  # ChatCompletionCache
+    return client
+
+
+def _create_args(client: Any) -> dict[str, Any]:
+    client = _sender(client)
     _extension_of(client.__class__)
     return getattr(client, "_create_args", None) or {}  # other clients need not have them
 

@@ -91,5 +91,6 @@ async def remember(agent: object, reply: TextMessage) -> None:
         if streamed == last.content:
             return
     await context.add_message(AssistantMessage(content=reply.content, source=reply.source))
-    if _internals.thinks_with_claude(agent):  # it does not go on from a text of its own
+    # Claude may refuse to go on from a text of its own.
+    if _internals.speaks_with_claude(agent) or _internals.thinks_with_claude(agent):
         await context.add_message(UserMessage(content=_GO_ON, source="user"))
