@@ -28,10 +28,12 @@ async def test_a_hung_request_then_a_hung_tool_then_an_answer(stream):
     hang, button = HangsOnce(), sw.ExternalTermination()
     with OpenAIServer("HANG", {"tool": "slow"}, "done") as server:
         client, team = team_on(server, button | sw.TextMentionTermination("done"), stream, [hang.tool()])
-        run = asyncio.ensure_future(team.run(task="go"))
-        await asyncio.to_thread(server.hanging.wait, 60)
-        button.set()
-        assert speakers(await run) == ["user"]
+        async for item in team.run_stream(task="go"):
+            if getattr(item, "content", None) == ("HANG" if stream else "go"):  # the last that comes before the hang
+                await asyncio.to_thread(server.hanging.wait, 60)
+                if not team.last_stop:
+                    button.set()
+        assert speakers(item) == (["user", "a"] if stream else ["user"])
         assert await asyncio.to_thread(server.client_left.wait, 60), "the connection is closed, so billing stops"
         await run_until(team, hang.hanging, button.set, task=None)
         assert (await team.run()).messages[-1].content == "done"
