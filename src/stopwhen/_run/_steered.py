@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import weakref
 from collections.abc import Collection, Iterator, Sequence
@@ -140,6 +141,11 @@ class Steered(Acting):
         self.conclude_wrap_up(is_answered=False)
         self.excused = error
         return True
+
+    def give_way_to(self, outer: Steered) -> None:
+        """Stop if `outer` is wrapping up, whatever for."""
+        if outer.is_wrapping_up and (record := outer.reason_to_end) is not None:
+            self._stop_with(dataclasses.replace(record, _wrap_up=None))
 
     @property
     def reason_to_end(self) -> StopRecord | None:
