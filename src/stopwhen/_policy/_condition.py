@@ -37,6 +37,11 @@ def require_messages(messages: Any) -> None:
             )
 
 
+def _action(name: str, *arguments: object) -> TerminationCondition:
+    """By its name in configs, since its class extends the one below."""
+    return _config.PROVIDERS[f"stopwhen.base.{name}Termination"](*arguments)  # type: ignore[no-any-return]
+
+
 class TerminationCondition(Hooks, AnyCondition):
     """A stateful rule that says when a run should stop.
 
@@ -171,21 +176,15 @@ class TerminationCondition(Hooks, AnyCondition):
 
         After a deadline or a button, that has `grace` seconds.
         """
-        from ._actions import WrapUpTermination
-
-        return WrapUpTermination(self, text, grace)
+        return _action("WrapUp", self, text, grace)
 
     def nudge(self, text: str, *, repeat: bool = False) -> TerminationCondition:
         """When this condition fires, the next model call carries `text`, and the run goes on."""
-        from ._actions import NudgeTermination
-
-        return NudgeTermination(self, text, repeat)
+        return _action("Nudge", self, text, repeat)
 
     def notify(self, callback: Callable[[StopRecord], object], *, repeat: bool = False) -> TerminationCondition:
         """When this condition fires, `callback`, plain or async, gets the record, and the run goes on."""
-        from ._actions import NotifyTermination
-
-        return NotifyTermination(self, callback, repeat)
+        return _action("Notify", self, callback, repeat)
 
     def progress(self) -> Progress:
         """How close the condition and its children are to firing. Print it for a tree."""
