@@ -47,11 +47,16 @@ class Steered(Acting):
     def has_begun_last_call(self) -> bool:
         return any(run.last_call is not None and run.last_call.has_begun for run in self.answers_for())
 
+    @property
+    def may_be_steered(self) -> bool:
+        """If not, `steer` never has anything to say."""
+        return bool(self._plan.steers or self.audience)
+
     def steer(self, call: Call | None, output_tools: Collection[str] = ()) -> Steering:
         """Ask just before each model call of the agent itself, and not for those of a selector or a sub-agent."""
         assert call is not None
         call.output_tools = output_tools
-        if not (self._plan.steers or self.audience):
+        if not self.may_be_steered:
             return Steering()
         notes = self.take_all_notes()
         call.notes += notes
