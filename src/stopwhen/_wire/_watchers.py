@@ -41,6 +41,8 @@ class Watchers:
         #: The driver's call that this one is an attempt at, if any.
         self.call = None if span is None or is_a_conditions else span.open_call(loop)
         self.driver = span._run() if span is not None and self.call else None
+        #: The run whose tool makes the call, if any.
+        self._tools_owner = span._run() if span is not None and span.is_tool else None
         self.source = span.source if span is not None and self.call else None
         is_told = is_a_conditions or (span is not None and self.call is not None and span.narrates)
         #: The blocks that learn from the wire what was said.
@@ -64,7 +66,8 @@ class Watchers:
         if self.call is not None:
             return self.driver if self.call.output_tools is not None else None
         nearest = next((run for run in self._chain if run.may_be_metered), None)
-        return None if nearest is None or nearest.steers_itself or asking.get() else nearest
+        is_aside = nearest is self._tools_owner or bool(asking.get())
+        return None if nearest is None or nearest.steers_itself or is_aside else nearest
 
     def _bars(self, run: LifeCycle) -> bool:
         return run.is_spent() or (run.bars_others() and not run.is_last(self.own_call))
