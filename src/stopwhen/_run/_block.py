@@ -117,10 +117,10 @@ class BlockRun(SharedRun):
         return self.stopped and (self.was_cut or self.refusal is not None)
 
     def is_spent(self) -> bool:
-        return self.stopped
+        return self.stopped and not self._is_served()
 
     def bars_others(self) -> bool:
-        return self.owes_answer
+        return self.owes_answer and not self._is_served()
 
     def hurry(self) -> None:
         if not self.is_hurried:

@@ -240,7 +240,7 @@ class LifeCycle(Steered):
 
     def bars_others(self) -> bool:
         """Whether it owes an answer, and lets no other call start inside it."""
-        if not self.owes_answer or self.last_call is None:
+        if not self.owes_answer or self.last_call is None or self._is_served():
             return False
         return self.is_hurried or self.last_call.has_begun or self._is_about_spend(self.last_call.record)
 
@@ -250,9 +250,9 @@ class LifeCycle(Steered):
     def is_spent(self) -> bool:
         """Whether it has stopped in a way that lets no call start inside it."""
         stop = self.last_stop
-        return self.stopped and (
-            self._fired_on_spend or self.is_cut_by_stream or (stop is not None and self._is_about_spend(stop))
-        )
+        if not self.stopped or self._is_served():
+            return False
+        return self._fired_on_spend or self.is_cut_by_stream or (stop is not None and self._is_about_spend(stop))
 
     def call_behind(
         self, message: object, usage: RequestUsage | None, *, made_inside: bool = True, on_wire: bool = True

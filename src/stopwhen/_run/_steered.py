@@ -2,8 +2,11 @@
 
 from __future__ import annotations
 
+import contextlib
 import logging
-from collections.abc import Collection, Sequence
+import weakref
+from collections.abc import Collection, Iterator, Sequence
+from contextvars import ContextVar
 
 from .._ledger._calls import Call
 from .._policy._nodes import Action
@@ -12,6 +15,8 @@ from ._acting import Acting, Steering
 from ._interrupt import Interrupted
 from ._refusal import refusal_behind
 from ._responses import Audience
+
+_served: ContextVar[tuple[weakref.ref[Steered], ...]] = ContextVar("stopwhen_served", default=())
 
 
 class Steered(Acting):
@@ -32,6 +37,24 @@ class Steered(Acting):
 
     def _owing(self) -> list[Steered]:
         return [run for run in (self.answers_for() if self._outers else (self,)) if run.owes_answer]
+
+    @property
+    def has_wrap_up(self) -> bool:
+        """Whether it may ever have to make a last call."""
+        return any(run._plan.wrap_ups for run in self.answers_for())
+
+    @contextlib.contextmanager
+    def serving_answer(self) -> Iterator[None]:
+        """Around what prepares a model call or checks its answer. A wrap-up does not refuse the model calls in it."""
+        token = _served.set(tuple(map(weakref.ref, self.answers_for())))
+        try:
+            yield
+        finally:
+            _served.reset(token)
+
+    def _is_served(self) -> bool:
+        is_on = self.owes_answer or (self.last_stop is not None and self.last_stop.wrapped_up and self.error is None)
+        return is_on and not self._interrupter.interrupted and weakref.ref(self) in _served.get()
 
     @property
     def is_wrapping_up(self) -> bool:
