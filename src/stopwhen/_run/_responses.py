@@ -32,6 +32,11 @@ CUT = "stopwhen_cut"
 INTERRUPTED = "Error: the run was stopped before this tool call finished. It may or may not have taken effect."
 
 
+def stopped_subagent(reason: str) -> str:
+    """What an agent that was stopped tells the one whose tool it is."""
+    return f"The agent was stopped before it finished: {reason}"
+
+
 def tool_result(call: FunctionCall, content: str, is_error: bool) -> FunctionExecutionResult:
     return FunctionExecutionResult(call_id=call.id, name=call.name, content=content, is_error=is_error)
 
