@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
@@ -21,7 +22,8 @@ from ..._run._responses import INTERRUPTED
 from ..._validate import condition as checked
 from ._internals import Invocation, require_langgraph, value_at
 from ._replies import ReplyWatcher
-from ._run import GraphRun, last_response, open_calls
+from ._requests import steered
+from ._run import STOPPED, GraphRun, last_response, open_calls
 
 _ToolResult = ToolMessage | Command[Any]
 
@@ -50,12 +52,12 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         watcher = ReplyWatcher(agent.run)
         try:
             with agent.run.model_call() as span, watcher.watching(span.call):
-                response = await handler(request)
+                response = await handler(steered(request, agent.run, span.call))
         except Exception as error:
             if not await agent.was_cut_off(error, watcher):
                 raise
             return agent.no_response(watcher.kept())
-        return await agent.after_model(response, span.call)
+        return await agent.after_model(request, response, span.call)
 
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
@@ -66,12 +68,12 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         watcher = ReplyWatcher(agent.run)
         try:
             with agent.run.model_call(cuttable=False) as span, watcher.watching(span.call):
-                response = handler(request)
+                response = handler(steered(request, agent.run, span.call))
         except Exception as error:
             if not agent.run.wait(agent.was_cut_off(error, watcher)):
                 raise
             return agent.no_response(watcher.kept())
-        return agent.run.wait(agent.after_model(response, span.call))
+        return agent.run.wait(agent.after_model(request, response, span.call))
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_ToolResult]]
@@ -85,7 +87,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
             else:
                 result = agent.refuse(invocation, request)
         except Interrupted:
-            if not agent.run.stopped:
+            if not agent.run.is_ending:
                 raise
             result = agent.refuse(invocation, request)
         await agent.after_tool(call_id, result)
@@ -103,7 +105,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
             else:
                 result = agent.refuse(invocation, request)
         except Interrupted:
-            if not (agent.run.stopped or agent.run.closed):
+            if not (agent.run.is_ending or agent.run.closed):
                 raise
             result = agent.refuse(invocation, request)
         agent.from_workers.append((call_id, result))
@@ -156,13 +158,25 @@ class _AgentRun(GraphRun):
         if self.from_workers:
             self.run.wait(self.catch_up(()))
         if self.run.stopped:
-            # A model step answers invalid calls, even if it calls no model.
-            invocation.leave_agent(at_once=self._skips_after_model, through_model=bool(self.invalid))
-            self._skips_after_model = False
+            # A model step answers invalid calls and tells a parent of the stop, even if it calls no model.
+            target = "model" if self.invalid or self.owes_notice else invocation.agents_exit
+            invocation.divert_agent(target, at_once=self._skips_after_model)
+        elif self._skips_after_model and self.run.is_wrapping_up:
+            invocation.divert_agent(invocation.towards_model(), at_once=True)
+        self._skips_after_model = False
+
+    @contextmanager
+    def around(self, invocation: Invocation, node: str) -> Iterator[None]:
+        """A hook may prepare the last call or check its answer, and need a model for that."""
+        serves = self.run.may_be_steered and node.endswith((".before_model", ".after_model", ".after_agent"))
+        with self.run.work(cuttable=False), self.run.serving_answer() if serves else nullcontext():
+            yield
 
     def way_out(self, invocation: Invocation, node: str) -> str | None:
         if node.endswith(".after_agent"):
             return None
+        if self.run.is_wrapping_up and node != "model":
+            return invocation.towards_model(node)
         # The model's step calls no model now, and clears `structured_response`.
         return invocation.agents_exit if node == "model" else "model"
 
@@ -179,23 +193,34 @@ class _AgentRun(GraphRun):
 
     async def was_cut_off(self, error: Exception, watcher: ReplyWatcher) -> bool:
         if isinstance(error, StructuredOutputError) and watcher.was_cut_short:
-            return not await self.run.may_call_model()
-        return isinstance(error, Interrupted) and self.run.stopped
+            await self.run.may_call_model()
+        elif not isinstance(error, Interrupted):
+            return False
+        self.give_up_answer()
+        return self.run.stopped
 
     def no_response(self, kept: Sequence[AIMessage] = ()) -> ModelResponse[Any]:
         """What is `kept` of a reply passes the `after_model` hooks, which may be guardrails."""
         self._skips_after_model, self.invalid = not kept, {}
-        return ModelResponse(result=[*kept])
+        return ModelResponse(result=[*kept, *self.notice(kept)])
 
-    async def after_model(self, response: ModelResponse[Any], call: Call | None) -> ModelResponse[Any]:
+    async def after_model(
+        self, request: ModelRequest[Any], response: ModelResponse[Any], call: Call | None
+    ) -> ModelResponse[Any]:
         for message in response.result:
-            if isinstance(message, AIMessage):
+            if isinstance(message, AIMessage) and STOPPED not in message.response_metadata:
                 await self.add_response(message, call)
             elif isinstance(message, ToolMessage) and response.structured_response is not None:
                 self.run.accept_output(message.tool_call_id)
         # LangChain answers a call of the `response_format` tool itself, and does not mark a failure as one.
         await self.add_results(response.result, failed=response.structured_response is None)
-        if self.run.unanswered and self.is_cut():
+        is_typed, (reply, _) = response.structured_response is not None, last_response(response.result)
+        is_last = self.run.is_last(call)
+        if is_last and (request.response_format is not None or reply is None or STOPPED in reply.response_metadata):
+            self.run.conclude_wrap_up(is_answered=is_typed)
+        elif is_typed or (reply is not None and not reply.tool_calls):
+            self.give_up_answer()  # it has just given one
+        if self.run.unanswered and (self.is_cut() or self.run.is_hurried or (is_last and not is_typed)):
             # Answered here, so that an interrupt and its resumption cannot run them after all.
             self._skips_after_model = True
             return ModelResponse([*response.result, *await self.refuse_unanswered()], response.structured_response)
@@ -209,7 +234,7 @@ class _AgentRun(GraphRun):
         return request.tool_call["id"] or ""
 
     async def may_call_tool(self, invocation: Invocation, call: ToolCall) -> bool:
-        return not self.is_cut() and self.has_room_for(invocation, call)
+        return not (self.is_cut() or self.run.is_hurried) and self.has_room_for(invocation, call)
 
     def has_room_for(self, invocation: Invocation, call: ToolCall) -> bool:
         """The first task of a step asks for all of them, so that the response's order decides, and not a race."""

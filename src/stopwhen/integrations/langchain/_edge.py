@@ -7,15 +7,17 @@ from collections.abc import Callable, Hashable, Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
+from langchain_core.exceptions import OutputParserException
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage, convert_to_messages
 from langchain_core.runnables import Runnable, RunnableConfig
 from langgraph.constants import END, START
 from langgraph.types import Send
+from pydantic import ValidationError
 
 from ..._compat import AnyCondition, TextMessage
 from ..._run._driven import DrivenRun
 from ..._run._responses import INTERRUPTED, NOT_RUN
-from ..._run._span import finders
+from ..._run._span import Span, finders
 from ..._validate import condition as checked
 from ._internals import Invocation, as_router, attached_here, is_state_update, require_langgraph, value_at, write
 from ._replies import ReplyWatcher
@@ -96,6 +98,12 @@ class _EdgeRun(GraphRun):
 
     def __init__(self, policy: AnyCondition, key: str) -> None:
         super().__init__(policy, key)
+        self.run.steers_itself = False  # an edge sees no model call, so the wire does that
+        #: The step in which each node's edge first let a wrap-up pass.
+        self._passed_owing: dict[str, int] = {}
+        #: The run's tokens at the latest edge, if that let a note pass.
+        self._usage_at_note: object = None
+        self._has_skipped_tools = False
         #: That of the latest edge, and whether the graph has been sent there.
         self.on_stop, self._has_left = END, False
         #: The committed messages so far. Holding them keeps `id()` unique.
@@ -132,9 +140,30 @@ class _EdgeRun(GraphRun):
         watcher = ReplyWatcher(self.run)
         return watcher.added_to(config), watcher.kept
 
-    def way_out(self, invocation: Invocation, node: str) -> str | None:
+    def is_refusal(self, error: Exception) -> bool:
+        """The wire takes a last call for answered before its node has parsed the reply."""
+        is_in_last_call = self.run.has_begun_last_call and not self._has_left
+        if is_in_last_call and isinstance(error, OutputParserException | ValidationError):
+            self.run.conclude_wrap_up(is_answered=False)
+            return True
+        return super().is_refusal(error)
+
+    def around(self, invocation: Invocation, node: str) -> Span:
+        """The wire steers no tool's call. Any node may be running tools, as long as calls are open."""
+        is_tool = self.run.may_be_steered and bool(open_calls(invocation.committed(self.key)))
+        return self.run.work(cuttable=False, is_tool=is_tool)
+
+    def way_out(self, invocation: Invocation, node: str) -> str | Send | None:
+        if self.run.is_wrapping_up and invocation.is_tool_node(node, self.key) and not self._has_skipped_tools:
+            return self._past_tools(node)
+        self.give_up_answer()
         had_left, self._has_left = self._has_left, True
         return None if had_left or node == self.on_stop else self.on_stop
+
+    def _past_tools(self, node: str) -> Send:
+        """Run a `ToolNode` with no calls. Only its own edges know the way to the model."""
+        self._has_skipped_tools = True
+        return Send(node, {self.key: [AIMessage("")]})
 
     def _expect_unanswered(self, history: Sequence[BaseMessage]) -> None:
         """The calls that the graph paused before, as for an approval."""
@@ -178,27 +207,41 @@ class _EdgeRun(GraphRun):
                 self._early[_mark(message)] += 1
                 await self._add(message)
         if self.run.unanswered:
-            if not self._responded_after_stop and not self.is_cut():
+            if not (self._responded_after_stop or self.is_cut() or self.run.has_begun_last_call):
                 return True
-        elif await self.run.may_continue():
+        elif await self.run.may_continue() and not self._waits_in_vain(invocation):
+            self._usage_at_note = self.run.usage if self.run.has_notes else None
             return True
-        await self._leave(invocation)
+        await self._leave(invocation, messages)
         return False
 
-    async def _leave(self, invocation: Invocation) -> None:
-        self._had_stopped = self._has_left = True
-        self._write(invocation, await self.refuse_unanswered())
+    def _waits_in_vain(self, invocation: Invocation) -> bool:
+        """Whether the graph has come full circle without the last call."""
+        if not self.run.is_wrapping_up:
+            return False
+        return self._passed_owing.setdefault(invocation.node, invocation.step) != invocation.step
 
-    def _write(self, invocation: Invocation, answers: list[ToolMessage]) -> None:
+    async def _leave(self, invocation: Invocation, messages: Sequence[Any]) -> None:
+        self._had_stopped = self._has_left = True
+        answers: list[BaseMessage] = [*await self.refuse_unanswered()]
+        self.give_up_answer()
+        if self.owes_notice and self.on_stop == END and (answers or not _ends_with_answer(messages)):
+            answers += self.notice()
+        self._write(invocation, answers)
+
+    def _write(self, invocation: Invocation, answers: Sequence[BaseMessage]) -> None:
         if answers:
             self._early.update(map(_mark, answers))
             invocation.write(self.key, answers)
 
     async def within_caps(self, invocation: Invocation, state: object, path: object, route: Any, on_stop: str) -> Any:
         """`route`, if the hard caps have room for every open call. Only a `ToolNode` can be given some of them."""
+        messages = value_at(state, self.key)
+        if route == END and self.run.is_wrapping_up:  # it has just given its answer
+            await self._leave(invocation, messages)
+            return on_stop
         if not self.run.unanswered or route == END:
             return route
-        messages = value_at(state, self.key)
         if messages and not isinstance(messages[-1], BaseMessage):  # a plain reducer converts nothing
             messages = convert_to_messages(messages)
         response, _ = last_response(messages)
@@ -209,13 +252,24 @@ class _EdgeRun(GraphRun):
         if not refused:
             return route
         admitted = [call for call in open_calls(messages) if all(call is not other for other in refused)]
-        if admitted and (node := invocation.tool_node_behind(path, route, self.key)):
+        if (admitted or self.run.is_wrapping_up) and (node := invocation.tool_node_behind(path, route, self.key)):
             self._write(invocation, answers := _not_run(refused))
             await self.add_results(answers)
-            return Send(node, admitted)  # it is checkpointed, so it holds after a pause
+            # It is checkpointed, so it holds after a pause.
+            return Send(node, admitted) if admitted else self._past_tools(node)
         self.run.end_at_tool_cap(refused[0]["name"], (response and response.name) or "assistant")
-        await self._leave(invocation)
+        await self._leave(invocation, messages)
         return on_stop
+
+    def _check_steering(self) -> None:
+        """It should have taken what was due at the edge before it."""
+        missed_last_call = bool(self._passed_owing) and self.run.is_wrapping_up and not self.run.has_begun_last_call
+        if missed_last_call or (self.run.has_notes and self._usage_at_note == self.run.usage):
+            self.run.warn_that_it_cannot_steer(
+                "an edge steers only its nodes' calls in HTTP. Use TerminationMiddleware."
+            )
+        if missed_last_call:
+            self.give_up_answer()
 
     async def _add(self, message: BaseMessage) -> None:
         if isinstance(message, ToolMessage):
@@ -224,11 +278,15 @@ class _EdgeRun(GraphRun):
             await self.add_results([message])
         elif isinstance(message, AIMessage):
             self._admitted.clear()
+            self._check_steering()
             had_stopped, is_stopped_now = self._had_stopped, self.run.stopped
             if self.run.unanswered:  # the graph went on without answering them
                 await self.run.may_continue()
             self._responded_after_stop = had_stopped or (self.run.stopped and not is_stopped_now)
+            stop = self.run.last_stop if self._has_left else None
             await self.add_response(message, None)
+            if stop is not None and not stop.wrapped_up:  # a later node's message may be taken for a lost last reply
+                self.run.conclude_wrap_up(is_answered=False)
         elif isinstance(message, HumanMessage):
             await self.run.add_task(TextMessage(source=message.name or "user", content=str(message.text)))
         self._had_stopped = self.run.stopped
@@ -237,6 +295,10 @@ class _EdgeRun(GraphRun):
 def _edge_runs() -> Iterator[DrivenRun]:
     """Those of the graphs whose nodes the running code is in. An edge has no hook around a node."""
     return (found.run for found in attached_here() if isinstance(found, _EdgeRun))
+
+
+def _ends_with_answer(messages: Sequence[Any]) -> bool:
+    return any(isinstance(last, AIMessage) for last in convert_to_messages(messages[-1:]))
 
 
 def _not_run(calls: Sequence[ToolCall]) -> list[ToolMessage]:

@@ -1,4 +1,4 @@
-"""Everything that we use of LangGraph's private parts.
+"""Everything that we use of LangGraph's and LangChain's private parts.
 
 No public hook runs when a graph fails, is cancelled or is interrupted, and the only public way to leave an agent's loop
 costs one or two graph nodes in every step.
@@ -14,6 +14,8 @@ from collections.abc import AsyncGenerator, AsyncIterator, Callable, Hashable, I
 from contextlib import AbstractContextManager, AsyncExitStack, contextmanager
 from typing import Any, Protocol
 
+from langchain.agents import factory
+from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph._internal import _constants, _runnable
@@ -25,11 +27,13 @@ from langgraph.types import Command, Send
 from .._extras import require_private_names
 
 PRIVATE_NAMES = {
-    _constants: "CONFIG_KEY_CALL CONFIG_KEY_RESUMING CONFIG_KEY_SEND INTERRUPT",
+    _constants: "CONFIG_KEY_CALL CONFIG_KEY_RESUMING CONFIG_KEY_SEND INTERRUPT TASKS",
     _runnable: "coerce_to_runnable",
     AsyncPregelLoop: "_initial_checkpoint_config after_tick channels checkpoint_pending_writes checkpointer config "
     "input nodes put_writes stack stop tasks tick",
     ToolNode: "_messages_key",
+    BaseChatModel: "_llm_type",
+    factory: "_supports_provider_strategy",
 }
 Write = tuple[str, Any]
 _OUR_CHANNEL = "__stopwhen__"
@@ -47,6 +51,19 @@ def require_langgraph() -> None:
 def as_router(function: Any) -> Runnable[Any, Any]:
     """Gives a routing function `config` and `runtime` if it asks, as `add_conditional_edges` does."""
     return _runnable.coerce_to_runnable(function, name=None, trace=True)
+
+
+def kind_of_model(model: BaseChatModel) -> str:
+    """Such as "anthropic-chat". A bound or configurable model passes the question on."""
+    return str(getattr(model, "_llm_type", ""))
+
+
+def prefers_provider_strategy(model: BaseChatModel, tools: list[Any]) -> bool:
+    return factory._supports_provider_strategy(model, tools=tools)
+
+
+def _is_tool_node(loop: Any, name: str | None) -> bool:
+    return loop is not None and isinstance(getattr(loop.nodes.get(name), "bound", None), ToolNode)
 
 
 def _loop_of(config: Mapping[str, Any]) -> Any:
@@ -111,7 +128,7 @@ class _OnRefusal(Protocol):
 
     def mend(
         self, invocation: Invocation, node: str, written: Sequence[Write], kept: Sequence[Any]
-    ) -> tuple[list[Write], str | None]:
+    ) -> tuple[list[Write], str | Send | None]:
         """Given the step's writes and its replies that were cut, gives the writes to add, and the node to go to."""
 
 
@@ -134,6 +151,16 @@ class Invocation:
     def attached_further_out(self) -> Iterator[Any]:
         """To the invocations in whose nodes this one runs."""
         return _attached_from(self._loop.config)
+
+    @property
+    def step(self) -> int:
+        return int(self._config["metadata"]["langgraph_step"])
+
+    @property
+    def is_in_tool_node(self) -> bool:
+        """Whether another graph's tool has made this invocation."""
+        config = self._loop.config
+        return _is_tool_node(_loop_of(config), config.get("metadata", {}).get("langgraph_node"))
 
     @property
     def is_resumed(self) -> bool:
@@ -216,8 +243,8 @@ class Invocation:
 
         self._replace("after_tick", hook_then_commit)
 
-    def around_tasks(self, span: Callable[[], AbstractContextManager[object]], on_refusal: _OnRefusal) -> None:
-        """Run each node of the later steps in `span()`. A refusal ends a node, and none of its edges is followed."""
+    def around_tasks(self, span: Callable[[str], AbstractContextManager[object]], on_refusal: _OnRefusal) -> None:
+        """Run each node of the later steps in `span(node)`. A refusal ends a node, and follows none of its edges."""
         loop, tick, after_tick = self._loop, self._loop.tick, self._loop.after_tick
         refused: list[Any] = []
         kept: list[object] = []
@@ -226,7 +253,7 @@ class Invocation:
         def around(task: Any, config: RunnableConfig) -> Iterator[RunnableConfig]:
             config, what_is_left = on_refusal.watch(config)
             try:
-                with span():
+                with span(task.name):
                     yield config
             except Exception as error:
                 if not on_refusal.is_refusal(error):
@@ -245,7 +272,8 @@ class Invocation:
             if refused:
                 task, written = refused[0], [write for one in loop.tasks.values() for write in one.writes]
                 writes, target = on_refusal.mend(self, task.name, written, kept)
-                way_out = [] if target in (None, END) else [(f"{_GO_TO}{target}", None)]
+                way_out: list[Write] = [] if target in (None, END) else [(f"{_GO_TO}{target}", None)]
+                way_out = [(_constants.TASKS, target)] if isinstance(target, Send) else way_out
                 self._rewrite(task, [*loop.tasks[task.id].writes, *writes, *way_out])
                 refused.clear()
                 kept.clear()
@@ -262,9 +290,11 @@ class Invocation:
             branch = getattr(getattr(writer, "func", None), "__self__", None)
             if branch is not None and getattr(branch, "path", None) is path and not isinstance(route, Send):
                 name: Any = branch.ends.get(route) if branch.ends else route
-                node = getattr(self._loop.nodes.get(name), "bound", None)
-                return name if isinstance(node, ToolNode) and node._messages_key == key else None
+                return name if self.is_tool_node(name, key) else None
         return None
+
+    def is_tool_node(self, name: str, key: str) -> bool:
+        return _is_tool_node(self._loop, name) and self._loop.nodes[name].bound._messages_key == key
 
     def hide_node(self) -> None:
         """Leave the running node out of the stream of updates."""
@@ -278,20 +308,26 @@ class Invocation:
         hooks = [name for name in self._loop.channels if name.startswith(_GO_TO) and name.endswith(".after_agent")]
         return hooks[-1].removeprefix(_GO_TO) if hooks else None
 
+    def towards_model(self, node: str | None = None) -> str:
+        """An agent's next node on the way from `node` to its model, so that no hook before that is left out."""
+        nodes = [name.removeprefix(_GO_TO) for name in self._loop.channels if name.startswith(_GO_TO)]
+        once, each_time = ([name for name in nodes if name.endswith(end)] for end in (".before_agent", ".before_model"))
+        way = [*once, *each_time, "model"]
+        return way[way.index(node) + 1 if node in way[:-1] else len(once)]
+
     def _replace(self, name: str, method: Callable[[], object]) -> None:
         setattr(self._loop, name, method)
         # The loop holds the whole history, which should not have to wait for the cycle collector.
         self.exit_stack.callback(vars(self._loop).pop, name, None)
 
-    def leave_agent(self, *, at_once: bool, through_model: bool) -> None:
-        """Turn this step's ways back to the model, or `at_once` all its ways, into `jump_to: "end"`."""
+    def divert_agent(self, target: str | None, *, at_once: bool) -> None:
+        """Turn this step's ways back to the model, or `at_once` all its ways, into one to `target`, or the end."""
 
         def is_barred(channel: str, value: object) -> bool:
             if not channel.startswith(_GO_TO):
                 return at_once and isinstance(value, Send)
             return at_once or channel == f"{_GO_TO}model" or channel.endswith(".before_model")
 
-        target = "model" if through_model else self.agents_exit
         for task in list(self._loop.tasks.values()):
             kept = [write for write in task.writes if not is_barred(*write)]
             if len(kept) < len(task.writes):

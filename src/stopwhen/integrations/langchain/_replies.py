@@ -19,7 +19,7 @@ from ..._ledger._calls import Call
 from ..._policy._chunks import Kind
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._refusal import Refusal, refusal_behind
+from ..._run._refusal import Refusal, refusal, refusal_behind
 from ..._run._responses import CUT
 
 #: By the type of an event's delta: its kind, and the key of its text.
@@ -115,6 +115,8 @@ class ReplyWatcher(BaseCallbackHandler):
         if (reply := self._open.pop(run_id, None)) and self._run.has_refused(error):
             self._error = refusal_behind(error, self._run.refusal)
             reply.cut_text = self._error.text if self._error else None
+            if error is self._run.excused:  # a last call that has failed is not repeated
+                self._error = self._run.refusal = refusal(self._run.last_stop, started=True)
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **about: Any) -> None:
         reply, message = self._open.get(run_id), getattr(chunk, "message", None)

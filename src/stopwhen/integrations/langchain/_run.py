@@ -11,16 +11,22 @@ from typing import Any, Self
 
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolCall, ToolMessage
 from langchain_core.runnables import RunnableConfig
-from langgraph.errors import GraphBubbleUp, GraphInterrupt
+from langgraph.constants import END
+from langgraph.errors import GraphBubbleUp, GraphInterrupt, ParentCommand
+from langgraph.types import Send
 
 from ..._compat import AnyCondition, FunctionCall, RequestUsage
 from ..._ledger._calls import Call
 from ..._ledger._listed import searches
 from ..._ledger._usage import detailed
 from ..._run._driven import DrivenRun
-from ..._run._responses import CUT, NOT_RUN, with_attachments
+from ..._run._responses import CUT, NOT_RUN, stopped_subagent, with_attachments
+from ..._run._span import current
 from ._internals import Invocation, Write
 from ._replies import reasoning_of
+
+#: The key in the metadata of a stopped subagent's last message. Its value is "true".
+STOPPED = "stopwhen_stopped"
 
 
 class GraphRun:
@@ -39,6 +45,8 @@ class GraphRun:
         #: How often the run has paused, and the calls that were open the last time.
         self._pauses, self._left_open = 0, list[str]()
         self._has_responded = False
+        #: Whether a tool has started it, whose caller has yet to learn of a stop.
+        self._has_parent_to_tell = False
         self._start_error: Exception | None = None
         self._starting = asyncio.Lock()
 
@@ -70,22 +78,43 @@ class GraphRun:
             invocation.exit_stack.push(lambda _, error, __: self.run.wait(self._close(invocation, error)))
         else:
             invocation.exit_stack.push_async_exit(lambda _, error, __: self._close(invocation, error))
+        # Of several policies on one graph, the first to start sees the caller's span.
+        first, span = next(iter(invocation.attached.values())), current.get()
+        is_in_tool = invocation.is_in_tool_node or (span is not None and span.is_tool)
+        self._has_parent_to_tell = is_in_tool if first is self else first._has_parent_to_tell
         await self.run.start(blocking=blocking, inside=[outer.run for outer in invocation.attached_further_out()])
         invocation.finish_stream_if(lambda: self.run.error is not None)
         if self.run.is_metered or self.run.watches_streams or self.run.outer_runs() or self.run.audience:
-            invocation.around_tasks(lambda: self.run.work(cuttable=False), self)
+            invocation.around_tasks(lambda node: self.around(invocation, node), self)
         if invocation.is_resumed:
             await self._resume(invocation, blocking)
 
+    @property
+    def owes_notice(self) -> bool:
+        stop = self.run.last_stop
+        return self._has_parent_to_tell and stop is not None and not stop.wrapped_up
+
+    def notice(self, kept: Sequence[AIMessage] = ()) -> list[AIMessage]:
+        """For a subagent without an answer. Its caller reads only the last message, so that repeats what was `kept`."""
+        if not self.owes_notice:
+            return []
+        self._has_parent_to_tell = False
+        texts = [*(str(message.text) for message in kept), stopped_subagent(str(self.run.last_stop))]
+        return [AIMessage("\n\n".join(texts), response_metadata={STOPPED: "true"})]
+
     def watch(self, config: RunnableConfig) -> tuple[RunnableConfig, Callable[[], Sequence[object]]]:
         return config, list
+
+    def around(self, invocation: Invocation, node: str) -> contextlib.AbstractContextManager[object]:
+        """The block that a node runs in."""
+        raise NotImplementedError
 
     def is_refusal(self, error: Exception) -> bool:
         return self.run.has_refused(error)
 
     def mend(
         self, invocation: Invocation, node: str, written: Sequence[Write], kept: Sequence[Any]
-    ) -> tuple[list[Write], str | None]:
+    ) -> tuple[list[Write], str | Send | None]:
         """A refusal has ended `node`. Answer the calls that are open, whose tools made it, or keep the cut replies."""
         messages = list(invocation.committed(self.key))
         for key, value in written:
@@ -99,10 +128,12 @@ class GraphRun:
             if call["id"] and call["id"] not in answered
         ]
         self.invalid = {}
-        added = answers or list(kept)
-        return [(self.key, added)] if added else [], self.way_out(invocation, node)
+        added, target = answers or list(kept), self.way_out(invocation, node)
+        if target == END:
+            added += self.notice(kept)
+        return [(self.key, added)] if added else [], target
 
-    def way_out(self, invocation: Invocation, node: str) -> str | None:
+    def way_out(self, invocation: Invocation, node: str) -> str | Send | None:
         """Where to go from a node that a refusal has ended."""
         raise NotImplementedError
 
@@ -164,9 +195,16 @@ class GraphRun:
                 await self.catch_up(invocation.committed(self.key))
                 if is_paused:
                     await self._pause(invocation)
+                # After a handoff, a block's last call is the next agent's to make.
+                self.run.may_answer = not isinstance(error, ParentCommand)
                 failed = False
         finally:
             await self.run.close(failed=failed)
+
+    def give_up_answer(self) -> None:
+        """Make a wrap-up that is due a plain stop."""
+        if self.run.is_wrapping_up:
+            self.run.conclude_wrap_up(is_answered=False)
 
     def is_cut(self) -> bool:
         return self.run.closed or self.run.is_cut()  # sibling tasks can outlive an invocation that failed
