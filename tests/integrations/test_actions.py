@@ -128,6 +128,8 @@ async def test_under_a_hard_cap_the_answer_fits(name, api, mode, owner):
 @chats
 @owners
 async def test_a_button_gives_up_a_call_that_hangs_for_the_last_one(name, api, mode, owner):
+    if name in ("langchain", "langgraph") and owner == "run" and "sync" in mode.split():
+        pytest.skip("A blocking run has no alarms, so it stops between calls")
     button, server = sw.ExternalTermination(), MeteredServer(model(Reply("Never", hang_after=0)))
     server.think = lambda: server.calls > 1 or server.hanging.set() or server.client_left.wait(20)
     async with agent_on(server, name, api, mode, button.wrap_up(LAST), owner) as agent:
