@@ -368,7 +368,13 @@ async def test_a_langgraph_that_cannot_be_followed_says_so(run, monkeypatch):
 
 
 PRIVATE_NAMES = {
-    "langgraph._internal._constants": ["CONFIG_KEY_CALL", "CONFIG_KEY_RESUMING", "CONFIG_KEY_SEND", "INTERRUPT"],
+    "langgraph._internal._constants": [
+        "CONFIG_KEY_CALL",
+        "CONFIG_KEY_RESUMING",
+        "CONFIG_KEY_SEND",
+        "INTERRUPT",
+        "TASKS",
+    ],
     "langgraph._internal._runnable": ["coerce_to_runnable"],
     "AsyncPregelLoop": [
         "_initial_checkpoint_config",
@@ -386,6 +392,8 @@ PRIVATE_NAMES = {
         "tick",
     ],
     "ToolNode": ["_messages_key"],
+    "BaseChatModel": ["_llm_type"],
+    "langchain.agents.factory": ["_supports_provider_strategy"],
 }
 
 

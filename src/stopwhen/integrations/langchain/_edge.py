@@ -219,7 +219,7 @@ class _EdgeRun(GraphRun):
         """Whether the graph has come full circle without the last call."""
         if not self.run.is_wrapping_up:
             return False
-        return self._passed_owing.setdefault(invocation.node, invocation.step) != invocation.step
+        return self._passed_owing.setdefault(str(invocation.node), invocation.step) != invocation.step
 
     async def _leave(self, invocation: Invocation, messages: Sequence[Any]) -> None:
         self._had_stopped = self._has_left = True

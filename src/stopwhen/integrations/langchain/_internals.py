@@ -156,11 +156,13 @@ class Invocation:
     def step(self) -> int:
         return int(self._config["metadata"]["langgraph_step"])
 
-    @property
-    def is_in_tool_node(self) -> bool:
-        """Whether another graph's tool has made this invocation."""
-        config = self._loop.config
-        return _is_tool_node(_loop_of(config), config.get("metadata", {}).get("langgraph_node"))
+    def waiting_tool(self) -> Callable[[], bool] | None:
+        """If another graph's tool has made this invocation, a way to ask whether that tool is still running."""
+        parent, about = _loop_of(self._loop.config), self._loop.config.get("metadata", {})
+        if not _is_tool_node(parent, about.get("langgraph_node")):
+            return None
+        task_id = about.get("langgraph_checkpoint_ns", "").rpartition(":")[2]
+        return lambda: task_id in parent.tasks and not parent.tasks[task_id].writes
 
     @property
     def is_resumed(self) -> bool:

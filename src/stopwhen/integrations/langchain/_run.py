@@ -45,8 +45,8 @@ class GraphRun:
         #: How often the run has paused, and the calls that were open the last time.
         self._pauses, self._left_open = 0, list[str]()
         self._has_responded = False
-        #: Whether a tool has started it, whose caller has yet to learn of a stop.
-        self._has_parent_to_tell = False
+        #: If a tool has started it, and has not been told of a stop: whether that still waits for it.
+        self._parent_waits: Callable[[], bool] | None = None
         self._start_error: Exception | None = None
         self._starting = asyncio.Lock()
 
@@ -80,8 +80,8 @@ class GraphRun:
             invocation.exit_stack.push_async_exit(lambda _, error, __: self._close(invocation, error))
         # Of several policies on one graph, the first to start sees the caller's span.
         first, span = next(iter(invocation.attached.values())), current.get()
-        is_in_tool = invocation.is_in_tool_node or (span is not None and span.is_tool)
-        self._has_parent_to_tell = is_in_tool if first is self else first._has_parent_to_tell
+        in_other_framework = (lambda: bool(self.run.outer_runs())) if span is not None and span.is_tool else None
+        self._parent_waits = invocation.waiting_tool() or (in_other_framework if first is self else first._parent_waits)
         await self.run.start(blocking=blocking, inside=[outer.run for outer in invocation.attached_further_out()])
         invocation.finish_stream_if(lambda: self.run.error is not None)
         if self.run.is_metered or self.run.watches_streams or self.run.outer_runs() or self.run.audience:
@@ -92,13 +92,15 @@ class GraphRun:
     @property
     def owes_notice(self) -> bool:
         stop = self.run.last_stop
-        return self._has_parent_to_tell and stop is not None and not stop.wrapped_up
+        if stop is None or stop.wrapped_up or self._parent_waits is None:
+            return False
+        return self._parent_waits() and not any(outer.stopped for outer in self.run.outer_runs())
 
     def notice(self, kept: Sequence[AIMessage] = ()) -> list[AIMessage]:
         """For a subagent without an answer. Its caller reads only the last message, so that repeats what was `kept`."""
         if not self.owes_notice:
             return []
-        self._has_parent_to_tell = False
+        self._parent_waits = None
         texts = [*(str(message.text) for message in kept), stopped_subagent(str(self.run.last_stop))]
         return [AIMessage("\n\n".join(texts), response_metadata={STOPPED: "true"})]
 
@@ -128,8 +130,8 @@ class GraphRun:
             if call["id"] and call["id"] not in answered
         ]
         self.invalid = {}
-        added, target = answers or list(kept), self.way_out(invocation, node)
-        if target == END:
+        added: list[BaseMessage] = [*(answers or kept)]
+        if (target := self.way_out(invocation, node)) == END:
             added += self.notice(kept)
         return [(self.key, added)] if added else [], target
 
