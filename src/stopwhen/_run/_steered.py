@@ -82,13 +82,16 @@ class Steered(Acting):
         """If not, `steer` never has anything to say."""
         return bool(self._plan.steers or self.audience)
 
-    def steer(self, call: Call | None, output_tools: Collection[str] = ()) -> Steering:
-        """Ask just before each model call of the agent itself, and not for those of a selector or a sub-agent."""
+    def steer(self, call: Call | None, output_tools: Collection[str] = (), *, is_own: bool = True) -> Steering:
+        """Ask just before each model call of the agent itself, and not for those of a selector or a sub-agent.
+
+        Unless it `is_own`, the call is an inner team's, which takes notes but is never made the last on the wire.
+        """
         assert call is not None
         call.output_tools = output_tools
         if not self.may_be_steered:
             return Steering()
-        call.steered_in += (self.conversation,)
+        call.steered_in += (self.conversation,) if is_own else ()
         notes = self.take_all_notes()
         call.notes += notes
         texts = [action.text or "" for action, _ in notes]

@@ -143,7 +143,9 @@ async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: d
         async with scope.ending_at_a_refusal():
             with _calling(scope, is_own=is_own):
                 with _model_call(scope) as span, _keeping_cut_text(scope, span):
-                    args, kwargs = steered(scope.run.steering if is_own else (), span.call, args, kwargs)
+                    args, kwargs = steered(
+                        scope.run.steering if is_own else (), scope.run.policy, span.call, args, kwargs
+                    )
                     result = await _with(_in_model_call, clients, lambda: original(*args, **kwargs))
                 await _report(scope, result, clients, kwargs, span)
     return result
@@ -158,7 +160,7 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
         await scope.before_model_call(is_own=(is_own := scope.is_own_call(kwargs)))
         span, policy = _model_call(scope), scope.run.policy
         with span:
-            args, kwargs = steered(scope.run.steering if is_own else (), span.call, args, kwargs)
+            args, kwargs = steered(scope.run.steering if is_own else (), scope.run.policy, span.call, args, kwargs)
         stream = await _with(_in_model_call, clients, opened)  # a wrapper may return its inner client's stream
         scope.streams_from_client, is_watched = True, policy.watches_streams
         async with (

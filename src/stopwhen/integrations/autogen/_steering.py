@@ -11,9 +11,11 @@ from ..._ledger._calls import Call
 from ..._run._life_cycle import LifeCycle
 
 
-def steered(runs: Sequence[LifeCycle], call: Call | None, args: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+def steered(
+    runs: Sequence[LifeCycle], own: LifeCycle, call: Call | None, args: Any, options: dict[str, Any]
+) -> tuple[Any, Any]:
     for run in runs:
-        if not (steering := run.steer(call)):
+        if not (steering := run.steer(call, is_own=run is own)):
             continue
         if args:
             args = (_with_instruction(args[0], steering.text), *args[1:])
