@@ -1,5 +1,7 @@
 import asyncio
 import os
+import random
+from collections import defaultdict
 
 import pytest
 from hypothesis import HealthCheck, settings
@@ -21,6 +23,25 @@ if os.environ.get("STOPWHEN_UVLOOP"):
 
 collect_ignore = [] if AUTOGEN else ["compat/teams"]
 collect_ignore += [] if AUTOGEN_07 or NOTHING_MAY_SKIP else ["integrations/autogen"]
+
+
+#: Of a table of frameworks, modes and APIs, a plain run takes this many rows. STOPWHEN_ALL=1, as in CI, takes them all.
+SAMPLE = 4
+
+
+def pytest_collection_modifyitems(config, items):
+    if os.environ.get("STOPWHEN_ALL") or config.option.keyword or config.args_source is config.ArgsSource.ARGS:
+        return
+    tables = defaultdict(list)
+    for item in items:
+        if item.nodeid.startswith(("tests/integrations", "tests/wire")):
+            tables[item.nodeid.partition("[")[0]].append(item)
+    left_out = set()
+    for name, rows in tables.items():
+        runnable = [row for row in rows if not any(mark.args[0] for mark in row.iter_markers("skipif"))]
+        left_out.update(random.Random(name).sample(runnable, max(0, len(runnable) - SAMPLE)))
+    config.hook.pytest_deselected(items=list(left_out))
+    items[:] = [item for item in items if item not in left_out]
 
 
 class Clock:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import dataclasses
 import logging
 import weakref
 from collections.abc import Collection, Iterator, Sequence
@@ -76,13 +77,21 @@ class Steered(Acting):
     def has_begun_last_call(self) -> bool:
         return any(run.last_call is not None and run.last_call.has_begun for run in self.answers_for())
 
-    def steer(self, call: Call | None, output_tools: Collection[str] = ()) -> Steering:
-        """Ask just before each model call of the agent itself, and not for those of a selector or a sub-agent."""
+    @property
+    def may_be_steered(self) -> bool:
+        """If not, `steer` never has anything to say."""
+        return bool(self._plan.steers or self.audience)
+
+    def steer(self, call: Call | None, output_tools: Collection[str] = (), *, is_own: bool = True) -> Steering:
+        """Ask just before each model call of the agent itself, and not for those of a selector or a sub-agent.
+
+        Unless it `is_own`, the call is an inner team's, which takes notes but is never made the last on the wire.
+        """
         assert call is not None
         call.output_tools = output_tools
-        if not (self._plan.steers or self.audience):
+        if not self.may_be_steered:
             return Steering()
-        call.steered_in += (self.conversation,)
+        call.steered_in += (self.conversation,) if is_own else ()
         notes = self.take_all_notes()
         call.notes += notes
         texts = [action.text or "" for action, _ in notes]
@@ -140,6 +149,11 @@ class Steered(Acting):
         self.conclude_wrap_up(is_answered=False)
         self.excused = error
         return True
+
+    def give_way_to(self, outer: Steered) -> None:
+        """Stop if `outer` is wrapping up, whatever for."""
+        if outer.is_wrapping_up and (record := outer.reason_to_end) is not None:
+            self._stop_with(dataclasses.replace(record, _wrap_up=None))
 
     @property
     def reason_to_end(self) -> StopRecord | None:
