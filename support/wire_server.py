@@ -135,6 +135,8 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         server, raw = self.server, self.rfile.read(int(self.headers.get("Content-Length", 0)))
+        if len(raw) < int(self.headers.get("Content-Length", 0)):  # the client was cut while it sent
+            return
         path = self.path.partition("?")[0]
         api = next((api for ending, api in _ENDINGS.items() if path.endswith(ending)), None)
         with server.lock:

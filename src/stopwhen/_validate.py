@@ -7,6 +7,7 @@ import reprlib
 from collections.abc import Callable, Iterable, Mapping
 from decimal import Decimal
 from numbers import Real
+from types import MethodType
 from typing import Any, TypeVar, cast
 
 from ._compat import AnyCondition, ComponentModel
@@ -33,7 +34,7 @@ def did_you_mean(given: object, known: Iterable[str], cutoff: float = 0.8) -> st
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
-def limit(argument: str, value: _Number) -> _Number:
+def limit(argument: str, value: _Number, *, fix: str = "Pass the limit at which to stop.") -> _Number:
     """A number from 0 to infinity."""
     if isinstance(value, bool) or not isinstance(value, Real | Decimal):
         raise TypeError(f"{argument} must be a number, got {shown(value)}. Pass an int or a float.")
@@ -42,7 +43,7 @@ def limit(argument: str, value: _Number) -> _Number:
     except OverflowError:
         raise ValueError(f"{argument} is too large: {shown(value)}. For no limit, pass float('inf').") from None
     if not valid:
-        raise ValueError(f"{argument} must be 0 or more, got {shown(value)}. Pass the limit at which to stop.")
+        raise ValueError(f"{argument} must be 0 or more, got {shown(value)}. {fix}")
     return cast(_Number, value)
 
 
@@ -127,6 +128,8 @@ def condition(argument: str, value: object) -> AnyCondition:
         got, fix = "a config", "Build it with TerminationCondition.load_component(config)."
     elif isinstance(value, list | tuple):
         fix = "Join conditions with `|` or `&`."
+    elif isinstance(value, MethodType) and isinstance(value.__self__, AnyCondition):
+        fix = f"Call it: .{value.__name__}(...)."
     elif callable(value):
         fix = "Wrap a function in FunctionalTermination(...)."
     else:

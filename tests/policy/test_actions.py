@@ -144,3 +144,23 @@ async def test_progress_shows_all_three():
 async def test_a_composites_fraction_is_its_distance_to_firing(policy, fraction):
     await first_stop(policy, *"abc")
     assert policy.progress().fraction == fraction
+
+
+@pytest.mark.parametrize("met", [sw.BudgetTermination(sw.Budget(1)), sw.TimeoutTermination(0)])
+def test_what_a_reset_leaves_met_cannot_repeat(met):
+    for build in (lambda: met.notify(print, repeat=True), lambda: (after(1) | met).nudge("Hm.", repeat=True)):
+        with pytest.raises(ValueError, match="repeat=True needs a condition that a reset clears"):
+            build()
+
+
+@pytest.mark.parametrize(
+    ("build", "text"),
+    [
+        (lambda: after(1) | after(2).wrap_up, r"Call it: \.wrap_up\("),
+        (lambda: after(1).wrap_up(grace=-1), "seconds that the last call may take"),
+        (lambda: after(1).notify(lambda stop: (yield)), "would never run"),
+    ],
+)
+def test_a_slip_names_its_fix(build, text):
+    with pytest.raises((TypeError, ValueError), match=text):
+        build()

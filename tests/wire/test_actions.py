@@ -224,3 +224,44 @@ async def test_what_has_acted_and_what_is_due_survive_a_saved_state():
         saved = json.loads(json.dumps(sdk.handle.save_state()))
         notes.append((carrying(sdk.server, NOTE), carrying(sdk.server, LAST)))
     assert (len(heard), notes) == (1, [([], []), ([], []), ([0], [2])])
+
+
+async def test_runs_that_fit_a_shared_budget_with_ease_are_not_wrapped_up():
+    budget = sw.Budget(100_000)
+
+    async def one():
+        async with block(sw.BudgetTermination(budget, hard=True).wrap_up(LAST), SEARCH, SEARCH, "Done") as sdk:
+            return (await sdk.work("Go", lambda _: asyncio.sleep(0.2, "found"))).text, carrying(sdk.server, LAST)
+
+    assert await asyncio.gather(*(one() for _ in range(20))) == [("Done", [])] * 20
+
+
+async def test_a_tools_own_call_takes_neither_the_note_nor_the_last_call():
+    async def summarise(_):
+        try:
+            await sdk.client.chat.completions.create(model="gpt-4o", messages=[{"role": "user", "content": "Sum up."}])
+        except sw.Interrupted:
+            return "refused"
+        return "found"
+
+    def script(request):
+        return "A summary" if "Sum up." in request else until_told(SEARCH)(request)
+
+    async with block(after(1).nudge(NOTE) | sw.TokenUsageTermination(1000).wrap_up(LAST), script) as sdk:
+        assert (await sdk.work("Go", summarise)).text == "The answer"
+    helpers, steered = carrying(sdk.server, "Sum up."), carrying(sdk.server, NOTE) + carrying(sdk.server, LAST)
+    assert helpers and len(steered) == 2 and not {*helpers} & {*steered} and sdk.handle.last_stop.wrapped_up
+
+
+@pytest.mark.parametrize("chosen", ["report", "search"])
+async def test_a_request_that_must_call_a_tool_keeps_them_and_is_answered_only_if_no_call_follows(chosen):
+    tools = [{"type": "function", "function": {"name": name, "parameters": {}}} for name in ("search", "report")]
+    request = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Go"}], "tool_choice": "required"}
+    with contextlib.suppress(sw.Interrupted):
+        async with block(after(1).wrap_up(LAST), SEARCH, call(chosen)) as sdk:
+            for _ in range(5):
+                reply = await sdk.client.chat.completions.create(**request, tools=tools)
+                if reply.choices[0].message.tool_calls[0].function.name == "report":
+                    break
+    assert carrying(sdk.server, LAST) == [1] and sdk.server.served[-1].body["tool_choice"] == "required"
+    assert sdk.handle.last_stop.wrapped_up is (chosen == "report")

@@ -199,14 +199,14 @@ async def test_a_request_that_we_cannot_read_goes_through_too():
 
 
 @pytest.mark.parametrize(("name", "mode"), EVERY_WAY)
-async def test_we_log_nothing_and_no_error_holds_a_key_or_a_prompt(name, mode, caplog):
+async def test_we_log_only_the_stop_and_nothing_holds_a_key_or_a_prompt(name, mode, caplog):
     caplog.set_level(logging.DEBUG, "stopwhen")
     with WireServer(call("search")) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(sw.Interrupted) as caught, sw.stop_when(sw.TokenUsageTermination(1)) as handle:
                 await sdk.work("A secret prompt")
-    assert not [record for record in caplog.records if record.name.startswith("stopwhen")]
-    assert "secret" not in repr((caught.value, vars(caught.value), handle.usage, handle.progress()))
+    (logged,) = [record for record in caplog.records if record.name.startswith("stopwhen")]
+    assert "secret" not in repr((vars(logged), caught.value, vars(caught.value), handle.usage, handle.progress()))
 
 
 @pytest.mark.parametrize("library", ["httpx", "httpx2", "httpx sync", "aiohttp"])

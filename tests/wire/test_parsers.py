@@ -147,6 +147,6 @@ def test_memory_grows_only_by_a_streams_text(hides_usage):
     tracemalloc.start()
     for _ in range(20_000):
         body.feed(chunk)
-    _, peak = tracemalloc.get_traced_memory()
+    ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/stopwhen/_wire/*")])
     tracemalloc.stop()
-    assert peak < 1.5 * 20_000 * len("word ")
+    assert 20_000 < sum(trace.size for trace in ours.traces) < 1.5 * 20_000 * len("word ")

@@ -41,7 +41,7 @@ class WrapUpTermination(_Acting, module="stopwhen.base"):
     def __init__(self, condition: AnyCondition, text: str | None = None, grace: float = GRACE_SECONDS) -> None:
         self._stopwhen_act_on(condition)
         self._text = None if text is None else _instruction(text)
-        self._grace = _validate.limit("grace", grace)
+        self._grace = _validate.limit("grace", grace, fix="Pass the seconds that the last call may take.")
 
     def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
         return _nodes.WrapUp(self, children, self._text or WRAP_UP, float(self._grace))
@@ -59,6 +59,16 @@ class _Aside(_Acting):
                 f"Join the two with `|`, as in `a.{self._stopwhen_method}(...) | a.wrap_up()`."
             )
 
+    def _stopwhen_repeats(self, repeat: bool) -> bool:
+        """Of a condition that a reset leaves met, it would act without end."""
+        condition = self._conditions[0]
+        if _validate.flag("repeat", repeat) and fold(condition, children_of, _outlasts_reset):
+            raise ValueError(
+                f"repeat=True needs a condition that a reset clears, got {condition!r:.200}. Leave it out, or repeat "
+                "on the run's own spend, as in `CostTermination(1).notify(f, repeat=True)`."
+            )
+        return repeat
+
     def _stopwhen_has_own_timeline(self, index: int) -> bool:
         return self._repeat
 
@@ -70,7 +80,7 @@ class NudgeTermination(_Aside, module="stopwhen.base"):
 
     def __init__(self, condition: AnyCondition, text: str, repeat: bool = False) -> None:
         self._stopwhen_act_on(condition)
-        self._text, self._repeat = _instruction(text), _validate.flag("repeat", repeat)
+        self._text, self._repeat = _instruction(text), self._stopwhen_repeats(repeat)
 
     def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
         return _nodes.Action(self, children, self._repeat, self._text)
@@ -93,7 +103,9 @@ class NotifyTermination(_Aside, module="stopwhen.base"):
             ) from None
         except ValueError:
             pass  # some C functions have no signature
-        self._callback, self._repeat = callback, _validate.flag("repeat", repeat)
+        if inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback):
+            raise TypeError(f"callback would never run, got {_validate.shown(callback)}. Take out its `yield`.")
+        self._callback, self._repeat = callback, self._stopwhen_repeats(repeat)
 
     def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
         return _nodes.Action(self, children, self._repeat)
@@ -103,6 +115,10 @@ class NotifyTermination(_Aside, module="stopwhen.base"):
 
     def _to_config(self) -> NoReturn:
         raise NotImplementedError(f"Cannot dump {self!r:.200}: a function has no config. Add notify() after loading.")
+
+
+def _outlasts_reset(part: AnyCondition, inside: list[bool]) -> bool:
+    return any(inside) or bool(getattr(part, "_stopwhen_outlasts_reset", False))
 
 
 def _instruction(text: str) -> str:

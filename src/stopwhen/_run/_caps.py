@@ -84,15 +84,20 @@ class SpendCap(Cap):
         whole = Need(0, 0, 10**9, usd_per_output=need.usd_per_output).output_within(limits, Amount())
         answer = max(need.least, min(need.most, _ANSWER_TOKENS, int(whole * _ANSWER_SHARE)))
         self._growth = max(self._growth, growth)
-        output = min(need.most, int(self._output * _STEP_MARGIN) or answer)
-        prompt = need.input + (int(self._growth * _STEP_MARGIN) or output + answer) + _INSTRUCTION_TOKENS
-        last = Need(prompt, answer, answer, need.input_usd * prompt / need.input, need.usd_per_output)
+        seen_output, seen_growth = int(self._output * _STEP_MARGIN), int(self._growth * _STEP_MARGIN)
+
+        def last_call(added: int) -> Need:
+            prompt = need.input + added + _INSTRUCTION_TOKENS
+            return Need(prompt, answer, answer, need.input_usd * prompt / need.input, need.usd_per_output)
+
+        output = min(need.most, seen_output or answer)
         with _promises_lock:
             others = [amount for cap, amount in list(_promised.items()) if cap is not self and cap.is_beside(self)]
-            has_room = last.output_within(limits, sum(others, spent + need.with_output(output))) > 0
-            _promised[self] = (last.with_output(answer) if has_room else Amount()) + need.with_output(
-                max(output, answer)
-            )
+            after = sum(others, spent + need.with_output(output))
+            has_room = last_call(seen_growth or output + answer).output_within(limits, after) > 0
+            # Others are held only to what has been seen. Guesses about every run would add up to the whole budget.
+            step = need.with_output(min(need.most, seen_output)) + last_call(seen_growth).with_output(answer)
+            _promised[self] = step if has_room else need.with_output(answer)
         return has_room
 
     def is_beside(self, other: SpendCap) -> bool:

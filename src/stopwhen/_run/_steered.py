@@ -25,6 +25,8 @@ class Steered(Acting):
     may_answer = steers_itself = True
     #: The error of a last call that has failed.
     excused: BaseException | None = None
+    #: Whether its last call chose among tools. If another call follows, that was not the output tool.
+    doubts_answer = False
     _outers: Sequence[Steered]
     conversation: str
     audience: Sequence[Audience]

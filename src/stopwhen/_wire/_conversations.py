@@ -77,6 +77,10 @@ class Conversations:
         #: By a checksum of their opening, and by the id of their latest response.
         self._known: dict[str, Conversation] = {}
 
+    @property
+    def awaits_results(self) -> bool:
+        return bool(self._waiting)
+
     def begin(self, reading: Reading) -> tuple[Conversation, list[Turn]]:
         """The conversation of a request, and the turns that its tool results complete."""
         with self._lock:

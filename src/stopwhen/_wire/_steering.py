@@ -16,6 +16,7 @@ class Steerer:
         self._is_drivers = watchers.call is not None
         self.call = watchers.call or own
         self._run = watchers.steered_run()
+        self._blocks = watchers.blocks
         self._policies = [run for run in watchers.runs if run.conversation in self.call.steered_in]
         self._has_steered = False
 
@@ -37,7 +38,7 @@ class Steerer:
     def steer(self) -> None:
         """A driver has asked before, but the policy may have fired since, as a hard cap does on seeing the request."""
         run, reading = self.run, self._reading
-        if run is None or self._has_steered or not run.has_steering(self.call):
+        if run is None or self._has_steered or not run.has_steering(self.call) or self._is_a_tools():
             return
         tools = self.call.output_tools or ()
         if self._is_drivers and self.is_last and not self.call.is_steered_on_wire:
@@ -49,13 +50,24 @@ class Steerer:
         request = reading.with_instruction(self._edits.request, steering.text) if steering else self._edits.request
         if steering.is_last and tools:
             request = reading.with_only(request, tools)
-        elif steering.is_last and not reading.asks_for_typed_answer():
+        elif steering.is_last and not self._must_answer_by_tool():
             if (forbidding := reading.without_tools(request)) is None and not self._is_drivers:
                 self._cannot(f"the {reading.title} API has no way to forbid tools in this call")
                 return
             request = forbidding or request
         self._edits.request, self._has_steered = request, steering.is_last
         self.call.is_steered_on_wire = steering.is_last
+
+    def _is_a_tools(self) -> bool:
+        """Where no driver says so, a tool's own call is one with no sign of tools, made while a tool is running."""
+        reading = self._reading
+        if self._is_drivers or not any(block.awaits_results for block in self._blocks):
+            return False
+        return not reading.has_tools() and next(reading.history(), None) is None
+
+    def _must_answer_by_tool(self) -> bool:
+        """Then no text would do. Only a driver knows which tool it is."""
+        return self._reading.asks_for_typed_answer() if self._is_drivers else self._reading.forces_a_tool()
 
     def _cannot(self, why: str) -> None:
         assert self.run is not None
@@ -71,5 +83,6 @@ class Steerer:
     def note_reply(self) -> None:
         if self.run is not None and self.is_last and not self._is_drivers:
             reading = self._reading
-            is_typed = bool(reading.tools) and reading.asks_for_typed_answer()
+            is_typed = bool(reading.tools) and reading.forces_a_tool()
+            self.run.doubts_answer = is_typed and not reading.asks_for_typed_answer()
             self.run.conclude_wrap_up(is_answered=is_typed or (bool(reading.text) and not reading.tools))

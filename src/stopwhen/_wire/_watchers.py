@@ -99,6 +99,8 @@ class Watchers:
         cut = (block.run for block in self.blocks if block.run.was_cut)
         refusing = by or next(cut, None) or self._refusing()
         assert refusing is not None
+        if refusing.doubts_answer:
+            refusing.revise(False)
         error = refusing.refusal = refusal(refusing.reason_to_end, started=started)
         for run in self._chain:
             if refusing in run._outers or refusing.closed:

@@ -27,6 +27,8 @@ class BudgetTermination(Metered, module="stopwhen.conditions"):
     #: What kept a call from reserving.
     _stopwhen_outage: str | None = None
 
+    _stopwhen_outlasts_reset = True
+
     def __init__(
         self,
         budget: Account,

@@ -25,6 +25,10 @@ class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = _validate.limit("timeout_seconds", timeout_seconds)
 
+    @property
+    def _stopwhen_outlasts_reset(self) -> bool:
+        return not self._timeout_seconds
+
     def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
         now = (self._stopwhen_clock or monotonic)()
         if self._start_time is None:

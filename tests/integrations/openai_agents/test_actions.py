@@ -243,7 +243,7 @@ async def test_a_block_and_a_run_share_one_last_call(mode):
     ("policy", "shape", "expected"),
     [
         (after(1), lambda output: output, "The agent was stopped before it finished: Maximum"),
-        (after(1), str, "Error: the agent was stopped"),
+        (after(1), str, "The agent was stopped before it finished"),
         (after(1), lambda output: output or "My own words", "My own words"),
         (after(1).wrap_up(), str, "Found"),
     ],

@@ -101,6 +101,6 @@ class Anthropic(Reading):
     def opening(self) -> object:
         return self.request.get("system"), up_to_first_user(self.request["messages"])
 
-    def asks_for_typed_answer(self) -> bool:
+    def forces_a_tool(self) -> bool:
         choice = self.request.get("tool_choice") or {}
-        return len(self.request.get("tools") or ()) == 1 and choice.get("type") in ("any", "tool")
+        return choice.get("type") in ("any", "tool")

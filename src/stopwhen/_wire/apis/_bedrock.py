@@ -87,7 +87,8 @@ class Bedrock(Reading):
     def opening(self) -> object:
         return self.request.get("system"), items(self.request.get("messages"))[:1]
 
-    def asks_for_typed_answer(self) -> bool:
-        config = self.request.get("toolConfig") or {}
-        tools = [tool for tool in items(config.get("tools")) if "toolSpec" in tool]
-        return len(tools) == 1 and not {"any", "tool"}.isdisjoint(config.get("toolChoice") or ())
+    def forces_a_tool(self) -> bool:
+        return not {"any", "tool"}.isdisjoint((self.request.get("toolConfig") or {}).get("toolChoice") or ())
+
+    def tool_count(self) -> int:
+        return sum("toolSpec" in tool for tool in items((self.request.get("toolConfig") or {}).get("tools")))

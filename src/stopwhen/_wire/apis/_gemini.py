@@ -103,12 +103,13 @@ class Gemini(Reading):
     def opening(self) -> object:
         return _either(self.request, "systemInstruction", "system_instruction"), items(self.request["contents"])[:1]
 
-    def asks_for_typed_answer(self) -> bool:
+    def forces_a_tool(self) -> bool:
         config = _either(self.request, "toolConfig", "tool_config") or {}
-        mode = (_either(config, "functionCallingConfig", "function_calling_config") or {}).get("mode")
+        return (_either(config, "functionCallingConfig", "function_calling_config") or {}).get("mode") == "ANY"
+
+    def tool_count(self) -> int:
         tools = items(self.request.get("tools"))
-        count = sum(len(_either(tool, "functionDeclarations", "function_declarations") or ()) for tool in tools)
-        return count == 1 and mode == "ANY"
+        return sum(len(_either(tool, "functionDeclarations", "function_declarations") or ()) for tool in tools)
 
 
 def _with_calling(request: Json, calling: Json) -> Json:

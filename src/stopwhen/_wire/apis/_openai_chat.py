@@ -107,6 +107,6 @@ class OpenAIChat(Reading):
     def opening(self) -> object:
         return up_to_first_user(self.request["messages"])
 
-    def asks_for_typed_answer(self) -> bool:
+    def forces_a_tool(self) -> bool:
         choice = self.request.get("tool_choice")
-        return len(self.request.get("tools") or ()) == 1 and (choice == "required" or isinstance(choice, dict))
+        return choice == "required" or isinstance(choice, dict)

@@ -108,9 +108,9 @@ class OpenAIResponses(Reading):
     def follows(self) -> str | None:
         return self.request.get("previous_response_id")
 
-    def asks_for_typed_answer(self) -> bool:
+    def forces_a_tool(self) -> bool:
         choice = self.request.get("tool_choice")
-        return len(self.request.get("tools") or ()) == 1 and (choice == "required" or isinstance(choice, dict))
+        return choice == "required" or isinstance(choice, dict)
 
 
 def _call_in(item: Json) -> Asked | None:

@@ -123,9 +123,15 @@ class Reading:
         """The id of the response that the request goes on from."""
         return None
 
+    def forces_a_tool(self) -> bool:
+        raise NotImplementedError
+
+    def tool_count(self) -> int:
+        return len(self.request.get("tools") or ())
+
     def asks_for_typed_answer(self) -> bool:
         """Whether the request forces its only tool, whose call nobody will answer."""
-        raise NotImplementedError
+        return self.tool_count() == 1 and self.forces_a_tool()
 
     def limit_keys(self) -> list[Path]:
         """Where the output limit may be. We would add it at the first."""
