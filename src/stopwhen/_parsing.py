@@ -6,13 +6,18 @@ import ast
 import datetime
 import functools
 import inspect
+import io
+import itertools
 import math
 import operator
 import re
+import tokenize
 import warnings
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from decimal import Decimal
 from importlib import import_module
+from keyword import iskeyword
 from typing import Any, NoReturn
 
 from . import base, conditions
@@ -22,6 +27,7 @@ from .base import AndTerminationCondition, OrTerminationCondition, TerminationCo
 
 _LONGEST, _DEEPEST = 10_000, 64
 _EXAMPLE = "For example: KeywordTermination('APPROVE') | MaxMessageTermination(20)"
+_LEADING_ZERO = "a number may not begin with 0. Write thousands without a comma, as in 50_000."
 _METHODS = ("then", "times", "only_from", "wrap_up", "nudge", "notify")
 _IN_REDIS = ("RedisBudget", "RedisExternalTermination")
 #: What the repr of an argument may call.
@@ -38,14 +44,20 @@ _CLASSES: dict[str, Callable[..., Any]] = {
 _CONSTANTS = {"inf": math.inf, **{f"re.{name}": flag for name, flag in re.RegexFlag.__members__.items()}}
 
 
-def parse_policy(text: str, *, allow: Iterable[Any] | Mapping[str, Any] = ()) -> TerminationCondition:
-    """Build the policy that `text` writes out, from our conditions and literals alone.
+class _NotTextError(TypeError, ValueError):
+    """Also a ValueError, because pydantic lets a validator's TypeError escape."""
+
+
+def parse_policy(text: str | AnyCondition, *, allow: Iterable[Any] | Mapping[str, Any] = ()) -> TerminationCondition:
+    """Build the policy that `text` writes out, from our conditions and literals alone. A condition passes through.
 
     `allow` lists your own condition classes, and the functions that `notify` may be given. As a mapping it gives names
     to any objects, such as a shared budget.
     """
+    if isinstance(text, AnyCondition):
+        return _ours(text)
     if not isinstance(text, str):
-        raise TypeError(f"text must be a string, got {shown(text)}. {_EXAMPLE}")
+        raise _NotTextError(f"text must be a string or a condition, got {shown(text)}. {_EXAMPLE}")
     if len(text) > _LONGEST:
         raise ValueError(
             f"The policy's text has {len(text)} characters, and may have {_LONGEST}. Use a config instead."
@@ -53,6 +65,10 @@ def parse_policy(text: str, *, allow: Iterable[Any] | Mapping[str, Any] = ()) ->
     if not text.strip("\ufeff \t\r\n"):
         raise ValueError(f"The policy's text is empty. {_EXAMPLE}")
     return _Parser(text, _named(allow)).policy()
+
+
+def _ours(policy: AnyCondition) -> TerminationCondition:
+    return policy if isinstance(policy, TerminationCondition) else OrTerminationCondition(policy)
 
 
 def _named(allow: Any) -> dict[str, Any]:
@@ -74,28 +90,46 @@ class _Parser:
             name: kind for name, kind in allowed.items() if isinstance(kind, type) and issubclass(kind, AnyCondition)
         }
         self._classes = _CLASSES | own
+        # In brackets, so that it may be indented and go on over lines.
+        self._source = "\n".join(["[", *self._lines, "]"])
 
     def policy(self) -> TerminationCondition:
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # as of "\d" in a pattern
-                # In brackets, so that it may be indented and go on over lines.
-                tree = ast.parse("\n".join(["[", *self._lines, "]"]), mode="eval").body
+                tree = ast.parse(self._source, mode="eval").body
         except (RecursionError, MemoryError):
             self._fail_at(1, 1, "it nests too deeply")
         except (SyntaxError, ValueError) as error:
             self._fail_in_syntax(error)
         if not isinstance(tree, ast.List) or len(tree.elts) != 1:
             self._fail_at(1, 1, f"it must be one condition, or several joined with `|` or `&`. {_EXAMPLE}")
-        policy = self._condition(tree.elts[0], 0)
-        return policy if isinstance(policy, TerminationCondition) else OrTerminationCondition(policy)
+        return _ours(self._condition(tree.elts[0], 0))
 
     def _fail_in_syntax(self, error: Exception) -> NoReturn:
         line, column = (getattr(error, "lineno", None) or 2) - 1, getattr(error, "offset", None) or 1
         problem = getattr(error, "msg", None) or "it is not text"
-        if not 1 <= line <= len(self._lines):
+        if "leading zeros" in problem:
+            problem = _LEADING_ZERO
+        elif problem.startswith("invalid syntax") and (place := self._missing_operator()):
+            (line, column), problem = place, "something is missing here. Join conditions with `|` or `&`."
+        elif not 1 <= line <= len(self._lines):
             line, column, problem = len(self._lines), len(self._lines[-1]) + 1, "it ends before it is complete"
         self._fail_at(line, column, "a bracket has no partner" if "does not match" in problem else problem)
+
+    def _missing_operator(self) -> tuple[int, int] | None:
+        """Where a name follows a call that is no argument of another. Python would ask for a comma."""
+        tokens = tokenize.generate_tokens(io.StringIO(self._source).readline)
+        in_call = [False]
+        with suppress(tokenize.TokenError, SyntaxError, IndexError):
+            for before, token in itertools.pairwise(t for t in tokens if t.type not in (tokenize.NL, tokenize.COMMENT)):
+                if token.string == "(":
+                    in_call.append(in_call[-1] or before.type == tokenize.NAME)
+                elif token.string == ")":
+                    in_call.pop()
+                elif before.string == ")" and token.type == tokenize.NAME and not in_call[-1]:
+                    return None if iskeyword(token.string) else (token.start[0] - 1, token.start[1] + 1)
+        return None
 
     def _fail_at(self, line: int, column: int, problem: str) -> NoReturn:
         place = f"line {line}, column {column}" if len(self._lines) > 1 else f"column {column}"
@@ -120,9 +154,9 @@ class _Parser:
         inner = functools.partial(self._value, depth=depth + 1)
         match node:
             case ast.Constant(value=value) if value is not ...:
-                return value
-            case ast.UnaryOp(ast.USub(), ast.Constant(value=int(number) | float(number))):
-                return -number
+                return self._literal(node)
+            case ast.UnaryOp(ast.USub(), ast.Constant(value=int() | float()) as number):
+                return -self._literal(number)
             case ast.List(items) | ast.Set(items):
                 return list(map(inner, items))
             case ast.Tuple(items):
@@ -138,6 +172,17 @@ class _Parser:
             case ast.BoolOp():
                 self._fail(node, "join conditions with `|` and `&`, not with `or` and `and`")
         self._fail(node, "only conditions, `|`, `&` and literal values are allowed")
+
+    def _literal(self, node: ast.Constant) -> Any:
+        """Refuses what Python reads otherwise than it was meant. `repr` writes neither: its backspace is `\\x08`."""
+        lines = [line.encode() for line in self._lines[node.lineno - 2 : (node.end_lineno or node.lineno) - 1]]
+        lines[-1] = lines[-1][: node.end_col_offset]
+        written = b"\n".join(lines)[node.col_offset :].decode()
+        if re.match(r"0[\d_]", written):
+            self._fail(node, _LEADING_ZERO)
+        if isinstance(node.value, str) and "\b" in node.value and re.search(r"\x08|\\b", written.replace("\\\\", "")):
+            self._fail(node, r""""\b" is a backspace here. For a word boundary, write a raw string: r"\bDONE\b".""")
+        return node.value
 
     def _look_up(self, node: ast.expr, name: str) -> Any:
         if name in self._classes:

@@ -3,12 +3,15 @@
 import re
 from datetime import timedelta, timezone
 from decimal import Decimal
+from typing import Annotated
 
+import pydantic
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 import stopwhen as sw
+from support import needs
 
 texts = st.text(min_size=1, max_size=8).filter(str.strip)
 limits = st.integers(0, 10**12) | st.floats(0, allow_nan=False) | st.decimals(0, 100, places=3)
@@ -41,7 +44,8 @@ policies = st.recursive(
         st.builds(sw.TerminationCondition.times, inner, counts),
         st.builds(sw.TerminationCondition.only_from, inner, texts, texts),
         st.builds(sw.TerminationCondition.wrap_up, inner, st.none() | texts, grace=limits),
-        st.builds(lambda a, b, text, repeat: a.nudge(text, repeat=repeat) | b, leaves, inner, texts, flags),
+        st.builds(lambda a, b, text: a.nudge(text) | b, leaves, inner, texts),
+        st.builds(lambda n, b, text: sw.LoopTermination(n).nudge(text, repeat=True) | b, counts, inner, texts),
         st.builds(lambda a, b: sw.QuorumTermination(2, [a.fresh(), b.fresh()]), inner, inner),
     ),
     max_leaves=6,
@@ -72,6 +76,37 @@ def test_rarer_forms(policy):
 def test_text_as_a_settings_file_holds_it():
     text = "\ufeff  RegexTermination('\\d+')  # any number\r\n    | TimeoutTermination(float('inf'))\n\n"
     assert repr(sw.parse_policy(text)) == r"RegexTermination('\\d+') | TimeoutTermination(inf)"
+
+
+def test_literals_that_only_look_like_mistakes():
+    text = r"""RegexTermination(r'\bé\b') | RegexTermination('\\b\x08') | TokenUsageTermination(50_000,0,0.05)"""
+    expected = sw.RegexTermination(r"\bé\b") | sw.RegexTermination("\\b\b") | sw.TokenUsageTermination(50_000, 0, 0.05)
+    assert sw.parse_policy(text).dump_component() == expected.dump_component()
+
+
+def test_a_field_of_a_settings_class():
+    class Settings(pydantic.BaseModel, validate_default=True):
+        policy: Annotated[
+            sw.TerminationCondition, pydantic.PlainValidator(sw.parse_policy), pydantic.PlainSerializer(repr)
+        ] = sw.MaxMessageTermination(3)
+
+    given = sw.MaxMessageTermination(4)
+    assert Settings(policy=given).policy is given
+    assert Settings().model_dump_json() == '{"policy":"MaxMessageTermination(3)"}'
+    assert repr(Settings.model_validate_json(Settings(policy=given).model_dump_json()).policy) == repr(given)
+    for wrong in (3, None, sw.MaxMessageTermination):
+        with pytest.raises(pydantic.ValidationError, match="must be a string or a condition"):
+            Settings(policy=wrong)
+        with pytest.raises(TypeError):
+            sw.parse_policy(wrong)
+
+
+@needs("autogen_agentchat")
+def test_a_condition_of_autogens_becomes_one_of_ours():
+    from autogen_agentchat.conditions import MaxMessageTermination
+
+    policy = sw.parse_policy(theirs := MaxMessageTermination(3))
+    assert isinstance(policy, sw.TerminationCondition) and list(policy._conditions) == [theirs]
 
 
 class Mine(sw.TerminationCondition):
@@ -124,6 +159,14 @@ def test_redis_needs_a_client():
         ("LoopTermination(), LoopTermination()", "must be one condition"),
         ("LoopTermination()] + [1", "must be one condition"),
         ("LoopTermination() | 5", "column 21: a condition must stand here"),
+        ("TokenUsageTermination(50,000)", "column 26: a number may not begin with 0.*50_000"),
+        ("TokenUsageTermination(50,050)", "column 2.: a number may not begin with 0.*50_000"),
+        ("HandoffTermination('é') |\nCostTermination(1,000.50)", "line 2, column 19: a number may not begin"),
+        (r'RegexTermination("\bDONE\b")', r'column 18: .* backspace .* r"\\bDONE\\b"'),
+        ('RegexTermination(r"\bDONE\b")', "column 18: .* backspace"),
+        ("LoopTermination()  # a\n  TimeoutTermination(5)", r"line 2, column 3: .*Join conditions with `\|`"),
+        ("(LoopTermination() LoopTermination()).times(2)", r"column 20: .*Join conditions with `\|`"),
+        ("QuorumTermination(1, [LoopTermination() LoopTermination()])", "forgot a comma"),
         ("# nothing", "must be one condition"),
         ("Loop\0", "column"),
         ("HandoffTermination('\ud800')", "column"),

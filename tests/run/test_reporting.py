@@ -108,6 +108,13 @@ async def test_a_handle_lists_every_stop_once(lines):
     assert [stop.source for stop in handle.stops] == [line.stopwhen_condition for line in lines()] == sources
 
 
+async def test_a_handle_keeps_the_latest_thousand_stops():
+    with sw.RunHandle() as handle:
+        for number in range(1002):
+            await first_stop(sw.TextMentionTermination(str(number)), str(number))
+    assert [stop.firings[0].observed for stop in handle.stops] == list(map(str, range(2, 1002)))
+
+
 @needs("opentelemetry")
 async def test_the_span_of_the_run_gets_an_event_also_from_a_deadline():
     trace = pytest.importorskip("opentelemetry.sdk.trace")
@@ -126,6 +133,41 @@ async def test_the_span_of_the_run_gets_an_event_also_from_a_deadline():
         "stopwhen.input_tokens": 120,
         "stopwhen.output_tokens": 80,
     }
+
+
+@needs("autogen_agentchat", "autogen_ext")
+@pytest.mark.parametrize(("ours_is_left", "logged"), [(False, ["2"]), (True, ["2", "4"])])
+async def test_under_autogens_composite_our_part_logs_when_it_fires(lines, ours_is_left, logged):
+    from autogen_agentchat.conditions import MaxMessageTermination
+
+    ours, theirs = sw.MaxMessageTermination(2), MaxMessageTermination(4)
+    result = await plain_team(ours & theirs if ours_is_left else theirs & ours).run(task="Talk.")
+    (line,) = lines()
+    assert len(result.messages) == 4 and re.findall(r"count: (\d)", line.stopwhen_reason) == logged
+
+
+def plain_team(policy):
+    from autogen_agentchat.agents import AssistantAgent
+    from autogen_agentchat.teams import RoundRobinGroupChat
+    from autogen_ext.models.replay import ReplayChatCompletionClient
+
+    agent = AssistantAgent("a", ReplayChatCompletionClient(["Hm."] * 9))
+    return RoundRobinGroupChat([agent], termination_condition=policy)
+
+
+@needs("autogen_agentchat", "autogen_ext", "opentelemetry")
+async def test_in_a_plain_team_the_event_is_on_autogens_span_of_the_same_trace(monkeypatch):
+    provider = pytest.importorskip("opentelemetry.sdk.trace").TracerProvider()
+    from opentelemetry.sdk.trace.export import SimpleSpanProcessor
+    from opentelemetry.sdk.trace.export.in_memory_span_exporter import InMemorySpanExporter
+
+    provider.add_span_processor(SimpleSpanProcessor(exporter := InMemorySpanExporter()))
+    monkeypatch.setattr("opentelemetry.trace._TRACER_PROVIDER", provider)  # the public setter cannot be undone
+    with provider.get_tracer("test").start_as_current_span("request") as request:
+        await plain_team(sw.MaxMessageTermination(2)).run(task="Talk.")
+    (span,) = (span for span in exporter.get_finished_spans() if span.events)
+    assert span.name.startswith("autogen ") and span.context.trace_id == request.context.trace_id
+    assert [event.name for event in span.events] == ["stopwhen.stop"]
 
 
 class Secretive(sw.TerminationCondition):
@@ -155,6 +197,12 @@ async def test_to_dict_is_json():
     assert stop["firings"][1]["details"]["status"]["tokens"] == 2 and "sk-secret" not in f"{stop}{progress}"
     timeout = progress["children"][1]["children"][0]
     assert (timeout["title"], timeout["limit"], timeout["fraction"], usage["total_tokens"]) == ("Time", None, 0, 5)
+
+
+def test_a_label_quotes_a_built_ins_arguments_and_a_title_does_not():
+    data = sw.RegexTermination("internal").progress().to_dict()
+    assert (data.pop("label"), data["title"]) == ("RegexTermination('internal')", "Pattern")
+    assert "internal" not in str(data)
 
 
 @needs("fastapi", "httpx")

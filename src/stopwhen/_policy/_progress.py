@@ -79,7 +79,7 @@ class Progress(Served):
         return self
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON data, without the condition itself."""
+        """JSON data, without the condition itself. `label` may quote its arguments, and `title` never does."""
         own = {one.name: plain(getattr(self, one.name)) for one in fields(self) if one.name != "children"}
         return {**own, "children": [child.to_dict() for child in self.children]}
 
