@@ -16,11 +16,12 @@ from pkgutil import resolve_name
 from typing import Any
 
 from ._compat import AnyCondition
+from ._ledger._listed import has_genai_prices
 from ._ledger._pricing import Pricing, dollars
 from ._parsing import parse_policy
 from ._plain import one_line
-from ._replay._files import runs_in
-from ._replay._replay import Replay, replay_one
+from ._replay._files import Found, runs_in
+from ._replay._replay import Replay, replay_one, transcript_of
 
 _SECONDS_BETWEEN_REPORTS = 2.0
 _ROW = "{:<28} {:>8} {:>7} {:>6} {:>10} {:>11}  {}"
@@ -48,7 +49,14 @@ class _Total:
         self.unpriced += result.usd_saved is None
 
 
+def _counted(number: int, noun: str) -> str:
+    return f"{number} {noun}{'s' * (number != 1)}"
+
+
 class _Table:
+    def __init__(self) -> None:
+        self._without_usage = 0
+
     def begin(self, policy: AnyCondition) -> None:
         print(_ROW.format("run", "messages", "kept", "saved", "tokens", "dollars", "reason"))
 
@@ -56,18 +64,29 @@ class _Table:
         if isinstance(result, Replay):
             name = one_line(f"{file}:{place.partition(' ')[2]}" if place else file)
             usd = "?" if result.usd_saved is None else dollars(result.usd_saved)
+            has_no_usage = result.usd_saved is None and not result.tokens_saved
+            self._without_usage += has_no_usage
+            tokens = "?" if has_no_usage else result.tokens_saved
             figures = result.messages, result.messages - result.messages_saved, result.messages_saved
-            print(_ROW.format(name, *figures, result.tokens_saved, usd, one_line(result.reason or "not stopped", 300)))
+            print(_ROW.format(name, *figures, tokens, usd, one_line(result.reason or "not stopped", 300)))
 
     def end(self, total: _Total) -> None:
+        tokens = "? tokens" if self._without_usage and not total.tokens_saved else _counted(total.tokens_saved, "token")
+        usd = "? dollars" if total.unpriced and not total.usd_saved else dollars(total.usd_saved)
         print(
-            f"\nStopped {total.stopped} of {total.runs} runs. Saved {total.messages_saved} of {total.messages} "
-            f"messages, {total.tokens_saved} tokens and {dollars(total.usd_saved)}."
+            f"\nStopped {total.stopped} of {_counted(total.runs, 'run')}. "
+            f"Saved {total.messages_saved} of {_counted(total.messages, 'message')}, {tokens} and {usd}."
         )
-        if total.unpriced:
-            print(f"The dollars leave out {total.unpriced} runs without a known price. Pass --model to price them.")
+        if self._without_usage:
+            print(f"The tokens and dollars leave out {_counted(self._without_usage, 'run')} with no recorded usage.")
+        if unpriced := total.unpriced - self._without_usage:
+            fix = "Pass" if has_genai_prices() else "Install stopwhen's `cost` extra for prices, and pass"
+            print(
+                f"The dollars leave out {_counted(unpriced, 'run')} without a known price. "
+                f"{fix} --model for calls that name no model."
+            )
         if total.errors:
-            print(f"{total.errors} files or runs could not be read.")
+            print(f"{_counted(total.errors, 'file')} or run{'s' * (total.errors > 1)} could not be replayed.")
 
 
 class _Json:
@@ -98,7 +117,7 @@ def _arguments() -> argparse.ArgumentParser:
         "replay",
         help="show where a policy would have stopped past runs",
         description="Show where a policy would have stopped past runs, and what that would have saved.",
-        epilog="The exit status is 1 if a file or a run could not be read, and 2 for a bad policy or option.",
+        epilog="The exit status is 1 if a file or a run could not be replayed, and 2 for a bad policy or option.",
     )
     replay.add_argument("policy", metavar="POLICY", help="such as 'LoopTermination() | MaxMessageTermination(20)'")
     replay.add_argument("files", metavar="FILE", nargs="+", help="JSON or JSON Lines, or - for standard input")
@@ -112,7 +131,11 @@ def _arguments() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
-    options = _arguments().parse_args(arguments)
+    parser = _arguments()
+    options, rest = parser.parse_known_args(arguments)  # files after an option are left over
+    if unknown := [word for word in rest if word.startswith("-") and word != "-"]:
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}")
+    options.files += rest
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
@@ -147,7 +170,7 @@ def _report(policy: AnyCondition, options: argparse.Namespace, pricing: Pricing 
             output.add(file, place, result)
             if time.monotonic() - reported_at > _SECONDS_BETWEEN_REPORTS:
                 reported_at = time.monotonic()
-                _say(f"{total.runs} runs so far, now in {file}")
+                _say(f"{_counted(total.runs, 'run')} so far, now in {file}")
     output.end(total)
     sys.stdout.flush()
     return int(total.errors > 0)
@@ -159,13 +182,21 @@ def _results(
     """A string says why there is no result."""
     try:
         for found in runs_in(sys.stdin.buffer if file == "-" else Path(file)):
-            try:
-                yield found.place, replay_one(policy, found, mid_turn=mid_turn, pricing=pricing)
-            except Exception as error:  # a condition's too
-                problem = str(error).replace("messages is ", "it is ", 1)
-                yield found.place, problem if found.place in problem else f"{found.place}: {problem}"
+            yield found.place, _result(policy, found, mid_turn, pricing)
     except OSError as error:
         yield "", error.strerror or str(error)
+
+
+def _result(policy: AnyCondition, found: Found, mid_turn: bool, pricing: Pricing | None) -> Replay | str:
+    try:
+        transcript = transcript_of(found)
+    except Exception as error:
+        problem = str(error).replace("messages is ", "it is ", 1)
+        return problem if found.place in problem else f"{found.place}: {problem}"
+    try:
+        return replay_one(policy, transcript, mid_turn=mid_turn, pricing=pricing)
+    except Exception as error:
+        return f"{found.place and found.place + ': '}the policy raised {type(error).__name__}: {error}"
 
 
 def _say(text: str) -> None:

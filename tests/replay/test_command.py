@@ -144,3 +144,53 @@ def test_it_runs_as_a_module_and_reads_standard_input():
     arguments = [sys.executable, "-m", "stopwhen", "replay", POLICY, "-"]
     done = subprocess.run(arguments, input=LINES.encode(), capture_output=True, check=True)
     assert b"Stopped 2 of 3 runs" in done.stdout
+
+
+def test_a_saving_that_the_record_does_not_give_is_not_zero(command):
+    bare = [{key: entry[key] for key in ("role", "content")} for entry in run_of("a", "b")]
+    _, out, _ = command(POLICY, runs=json.dumps(bare))
+    assert out.splitlines()[1].split()[:6] == ["runs", "4", "3", "1", "?", "?"]
+    assert out.splitlines()[3:] == [
+        "Stopped 1 of 1 run. Saved 1 of 4 messages, ? tokens and ? dollars.",
+        "The tokens and dollars leave out 1 run with no recorded usage.",
+    ]
+    _, out, _ = command("MaxMessageTermination(3)", runs=json.dumps(bare))
+    assert out.splitlines()[-1] == "Stopped 1 of 1 run. Saved 0 of 4 messages, 0 tokens and $0.00."
+
+
+@pytest.mark.parametrize("has_prices", [True, False])
+def test_unknown_prices_give_no_total_and_a_way_to_one(command, monkeypatch, has_prices):
+    monkeypatch.setattr(_command, "has_genai_prices", lambda: has_prices)
+    total, hint = command(POLICY, runs=LINES)[1].splitlines()[-2:]
+    assert total.endswith("300 tokens and ? dollars.") and hint.startswith("The dollars leave out 2 runs")
+    assert "--model" in hint and ("`cost` extra" in hint) != has_prices
+
+
+class Broken(sw.TerminationCondition):
+    def check(self, messages):
+        raise KeyError("x")
+
+
+def test_a_condition_that_raises_is_blamed(command):
+    status, _, err = command("Broken()", "--allow", f"{__name__}:Broken", runs=LINES)
+    assert (status, err.splitlines()[0]) == (1, "stopwhen: runs: line 1: the policy raised KeyError: 'x'")
+
+
+def test_an_option_may_stand_between_files(command):
+    assert "Stopped 4 of 6 runs" in command(POLICY, "runs", "--plain-team", runs=LINES)[1]
+    with pytest.raises(SystemExit, match="2"):
+        command(POLICY, "runs", "--plane", runs=LINES)
+
+
+def test_a_file_that_is_cut_off(command):
+    _, out, err = command(POLICY, runs='[{"role": "us')
+    assert err.endswith("column 11: Unterminated string.\n") and out.endswith("1 file or run could not be replayed.\n")
+
+
+def test_replay_all_reads_several_paths(tmp_path):
+    for name, content in {"a": LINES, "b": json.dumps(run_of("a")), "c": "{"}.items():
+        (tmp_path / name).write_text(content, encoding="utf-8")
+    results = replay_all(sw.parse_policy(POLICY), (tmp_path / name for name in "abc"))
+    assert [next(results).messages for _ in range(4)] == [5, 2, 4, 3]
+    with pytest.raises(ValueError, match="c: messages is not valid JSON"):
+        next(results)

@@ -8,7 +8,7 @@ import itertools
 import json
 import os
 import re
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
 _UNDECODED = re.compile("[\udc80-\udcff]")
@@ -31,7 +31,7 @@ def is_run(value: object) -> bool:
 
 
 def runs_in(source: Any) -> Iterator[Found]:
-    """`source` is a path, an open file, JSON as text or bytes, or what that stands for."""
+    """`source` is a path or several, an open file, JSON as text or bytes, or what that stands for."""
     with contextlib.ExitStack() as files:
         if isinstance(source, os.PathLike):
             source = files.enter_context(open(source, "rb"))
@@ -48,8 +48,13 @@ def runs_in(source: Any) -> Iterator[Found]:
 
 
 def _in_value(value: object) -> Iterator[Found]:
-    value = list(value) if isinstance(value, Iterator) else value
-    if isinstance(value, list | tuple) and value and is_run(value[0]):
+    value = list(value) if isinstance(value, Iterator | Set) else value
+    if isinstance(value, list | tuple) and value and all(isinstance(item, os.PathLike) for item in value):
+        for path in value:
+            for place, run in runs_in(path):
+                named = ValueError(f"{path}: {run}") if isinstance(run, ValueError) else run
+                yield Found(f"{path}, {place}" if place else str(path), named)
+    elif isinstance(value, list | tuple) and value and is_run(value[0]):
         yield from (Found(f"run {number}", run) for number, run in enumerate(value, 1))
     else:
         yield Found("", value)
@@ -111,7 +116,7 @@ def _documents(text: str, first_line: int) -> Iterator[object]:
         hint = " To read a file, pass a pathlib.Path." if re.fullmatch(r"[^\n{\[]*\.jsonl?", text) else ""
         raise ValueError(
             f"messages is not valid JSON at line {first_line + error.lineno - 1}, column {error.colno}: "
-            f"{error.msg}.{hint}"
+            f"{re.sub('( starting)? at$', '', error.msg)}.{hint}"
         ) from None
     except RecursionError:
         raise ValueError("messages nests its JSON too deeply to be a run. Pass a list of messages.") from None

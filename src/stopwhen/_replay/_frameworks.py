@@ -14,6 +14,9 @@ from ._providers import text_in
 from ._turns import Turns
 
 _LANGCHAINS = {"human", "ai", "tool", "system", "AIMessageChunk"}
+#: What each answers to the call of an output tool that it accepts. A record has no other mark of a typed answer.
+_LANGCHAIN_ACCEPTS = "Returning structured response:"
+_PYDANTIC_AI_ACCEPTS = "Final result processed."
 
 
 def dumped(record: object) -> object:
@@ -48,7 +51,9 @@ def _add_langchains(message: Json, turns: Turns) -> None:
     if kind == "human":
         turns.add_task(text_in(content))
     elif kind == "tool":
-        turns.add_result(message["tool_call_id"], None, text_in(content), is_error=message.get("status") == "error")
+        text, failed = text_in(content), message.get("status") == "error"
+        is_output = text.startswith(_LANGCHAIN_ACCEPTS)
+        turns.add_result(message["tool_call_id"], None, text, is_error=failed, is_output=is_output)
     elif kind != "system":
         about, blocks = message.get("response_metadata") or {}, items(content)
         turns.add_response(
@@ -71,6 +76,16 @@ def _add_pydantic_ais(message: Json, turns: Turns) -> None:
     def parts(*kinds: str) -> list[Json]:
         return [part for part in message["parts"] if part["part_kind"] in kinds]
 
+    is_new_run = message.get("run_id") not in (None, turns.run_id)
+    results = [part for part in parts("tool-return", "retry-prompt") if part.get("tool_name")]
+    for part in results:
+        if not is_new_run:  # the wait for a deferred result is no time of the run that asked
+            turns.time = part.get("timestamp")
+        failed = part["part_kind"] == "retry-prompt" or part.get("outcome", "success") not in ("success", "skipped")
+        text = as_text(part["content"])
+        turns.add_result(part["tool_call_id"], None, text, is_error=failed, is_output=text == _PYDANTIC_AI_ACCEPTS)
+    if is_new_run:
+        turns.begin_run(message["run_id"])
     if message["kind"] == "response":
         turns.time = message.get("timestamp")
         turns.add_response(
@@ -84,11 +99,6 @@ def _add_pydantic_ais(message: Json, turns: Turns) -> None:
             model=message.get("model_name"),
         )
         return
-    results = [part for part in parts("tool-return", "retry-prompt") if part.get("tool_name")]
-    for part in results:
-        turns.time = part.get("timestamp")
-        failed = part["part_kind"] == "retry-prompt" or part.get("outcome", "success") not in ("success", "skipped")
-        turns.add_result(part["tool_call_id"], None, as_text(part["content"]), is_error=failed)
-    for part in () if results else parts("user-prompt"):
+    for part in () if results and not is_new_run else parts("user-prompt"):
         turns.time = part.get("timestamp")
         turns.add_task(text_in(part["content"]))

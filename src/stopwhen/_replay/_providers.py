@@ -14,7 +14,7 @@ _ANTHROPICS_BLOCKS = {"tool_use", "tool_result", "thinking"}
 
 
 def is_theirs(record: Json) -> bool:
-    return "role" in record or "choices" in record or _is_item(record)
+    return "role" in record or "choices" in record or record.get("object") == "response" or _is_item(record)
 
 
 def _is_item(record: Json) -> bool:
@@ -29,6 +29,8 @@ def add(record: Json, turns: Turns) -> bool:
     is_anthropics = record.get("type") == "message" or any(b.get("type") in _ANTHROPICS_BLOCKS for b in items(content))
     if str(record.get("type")).endswith("_call_output"):
         _add_results(OpenAIResponses("", {"input": [record]}), turns)
+    elif record.get("object") == "response":
+        _add_response(OpenAIResponses("", {}), record, turns)
     elif _is_item(record):
         _add_response(OpenAIResponses("", {}), {"output": [record]}, turns, goes_on=True)
     elif role in ("tool", "function"):

@@ -2,14 +2,26 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any
 
-from .._compat import BaseAgentEvent, BaseChatMessage, Message
+from .._compat import BaseAgentEvent, BaseChatMessage, Message, ToolCallExecutionEvent, ToolCallRequestEvent
 from .._validate import shown
+from .._warn import warn
 from . import _autogen, _frameworks, _providers
 from ._turns import Turns
+
+_REPR = re.compile(r"([A-Z][\w\[\]]*\()?\w+=")
+_USE_INPUT_LIST = "is the OpenAI Agents SDK's own record. Pass result.to_input_list()"
+#: What is easily taken for a run, by a key or an attribute that gives it away.
+_MISTAKEN = {
+    **dict.fromkeys(("to_input_list", "raw_item", "response_id", "model_responses"), _USE_INPUT_LIST),
+    "all_messages_json": "is a Pydantic AI result. Pass result.all_messages()",
+    "llm_context": "is the state of one AutoGen agent. Pass the TaskResult, or the save_state() of a team",
+}
 
 
 @dataclass
@@ -20,10 +32,22 @@ class Transcript:
     length: int
     #: Whether they all say when they were made.
     is_dated: bool
+    #: Of a conversation: see `Turns`.
+    starts: Sequence[int] = ()
+    follow_up: int | None = None
+
+    def runs(self) -> Iterator[tuple[int, Transcript]]:
+        """Each run of a conversation, after the place at which it begins. Its `length` is where it ends."""
+        count = len(self.messages)
+        starts = sorted({start for start in self.starts if 0 < start < count})
+        for start, end in pairwise([0, *starts, count]):
+            length = self.places[end] if end < count else self.length
+            run = Transcript(self.messages[start:end], self.places[start:end], length, self.is_dated)
+            yield start and self.places[start], run
 
 
 def read(run: Any) -> Transcript:
-    records = [_as_saved(record) for record in _records_of(run)]
+    records = [_as_saved(record, f"messages[{index}]") for index, record in enumerate(_records_of(run))]
     if not any(map(_is_foreign, records[:1])):
         messages = [_autogen.message_from(record, f"messages[{index}]") for index, record in enumerate(records)]
         saved = (record if isinstance(record, Mapping) else vars(record) for record in records)
@@ -38,7 +62,15 @@ def read(run: Any) -> Transcript:
             problem = f"it lacks {error}" if isinstance(error, KeyError) else "a field has another type"
             raise ValueError(f"messages[{turns.place}] is not a valid message: {problem}: {shown(record)}.") from None
     turns.end_response()
-    return Transcript(turns.messages, turns.places, len(records), turns.is_dated)
+    placed = zip(turns.messages, turns.places, strict=True)
+    if not any(isinstance(message, ToolCallExecutionEvent) for message in turns.messages) and any(
+        isinstance(message, ToolCallRequestEvent) and place < len(records) - 1 for message, place in placed
+    ):
+        warn(
+            "A run has tool calls but none of their results, so conditions on tools may not stop it. "
+            "Save the whole history, with the results."
+        )
+    return Transcript(turns.messages, turns.places, len(records), turns.is_dated, turns.starts, turns.follow_up)
 
 
 def _records_of(run: Any) -> Iterable[object]:
@@ -49,16 +81,32 @@ def _records_of(run: Any) -> Iterable[object]:
         threads = (holder.get("message_thread") for holder in holders if isinstance(holder, Mapping))
         records = next((thread for thread in threads if thread is not None), run.get("messages"))
     if isinstance(records, str | Mapping | BaseChatMessage | BaseAgentEvent) or not isinstance(records, Iterable):
+        _refuse_mistaken(run, "messages")
         got = f"an object with the keys {shown(list(run))}" if isinstance(run, Mapping) else shown(run)
         raise TypeError(f"messages must be a TaskResult, a team's state, a list of messages, or their JSON, got {got}.")
     return records
 
 
-def _as_saved(record: object) -> object:
+def _as_saved(record: object, position: str) -> object:
     """Other frameworks' objects are read as their dumps are."""
-    if isinstance(record, BaseChatMessage | BaseAgentEvent | Mapping):
+    if isinstance(record, BaseChatMessage | BaseAgentEvent):
         return record
-    return _frameworks.dumped(record)
+    if not _is_foreign(record):
+        _refuse_mistaken(record, position)
+    blocks = record.get("content") if isinstance(record, Mapping) and record.get("role") == "assistant" else None
+    for part in blocks if isinstance(blocks, list) else [record]:
+        if isinstance(part, str) and _REPR.match(part):
+            raise ValueError(
+                f"{position} has only the text of an object, as json.dump(default=str) writes it: {shown(part)}. "
+                "Save it with default=pydantic_core.to_jsonable_python."
+            )
+    return record if isinstance(record, Mapping) else _frameworks.dumped(record)
+
+
+def _refuse_mistaken(value: object, position: str) -> None:
+    for mark, problem in _MISTAKEN.items():
+        if mark in value if isinstance(value, Mapping) else hasattr(value, mark):
+            raise TypeError(f"{position} {problem}.")
 
 
 def _is_foreign(record: object) -> bool:

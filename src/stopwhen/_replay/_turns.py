@@ -21,6 +21,11 @@ class Turns:
         self.place = 0
         self.time: object = None
         self.is_dated = True
+        #: The framework's name for the run that is being read, and the messages with which later runs begin.
+        self.run_id: object = None
+        self.starts: list[int] = []
+        #: The place of the first user message that follows an answer, where no `run_id` says what it belongs to.
+        self.follow_up: int | None = None
         self._response: Response | None = None
         #: The latest record that belongs to it.
         self._latest: tuple[int, object] = (0, None)
@@ -33,7 +38,14 @@ class Turns:
             )
             self.places.append(place)
 
+    def begin_run(self, run_id: object) -> None:
+        self.end_response()
+        self.run_id = run_id
+        self.starts.append(len(self.messages))
+
     def add_task(self, text: str) -> None:
+        if self._response and not self._response.calls and self.run_id is None and self.follow_up is None:
+            self.follow_up = self.place
         self.end_response()
         self._add([TextMessage(source="user", content=text)], self.place, self.time)
 
@@ -56,7 +68,10 @@ class Turns:
         earlier.text, earlier.thought = earlier.text + text, (earlier.thought or "") + thought
         earlier.calls, self._latest = [*earlier.calls, *calls], (self.place, self.time)
 
-    def add_result(self, call_id: str | None, name: str | None, text: str, *, is_error: bool = False) -> None:
+    def add_result(
+        self, call_id: str | None, name: str | None, text: str, *, is_error: bool = False, is_output: bool = False
+    ) -> None:
+        """With `is_output`, its call was accepted as the run's typed answer."""
         if self._response is None:  # its call is in a part of the history that was not saved
             return
         response = self._response
@@ -67,6 +82,7 @@ class Turns:
         )
         if call is not None:
             response.unanswered.remove(call)
+            response.output = call.arguments if is_output else response.output
             response.results.append(tool_result(call, text, is_error))
             self._latest = self.place, self.time
 
