@@ -83,9 +83,9 @@ class WireServer(ThreadingHTTPServer):
     request_queue_size = 256
     block_on_close = False
 
-    def __init__(self, *script, gzip=False, drip=0, edit=lambda sent: sent):
+    def __init__(self, *script, gzip=False, drip=0, burst=False, edit=lambda sent: sent):
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.script, self.gzip, self.drip, self.edit = script, gzip, drip, edit
+        self.script, self.gzip, self.drip, self.burst, self.edit = script, gzip, drip, burst, edit
         self.requests, self.served, self.bodies, self.connections = [], [], [], 0
         self.input_tokens = self.output_tokens = 0
         self.hanging, self.client_left, self.lock = threading.Event(), threading.Event(), threading.Lock()
@@ -192,6 +192,7 @@ class _Handler(BaseHTTPRequestHandler):
     def send_stream(self, request, chunks, *, is_whole):
         kind = "application/vnd.amazon.eventstream" if "/model/" in request.path else "text/event-stream"
         self.begin(200, kind, **{"Transfer-Encoding": "chunked"})
+        chunks = [b"".join(chunks)] if self.server.burst else chunks
         if self.server.gzip:
             packer = zlib.compressobj(wbits=31)
             chunks = [packer.compress(chunk) + packer.flush(zlib.Z_SYNC_FLUSH) for chunk in chunks]

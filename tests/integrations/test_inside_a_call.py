@@ -58,7 +58,7 @@ async def test_a_reply_that_a_cap_cuts_short_is_kept_and_marked(name, api, mode)
 
 @ways
 async def test_a_tool_call_that_a_cap_cuts_short_is_not_run_and_the_conversation_goes_on(name, api, mode):
-    server = MeteredServer(Reply("Let me see.", call("work", note=str(essay(5000)))), "Done")
+    server = MeteredServer(Reply("Let me see.", call("work", note=str(essay(5000)))), "Done", burst=True)
     async with agent_on(server, name, api, mode, tokens(1400)) as agent:
         outcome = await agent.run("Work.")
         assert (len(server.requests), agent.tool_runs, outcome.unanswered) == (1, 0, set())

@@ -254,8 +254,11 @@ class Exchange:
             and (self._watchers.is_integrated and not self._reading.is_plain_text())
         )
 
+    def _may_end_in_a_burst(self) -> bool:
+        return self._stream is not None or self._reservation is not None
+
     def relay(self, chunks: Iterator[bytes]) -> Generator[bytes]:
-        chunks = chunks if self._stream is None else by_event(chunks)
+        chunks = by_event(chunks) if self._may_end_in_a_burst() else chunks
         try:
             while not self.is_over:
                 with self:
@@ -274,7 +277,7 @@ class Exchange:
             self.abandon()
 
     async def relay_async(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
-        chunks = chunks if self._stream is None else by_event_async(chunks)
+        chunks = by_event_async(chunks) if self._may_end_in_a_burst() else chunks
         try:
             while not self.is_over:
                 with self:
