@@ -113,6 +113,7 @@ def test_the_support_table_lists_every_condition():
     tested_elsewhere = {
         "ExternalTermination",
         "HandoffTermination",
+        "IdleTermination",
         "StopMessageTermination",
         "RedisExternalTermination",
     }
