@@ -2,13 +2,15 @@
 
 import dataclasses
 import math
+from abc import ABCMeta
 from collections.abc import Mapping
 from datetime import date
 from decimal import Decimal
 from numbers import Integral, Real
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from pydantic_core import core_schema
+from pydantic import BaseModel
+from pydantic_core import SchemaSerializer, core_schema
 
 from ._validate import shown
 
@@ -42,25 +44,51 @@ def plain(value: object, depth: int = 0) -> Any:
     return shown(value)
 
 
-class Served:
-    """Lets pydantic, and so a FastAPI route that names the class, give it as its `to_dict()`."""
+class _Unprocessed(type(BaseModel)):  # type: ignore[misc]
+    """Leaves a class's annotations and defaults to `dataclass`."""
+
+    def __new__(cls, *definition: Any) -> Any:
+        return ABCMeta.__new__(cls, *definition)
+
+
+if TYPE_CHECKING:
+    _ModelInName = object
+else:
+
+    class _ModelInName(BaseModel, metaclass=_Unprocessed):
+        """FastAPI takes a dataclass apart, down to the clients and keys in a condition. Only a model is asked."""
+
+        __copy__ = __deepcopy__ = __iter__ = None
+        __str__ = object.__str__
+
+        def __getstate__(self):
+            return vars(self)
+
+        def __setstate__(self, state):
+            vars(self).update(state)
+
+        def __repr_args__(self):
+            return self.to_dict().items()
+
+
+_AS_DICT = core_schema.plain_serializer_function_ser_schema(
+    lambda value: value.to_dict() if isinstance(value, Served) else value
+)
+
+
+class Served(_ModelInName):
+    """A dataclass that pydantic, and so FastAPI, gives as its `to_dict()`."""
+
+    __pydantic_serializer__ = SchemaSerializer(core_schema.any_schema(serialization=_AS_DICT))
 
     @classmethod
     def __get_pydantic_core_schema__(cls, source: object, handler: object) -> core_schema.CoreSchema:
-        as_dict = core_schema.plain_serializer_function_ser_schema(
-            lambda value: value.to_dict() if isinstance(value, Served) else value
-        )
-        return core_schema.no_info_plain_validator_function(cls._stopwhen_checked, serialization=as_dict)
+        # Some releases of FastAPI have made a dict of it by then.
+        return core_schema.is_instance_schema((cls, dict), cls_repr=cls.__name__, serialization=_AS_DICT)
 
     @classmethod
     def __get_pydantic_json_schema__(cls, schema: object, handler: object) -> dict[str, Any]:
         return {"type": "object", "title": cls.__name__}
-
-    @classmethod
-    def _stopwhen_checked(cls, value: object) -> object:
-        if not isinstance(value, cls | dict):  # a dict is what some releases of FastAPI have made of it by then
-            raise ValueError(f"must be a {cls.__name__}")
-        return value
 
     def to_dict(self) -> dict[str, Any]:
         raise NotImplementedError

@@ -5,6 +5,7 @@ import copy
 import dataclasses
 import json
 import logging
+import math
 import re
 import threading
 
@@ -216,7 +217,7 @@ async def test_a_fastapi_route_returns_them_as_they_are(is_annotated):
         app.get(f"/{index}", response_model=type(value) | None if is_annotated else None)(
             lambda index=str(index): values[int(index)]
         )
-    app.get("/all")(lambda: {"all": list(values)})
+    app.get("/all", response_model=dict[str, list] if is_annotated else None)(lambda: {"all": list(values)})
     async with httpx.AsyncClient(transport=httpx.ASGITransport(app), base_url="http://app") as client:
         expected = [value.to_dict() for value in values]
         assert [(await client.get(f"/{index}")).json() for index in range(3)] == expected
@@ -233,6 +234,24 @@ async def test_they_still_behave_as_released():
     assert dataclasses.replace(Progress(Secretive(), "a", False, 1, 4), used=2).fraction == 0.5
     with pytest.raises(dataclasses.FrozenInstanceError):
         stop.firings[0].reason = "Other"
+
+
+async def test_they_are_dataclasses_with_every_released_field():
+    policy = sw.MaxMessageTermination(1) | sw.TimeoutTermination(math.inf)
+    await policy([say("Hm.")])
+    (firing,) = dataclasses.asdict(policy.last_stop)["firings"]
+    assert list(firing) == ["condition", "reason", "limit", "observed", "details"]
+    assert isinstance(firing["condition"], sw.MaxMessageTermination)
+    assert dataclasses.replace(policy.last_stop.firings[0], limit=2).limit == 2
+    timeout = dataclasses.asdict(policy.progress())["children"][1]
+    assert list(timeout)[:7] == ["condition", "label", "fired", "used", "limit", "unit", "children"]
+    assert isinstance(timeout["condition"], sw.TimeoutTermination) and timeout["limit"] == math.inf
+
+    @dataclasses.dataclass(frozen=True)
+    class Coloured(Progress):
+        colour: str = "red"
+
+    assert copy.copy(Coloured(policy, "a", False)).colour == "red"
 
 
 def test_titles():

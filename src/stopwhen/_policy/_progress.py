@@ -2,8 +2,8 @@ from __future__ import annotations
 
 import math
 import re
-from dataclasses import InitVar, dataclass, field, fields
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass, field
+from typing import Any
 
 from .._compat import AnyCondition
 from .._plain import Served, plain
@@ -28,22 +28,11 @@ _TITLES = {
 }
 
 
-class _Unlimited(float):
-    """Infinity, which JSON lacks. FastAPI encodes a dataclass by `asdict`, which takes a deep copy of each value."""
-
-    def __deepcopy__(self, memo: object) -> None:
-        return None
-
-
-@dataclass(frozen=True, init=False)
+@dataclass(frozen=True)
 class Progress(Served):
     """A snapshot of how close a condition is to firing. `used` and `limit` are None if it measures nothing."""
 
-    if TYPE_CHECKING:
-        condition: AnyCondition = field(init=True)
-    else:  # `replace` passes these on, and `asdict` leaves them out
-        condition: InitVar[AnyCondition] = None
-        _nearness: InitVar[float | None] = None
+    condition: AnyCondition = field(repr=False, hash=False)
     label: str
     fired: bool
     used: float | None = None
@@ -52,35 +41,26 @@ class Progress(Served):
     children: tuple[Progress, ...] = ()
     #: A short name for people.
     title: str = field(default="", repr=False)
-    #: From 0 to 1, for a progress bar.
-    fraction: float = field(init=False, repr=False)
+    #: A composite's children decide its fraction.
+    _nearness: float | None = field(default=None, repr=False, compare=False)
 
-    def __init__(
-        self,
-        condition: AnyCondition,
-        label: str,
-        fired: bool,
-        used: float | None = None,
-        limit: float | None = None,
-        unit: str = "",
-        children: tuple[Progress, ...] = (),
-        title: str = "",
-        _nearness: float | None = None,
-    ) -> None:
-        """A composite's children decide its `_nearness`."""
-        fraction = 1.0 if fired else _share(used, limit) if _nearness is None else _nearness
-        limit = _Unlimited(limit) if limit == math.inf else limit
-        vars(self).update(condition=condition, label=label, fired=fired, used=used, limit=limit, unit=unit)
-        vars(self).update(
-            children=children, title=title or _title_of(condition), fraction=fraction, _nearness=_nearness
-        )
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "title", self.title or _title_of(self.condition))
+
+    @property
+    def fraction(self) -> float:
+        """From 0 to 1, for a progress bar."""
+        return 1.0 if self.fired else _share(self.used, self.limit) if self._nearness is None else self._nearness
 
     def __deepcopy__(self, memo: object) -> Progress:
         return self
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data, without the condition itself. `label` may quote its arguments, and `title` never does."""
-        own = {one.name: plain(getattr(self, one.name)) for one in fields(self) if one.name != "children"}
+        own = {
+            name: plain(getattr(self, name))
+            for name in ("label", "fired", "used", "limit", "unit", "title", "fraction")
+        }
         return {**own, "children": [child.to_dict() for child in self.children]}
 
     def __str__(self) -> str:

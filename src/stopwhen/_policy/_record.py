@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import copy
 import pickle
-from collections.abc import Awaitable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Awaitable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from dataclasses import FrozenInstanceError, InitVar, dataclass
-from typing import TYPE_CHECKING, Any, TypeAlias
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
 
 from .._compat import AnyCondition, StopMessage, autogen_name
 from .._plain import Served, plain
@@ -38,46 +38,18 @@ class FrozenMapping(Mapping[str, Any]):
         return repr(self._items)
 
 
+@dataclass(frozen=True)
 class Firing(Served):
-    """One condition's part in a stop. `limit` and `observed` are None where the condition has no such value.
+    """One condition's part in a stop. `limit` and `observed` are None where the condition has no such value."""
 
-    It is no dataclass, so that FastAPI encodes it by `dict(firing)`, and not the condition and all that it holds.
-    """
-
-    condition: AnyCondition
+    condition: AnyCondition = field(hash=False)
     reason: str
-    limit: Any
-    observed: Any
-    details: Mapping[str, Any]
-    __match_args__ = ("condition", "reason", "limit", "observed", "details")
+    limit: Any = None
+    observed: Any = None
+    details: Mapping[str, Any] = field(default_factory=dict, hash=False)
 
-    def __init__(
-        self,
-        condition: AnyCondition,
-        reason: str,
-        limit: Any = None,
-        observed: Any = None,
-        details: Mapping[str, Any] = {},
-    ) -> None:
-        values = condition, reason, limit, observed, FrozenMapping(details)
-        vars(self).update(zip(self.__match_args__, values, strict=True))
-
-    def __setattr__(self, name: str, value: object = None) -> None:
-        raise FrozenInstanceError(f"cannot assign to field {name!r}")
-
-    __delattr__ = __setattr__
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Firing) and vars(self) == vars(other)
-
-    def __hash__(self) -> int:
-        return hash((self.reason, self.limit, self.observed))
-
-    def __repr__(self) -> str:
-        return f"Firing({', '.join(f'{name}={value!r}' for name, value in vars(self).items())})"
-
-    def __iter__(self) -> Iterator[tuple[str, Any]]:
-        return iter(self.to_dict().items())
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "details", FrozenMapping(self.details))
 
     def to_dict(self) -> dict[str, Any]:
         """JSON data. The condition is given by the name of its class."""
@@ -136,17 +108,9 @@ class StopRecord(Served):
     reason: str
     source: str
     firings: tuple[Firing, ...]
-    if TYPE_CHECKING:
-        _composites: tuple[Identity, ...] = ()
-        #: The instruction for a last call, while a stop may still wait for one.
-        _wrap_up: str | None = None
-    else:  # `replace` passes these on, and `asdict` leaves them out
-        _composites: InitVar[tuple[Identity, ...]] = ()
-        _wrap_up: InitVar[str | None] = None
-
-        def __post_init__(self, composites, wrap_up):
-            vars(self).update(_composites=composites, _wrap_up=wrap_up)
-
+    _composites: tuple[Identity, ...] = field(default=(), repr=False, compare=False)
+    #: The instruction for a last call, while a stop may still wait for one.
+    _wrap_up: str | None = field(default=None, repr=False, compare=False)
     #: Whether the run's last reply is the answer that a `wrap_up` asked for.
     wrapped_up: bool = False
 
