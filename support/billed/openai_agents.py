@@ -6,11 +6,13 @@ from support.drivers.openai_agents import cut_texts_of, texts_of, unanswered_in
 
 from . import ASIDE, Agent
 
+SETTINGS = agents.ModelSettings(include_usage=True)
+
 
 class OpenAIAgents(Agent):
     def build(self):
         kind = agents.OpenAIChatCompletionsModel if self.api == "chat" else agents.OpenAIResponsesModel
-        options = {"model": kind(self.model, self.sdk), "model_settings": agents.ModelSettings(include_usage=True)}
+        options = {"model": kind(self.model, self.sdk), "model_settings": SETTINGS}
 
         async def instructions(context, agent):
             await self.ask("instructions")

@@ -63,6 +63,16 @@ async def test_without_patching_they_are_as_exact_as_the_framework(name, bill, m
     assert charged == due
 
 
+@pytest.mark.parametrize("name", [case("openai_agents")])
+async def test_the_agents_sdk_keeps_audio_in_its_raw_usage(name, monkeypatch):
+    import agents
+
+    monkeypatch.setenv("STOPWHEN_PATCH", "0")
+    monkeypatch.setattr("support.billed.openai_agents.SETTINGS", agents.ModelSettings(preserve_raw_usage=True))
+    charged, due = await charged_and_due(name, BILLS["chat audio"], "async")
+    assert charged == due
+
+
 def conversation(request):
     """A tool call and an answer for each task, and an answer to each question on the side."""
     if ASIDE in request:

@@ -1,3 +1,6 @@
+import os
+import subprocess
+import sys
 from datetime import datetime, timedelta, timezone, tzinfo
 from zoneinfo import ZoneInfo, available_timezones
 
@@ -58,6 +61,17 @@ def test_periods_follow_each_other_in_every_zone(name, unit, now):
     assert Calendar(unit, ZoneInfo(name)).starts_around(starts[2])[:3] == starts[1:]
     last, first = (datetime.fromtimestamp(starts[2] // 1000 + shift, ZoneInfo(name)).date() for shift in (-1, 0))
     assert last < first and (unit == "day" or first.day == 1)
+
+
+def test_a_machine_without_time_zones_is_told_what_to_install():
+    program = (
+        "import sys; sys.modules['tzdata'] = None\n"
+        "import stopwhen; stopwhen.Budget(1, period='day'); print('UTC works')\n"
+        "stopwhen.Budget(1, period='day', timezone='Europe/Berlin')"
+    )
+    environment = {**os.environ, "PYTHONTZPATH": ""}
+    done = subprocess.run([sys.executable, "-c", program], env=environment, capture_output=True, text=True, check=False)
+    assert done.stdout == "UTC works\n" and done.stderr.endswith("run `pip install tzdata`.\n")
 
 
 async def test_any_tzinfo_will_do():

@@ -9,6 +9,7 @@ import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing, suppress
+from multiprocessing.pool import ThreadPool
 
 import pytest
 
@@ -227,6 +228,12 @@ def test_a_bare_thread_escapes_and_a_spend_limit_says_so_unless_it_is_given_the_
     with sw.stop_when(sw.TokenUsageTermination(50)) as handle:
         in_thread(contextvars.copy_context().run, ask)
     assert handle.usage.calls == 1
+
+
+def test_a_pool_of_multiprocessing_escapes(ask, server):
+    with sw.stop_when(sw.MaxMessageTermination(0)) as handle, ThreadPool(1) as pool:
+        assert pool.apply(ask) == "Fine."
+    assert (server.calls, handle.usage.calls) == (1, 0)
 
 
 def test_a_plain_block_holds_over_several_event_loops(server):

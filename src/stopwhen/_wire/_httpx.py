@@ -140,6 +140,10 @@ class _AsyncStream(_Watched):
         await self._raw.aclose()
 
 
+#: How a call begins in HTTP/1. Other requests share an HTTP/2 connection, with TLS or without.
+_ON_ITS_OWN_CONNECTION = (b"POST ", b"CONNECT ")
+
+
 def patch_sockets(httpcore: Any) -> None:
     """Nothing public tells which socket a request is on, or when its wait for a free one ends."""
     stream = httpcore._backends.sync.SyncStream
@@ -147,22 +151,16 @@ def patch_sockets(httpcore: Any) -> None:
     write, write_async = stream.write, async_stream.write
 
     @functools.wraps(write)
-    def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (exchange := sending.get()) is not None and _is_its_own(self):
+    def watched(self: Any, buffer: bytes, *args: Any, **kwargs: Any) -> Any:
+        if (exchange := sending.get()) is not None and buffer.startswith(_ON_ITS_OWN_CONNECTION):
             exchange.begin_sending()
             exchange.is_on(self.get_extra_info("socket"))
-        return write(self, *args, **kwargs)
+        return write(self, buffer, *args, **kwargs)
 
     @functools.wraps(write_async)
-    async def watched_async(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if (exchange := sending.get()) is not None and _is_its_own(self):
+    async def watched_async(self: Any, buffer: bytes, *args: Any, **kwargs: Any) -> Any:
+        if (exchange := sending.get()) is not None and buffer.startswith(_ON_ITS_OWN_CONNECTION):
             exchange.begin_sending()
-        return await write_async(self, *args, **kwargs)
+        return await write_async(self, buffer, *args, **kwargs)
 
     stream.write, async_stream.write = watched, watched_async
-
-
-def _is_its_own(stream: Any) -> bool:
-    """Other requests share an HTTP/2 connection."""
-    tls = stream.get_extra_info("ssl_object")
-    return tls is None or tls.selected_alpn_protocol() != "h2"

@@ -432,4 +432,5 @@ async def test_in_a_plain_team_the_others_warn(action, calls):
     policy = getattr(sw.MaxMessageTermination(2), action)(LAST) | sw.MaxMessageTermination(4)
     with pytest.warns(sw.StopwhenWarning, match=r"supervise\(team\)") as caught:
         await RoundRobinGroupChat([worker("a", model := Worker())], termination_condition=policy).run(task="go")
-    assert (len(caught), model.started, model.carrying(LAST)) == (1, calls, [])
+    ours = [warning for warning in caught if warning.category is sw.StopwhenWarning]
+    assert (len(ours), model.started, model.carrying(LAST)) == (1, calls, [])

@@ -232,6 +232,16 @@ async def test_a_stopped_subagent_says_why(run, kind, has_policy):
     assert told.startswith("The agent was stopped before it finished: ") and (stop is None or str(stop) in told)
 
 
+async def test_a_subagents_notice_is_marked(run):
+    @tool
+    def delegate() -> str:
+        """Ask the subagent."""
+        return agent(calls(1), PING)[0].invoke(GO)["messages"][-1].response_metadata["stopwhen_stopped"]
+
+    state, _ = await run(agent(None, Call("delegate"), "Done", tools=[delegate])[0])
+    assert state["messages"][2].text == "true"
+
+
 @pytest.mark.parametrize("policy", [lambda: calls(1).wrap_up(), lambda: sw.KeywordTermination("FOUND")])
 async def test_a_subagents_answer_is_left_alone(run, policy):
     assert await told_to_parent(run, agent(policy(), PING, "FOUND")[0]) == "FOUND"
