@@ -39,6 +39,13 @@ POLICIES = {
     "button": sw.ExternalTermination,
     "custom": Replies,
 }
+#: These cannot be joined in every way, so they are whole policies.
+WITH_ACTIONS = {
+    "wrap_up": lambda: sw.MaxMessageTermination(4).wrap_up(),
+    "nudge": lambda: sw.MaxMessageTermination(1).nudge("Hurry.") | sw.MaxMessageTermination(5),
+    "notify": lambda: sw.MaxMessageTermination(3).notify(repr, repeat=True) | sw.MaxMessageTermination(5),
+    "hard": lambda: sw.TokenUsageTermination(9000, hard=True) | sw.IdleTermination(3600) | POLICIES["messages"](),
+}
 STEPS = {
     "talk": "I will look at the quarterly report again.",
     "verdict": "APPROVE",
@@ -50,7 +57,7 @@ STEPS = {
 
 def build(policy):
     if isinstance(policy, str):
-        return POLICIES[policy]()
+        return (POLICIES | WITH_ACTIONS)[policy]()
     how, (first, *others) = policy[0], map(build, policy[1:])
     return {
         "|": lambda: first | others[0],
