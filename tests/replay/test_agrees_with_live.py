@@ -6,7 +6,7 @@ import json
 import pytest
 
 import stopwhen as sw
-from stopwhen.messages import ToolCallRequestEvent
+from stopwhen.messages import TextMessage, ToolCallRequestEvent
 from stopwhen.testing import replay
 from support import needs
 from support.billed import ASIDE, marks_for, on_server
@@ -122,6 +122,7 @@ async def test_a_providers_message_list_stops_where_a_block_does(api, policy):
     assert (result.reason, result.index, result.messages) == (str(live_stop.value), 2 * server.calls, len(history))
 
 
+@pytest.mark.skipif("metadata" not in TextMessage.model_fields, reason="this AutoGen's messages have no metadata")
 def test_the_notes_on_a_runs_calls_open_as_they_were_stored():
     stored = {
         "type": "TextMessage",
