@@ -120,6 +120,7 @@ def test_catching_the_refusal_ends_the_block_normally_and_later_calls_stay_refus
     with sw.stop_when(sw.MaxMessageTermination(2)) as handle:
         first, second = until_stopped(ask), until_stopped(ask)
     assert first.last_stop is second.last_stop is handle.last_stop and len(server.requests) == 2
+    assert getattr(first, "text", str(first)) == handle.last_stop.reason  # as litellm reads an error
     copy = pickle.loads(pickle.dumps(first))
     assert type(copy) is sw.Interrupted and copy.last_stop.reason == str(copy) == handle.last_stop.reason
     assert ask() == "Fine."

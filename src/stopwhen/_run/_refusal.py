@@ -19,8 +19,8 @@ _LONGEST_CHAIN = 32
 
 
 class Refusal(Interrupted):
-    #: Of a reply that was cut, what had come.
-    text = ""
+    #: Of a reply that was cut, what had come. Not `text`, which litellm would report in place of the reason.
+    cut_text = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Interrupted, self.args, {"started": self.started, "last_stop": self.last_stop}

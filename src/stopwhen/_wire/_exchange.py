@@ -207,9 +207,9 @@ class Exchange:
             return SendAgain()
         stopped = None if self._stream is None else self._stream.stopped
         error = self._watchers.refusal(started=True, by=cast("LifeCycle | None", stopped))
-        error.text = str(Text(self._reading.text[: self._shown]))
+        error.cut_text = str(Text(self._reading.text[: self._shown]))
         if self._watchers.call is not None:
-            self._watchers.call.cut_text = error.text
+            self._watchers.call.cut_text = error.cut_text
         return error
 
     def cut(self) -> None:

@@ -114,7 +114,7 @@ class ReplyWatcher(BaseCallbackHandler):
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **about: Any) -> None:
         if (reply := self._open.pop(run_id, None)) and self._run.has_refused(error):
             self._error = refusal_behind(error, self._run.refusal)
-            reply.cut_text = self._error.text if self._error else None
+            reply.cut_text = self._error.cut_text if self._error else None
             if error is self._run.excused:  # a last call that has failed is not repeated
                 self._error = self._run.refusal = refusal(self._run.last_stop, started=True)
 
