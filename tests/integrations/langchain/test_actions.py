@@ -1,7 +1,5 @@
 """`wrap_up` and `nudge` in an agent, and what a stopped subagent tells its parent. The models are in this process."""
 
-import gc
-
 import pytest
 from pydantic import BaseModel
 
@@ -103,14 +101,11 @@ async def test_a_typed_answer_that_reaches_the_limit_needs_no_last_call(run):
     assert state["structured_response"] and not stop.wrapped_up and len(model.offers) == 1
 
 
-# LangChain drops the other handlers' coroutines when one refuses a call.
-@pytest.mark.filterwarnings("ignore:coroutine 'ahandle_event' was never awaited")
 @pytest.mark.parametrize("on_failure", ["continue", "error"])
 async def test_retrying_middleware_does_not_repeat_the_last_call(run, on_failure):
     retry = mw.ModelRetryMiddleware(initial_delay=0, on_failure=on_failure)
     graph, model = agent(calls(1).wrap_up(), PING, OSError("down"), "Late", after=[retry])
     state, stop = await run(graph)
-    gc.collect()
     assert kinds(state)[-1] == "tool" and not stop.wrapped_up and len(model.script.requests) == 2
 
 
