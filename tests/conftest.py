@@ -6,6 +6,7 @@ from collections import defaultdict
 import pytest
 from hypothesis import HealthCheck, settings
 
+from stopwhen._wire import _asking_for_usage, _models
 from support import AUTOGEN, AUTOGEN_07, NOTHING_MAY_SKIP
 
 os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
@@ -42,6 +43,14 @@ def pytest_collection_modifyitems(config, items):
         left_out.update(random.Random(name).sample(runnable, max(0, len(runnable) - SAMPLE)))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True)
+def unknown_servers():
+    """What a server rejects is remembered by its address, and a test's server may get an earlier one's port."""
+    _models.model_at.cache_clear()
+    _asking_for_usage._rejecting.clear()
+    _asking_for_usage._suspected.clear()
 
 
 class Clock:
