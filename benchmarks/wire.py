@@ -61,7 +61,8 @@ def main():
         asking = {**BODY, "stream": True, "stream_options": {"include_usage": True}}
         show("a chunk", added(asking, long, 1), 10, CHUNKS)
         show("a chunk of a stream whose usage we hide", added({**BODY, "stream": True}, long, 1), 10, CHUNKS)
-    for watcher in (Watching(), sw.LoopTermination(), sw.IdleTermination(600)):
+    patient = sw.LoopTermination(30)  # each round sends the same request, which is a loop
+    for watcher in (Watching(), patient, sw.IdleTermination(600)):
         with sw.stop_when(policy() | watcher):
             show(f"a chunk, also for {watcher!r}", added(asking, long, 1), "10 more", CHUNKS)
     with sw.stop_when(sw.TokenUsageTermination(10**12, hard=True)):
