@@ -1,6 +1,8 @@
 import asyncio
+import gc
 import os
 import random
+import warnings
 from collections import defaultdict
 
 import pytest
@@ -51,6 +53,14 @@ def unknown_servers():
     _models.model_at.cache_clear()
     _asking_for_usage._rejecting.clear()
     _asking_for_usage._suspected.clear()
+
+
+@pytest.fixture
+def refused_retry():
+    """LangChain then drops the other handlers' coroutines. They are collected here, or they would fail a later test."""
+    warnings.filterwarnings("ignore", "coroutine 'ahandle_event' was never awaited")  # pytest restores the filters
+    yield
+    gc.collect()
 
 
 class Clock:

@@ -192,6 +192,7 @@ def reject_replies(agent):
     ("name", "mode"),
     [case("langchain", mode) for mode in FRAMEWORKS["langchain"].modes] + [case("pydantic_ai", "async")],
 )
+@pytest.mark.usefixtures("refused_retry")
 async def test_rejected_replies_are_charged_and_end_with_the_budget(name, mode):
     async with billed(name, mode, "Wrong", budget=sw.Budget(max_total_token=200)) as agent:
         reject_replies(agent)

@@ -101,6 +101,7 @@ async def test_a_typed_answer_that_reaches_the_limit_needs_no_last_call(run):
     assert state["structured_response"] and not stop.wrapped_up and len(model.offers) == 1
 
 
+@pytest.mark.usefixtures("refused_retry")
 @pytest.mark.parametrize("on_failure", ["continue", "error"])
 async def test_retrying_middleware_does_not_repeat_the_last_call(run, on_failure):
     retry = mw.ModelRetryMiddleware(initial_delay=0, on_failure=on_failure)
