@@ -5,18 +5,18 @@ from __future__ import annotations
 import contextlib
 from collections import deque
 from collections.abc import Awaitable, Hashable, Iterable, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass
 from decimal import Decimal
 
 from .._compat import Message, RequestUsage, inside_a_team
+from .._context import Variable, new_variable
 from ._account import Account, BudgetStatus, Unavailable
 from ._calls import Call, call_behind, serials
 from ._pricing import Pricing
 from ._usage import cleaned, is_estimated
 
 #: That of the innermost `stop_when` block.
-enclosing: ContextVar[Ledger | None] = ContextVar("stopwhen_ledger", default=None)
+enclosing: Variable[Ledger | None] = new_variable("stopwhen_ledger", default=None)
 _REMEMBERED_CALLS = 256
 
 

@@ -6,12 +6,12 @@ import inspect
 import os
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager, suppress
-from contextvars import ContextVar
 from typing import Any
 
 from pydantic import BaseModel, ValidationError
 
 from .._compat import AnyCondition, ComponentModel, autogen_name, load_with_autogen
+from .._context import Variable, new_variable
 from .._validate import did_you_mean, shown
 from ._hooks import CompositeHooks
 from ._record import operands_of, operator_of
@@ -22,9 +22,9 @@ PROVIDERS: dict[str, Any] = {}
 #: JSON parsers, pydantic's among them, give up at about three times this depth.
 MAX_NESTING = 64
 
-_depth: ContextVar[int] = ContextVar("stopwhen_config_depth", default=0)
+_depth: Variable[int] = new_variable("stopwhen_config_depth", default=0)
 #: The custom classes allowed by the `load_component` call in progress. None under AutoGen's loader.
-_allowed: ContextVar[Mapping[str, type] | None] = ContextVar("stopwhen_allowed_classes", default=None)
+_allowed: Variable[Mapping[str, type] | None] = new_variable("stopwhen_allowed_classes", default=None)
 
 
 @contextmanager

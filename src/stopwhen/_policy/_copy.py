@@ -7,10 +7,10 @@ import functools
 import types
 from collections import deque
 from collections.abc import Callable
-from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from .._compat import AnyCondition
+from .._context import Variable, new_variable
 from ._adapter import is_autogens_button, leaf_for
 from ._fold import fold
 from ._hooks import Hooks, children_of
@@ -28,7 +28,7 @@ _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})
 _SHARED_CLASSES = frozenset({"ChatCompletionClient", "CancellationToken"})
 
 #: True while a replay makes its copy.
-rehearsing: ContextVar[bool] = ContextVar("stopwhen_rehearsing", default=False)
+rehearsing: Variable[bool] = new_variable("stopwhen_rehearsing", default=False)
 
 
 def shallow(condition: _Condition) -> _Condition:

@@ -6,17 +6,17 @@ import contextlib
 import copy
 import pickle
 from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from .._compat import AnyCondition, StopMessage, autogen_name
+from .._context import Variable, new_variable
 from .._plain import Served, plain
 from .._validate import shown
 from ._fold import fold
 from ._state import Identity, State, state_of
 
-_trying_to_pickle: ContextVar[bool] = ContextVar("stopwhen_trying_to_pickle", default=False)
+_trying_to_pickle: Variable[bool] = new_variable("stopwhen_trying_to_pickle", default=False)
 
 
 class FrozenMapping(Mapping[str, Any]):

@@ -6,10 +6,10 @@ import logging
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, Literal
 
 from .._compat import RequestUsage
+from .._context import Variable, new_variable
 from .._plain import one_line, plain
 from ._record import StopRecord
 
@@ -17,20 +17,19 @@ _logger = logging.getLogger("stopwhen")
 _HEADS = {"stop": "Stopped", "nudge": "Nudging", "wrap_up": "Wrapping up"}
 _LONGEST_VALUE = 200
 
-_is_inside_a_condition: ContextVar[bool] = ContextVar("stopwhen_is_inside_a_condition", default=False)
+_is_inside_a_condition: Variable[bool] = new_variable("stopwhen_is_inside_a_condition", default=False)
 #: They get the stops of policies that are awaited directly, as by a plain AutoGen team.
 observers: list[Callable[[StopRecord], None]] = []
 
 
 @contextmanager
-def as_a_part() -> Iterator[bool]:
-    """A condition that fires in here is part of another, which decides. Gives whether that was so before."""
-    was_inside = _is_inside_a_condition.get()
-    _is_inside_a_condition.set(True)
+def as_a_part() -> Iterator[None]:
+    """A condition that fires in here is part of another, which decides."""
+    token = _is_inside_a_condition.set(True)
     try:
-        yield was_inside
+        yield
     finally:
-        _is_inside_a_condition.set(was_inside)
+        _is_inside_a_condition.reset(token)
 
 
 def report_direct_stop(record: StopRecord) -> None:

@@ -5,11 +5,11 @@ from __future__ import annotations
 import enum
 import threading
 from collections.abc import Callable, Hashable
-from contextvars import ContextVar
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 from weakref import WeakValueDictionary, ref
 
+from .._context import Variable, new_variable
 from .._unique import unique_id
 
 if TYPE_CHECKING:
@@ -21,7 +21,7 @@ _MAX_LINEAGE = 16
 #: Guards `State.copies`, and what is done to all of them. Reentrant, for signal handlers.
 family_lock = threading.RLock()
 #: Which of a block's conversations the messages of the running check belong to.
-conversation: ContextVar[Hashable] = ContextVar("stopwhen_conversation", default=None)
+conversation: Variable[Hashable] = new_variable("stopwhen_conversation", default=None)
 
 
 class Latch(enum.Enum):

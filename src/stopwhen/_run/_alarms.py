@@ -4,16 +4,16 @@ import asyncio
 import contextlib
 import math
 from collections.abc import Callable
-from contextvars import ContextVar
 from dataclasses import dataclass
 from time import monotonic
 from weakref import WeakMethod
 
+from .._context import Variable, new_variable
 from .._policy._nodes import Leaf
 from ._bridge import running_loop
 
 #: The leaf whose alarm the running check answers, and the delay that was asked for.
-_ringing: ContextVar[tuple[Leaf, float] | None] = ContextVar("stopwhen_ringing", default=None)
+_ringing: Variable[tuple[Leaf, float] | None] = new_variable("stopwhen_ringing", default=None)
 
 
 @dataclass

@@ -4,9 +4,9 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Iterator
-from contextvars import ContextVar
 from typing import TYPE_CHECKING
 
+from .._context import Variable, new_variable
 from .._policy._progress import Progress
 from .._policy._record import StopRecord
 from .._policy._reporting import observers
@@ -16,7 +16,7 @@ if TYPE_CHECKING:
     from ._lanes import Lanes
     from ._responses import Audience
 
-entered: ContextVar[tuple[RunHandle, ...]] = ContextVar("stopwhen_handles", default=())
+entered: Variable[tuple[RunHandle, ...]] = new_variable("stopwhen_handles", default=())
 _MOST_STOPS = 1000
 
 
@@ -47,7 +47,7 @@ class RunHandle:
         handles = list(reversed(entered.get()))
         if self in handles:
             handles.remove(self)  # only the innermost entry
-        entered.set(tuple(reversed(handles)))
+            entered.set(tuple(reversed(handles)))
 
     @property
     def last_stop(self) -> StopRecord | None:

@@ -9,10 +9,10 @@ import threading
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, TypeVar
 
 from .._compat import AnyCondition, Message
+from .._context import Variable, new_variable
 from .._policy._composite import plan_of
 from .._policy._condition import already_in_run
 from .._policy._copy import fresh_copy
@@ -35,7 +35,7 @@ Asks = Sequence[tuple[Leaf, Sequence[Message]]]
 
 _claim_lock = threading.Lock()
 #: The runs whose conditions the running code is part of. Weak, because timers and tasks keep their context.
-asking: ContextVar[tuple[weakref.ref[Lanes], ...]] = ContextVar("stopwhen_asking", default=())
+asking: Variable[tuple[weakref.ref[Lanes], ...]] = new_variable("stopwhen_asking", default=())
 _MOST_UNHEARD = 10_000
 _LEAVING = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit)
 
@@ -388,8 +388,7 @@ class Lanes:
         """Await users' code until it ends or the run is cut."""
 
         async def until_cut() -> None:
-            outer = asking.get()
-            asking.set((*outer, weakref.ref(self)))
+            token = asking.set((*asking.get(), weakref.ref(self)))
             block = self._interrupter.block()
             if self._loop is not None:
                 self._waits[block] = self._loop.create_future()
@@ -397,7 +396,7 @@ class Lanes:
                 with block, as_a_part():
                     await work
             finally:
-                asking.set(outer)
+                asking.reset(token)
                 if block in self._waits:
                     self._waits.pop(block).set_result(None)
 

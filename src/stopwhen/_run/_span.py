@@ -5,10 +5,11 @@ from __future__ import annotations
 import asyncio
 import weakref
 from collections.abc import Callable, Iterable
-from contextvars import ContextVar
+from contextvars import Token
 from types import TracebackType
 from typing import TYPE_CHECKING
 
+from .._context import Variable, new_variable
 from .._ledger._calls import Call
 from ._handle import entered
 from ._interrupt import Interrupted, Interruptible
@@ -18,7 +19,7 @@ if TYPE_CHECKING:
     from ._life_cycle import LifeCycle
 
 #: The run that the running code works for, and the model call that it is making, if any.
-current: ContextVar[Span | None] = ContextVar("stopwhen_span", default=None)
+current: Variable[Span | None] = new_variable("stopwhen_span", default=None)
 #: For drivers that cannot put a `Span` around their work: each gives its runs that the running code is part of.
 finders: list[Callable[[], Iterable[LifeCycle]]] = []
 
@@ -46,6 +47,7 @@ class Span:
         self._cuttable, self._is_model_call, self._is_wide = cuttable, is_model_call, wide
         self._block: Interruptible | None = None
         self._outer: Span | None = None
+        self._token: Token[Span | None] | None = None
         self._joined: Span | None = None
         #: Its run, and those of the spans around it. Two policies on one agent both enter a span for each tool.
         self._runs: list[weakref.ref[LifeCycle]] = []
@@ -72,7 +74,7 @@ class Span:
         self._outer, self._runs = outer, [self._run]
         if outer is not None:
             self._runs += [ref for ref in outer._runs if (other := ref()) and other is not run and not other.closed]
-        current.set(self)
+        self._token = current.set(self)
         if self._cuttable and run._loop is not None:
             self._block = run._interrupter.block(run._tool_interrupter if self.is_tool else None).__enter__()
         return self
@@ -80,7 +82,9 @@ class Span:
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
-        current.set(self._outer)
+        token, self._token = self._token, None
+        if current.get() is self or (token is not None and current.reset(token)):  # or the context is a stranger's
+            current.set(self._outer)
         if self._joined is not None and kind is not None:  # a retry is the same call to the driver further out
             self._joined._is_free = True
         block, self._block, self._outer, self._joined, self._is_free = self._block, None, None, None, False
@@ -103,7 +107,7 @@ class Span:
         if inner is None:
             self.__exit__(None, None, None)
         else:
-            inner._outer, self._outer = self._outer, None
+            inner._outer, self._outer, self._token = self._outer, None, None
 
     def stop_cutting(self) -> None:
         """For the rest of the block, because another task has taken over the waiting. That task may call this."""

@@ -7,8 +7,8 @@ import dataclasses
 import logging
 import weakref
 from collections.abc import Collection, Iterator, Sequence
-from contextvars import ContextVar
 
+from .._context import Variable, new_variable
 from .._ledger._calls import Call
 from .._policy._nodes import Action
 from .._policy._record import StopRecord
@@ -17,7 +17,7 @@ from ._interrupt import Interrupted
 from ._refusal import refusal_behind
 from ._responses import Audience
 
-_served: ContextVar[tuple[weakref.ref[Steered], ...]] = ContextVar("stopwhen_served", default=())
+_served: Variable[tuple[weakref.ref[Steered], ...]] = new_variable("stopwhen_served", default=())
 
 
 class Steered(Acting):

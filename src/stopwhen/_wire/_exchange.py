@@ -8,11 +8,11 @@ import threading
 import time
 from collections import deque
 from collections.abc import AsyncGenerator, AsyncIterator, Callable, Generator, Hashable, Iterator
-from contextvars import ContextVar
 from types import TracebackType
 from typing import cast
 
 from .._compat import Message, RequestUsage
+from .._context import Variable, new_variable
 from .._ledger._calls import Call
 from .._run._bridge import Loop, inline, shared_loop
 from .._run._interrupt import Interrupter, Interruptible
@@ -32,7 +32,7 @@ from .apis import Reading, recognised
 from .apis._reading import Text
 
 #: The call whose request is being sent. A library further down, such as aiohttp under httpx, leaves it alone.
-sending: ContextVar[Exchange | None] = ContextVar("stopwhen_sending", default=None)
+sending: Variable[Exchange | None] = new_variable("stopwhen_sending", default=None)
 
 _TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
 

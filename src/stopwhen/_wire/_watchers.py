@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from contextvars import ContextVar
 from typing import Any, cast
 
+from .._context import Variable, new_variable
 from .._ledger._calls import Call
 from .._ledger._ledger import enclosing
 from .._run._block import BlockRun
@@ -20,9 +20,9 @@ from ._conversations import Conversations
 from .apis import Reading
 
 #: The `stop_when` blocks that the running code was started in, outermost first.
-blocks: ContextVar[tuple[Conversations, ...]] = ContextVar("stopwhen_blocks", default=())
+blocks: Variable[tuple[Conversations, ...]] = new_variable("stopwhen_blocks", default=())
 #: All that says whose work the running code is.
-CONTEXT: tuple[ContextVar[Any], ...] = (current, blocks, entered, asking, enclosing)
+CONTEXT: tuple[Variable[Any], ...] = (current, blocks, entered, asking, enclosing)
 
 
 def may_be_watched() -> bool:

@@ -6,7 +6,6 @@ import contextlib
 import inspect
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, TypeVar, cast
 
 from agent_framework import (
@@ -30,6 +29,7 @@ from agent_framework import (
 )
 
 from ..._compat import AnyCondition
+from ..._context import Variable, new_variable
 from ..._ledger._calls import Call
 from ..._run._acting import Steering
 from ..._run._driven import DrivenRun
@@ -451,7 +451,7 @@ class _AgentAsTool(Transient, AgentMiddleware):
     """Counts the tokens of one call of `agent.as_tool()`. Other uses of the agent meanwhile pass through."""
 
     #: Set for every tool, so that a job which an agent's tool starts is not taken for that agent's call.
-    _current: ContextVar[FunctionInvocationContext] = ContextVar("stopwhen_tool_call")
+    _current: Variable[FunctionInvocationContext | None] = new_variable("stopwhen_tool_call", default=None)
     _lock = threading.Lock()
 
     def __init__(self, run: DrivenRun, call: FunctionInvocationContext) -> None:
@@ -474,7 +474,7 @@ class _AgentAsTool(Transient, AgentMiddleware):
         self._current.reset(self._token)
 
     async def process(self, context: AgentContext, call_next: Next) -> None:
-        if self._current.get(None) is not self._call:
+        if self._current.get() is not self._call:
             await call_next()
             return
         self.turn = Turn(self._run, context, usage_only=True)

@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections import deque
-from contextvars import ContextVar
 
 from autogen_core import FunctionCall
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage, UserMessage
 
 from ..._compat import FunctionExecutionResult, TextMessage
+from ..._context import Variable, new_variable
 from ..._run._responses import INTERRUPTED, NOT_RUN
 from . import _internals
 from ._discovery import Reach
@@ -18,7 +18,7 @@ from ._discovery import Reach
 CODE = "<code>"
 _GO_ON = "The run was stopped here. Go on."
 #: Those by which the running call was let in. It may pass several workbenches on its way to its tool.
-_let_in_by: ContextVar[deque[bool] | None] = ContextVar("stopwhen_let_in_by", default=None)
+_let_in_by: Variable[deque[bool] | None] = new_variable("stopwhen_let_in_by", default=None)
 
 
 class ToolLog:

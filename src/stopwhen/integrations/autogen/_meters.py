@@ -4,13 +4,13 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
-from contextvars import ContextVar
 from typing import Any
 
 from autogen_core.models import CreateResult
 from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult
 
 from ..._compat import BaseAgentEvent, BaseChatMessage, ModelClientStreamingChunkEvent
+from ..._context import Variable, new_variable
 from ..._run._interrupt import Interrupted
 from ..._run._responses import NOT_RUN
 from ..._run._span import Span, current
@@ -26,7 +26,7 @@ _Stream = AsyncGenerator[Any, None]
 
 #: A client may call another, or its own `create` from `create_stream`. Only the outermost call counts.
 #: This has the clients that it has reached.
-_in_model_call: ContextVar[list[object] | None] = ContextVar("stopwhen_in_model_call", default=None)
+_in_model_call: Variable[list[object] | None] = new_variable("stopwhen_in_model_call", default=None)
 
 
 def install(patches: Patches, reach: Reach) -> None:
@@ -73,7 +73,7 @@ def _in_a_run(metered: Callable[..., Any]) -> Wrapper:
     return call
 
 
-async def _with(variable: ContextVar[Any], value: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+async def _with(variable: Variable[Any], value: Any, work: Callable[[], Awaitable[Any]]) -> Any:
     token = variable.set(value)
     try:
         return await work()
@@ -82,7 +82,7 @@ async def _with(variable: ContextVar[Any], value: Any, work: Callable[[], Awaita
 
 
 async def _each_with(
-    scope: Scope, variable: ContextVar[Any], value: Any, stream: _Stream, span: AbstractContextManager[Any]
+    scope: Scope, variable: Variable[Any], value: Any, stream: _Stream, span: AbstractContextManager[Any]
 ) -> _Stream:
     """A generator shares its consumer's context, so the variable is set for one step at a time."""
     async with aclosing(stream):

@@ -7,12 +7,12 @@ import weakref
 from collections import deque
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
-from contextvars import ContextVar
 from typing import Any
 
 from autogen_core.models import CreateResult
 
 from ..._compat import AnyCondition, Message, ModelClientStreamingChunkEvent
+from ..._context import Variable, new_variable
 from ..._ledger._calls import Call
 from ..._run import _call_notes
 from ..._run._bridge import running_loop
@@ -25,11 +25,11 @@ from ._mending import ToolLog
 from ._patches import Patches
 from ._usage import Metered, counted_once
 
-current: ContextVar[Scope | None] = ContextVar("stopwhen_scope", default=None)
+current: Variable[Scope | None] = new_variable("stopwhen_scope", default=None)
 #: The agent behind an AgentTool, while it works within another agent's turn.
-acting_agent: ContextVar[str | None] = ContextVar("stopwhen_acting_agent", default=None)
+acting_agent: Variable[str | None] = new_variable("stopwhen_acting_agent", default=None)
 #: The turns and calls that the running code was started in.
-enclosing: ContextVar[tuple[Step, ...]] = ContextVar("stopwhen_enclosing_steps", default=())
+enclosing: Variable[tuple[Step, ...]] = new_variable("stopwhen_enclosing_steps", default=())
 
 #: A custom condition's `check_again()` reaches its run through the event loop: a wake-up, a timer, a task.
 _LOOP_STEPS_OF_AN_ALARM = 5
@@ -232,13 +232,12 @@ class Scope:
         step = Step(self)
         for scope in self.chain:
             scope._in_flight.add(step)
-        if is_tool:
-            enclosing.set((*step.inside, step))
+        token = enclosing.set((*step.inside, step)) if is_tool else None
         try:
             yield
         finally:
-            if is_tool:
-                enclosing.set(step.inside)
+            if token is not None:
+                enclosing.reset(token)
             step.has_returned = not self.is_cut
             for scope in self.chain:
                 scope._land([step])

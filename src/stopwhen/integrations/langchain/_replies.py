@@ -15,6 +15,7 @@ from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.constants import TAG_NOSTREAM
 
+from ..._context import Variable
 from ..._ledger._calls import Call
 from ..._policy._chunks import Kind
 from ..._run._driven import DrivenRun
@@ -22,6 +23,7 @@ from ..._run._interrupt import Interrupted
 from ..._run._refusal import Refusal, refusal, refusal_behind
 from ..._run._responses import CUT
 
+_child_config = Variable(var_child_runnable_config)
 #: By the type of an event's delta: its kind, and the key of its text.
 _DELTAS: dict[str, tuple[Kind, str]] = {
     "text-delta": ("text", "text"),
@@ -73,11 +75,11 @@ class ReplyWatcher(BaseCallbackHandler):
     def watching(self, call: Call | None) -> Iterator[None]:
         """Around the driver's model `call`."""
         self._call = call
-        token = var_child_runnable_config.set(self.added_to(var_child_runnable_config.get() or {}))
+        token = _child_config.set(self.added_to(_child_config.get() or {}))
         try:
             yield
         finally:
-            var_child_runnable_config.reset(token)
+            _child_config.reset(token)
         # Retrying middleware puts a message of its own in the place of a call that was cut.
         if self._error is not None and not self._has_answer:
             raise self._error

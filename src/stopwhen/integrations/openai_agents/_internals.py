@@ -10,7 +10,6 @@ import functools
 import inspect
 import weakref
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
-from contextvars import ContextVar
 from typing import Any, NoReturn
 
 import agents
@@ -21,6 +20,7 @@ from agents.run_internal.run_loop import run_single_turn
 from agents.run_internal.run_steps import SingleStepResult
 from agents.tracing.spans import NoOpSpan
 
+from ..._context import Variable, new_variable
 from ..._run._responses import NOT_RUN
 from .._extras import require_private_names
 from ._request import Request
@@ -56,7 +56,7 @@ PRIVATE_NAMES: dict[Any, str] = {
     RunResultStreaming: "_event_queue _input_guardrails_task _state _stored_exception _tool_use_tracker_snapshot",
 }
 #: A guardrail is not given the run's hooks. Weak, because every task that the run starts keeps it.
-_watcher: ContextVar[weakref.ref[TurnWatcher] | None] = ContextVar("stopwhen_turn_watcher", default=None)
+_watcher: Variable[weakref.ref[TurnWatcher] | None] = new_variable("stopwhen_turn_watcher", default=None)
 
 
 def check() -> None:

@@ -8,13 +8,13 @@ import time
 import weakref
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import Any, Literal, NoReturn, TypeVar
 from urllib.parse import quote
 
 from redis.asyncio import BlockingConnectionPool, ConnectionPool, Redis, RedisCluster
 
 from ... import _validate
+from ..._context import Variable, new_variable
 from ..._ledger._account import Unavailable
 from ..._run._bridge import is_shared_loop
 from ..._warn import warn
@@ -31,7 +31,7 @@ DEFAULT_TIMEOUT = 2.0
 
 logger = logging.getLogger("stopwhen")
 _twins: weakref.WeakKeyDictionary[Client, dict[object, Client]] = weakref.WeakKeyDictionary()
-_loading_client: ContextVar[Client | None] = ContextVar("stopwhen_redis_client", default=None)
+_loading_client: Variable[Client | None] = new_variable("stopwhen_redis_client", default=None)
 
 
 @contextmanager

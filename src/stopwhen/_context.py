@@ -1,0 +1,47 @@
+"""Context variables that finalizers cannot spoil. The collector runs those at any moment, and in any context."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable
+from contextvars import Context, ContextVar, Token, copy_context  # noqa: TID251
+from typing import Generic, TypeVar
+
+_Value = TypeVar("_Value")
+_Result = TypeVar("_Result")
+
+
+def _guarded(change: Callable[[_Value], _Result]) -> Callable[[_Value], _Result]:
+    """Before 3.12 the collector can run in the middle of `change`. If a finalizer then sets any variable, as those of
+    litellm's streams do, Python goes on to use freed memory (CPython's gh-148891).
+    """
+    if sys.version_info >= (3, 12):
+        return change
+
+    def guarded(argument: _Value) -> _Result:
+        Context()  # the copy reuses its memory, and so cannot start a collection itself
+        kept = copy_context()  # shares the mapping that the finalizer would free
+        result = change(argument)
+        kept.run(bool)  # a switch of context makes variables forget a value that only the finalizer's mapping held
+        return result
+
+    return guarded
+
+
+class Variable(Generic[_Value]):
+    def __init__(self, plain: ContextVar[_Value]) -> None:
+        self.get: Callable[[], _Value] = plain.get
+        self.set: Callable[[_Value], Token[_Value]] = _guarded(plain.set)
+        self._reset = _guarded(plain.reset)
+
+    def reset(self, token: Token[_Value]) -> bool:
+        """False in another context than the token's, as when abandoned work is collected. That one is left alone."""
+        try:
+            self._reset(token)
+        except ValueError:
+            return False
+        return True
+
+
+def new_variable(name: str, *, default: _Value) -> Variable[_Value]:
+    return Variable(ContextVar(name, default=default))
