@@ -42,6 +42,22 @@ class Variable(Generic[_Value]):
             return False
         return True
 
+    def holding(self, value: _Value) -> _Holding[_Value]:
+        """For the length of a `with` block."""
+        return _Holding(self, value)
+
+
+class _Holding(Generic[_Value]):
+    # Not a generator, which costs more: this is entered for each chunk of a stream.
+    def __init__(self, variable: Variable[_Value], value: _Value) -> None:
+        self._variable, self._value = variable, value
+
+    def __enter__(self) -> None:
+        self._token = self._variable.set(self._value)
+
+    def __exit__(self, *error: object) -> None:
+        self._variable.reset(self._token)
+
 
 def new_variable(name: str, *, default: _Value) -> Variable[_Value]:
     return Variable(ContextVar(name, default=default))

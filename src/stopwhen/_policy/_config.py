@@ -34,11 +34,8 @@ def _nested() -> Iterator[None]:
             f"The config nests conditions more than {MAX_NESTING} deep. "
             "List the operands of one operator side by side in `conditions`."
         )
-    token = _depth.set(_depth.get() + 1)
-    try:
+    with _depth.holding(_depth.get() + 1):
         yield
-    finally:
-        _depth.reset(token)
 
 
 def _provider_of(kind: Any) -> str:
@@ -131,11 +128,8 @@ def load(model: ComponentModel | dict[str, Any], expected: type, allow: Iterable
         if not (isinstance(kind, type) and issubclass(kind, AnyCondition)):
             raise TypeError(f"allow must list condition classes, got {shown(kind)}. Pass the class itself.")
         allowed[_provider_of(kind)] = kind
-    token = _allowed.set(allowed)
-    try:
+    with _allowed.holding(allowed):
         condition = load_child(_as_model(model))
-    finally:
-        _allowed.reset(token)
     if not isinstance(condition, expected):
         raise TypeError(
             f"The config holds a {type(condition).__name__}, not a {expected.__name__}. "

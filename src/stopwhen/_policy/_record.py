@@ -87,13 +87,11 @@ class _Absent:
 
 
 def _pickles(value: object) -> bool:
-    token = _trying_to_pickle.set(True)
     try:
-        pickle.loads(pickle.dumps(value))
+        with _trying_to_pickle.holding(True):
+            pickle.loads(pickle.dumps(value))
     except Exception:
         return False
-    finally:
-        _trying_to_pickle.reset(token)
     return True
 
 

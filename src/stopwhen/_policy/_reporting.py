@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from .._compat import RequestUsage
@@ -22,14 +22,9 @@ _is_inside_a_condition: Variable[bool] = new_variable("stopwhen_is_inside_a_cond
 observers: list[Callable[[StopRecord], None]] = []
 
 
-@contextmanager
-def as_a_part() -> Iterator[None]:
+def as_a_part() -> AbstractContextManager[None]:
     """A condition that fires in here is part of another, which decides."""
-    token = _is_inside_a_condition.set(True)
-    try:
-        yield
-    finally:
-        _is_inside_a_condition.reset(token)
+    return _is_inside_a_condition.holding(True)
 
 
 def report_direct_stop(record: StopRecord) -> None:

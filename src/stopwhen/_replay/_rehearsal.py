@@ -47,11 +47,8 @@ class Rehearsal(Lanes):
     """It has no part in any run around it, and reports nothing."""
 
     def __init__(self, policy: AnyCondition, transcript: Transcript) -> None:
-        token = rehearsing.set(True)
-        try:
+        with rehearsing.holding(True):
             super().__init__(fresh_copy(policy), copies=False, on_cut=None)
-        finally:
-            rehearsing.reset(token)
         self._messages, self._is_dated, self._now = transcript.messages, transcript.is_dated, 0.0
         self._ledger = Ledger(self._plan.shares)
         #: The last message that is kept, and the calls that are made.

@@ -181,13 +181,10 @@ class Acting(Lanes):
             while action.unreported:
                 report("nudge", action.unreported.pop(0), self.usage, self._trace_span)
         if any(action.due and not action.text for action in self._plan.actions):
-            token = asking.set((*asking.get(), weakref.ref(self)))  # its model calls are no turns of the run
-            try:
+            with asking.holding((*asking.get(), weakref.ref(self))):  # its model calls are no turns of the run
                 loop = self._loop or shared_loop()
                 started = [asyncio.run_coroutine_threadsafe(rest, loop) for rest in notify(self._plan.actions)]
                 self._callbacks = [callback for callback in (*self._callbacks, *started) if not callback.done()]
-            finally:
-                asking.reset(token)
 
     async def _wind_up(self) -> None:
         try:

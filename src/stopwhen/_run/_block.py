@@ -150,11 +150,8 @@ class BlockRun(SharedRun):
         await self._hear(self.end_turn(batch, _bare(unobserved)), speaker, loop)
 
     async def _hear(self, step: Coroutine[Any, Any, None], speaker: Hashable, loop: Loop) -> None:
-        token = conversation.set(speaker)
-        try:
+        with conversation.holding(speaker):
             await self.take(step, loop)
-        finally:
-            conversation.reset(token)
 
     async def count_reply(self, source: str, loop: Loop) -> None:
         if self._counters:

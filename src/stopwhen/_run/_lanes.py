@@ -388,15 +388,13 @@ class Lanes:
         """Await users' code until it ends or the run is cut."""
 
         async def until_cut() -> None:
-            token = asking.set((*asking.get(), weakref.ref(self)))
             block = self._interrupter.block()
             if self._loop is not None:
                 self._waits[block] = self._loop.create_future()
             try:
-                with block, as_a_part():
+                with asking.holding((*asking.get(), weakref.ref(self))), block, as_a_part():
                     await work
             finally:
-                asking.reset(token)
                 if block in self._waits:
                     self._waits.pop(block).set_result(None)
 

@@ -83,7 +83,8 @@ class Span:
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
     ) -> None:
         token, self._token = self._token, None
-        if current.get() is self or (token is not None and current.reset(token)):  # or the context is a stranger's
+        # Only in its own context or a copy of that. An abandoned span is closed wherever the collector runs.
+        if current.get() is self or (token is not None and current.reset(token)):
             current.set(self._outer)
         if self._joined is not None and kind is not None:  # a retry is the same call to the driver further out
             self._joined._is_free = True

@@ -55,11 +55,8 @@ class Steered(Acting):
         """
         own = tuple(map(weakref.ref, self.answers_for()))
         others = tuple(run for run in _served.get() if run not in own)  # as another policy on the agent
-        token = _served.set(others + own if is_serving else others)
-        try:
+        with _served.holding(others + own if is_serving else others):
             yield
-        finally:
-            _served.reset(token)
 
     def _is_served(self) -> bool:
         is_on = self.owes_answer or (self.last_stop is not None and self.last_stop.wrapped_up and self.error is None)

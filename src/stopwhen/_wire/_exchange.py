@@ -156,14 +156,11 @@ class Exchange:
 
     @contextlib.contextmanager
     def sending_it(self) -> Iterator[None]:
-        token = sending.set(self)
-        try:
+        with sending.holding(self):
             with self:
                 yield
             if self._is_hurried:  # its answer has just come, on a connection that is being closed
                 raise self.interruption()
-        finally:
-            sending.reset(token)
 
     def begin_sending(self) -> None:
         """It may have waited for a connection since it was admitted."""

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from contextlib import AbstractContextManager, aclosing, contextmanager, nullcontext
 from typing import Any
 
@@ -73,23 +73,15 @@ def _in_a_run(metered: Callable[..., Any]) -> Wrapper:
     return call
 
 
-async def _with(variable: Variable[Any], value: Any, work: Callable[[], Awaitable[Any]]) -> Any:
-    token = variable.set(value)
-    try:
-        return await work()
-    finally:
-        variable.reset(token)
-
-
 async def _each_with(
     scope: Scope, variable: Variable[Any], value: Any, stream: _Stream, span: AbstractContextManager[Any]
 ) -> _Stream:
     """A generator shares its consumer's context, so the variable is set for one step at a time."""
     async with aclosing(stream):
         while True:
-            with scope.cuttable(), span:
+            with scope.cuttable(), span, variable.holding(value):
                 try:
-                    item = await _with(variable, value, stream.__anext__)
+                    item = await anext(stream)
                 except StopAsyncIteration:  # the span would take it for a failure
                     return
             yield item
@@ -146,13 +138,14 @@ async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: d
                     args, kwargs = steered(
                         scope.run.steering if is_own else (), scope.run.policy, span.call, args, kwargs
                     )
-                    result = await _with(_in_model_call, clients, lambda: original(*args, **kwargs))
+                    with _in_model_call.holding(clients):
+                        result = await original(*args, **kwargs)
                 await _report(scope, result, clients, kwargs, span)
     return result
 
 
 def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
-    async def opened() -> _Stream:
+    def opened() -> _Stream:
         return _stream_usage.open_stream(client, original, args, kwargs)
 
     async def metered() -> _Stream:
@@ -161,7 +154,8 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
         span, policy = _model_call(scope), scope.run.policy
         with span:
             args, kwargs = steered(scope.run.steering if is_own else (), scope.run.policy, span.call, args, kwargs)
-        stream = await _with(_in_model_call, clients, opened)  # a wrapper may return its inner client's stream
+        with _in_model_call.holding(clients):  # a wrapper may return its inner client's stream
+            stream = opened()
         scope.streams_from_client, is_watched = True, policy.watches_streams
         async with (
             scope.ending_at_a_refusal(),
@@ -176,7 +170,7 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
                     yield item
 
     async def behind_cache() -> _Stream:
-        async with aclosing(await opened()) as items:
+        async with aclosing(opened()) as items:
             async for item in items:
                 if isinstance(item, CreateResult):
                     await _keep_out_of_caches(scope, clients)
@@ -283,7 +277,8 @@ def _note_result(scope: Scope, result: object, kwargs: dict[str, Any]) -> None:
 
 
 async def _run_agent(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    return await _with(acting_agent, _internals.runner_name(tool), lambda: original(*args, **kwargs))
+    with acting_agent.holding(_internals.runner_name(tool)):
+        return await original(*args, **kwargs)
 
 
 async def _run_agent_stream(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:

@@ -75,11 +75,8 @@ class ReplyWatcher(BaseCallbackHandler):
     def watching(self, call: Call | None) -> Iterator[None]:
         """Around the driver's model `call`."""
         self._call = call
-        token = _child_config.set(self.added_to(_child_config.get() or {}))
-        try:
+        with _child_config.holding(self.added_to(_child_config.get() or {})):
             yield
-        finally:
-            _child_config.reset(token)
         # Retrying middleware puts a message of its own in the place of a call that was cut.
         if self._error is not None and not self._has_answer:
             raise self._error

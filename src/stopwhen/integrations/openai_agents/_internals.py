@@ -124,11 +124,8 @@ class TurnWatcher(agents.RunHooks[Any]):
                 if not hasattr(step := getattr(owner, name), "_stopwhen_watches"):
                     setattr(owner, name, watched := functools.wraps(step)(wrap(step)))
                     vars(watched)["_stopwhen_watches"] = True
-        token = _watcher.set(weakref.ref(self))
-        try:
+        with _watcher.holding(weakref.ref(self)):
             yield
-        finally:
-            _watcher.reset(token)
 
     def result_so_far(self, data: agents.RunErrorDetails) -> RunResult:
         """The finished turns."""

@@ -37,11 +37,8 @@ _loading_client: Variable[Client | None] = new_variable("stopwhen_redis_client",
 @contextmanager
 def loading_with(client: Client) -> Iterator[None]:
     """Give `client` to the Redis conditions that are loaded in the block. A config never holds a connection."""
-    token = _loading_client.set(client)
-    try:
+    with _loading_client.holding(client):
         yield
-    finally:
-        _loading_client.reset(token)
 
 
 def client_for_loading() -> Client:
