@@ -13,6 +13,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 
@@ -22,9 +23,8 @@ from support.drivers import Call, Model, installed
 
 def in_a_process(function, **environment):
     code = f"import json, runpy; print(json.dumps(runpy.run_path({__file__!r})[{function.__name__!r}]()))"
-    done = subprocess.run(
-        [sys.executable, "-X", "faulthandler", "-c", code], env=os.environ | environment, capture_output=True, text=True
-    )
+    command, root = [sys.executable, "-X", "faulthandler", "-c", code], Path(__file__).parents[2]
+    done = subprocess.run(command, cwd=root, env=os.environ | environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return json.loads(done.stdout.splitlines()[-1])
 
@@ -94,6 +94,18 @@ def abandon(kind, mode, place):
     loop.close()
 
 
+def abandon_a_generator():
+    """A synchronous block, which a cycle keeps until the next collection."""
+
+    def steps(cycle):
+        with sw.RunHandle(), sw.stop_when(sw.MaxMessageTermination(9)):
+            yield
+
+    cycle = []
+    cycle.append(steps(cycle))
+    next(cycle[0])
+
+
 def collect_abandoned_runs_inside_another():
     """Gives the names of our variables that this changed for the other."""
 
@@ -104,6 +116,7 @@ def collect_abandoned_runs_inside_another():
             return [key.name for key, value in contextvars.copy_context().items() if before.get(key, key) is not value]
 
     gc.disable()
+    contextvars.Context().run(abandon_a_generator)
     for kind, place in itertools.product(installed(), ["model", "tool", "condition"]):
         for mode in {"plain", "stream"} & set(kind.modes):
             contextvars.Context().run(abandon, kind, mode, place)
