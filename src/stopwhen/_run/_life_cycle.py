@@ -179,6 +179,12 @@ class LifeCycle(Steered):
             if cap.is_full:
                 cap.end("The last response's calls would not all fit, so none was run.")
 
+    def warn_at_tool_cap(self, name: str, source: str, kind: str) -> None:
+        """For a driver that has to start a call of that kind, though there was no room for it."""
+        for cap in self._tool_caps(name, source, self.audience):
+            if cap.is_full:
+                cap.warn_once(kind, f"cannot refuse {kind}, so the run ends once this response's calls have run.")
+
     def _tool_caps(self, name: str, source: str | None, hearers: Sequence[object]) -> list[ToolCap]:
         runs = (self, *(run for run in self._outers if run in hearers))
         return [cap for run in runs for cap in run.caps.on_tool(name, source or self.speaker)]

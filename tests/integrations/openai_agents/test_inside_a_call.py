@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import json
+import warnings
 
 import pytest
 from pydantic import BaseModel
@@ -26,7 +27,7 @@ from support.drivers import Call, Model, Reply
 from support.drivers.openai_agents import ScriptedModel, cut_texts_of, texts_of
 
 from .test_real_clients import MODELS
-from .test_runs import agent_of, built_in, calls, run
+from .test_runs import agent_of, built_in, calls, computer, run, typing
 
 modes = pytest.mark.parametrize("mode", ["plain", "stream"])
 apis = pytest.mark.parametrize("api", MODELS)
@@ -237,6 +238,18 @@ async def test_the_cap_holds_for_other_local_tools(mode, name):
     result, stop = await run(mode, cap := sw.MaxToolCallTermination(2, hard=True), agent)
     assert (len(ran), stop[cap].observed) == (2, 2)
     assert [NOT_RUN in str(item) for item in result.to_input_list()[-4:]] == [False, False, True, True]
+
+
+@modes
+@pytest.mark.parametrize("limit", [1, 3])
+async def test_computer_calls_past_the_cap_run_and_it_says_so_once(mode, limit):
+    typed, cap = [], sw.MaxToolCallTermination(limit, hard=True)
+    agent = Agent("a", model=Outputs([typing(key) for key in "123"]), tools=[computer(typed.append)])
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        _, stop = await run(mode, cap, agent)
+    assert typed == list("123") and stop[cap].observed == 3
+    assert ["cannot refuse a computer call" in str(warning.message) for warning in caught] == [True] * (limit == 1)
 
 
 @modes

@@ -536,30 +536,36 @@ async def test_a_rejected_shell_call_does_not_get_its_neighbours_result(mode):
     assert answers(result.to_input_list()) == {"1": NOT_RUN, "2": INTERRUPTED}
 
 
-@pytest.mark.parametrize("second", ["computer", "function"])
-async def test_a_computer_does_nothing_after_the_button(mode, second):
-    handle, typed = sw.RunHandle(), []
-
+def computer(on_type):
     class Screen(agents.AsyncComputer):
         async def screenshot(self):
             return "AAAA"
 
         async def type(self, text):
-            typed.append(text)
-            if second == "computer":
-                handle.stop()
+            on_type(text)
 
         click = double_click = scroll = wait = move = keypress = drag = None
 
-    def typing(key):
-        fields = {"id": key, "call_id": key, "status": "completed", "pending_safety_checks": []}
-        return responses.ResponseComputerToolCall(type="computer_call", action={"type": "type", "text": key}, **fields)
+    return agents.ComputerTool(Screen())
+
+
+def typing(key):
+    fields = {"id": key, "call_id": key, "status": "completed", "pending_safety_checks": []}
+    return responses.ResponseComputerToolCall(type="computer_call", action={"type": "type", "text": key}, **fields)
+
+
+@pytest.mark.parametrize("second", ["computer", "function"])
+async def test_a_computer_does_nothing_after_the_button(mode, second):
+    handle, typed = sw.RunHandle(), []
+
+    def on_type(text):
+        typed.append(text)
+        if second == "computer":
+            handle.stop()
 
     tool, call = built_in("function", hanging(handle), "2")
     model = Outputs([typing("1"), typing("2") if second == "computer" else call])
-    result, stop = await run(
-        mode, never(), Agent("a", model=model, tools=[agents.ComputerTool(Screen()), tool]), handle=handle
-    )
+    result, stop = await run(mode, never(), Agent("a", model=model, tools=[computer(on_type), tool]), handle=handle)
     screenshot = {"type": "computer_screenshot", "image_url": "data:image/png;base64,AAAA"}
     assert stop and typed == ["1"]
     assert answers(result.to_input_list()) == ({} if second == "computer" else {"1": screenshot, "2": INTERRUPTED})

@@ -210,8 +210,10 @@ class Hooks(internals.TurnWatcher):
         if turn is None or call_id not in turn.local or call_id in turn.started:
             return True
         name = turn.name_of(call_id)
-        # Only a screenshot can answer a computer call.
-        if self.run.may_start_tool(name, turn.agent.name) or isinstance(tool, ComputerTool):
+        if self.run.may_start_tool(name, turn.agent.name):
+            return True
+        if isinstance(tool, ComputerTool):  # only a screenshot can answer it
+            self.run.warn_at_tool_cap(name, turn.agent.name, "a computer call")
             return True
         turn.finished[call_id] = (tool, NOT_RUN, True)
         self.run.expect(call_id, name, source=turn.agent.name)
