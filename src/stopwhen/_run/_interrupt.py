@@ -20,6 +20,13 @@ class Interrupted(Exception):
     last_stop: StopRecord | None = None
 
 
+def excuse_chunk_task() -> None:
+    """A client may read each chunk in a task, whose error nobody takes once the same cut has cancelled its caller."""
+    task = asyncio.current_task()
+    if task is not None and type(task.get_coro()).__name__ == "async_generator_asend":
+        task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())
+
+
 class Interrupter:
     def __init__(self) -> None:
         self.interrupted = False

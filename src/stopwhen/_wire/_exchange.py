@@ -15,7 +15,7 @@ from .._compat import Message, RequestUsage
 from .._context import Variable, new_variable
 from .._ledger._calls import Call
 from .._run._bridge import Loop, inline, shared_loop
-from .._run._interrupt import Interrupter, Interruptible
+from .._run._interrupt import Interrupter, Interruptible, excuse_chunk_task
 from .._run._lanes import drained
 from .._run._life_cycle import LifeCycle
 from .._run._refusal import Refusal
@@ -290,6 +290,9 @@ class Exchange:
                 yield rest
             async for rest in chunks:
                 yield rest
+        except Refusal:
+            excuse_chunk_task()
+            raise
         finally:
             self.abandon()
             if isinstance(chunks, AsyncGenerator):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import gc
 import uuid
 
 import pytest
@@ -89,6 +90,27 @@ async def test_a_cut_at_each_event_of_a_reply(api):
                 assert message.content and "Looking.".startswith(message.content) and not message.tool_calls
                 assert message.response_metadata == {"stopwhen_cut": "true"}
             assert "'go'" in await go_on(server, model, graph, thread)
+
+
+@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("owner", ["middleware", "edges", "block"])
+async def test_a_stream_that_a_condition_cuts_logs_no_error(api, owner, caplog):
+    """ChatAnthropic reads each chunk in a task of its own."""
+
+    class NoSecret(sw.TerminationCondition):
+        def check_chunk(self, chunk):
+            return "A secret" if "sk-1" in chunk.recent else None
+
+    with provider(api, Reply("The key is", " sk-1", " and so on")) as (_, model):
+        kind = LangGraphThread if owner == "edges" else LangChainThread
+        graph = graph_of(kind, never() if owner == "block" else NoSecret(), model)
+        async with sw.stop_when(NoSecret() if owner == "block" else never()) as handle:
+            state = await run_graph(graph, {"messages": "go"}, "stream", new_thread())
+    assert [stop.reason for stop in handle.stops] == ["A secret"] and "sk-1" not in state["messages"][-1].text
+    del graph, handle, state
+    await asyncio.sleep(0.01)  # asyncio reports a task's error when it frees the task
+    gc.collect()
+    assert not caplog.text
 
 
 @pytest.mark.parametrize("api", APIS)
