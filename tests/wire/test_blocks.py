@@ -4,6 +4,7 @@ import asyncio
 import contextvars
 import gc
 import pickle
+import runpy
 import sqlite3
 import threading
 import weakref
@@ -154,6 +155,14 @@ def test_a_users_own_error_while_handling_ours_passes_unchanged(ask, index):
         except sw.Interrupted as error:
             handlers()[index](error)
     assert not isinstance(caught.value, sw.Interrupted) and isinstance(caught.value.__context__, Exception)
+
+
+@pytest.mark.parametrize(("folder", "leaves_as"), [("site-packages", sw.Interrupted), ("editable", RuntimeError)])
+def test_only_an_installed_librarys_wrapper_is_taken_off(ask, tmp_path, folder, leaves_as):
+    (source := tmp_path / folder / "framework.py").parent.mkdir()
+    source.write_text("def wrap(error):\n    raise RuntimeError('The model failed') from error\n")
+    with pytest.raises(leaves_as), sw.stop_when(sw.MaxMessageTermination(0)):
+        runpy.run_path(str(source))["wrap"](until_stopped(ask))
 
 
 @pytest.mark.skipif(not hasattr(asyncio, "TaskGroup"), reason="needs Python 3.11")
