@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import json
 import warnings
+from http.server import BaseHTTPRequestHandler
 
 import pytest
 from pydantic import BaseModel
 
 import stopwhen as sw
-from stopwhen._run._responses import CUT, NOT_RUN
+from stopwhen._run._responses import CUT, INTERRUPTED, NOT_RUN
 from support import NOTHING_MAY_SKIP
 from support.metered_server import MeteredServer, essay
 from support.provider_server import ProviderServer
@@ -27,7 +28,7 @@ from support.drivers import Call, Model, Reply
 from support.drivers.openai_agents import ScriptedModel, cut_texts_of, texts_of
 
 from .test_real_clients import MODELS
-from .test_runs import agent_of, built_in, calls, computer, run, typing
+from .test_runs import agent_of, built_in, calls, computer, hanging, run, typing
 
 modes = pytest.mark.parametrize("mode", ["plain", "stream"])
 apis = pytest.mark.parametrize("api", MODELS)
@@ -134,6 +135,89 @@ async def test_streamed_text_is_kept_but_is_no_final_output_and_any_api_accepts_
             later = await agents.Runner.run(agent, input, session=store)
             assert later.final_output == "end" and cut_texts_of(later.to_input_list()) == ["The first half "]
             assert "The first half " in (sent := json.dumps(server.requests[-1])) and CUT not in sent
+
+
+def cut_in(place, handle):
+    """An agent that is stopped there, and the texts that its session should then have."""
+    if place == "reply":
+        return Agent("a", model=Streaming("The first half ", handle.stop)), ["go", "The first half "]
+    tool, _ = built_in("function", hanging(handle), "1")
+    return agent_of(Reply("Wait.", calls=[Call(tool.name)]), tools=[tool]), ["go", "Wait.", "", INTERRUPTED]
+
+
+cuts = pytest.mark.parametrize(("mode", "place"), [("stream", "reply"), ("stream", "tool"), ("plain", "tool")])
+
+
+@pytest.fixture
+async def storage():
+    """A client of OpenAI's Conversations and compaction endpoints, and the items that it has sent to them."""
+    sent = []
+
+    class Storage(BaseHTTPRequestHandler):
+        def do_GET(self):
+            self.send_response(200)
+            self.send_header("Content-Type", "application/json")
+            self.end_headers()
+            self.wfile.write(json.dumps({"object": "list", "data": sent, "output": [], "has_more": False}).encode())
+
+        def do_POST(self):
+            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
+            sent.extend(request.get("items") or request["input"])
+            self.do_GET()
+
+    with ProviderServer() as server:
+        server.RequestHandlerClass = Storage
+        async with openai.AsyncOpenAI(base_url=server.url, api_key="unused", max_retries=0) as client:
+            yield client, sent
+
+
+def is_in_the_apis_form(items):
+    return not any("provider_data" in item or item.get("id") == "__fake_id__" for item in items)
+
+
+@cuts
+async def test_a_conversations_session_gets_what_was_cut_in_the_apis_form(mode, place, storage):
+    (client, sent), handle = storage, sw.RunHandle()
+    agent, expected = cut_in(place, handle)
+    session = agents.OpenAIConversationsSession(conversation_id="conv_1", openai_client=client)
+    await run(mode, NoSecret(), agent, handle=handle, session=session)
+    assert texts_of(sent) == expected and is_in_the_apis_form(sent)
+
+
+@pytest.mark.parametrize(("mode", "by"), [("stream", "button"), ("stream", "cap"), ("plain", "cap")])
+async def test_a_session_compacts_a_cut_reply_in_the_apis_form(mode, by, storage, session):
+    (client, sent), handle = storage, sw.RunHandle()
+    session = agents.OpenAIResponsesCompactionSession("test", session, client=client, compaction_mode="input")
+    async with model_on(MeteredServer(essay(5000)), "responses") as model:
+        agent = Agent("a", model=model if by == "cap" else Streaming(essay(5000)[:50], handle.stop))
+        result, _ = await run(mode, sw.TokenUsageTermination(1400, hard=True), agent, handle=handle, session=session)
+    await session.run_compaction({"force": True})
+    assert texts_of(sent) == texts_of(result.to_input_list()) and texts_of(sent)[1].startswith(essay(5000)[:50])
+    assert is_in_the_apis_form(sent)
+
+    agent.model = ScriptedModel(Model("Done"))
+    state = await agents.RunState.from_string(agent, result.to_state().to_string())
+    assert texts_of((await agents.Runner.run(agent, state)).to_input_list())[:2] == texts_of(sent)
+
+
+@cuts
+async def test_a_session_that_takes_the_runs_context_gets_it_with_what_was_cut(mode, place):
+    handle, stored = sw.RunHandle(), {}
+
+    class ByCustomer:
+        session_id, session_settings = "test", None
+
+        async def get_items(self, limit=None, *, wrapper=None):
+            return []
+
+        async def add_items(self, items, *, wrapper=None):
+            stored.setdefault(wrapper and wrapper.context, []).extend(texts_of(items))
+
+        pop_item = clear_session = get_items
+
+    agent, expected = cut_in(place, handle)
+    await run(mode, NoSecret(), agent, handle=handle, session=ByCustomer(), context="customer 7")
+    assert stored == {"customer 7": expected}
 
 
 async def test_blank_text_is_not_kept():

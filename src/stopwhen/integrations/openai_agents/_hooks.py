@@ -280,7 +280,7 @@ class Hooks(internals.TurnWatcher):
         self.turn = self.pause = None
         if not await self.run.may_continue():
             raise Stopped
-        self._reply = Reply(self.run, self.span, agent, self._give_up)
+        self._reply = Reply(self.run, self.span, agent, self.session, self._give_up)
         await self._own.on_llm_start(context, agent, system_prompt, input_items)
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
@@ -416,6 +416,6 @@ class Hooks(internals.TurnWatcher):
             guarded = agent.output_guardrails or field(self.config, "output_guardrails")
             self.answers = self.turn.answers(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
         if said is not None and said.text.strip() and not self.answers and self.pause is None:
-            self.cut_reply = [MessageOutputItem(agent=said.agent, raw_item=cut_message(said.text))]
+            self.cut_reply = [MessageOutputItem(agent=said.agent, raw_item=cut_message(said.text, self.session))]
         if self.stream is not None:
             internals.stream_outputs(self.stream, self.answers if self.turn else self.cut_reply)

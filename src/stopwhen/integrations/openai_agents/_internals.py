@@ -13,8 +13,16 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mappin
 from typing import Any, NoReturn
 
 import agents
-from agents import Agent, RunContextWrapper, RunItem, RunResult, RunResultStreaming, RunState, Tool
-from agents.run_internal import guardrails, run_loop, run_steps, tool_actions, tool_execution, turn_resolution
+from agents import Agent, RunContextWrapper, RunItem, RunResult, RunResultStreaming, RunState, Session, Tool
+from agents.run_internal import (
+    guardrails,
+    run_loop,
+    run_steps,
+    session_persistence,
+    tool_actions,
+    tool_execution,
+    turn_resolution,
+)
 from agents.run_internal.oai_conversation import OpenAIServerConversationTracker
 from agents.run_internal.run_loop import run_single_turn
 from agents.run_internal.run_steps import SingleStepResult
@@ -36,6 +44,7 @@ PRIVATE_NAMES: dict[Any, str] = {
     agents.ModelBehaviorError: "_terminal_usage",
     run_loop: "_persist_stream_input_if_needed get_response_with_retry stream_response_with_retry "
     "get_model_settings maybe_filter_model_input model_settings_with_prompt_cache_key resolve_interrupted_turn",
+    session_persistence: "save_result_to_session",
     tool_actions: "ApplyPatchAction CustomToolAction LocalShellAction ShellAction resolve_approval_status",
     tool_execution: "_FunctionToolBatchExecutor _execute_tool_output_guardrails",
     "agents.run_internal.tool_execution:_FunctionToolBatchExecutor": "_execute_single_tool_body",
@@ -361,9 +370,17 @@ def keep_paused_states(result: RunResult | RunResultStreaming, states: Mapping[s
     result._tool_use_tracker_snapshot = theirs | {_OURS + key: [text] for key, text in states.items()}
 
 
-def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunItem]) -> None:
+async def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunItem], session: Session | None) -> None:
+    """The SDK's own write gives a session the run's context, and leaves out fields that its API lacks."""
     result.new_items = [*result.new_items, *items]
     result._model_input_items = [*result._model_input_items, *items]
+    await session_persistence.save_result_to_session(
+        session,
+        [],
+        list(items),
+        reasoning_item_id_policy=result._reasoning_item_id_policy,
+        wrapper=result.context_wrapper,
+    )
 
 
 def is_pause(outcome: SingleStepResult) -> bool:
@@ -400,7 +417,7 @@ class Pause:
         _go_on_from(result, self._before, kept)
 
 
-async def save_input(result: RunResultStreaming, session: agents.Session) -> None:
+async def save_input(result: RunResultStreaming, session: Session) -> None:
     """A stream does this just after `on_llm_start`, where a stop would skip it and a cut could break it."""
     await run_loop._persist_stream_input_if_needed(
         streamed_result=result,

@@ -5,8 +5,9 @@ from __future__ import annotations
 import asyncio
 from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Iterable
 from typing import Any
+from uuid import uuid4
 
-from agents import Agent, ModelBehaviorError, ModelResponse
+from agents import Agent, ModelBehaviorError, ModelResponse, Session, is_openai_responses_compaction_aware_session
 from agents.models.fake_id import FAKE_RESPONSES_ID
 from openai.types.responses import ResponseCompletedEvent, ResponseOutputMessage, ResponseOutputText
 
@@ -27,19 +28,23 @@ _KINDS: dict[str, Kind] = {
 }
 
 
-def cut_message(text: str) -> ResponseOutputMessage:
+def _sends_items_as_stored(session: Session | None) -> bool:
+    """To have them compacted, with any fake id and `provider_data`, which the API does not know."""
+    return is_openai_responses_compaction_aware_session(session)
+
+
+def cut_message(text: str, session: Session | None) -> ResponseOutputMessage:
     """Without the provider's id, which it would refuse without the reasoning that came before."""
     part = ResponseOutputText(type="output_text", text=text, annotations=[])
-    message = ResponseOutputMessage(
-        id=FAKE_RESPONSES_ID, type="message", role="assistant", status="incomplete", content=[part]
-    )
-    _mark([message])
+    own_id = f"msg_{uuid4().hex}" if _sends_items_as_stored(session) else FAKE_RESPONSES_ID
+    message = ResponseOutputMessage(id=own_id, type="message", role="assistant", status="incomplete", content=[part])
+    _mark([message], session)
     return message
 
 
-def _mark(output: Iterable[Any]) -> None:
-    """The SDK stores `provider_data`, and takes it out of every request."""
-    for item in output:
+def _mark(output: Iterable[Any], session: Session | None) -> None:
+    """The SDK stores `provider_data`, and takes it out of every model request."""
+    for item in () if _sends_items_as_stored(session) else output:
         if isinstance(item, ResponseOutputMessage):
             setattr(item, "provider_data", {**(field(item, "provider_data") or {}), CUT: "true"})  # noqa: B010
 
@@ -47,8 +52,10 @@ def _mark(output: Iterable[Any]) -> None:
 class Reply:
     """`give_up` is told when the stop refuses or cuts the call."""
 
-    def __init__(self, run: DrivenRun, span: Span, agent: Agent[Any], give_up: Callable[[], None]) -> None:
-        self._run, self._span, self.agent, self._give_up = run, span, agent, give_up
+    def __init__(
+        self, run: DrivenRun, span: Span, agent: Agent[Any], session: Session | None, give_up: Callable[[], None]
+    ) -> None:
+        self._run, self._span, self.agent, self._session, self._give_up = run, span, agent, session, give_up
         self.task = asyncio.current_task()
         self.call = span.expect_call(self.task, agent.name)
         self._streamed: list[str] = []
@@ -79,9 +86,9 @@ class Reply:
             if not (self.call.cut_text and isinstance(error, ModelBehaviorError)):
                 raise
             # The Responses model raises on a reply at its output limit, which the chat model takes as an answer.
-            return ModelResponse([cut_message(self.call.cut_text)], internals.usage_behind(error), None)
+            return ModelResponse([cut_message(self.call.cut_text, self._session)], internals.usage_behind(error), None)
         if self.call.cut_text is not None:
-            _mark(response.output)
+            _mark(response.output, self._session)
         return response
 
     async def stream(self, attempt: Callable[[], AsyncIterator[Any]]) -> AsyncIterator[Any]:
@@ -96,7 +103,7 @@ class Reply:
                     if kind == "text":
                         self._streamed.append(event.delta)
                 elif name in ("response.completed", "response.incomplete") and self.call.cut_text is not None:
-                    _mark(event.response.output)
+                    _mark(event.response.output, self._session)
                     if name == "response.incomplete":
                         yield ResponseCompletedEvent.model_construct(**{**vars(event), "type": "response.completed"})
                         return

@@ -7,7 +7,7 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from agents import Agent, MaxTurnsExceeded, RunItem, Runner, RunResult, RunResultStreaming, RunState, Session
+from agents import Agent, MaxTurnsExceeded, Runner, RunResult, RunResultStreaming, RunState
 
 from ..._compat import AnyCondition
 from . import _internals as internals
@@ -100,7 +100,7 @@ async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input:
     turn, pause, session = hooks.turn, hooks.pause, hooks.session
     if pause is not None and hooks.answers:
         pause.rewind(result)
-        await _append(result, hooks.answers, None if pause.is_withheld else session)
+        await internals.add_items(result, hooks.answers, None if pause.is_withheld else session)
     elif (
         (hooks.answers or hooks.cut_reply)
         and not (turn and any(response is turn.response for response in result.raw_responses))
@@ -108,9 +108,9 @@ async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input:
     ):
         if turn is not None and hooks.answers:
             result.raw_responses = [*result.raw_responses, turn.response]
-            await _append(result, [*turn.response_items(), *hooks.answers], session)
+            await internals.add_items(result, [*turn.response_items(), *hooks.answers], session)
         else:
-            await _append(result, hooks.cut_reply, session)
+            await internals.add_items(result, hooks.cut_reply, session)
     if result.final_output is None and (hooks.was_cut or hooks.run.has_begun_last_call):
         hooks.run.conclude_wrap_up(is_answered=False)
     states: dict[str, str] = {}
@@ -120,13 +120,6 @@ async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input:
     if hooks.run.stopped and result.final_output is None:
         note_stop(hooks.parent, hooks.run.last_stop)
         result.final_output_as = functools.partial(_no_output, str(hooks.run.last_stop))  # type: ignore[method-assign]
-
-
-async def _append(result: RunResult | RunResultStreaming, items: Sequence[RunItem], session: Session | None) -> None:
-    known = len(result.to_input_list())
-    internals.add_items(result, items)
-    if session is not None:
-        await session.add_items(result.to_input_list()[known:])
 
 
 def _input_was_accepted(result: RunResult | RunResultStreaming, guardrails: Sequence[object]) -> bool:
