@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import asyncio
+from collections.abc import Callable
 from types import TracebackType
 
 from .._policy._record import StopRecord
@@ -32,8 +33,8 @@ class Interrupter:
         self.interrupted = False
         self._blocks: set[Interruptible] = set()
 
-    def block(self, other: Interrupter | None = None) -> Interruptible:
-        return Interruptible(self, other)
+    def block(self, other: Interrupter | None = None, is_spared: Callable[[], bool] = bool) -> Interruptible:
+        return Interruptible(self, other, is_spared)
 
     def interrupt(self) -> None:
         if not self.interrupted:
@@ -49,9 +50,9 @@ class Interruptible:
     anyio scope it lets `finally` blocks await.
     """
 
-    def __init__(self, owner: Interrupter, other: Interrupter | None) -> None:
+    def __init__(self, owner: Interrupter, other: Interrupter | None, is_spared: Callable[[], bool]) -> None:
         self.cut = False
-        self._owner, self._other = owner, other or owner
+        self._owner, self._other, self._is_spared = owner, other or owner, is_spared
         self._cancels = 0
         self._timer: asyncio.Handle | None = None
 
@@ -72,8 +73,9 @@ class Interruptible:
 
     def _cancel(self) -> None:
         if self in self._owner._blocks:
-            self._cancels += 1
-            self._task.cancel()
+            if not self._is_spared():
+                self._cancels += 1
+                self._task.cancel()
             self._timer = self._task.get_loop().call_later(GRACE_SECONDS, self._cancel)
 
     def __exit__(

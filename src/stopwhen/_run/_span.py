@@ -59,11 +59,13 @@ class Span:
         #: Whose work it is, if that is known before the response, and whether the driver will report what was said.
         self.source: str | None = None
         self.narrates = True
+        #: While it says so, a cut leaves the work alone.
+        self.is_spared: Callable[[], bool] = bool
 
     def __enter__(self) -> Span:
         run = self._run()
         assert run is not None
-        if self._cuttable and (run.is_cut() or (self.is_tool and run.is_hurried)):
+        if self._cuttable and (run.is_cut() or (self.is_tool and run.is_hurried)) and not self.is_spared():
             raise self._interrupted(run)
         self.started, outer = True, current.get()
         if self._is_model_call:
@@ -76,7 +78,8 @@ class Span:
             self._runs += [ref for ref in outer._runs if (other := ref()) and other is not run and not other.closed]
         self._token = current.set(self)
         if self._cuttable and run._loop is not None:
-            self._block = run._interrupter.block(run._tool_interrupter if self.is_tool else None).__enter__()
+            for_tools = run._tool_interrupter if self.is_tool else None
+            self._block = run._interrupter.block(for_tools, self.is_spared).__enter__()
         return self
 
     def __exit__(

@@ -51,6 +51,7 @@ from ._messages import (
     usage_of,
 )
 from ._pause import pause_if_asked, resume_if_answered
+from ._per_call import spare_write, unwritten_if_cut, watch_stream
 from ._steering import ask_nobody, steered
 
 Next = Callable[[], Awaitable[None]]
@@ -266,11 +267,14 @@ class Turn(Transient, ChatMiddleware):
             raise _Restarted
         context.messages = self._history.before_call(context.messages)
         span = self._run.model_call(self._source, narrates=not self._usage_only)
+        if self._agent.require_per_service_call_history_persistence:
+            spare_write(context, span)
         try:
             if await self._may_call_model():
                 with span, steered(context, Steering() if self._usage_only else self._run.steer(span.call)):
                     await call_next()
                 if isinstance(context.result, ResponseStream):
+                    watch_stream(context, context.result)
                     context.result = self._model_stream(context, context.result, span)
                 elif context.result is not None:
                     await self._report_response(context, context.result, span)
@@ -315,7 +319,7 @@ class Turn(Transient, ChatMiddleware):
                 with contextlib.suppress(RuntimeError):  # later middleware has begun to read it
                     inner.with_result_gate(mark_if_cut_short, phase="before_transform")  # per-call history is one
             try:
-                async with inner:
+                async with inner, unwritten_if_cut(context):
                     while (update := await read(inner, span)) is not None:
                         if is_watched:
                             self._show(update, span.call)
