@@ -38,6 +38,27 @@ class SlowContext(UnboundedChatCompletionContext):
         await super().add_message(message)
 
 
+@pytest.mark.parametrize("stream", [False, True])
+@pytest.mark.parametrize("inner", [False, True])
+async def test_an_answer_that_a_slow_context_is_storing_at_a_cut_is_kept_whole(stream, inner):
+    handle = sw.RunHandle()
+
+    class Pressing(SlowContext):
+        async def add_message(self, message):
+            if message.source == "a":
+                handle.stop()
+                await asyncio.sleep(0.01)
+            await super().add_message(message)
+
+    worker = AssistantAgent("a", Scripted("paid"), model_client_stream=stream, model_context=Pressing())
+    member = RoundRobinGroupChat([worker], max_turns=1) if inner else worker
+    team = sw.supervise(RoundRobinGroupChat([member], termination_condition=sw.MaxMessageTermination(9), name="outer"))
+    with handle:
+        result = await team.run(task="go")
+    assert [(message.content, message.metadata) for message in result.messages] == [("go", {}), ("paid", {})]
+    assert [message.content for message in await worker.model_context.get_messages()] == ["go", "paid"]
+
+
 class Faulty(sw.TerminationCondition):
     def __init__(self, mid_turn):
         self.mid_turn = mid_turn

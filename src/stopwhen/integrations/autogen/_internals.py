@@ -218,6 +218,12 @@ def own_context(agent: Any) -> ChatCompletionContext | None:
     return next((value for value in vars(agent).values() if isinstance(value, ChatCompletionContext)), None)
 
 
+def may_store_slowly(agent: Any) -> bool:
+    """Whether it is an AssistantAgent whose context stores messages in its own way, as in a database."""
+    context = own_context(agent) if isinstance(unwrapped(agent), AssistantAgent) else None
+    return context is not None and type(context).add_message is not ChatCompletionContext.add_message
+
+
 def _sender(client: Any) -> Any:
     while not hasattr(client, "_create_args") and isinstance(getattr(client, "client", None), ChatCompletionClient):
         client = client.client  # ChatCompletionCache

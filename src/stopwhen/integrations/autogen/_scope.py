@@ -166,6 +166,8 @@ class Scope:
         self.tools = ToolLog()
         #: While a model's response is on its way to the agent's context and stream.
         self.storing: asyncio.Future[None] | None = None
+        #: Whether that response is its agent's own, and a whole text.
+        self.is_storing_answer = False
         self._in_flight: set[Step] = set()
         self._waiting_for_quiet: list[asyncio.Event] = []
         #: This scope, then the turn that its team runs in, and so on outwards.
@@ -330,6 +332,7 @@ class Scope:
         call.attach(result.usage)  # for a team or a loop whose messages we do not see
         self.made_last_call |= self.run.policy.is_last(call)
         self.storing = self.storing or asyncio.get_running_loop().create_future()
+        self.is_storing_answer = self.is_calling and isinstance(result.content, str) and call.cut_text is None
         if isinstance(result.content, list):
             self.tools.requested.update(tool_call.id for tool_call in result.content)
         if self is not self.run.manager:  # no message ever reports a manager's calls

@@ -148,8 +148,11 @@ class Turn(_scope.Scope):
         self._ended.get_loop().call_soon(self._end)
 
     def _must_store_response(self) -> bool:
-        """After a condition's error, the response is paid for, and nobody is waiting for a deadline."""
-        return self.storing is not None and any(scope.run.policy.error for scope in self.chain)
+        """It is paid for. Nobody waits for a deadline after a condition's error, and an answer needs only storing."""
+        if self.storing is None:
+            return False
+        is_answer_due = self.is_storing_answer and _internals.may_store_slowly(self._seat.participant)
+        return is_answer_due or any(scope.run.policy.error for scope in self.chain)
 
     def _end(self) -> None:
         if not self._ended.done():
