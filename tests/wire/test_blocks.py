@@ -9,7 +9,7 @@ import sqlite3
 import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import closing, suppress
+from contextlib import aclosing, closing, suppress
 from multiprocessing.pool import ThreadPool
 
 import pytest
@@ -176,6 +176,21 @@ async def test_a_group_of_refusals_is_one_unless_it_holds_another_error(ask_asyn
             for work in (ask_async, ask_async, *[bug] * with_a_bug):
                 group.create_task(work())
     assert isinstance(caught.value, sw.Interrupted) != with_a_bug
+
+
+@pytest.mark.parametrize("is_closed", [False, True])
+async def test_the_block_of_a_generator_that_is_left_lasts_until_that_is_closed(ask_async, server, is_closed):
+    async def replies():
+        async with sw.stop_when(sw.MaxMessageTermination(1)):
+            yield await ask_async()
+
+    async with aclosing(replies()) as stream:
+        await anext(stream)
+        if is_closed:
+            await stream.aclose()
+        with suppress(sw.Interrupted):
+            await ask_async()
+    assert len(server.requests) == 1 + is_closed
 
 
 def test_blocks_nest_and_an_account_pays_once(ask, server):
