@@ -200,6 +200,23 @@ async def test_a_session_compacts_a_cut_reply_in_the_apis_form(mode, by, storage
     assert texts_of((await agents.Runner.run(agent, state)).to_input_list())[:2] == texts_of(sent)
 
 
+@modes
+@pytest.mark.parametrize("owner", ["run", "block"])
+@pytest.mark.parametrize("limit", [100, 5000])
+async def test_a_compaction_that_a_limit_refuses_is_skipped_and_the_answer_kept(mode, owner, limit, storage, session):
+    (client, sent), spend = storage, sw.TokenUsageTermination(limit)
+    options = {"client": client, "compaction_mode": "input", "should_trigger_compaction": lambda context: True}
+    compacting = agents.OpenAIResponsesCompactionSession("test", session, **options)
+    policy, block = (
+        (spend, contextlib.nullcontext()) if owner == "run" else (sw.ExternalTermination(), sw.stop_when(spend))
+    )
+    async with model_on(ProviderServer("The answer"), "responses") as model:
+        with block:
+            result, stop = await run(mode, policy, Agent("a", model=model), session=compacting)
+    assert result.final_output == "The answer" and bool(stop) == (limit == 100)
+    assert texts_of(await session.get_items() if stop else sent) == ["go", "The answer"] and bool(sent) != bool(stop)
+
+
 @cuts
 async def test_a_session_that_takes_the_runs_context_gets_it_with_what_was_cut(mode, place):
     handle, stored = sw.RunHandle(), {}
@@ -334,6 +351,15 @@ async def test_computer_calls_past_the_cap_run_and_it_says_so_once(mode, limit):
         _, stop = await run(mode, cap, agent)
     assert typed == list("123") and stop[cap].observed == 3
     assert ["cannot refuse a computer call" in str(warning.message) for warning in caught] == [True] * (limit == 1)
+
+
+@modes
+async def test_a_computer_call_takes_its_place_before_a_function_call(mode):
+    ran = []
+    model = Outputs([testing.function_call("own", {}, call_id="1"), typing("2")])
+    agent = Agent("a", model=model, tools=[counted("own", ran), computer(ran.append)])
+    await run(mode, sw.MaxToolCallTermination(1, hard=True), agent)
+    assert ran == ["2"]
 
 
 @modes

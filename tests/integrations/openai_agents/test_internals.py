@@ -27,7 +27,7 @@ NAMES = """
     _append_mcp_callback_results check_for_final_output_from_tools execute_handoffs resolve_approval_status
     get_model_settings maybe_filter_model_input model_settings_with_prompt_cache_key _execute_tool_output_guardrails
     execute_tools_and_side_effects NextStepInterruption NextStepRunAgain next_step _terminal_unrecoverable
-    save_result_to_session
+    _apply_post_write_compaction save_result_to_session
 """
 
 

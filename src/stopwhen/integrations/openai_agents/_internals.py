@@ -44,7 +44,7 @@ PRIVATE_NAMES: dict[Any, str] = {
     agents.ModelBehaviorError: "_terminal_usage",
     run_loop: "_persist_stream_input_if_needed get_response_with_retry stream_response_with_retry "
     "get_model_settings maybe_filter_model_input model_settings_with_prompt_cache_key resolve_interrupted_turn",
-    session_persistence: "save_result_to_session",
+    session_persistence: "_apply_post_write_compaction save_result_to_session",
     tool_actions: "ApplyPatchAction CustomToolAction LocalShellAction ShellAction resolve_approval_status",
     tool_execution: "_FunctionToolBatchExecutor _execute_tool_output_guardrails",
     "agents.run_internal.tool_execution:_FunctionToolBatchExecutor": "_execute_single_tool_body",
@@ -121,6 +121,9 @@ class TurnWatcher(agents.RunHooks[Any]):
     def waiting_for_person(self) -> contextlib.AbstractContextManager[None]:
         raise NotImplementedError
 
+    def is_refused(self, error: BaseException | None) -> bool:
+        raise NotImplementedError
+
     def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
         """It may raise another in its place. The guardrail may be that of a run inside this one."""
         raise NotImplementedError
@@ -171,6 +174,7 @@ def _seams() -> list[tuple[object, str, Callable[[_Step], _Step]]]:
         (turn_resolution, "check_for_final_output_from_tools", _without_refused_calls),
         (tool_actions, "resolve_approval_status", _asking_a_person),
         (turn_resolution, "_append_mcp_callback_results", _asking_a_person),
+        (session_persistence, "_apply_post_write_compaction", _skipped_if_refused),
     ]
 
 
@@ -319,6 +323,19 @@ def _asking_a_person(step: _Step) -> _Step:
             return await step(**given)
 
     return asking
+
+
+def _skipped_if_refused(step: _Step) -> _Step:
+    """The turn has been stored, and may hold the answer. A later run compacts it."""
+
+    async def compacting(*arguments: Any, **given: Any) -> None:
+        try:
+            await step(*arguments, **given)
+        except Exception as error:
+            if (hooks := _nearest_hooks()) is None or not hooks.is_refused(error):
+                raise
+
+    return compacting
 
 
 def _watched_guardrail(step: _Step) -> _Step:
