@@ -236,9 +236,12 @@ def test_a_framework_that_swallows_the_refusal_returns_and_only_the_handle_tells
     from langchain.agents.middleware import ModelRetryMiddleware
 
     with WireServer(delegation.for_ever) as server, http_client(is_async=False) as http:
-        agent = create_agent(chat_openai(server, http), [search], middleware=[ModelRetryMiddleware(initial_delay=0)])
+        retries = ModelRetryMiddleware(), ModelRetryMiddleware(initial_delay=0, retry_on=(Exception,))
+        default, agent = (create_agent(chat_openai(server, http), [search], middleware=[one]) for one in retries)
         with sw.stop_when(sw.MaxMessageTermination(5)) as handle:
             answer = last_text(agent.invoke(QUESTION))
+            with pytest.raises(sw.Interrupted):
+                default.invoke(QUESTION)
     assert len(server.requests) == 5 and handle.last_stop.reason in answer
 
 

@@ -12,8 +12,8 @@ from typing import Any
 from .._policy._record import StopRecord
 from ._interrupt import Interrupted
 
-#: These SDKs retry and wrap any error from their transport that is not one of their own.
-_SDK_ERRORS = {"openai": "OpenAIError", "anthropic": "AnthropicError"}
+#: These libraries retry any error from a model call that is not one of their own.
+_SDK_ERRORS = {"openai": "OpenAIError", "anthropic": "AnthropicError", "langchain_core.exceptions": "ModelError"}
 _INSTALLED_PACKAGE = re.compile(r"[/\\](?:site|dist)-packages[/\\]([^/\\]+)")
 _LONGEST_CHAIN = 32
 

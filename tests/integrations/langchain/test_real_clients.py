@@ -18,7 +18,10 @@ if not NOTHING_MAY_SKIP:
     pytest.importorskip("langchain_anthropic")
     pytest.importorskip("langchain_openai")
 
+from langchain.agents import create_agent
+from langchain.agents.middleware import SummarizationMiddleware
 from langchain_anthropic import ChatAnthropic
+from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
@@ -111,6 +114,22 @@ async def test_a_stream_that_a_condition_cuts_logs_no_error(api, owner, caplog):
     await asyncio.sleep(0.01)  # asyncio reports a task's error when it frees the task
     gc.collect()
     assert not caplog.text
+
+
+@pytest.mark.parametrize("api", APIS)
+async def test_langchain_does_not_retry_a_refused_summary(api):
+    tries = []
+
+    class Counting(BaseCallbackHandler):
+        def on_chat_model_start(self, *arguments, **options):
+            tries.append(True)
+
+    with provider(api, "A summary") as (server, model):
+        summarise = SummarizationMiddleware(model, trigger=("messages", 2), keep=("messages", 1))
+        graph = create_agent(model, middleware=[summarise])
+        with pytest.raises(sw.Interrupted), sw.stop_when(sw.MaxMessageTermination(0)):
+            await graph.ainvoke({"messages": ["one", "two", "three"]}, {"callbacks": [Counting()]})
+    assert len(tries) == 1 and not server.requests
 
 
 @pytest.mark.parametrize("api", APIS)
