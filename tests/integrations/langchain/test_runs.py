@@ -210,6 +210,22 @@ async def test_summarising_changes_no_count_and_ends_with_the_stop(run, side):
     assert (await run(graph))[1] and len(model.requests) == 4 and len(summaries.requests) == 2
 
 
+@pytest.mark.parametrize("side", ["before", "after"])
+@pytest.mark.parametrize("mode", ["plain", "stream"])
+async def test_a_button_cuts_a_summary_and_the_history_stays_whole(mode, side):
+    handle = sw.RunHandle()
+
+    async def hang(request):
+        handle.stop()
+        await asyncio.Event().wait()
+
+    summarise = mw.SummarizationMiddleware(Scripted(script=Model(hang)), trigger=("messages", 3), keep=("messages", 2))
+    graph, model = agent(sw.MaxMessageTermination(9), Call("ping"), **{side: [summarise]})
+    with handle:
+        state = await asyncio.wait_for(run_graph(graph, GO, mode), 20)
+    assert [message.text for message in state["messages"]] == ["go", "", "pong"] and len(model.requests) == 1
+
+
 async def test_after_agent_hooks_run_and_cannot_restart_a_stopped_run(run):
     calls = []
 

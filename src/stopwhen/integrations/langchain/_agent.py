@@ -169,7 +169,8 @@ class _AgentRun(GraphRun):
     def around(self, invocation: Invocation, node: str) -> Iterator[None]:
         """A hook may prepare the last call or check its answer, and need a model for that."""
         serves = self.run.may_be_steered and node.endswith((".before_model", ".after_model", ".after_agent"))
-        with self.run.work(cuttable=False), self.run.serving_answer() if serves else nullcontext():
+        is_cuttable = self.cuts_hooks and node.endswith(".before_model")
+        with self.run.work(cuttable=is_cuttable), self.run.serving_answer() if serves else nullcontext():
             yield
 
     def way_out(self, invocation: Invocation, node: str) -> str | None:

@@ -18,6 +18,7 @@ from ..._compat import AnyCondition, FunctionCall, RequestUsage
 from ..._ledger._calls import Call
 from ..._ledger._reported import langchains_usage
 from ..._run._driven import DrivenRun
+from ..._run._interrupt import Interrupted
 from ..._run._responses import CUT, NOT_RUN, stopped_subagent, with_attachments
 from ..._run._span import current
 from ._internals import Invocation, Write
@@ -40,6 +41,8 @@ class GraphRun:
         #: Who made the calls of an earlier run, which a resumed run answers.
         self.earlier_source = "assistant"
         self._started = self.has_begun = False
+        #: Whether it is asynchronous and has `before_model` hooks, which may wait for a model of their own.
+        self.cuts_hooks = False
         #: How often the run has paused, and the calls that were open the last time.
         self._pauses, self._left_open = 0, list[str]()
         self._has_responded = False
@@ -82,7 +85,14 @@ class GraphRun:
         self._parent_waits = invocation.waiting_tool() or (in_other_framework if first is self else first._parent_waits)
         await self.run.start(blocking=blocking, inside=[outer.run for outer in invocation.attached_further_out()])
         invocation.finish_stream_if(lambda: self.run.error is not None)
-        if self.run.is_metered or self.run.watches_streams or self.run.outer_runs() or self.run.audience:
+        self.cuts_hooks = not blocking and invocation.towards_model() != "model"
+        if (
+            self.cuts_hooks
+            or self.run.is_metered
+            or self.run.watches_streams
+            or self.run.outer_runs()
+            or self.run.audience
+        ):
             invocation.around_tasks(lambda node: self.around(invocation, node), self)
         if invocation.is_resumed:
             await self._resume(invocation, blocking)
@@ -110,7 +120,7 @@ class GraphRun:
         raise NotImplementedError
 
     def is_refusal(self, error: Exception) -> bool:
-        return self.run.has_refused(error)
+        return self.run.has_refused(error) or (isinstance(error, Interrupted) and self.cuts_hooks and self.run.is_cut())
 
     def mend(
         self, invocation: Invocation, node: str, written: Sequence[Write], kept: Sequence[Any]
