@@ -217,6 +217,23 @@ async def test_a_compaction_that_a_limit_refuses_is_skipped_and_the_answer_kept(
     assert texts_of(await session.get_items() if stop else sent) == ["go", "The answer"] and bool(sent) != bool(stop)
 
 
+@modes
+async def test_a_button_cuts_a_compaction_and_the_answer_is_kept(mode, session):
+    handle = sw.RunHandle()
+
+    class Compacting:
+        def __getattr__(self, name):
+            return getattr(session, name)
+
+        async def run_compaction(self, args=None):
+            await hanging(handle)()
+
+    async with model_on(ProviderServer("The answer"), "responses") as model:
+        running = run(mode, NoSecret(), Agent("a", model=model), handle=handle, session=Compacting())
+        result, stop = await asyncio.wait_for(running, 20)
+    assert stop and result.final_output == "The answer" and texts_of(await session.get_items()) == ["go", "The answer"]
+
+
 @cuts
 async def test_a_session_that_takes_the_runs_context_gets_it_with_what_was_cut(mode, place):
     handle, stored = sw.RunHandle(), {}

@@ -224,25 +224,34 @@ class Hooks(internals.TurnWatcher):
     def waiting_for_person(self) -> AbstractContextManager[None]:
         return self.run.waiting_for_person()
 
+    async def around_compaction(self, compact: Callable[[], Awaitable[None]]) -> None:
+        """A stop only skips it. The turn has been stored and may hold the answer, and the SDK undoes a cut."""
+        try:
+            with self.run.work():
+                await compact()
+        except Interrupted:
+            if not self.run.is_ending:
+                raise
+
     def is_refusal(self, error: BaseException | None) -> bool:
         """Whether that is the stop refusing or cutting a model call, or a failed last call. If so, the turn is over."""
         is_no_answer = isinstance(error, ModelBehaviorError | ModelRefusalError) and not self._has_output
         if not (is_no_answer and self.run.has_begun_last_call):
             is_users = self._reply is None or isinstance(error, InputGuardrailTripwireTriggered)
-            if not (self.is_refused(error) if is_users else self.run.has_refused(error)):
+            if not (self._is_refused(error) if is_users else self.run.has_refused(error)):
                 return False
         self.run.conclude_wrap_up(is_answered=False)
         if not self.was_cut:
             self._give_up_turn()
         return True
 
-    def is_refused(self, error: BaseException | None) -> bool:
+    def _is_refused(self, error: BaseException | None) -> bool:
         """For an error of the user's code, which a last call does not excuse."""
         return error is not None and self.run.is_ending and refusal_behind(error, self.run.refusal) is not None
 
     def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
         """A guardrail whose model call was refused has passed nothing, so the run ends without an output."""
-        if not self.is_refused(error):
+        if not self._is_refused(error):
             return
         if any(guardrail is own for own in self.input_guardrails):
             if self.stream is not None:  # which would raise any error of theirs to its reader

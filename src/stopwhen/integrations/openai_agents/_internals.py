@@ -121,7 +121,7 @@ class TurnWatcher(agents.RunHooks[Any]):
     def waiting_for_person(self) -> contextlib.AbstractContextManager[None]:
         raise NotImplementedError
 
-    def is_refused(self, error: BaseException | None) -> bool:
+    async def around_compaction(self, compact: Callable[[], Awaitable[None]]) -> None:
         raise NotImplementedError
 
     def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
@@ -174,7 +174,7 @@ def _seams() -> list[tuple[object, str, Callable[[_Step], _Step]]]:
         (turn_resolution, "check_for_final_output_from_tools", _without_refused_calls),
         (tool_actions, "resolve_approval_status", _asking_a_person),
         (turn_resolution, "_append_mcp_callback_results", _asking_a_person),
-        (session_persistence, "_apply_post_write_compaction", _skipped_if_refused),
+        (session_persistence, "_apply_post_write_compaction", _watched_compaction),
     ]
 
 
@@ -325,17 +325,13 @@ def _asking_a_person(step: _Step) -> _Step:
     return asking
 
 
-def _skipped_if_refused(step: _Step) -> _Step:
-    """The turn has been stored, and may hold the answer. A later run compacts it."""
+def _watched_compaction(step: _Step) -> _Step:
+    async def watched(session: Session, **given: Any) -> None:
+        hooks = _nearest_hooks() if agents.is_openai_responses_compaction_aware_session(session) else None
+        compact = functools.partial(step, session, **given)
+        await (compact() if hooks is None else hooks.around_compaction(compact))
 
-    async def compacting(*arguments: Any, **given: Any) -> None:
-        try:
-            await step(*arguments, **given)
-        except Exception as error:
-            if (hooks := _nearest_hooks()) is None or not hooks.is_refused(error):
-                raise
-
-    return compacting
+    return watched
 
 
 def _watched_guardrail(step: _Step) -> _Step:
