@@ -7,7 +7,7 @@ from autogen_agentchat.agents import AssistantAgent, SocietyOfMindAgent
 from autogen_agentchat.teams import RoundRobinGroupChat
 from autogen_agentchat.tools import AgentTool
 from autogen_core import CancellationToken
-from autogen_core.model_context import ChatCompletionContext
+from autogen_core.model_context import ChatCompletionContext, UnboundedChatCompletionContext
 from autogen_core.models import FunctionExecutionResultMessage, UserMessage
 
 import stopwhen as sw
@@ -70,6 +70,22 @@ async def test_a_context_with_storage_of_its_own():
     hang, model = HangsOnce(), Scripted(Call("slow"), "done")
     await cut_then_resume([AssistantAgent("a", model, tools=[hang.tool()], model_context=Own())], hang.hanging, "a")
     assert heard(model) == ["go"]
+
+
+@pytest.mark.parametrize("cut_at", ["go", "one", "two"])
+async def test_a_context_that_was_cut_while_it_stored_its_messages_gets_each_once(cut_at):
+    hanging = asyncio.Event()
+
+    class Slow(UnboundedChatCompletionContext):
+        async def add_message(self, message):
+            if message.content == cut_at and not hanging.is_set():
+                hanging.set()
+                await asyncio.Event().wait()
+            await super().add_message(message)
+
+    last = AssistantAgent("c", model := Scripted("done"), model_context=Slow())
+    await cut_then_resume([agent("a", "one"), agent("b", "two"), last], hanging, "c")
+    assert heard(model) == ["go", "one", "two"]
 
 
 async def test_a_helper_that_is_busy_in_another_team_is_left_alone():

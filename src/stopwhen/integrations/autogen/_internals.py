@@ -307,8 +307,8 @@ class Seat:
         keeper: Any = super(GraphFlowManager, self._manager) if is_graph else self._manager
         await keeper.update_message_thread(said)
 
-    def clear_inbox(self) -> None:
-        self._container._message_buffer.clear()
+    def clear_inbox(self, count: int | None = None) -> None:
+        del self._container._message_buffer[:count]
 
     async def hand_in(self, reply: Response | TaskResult) -> None:
         self.clear_inbox()

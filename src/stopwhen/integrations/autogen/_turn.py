@@ -390,8 +390,8 @@ class Turn(_scope.Scope):
             await self._seat.pass_on([message for message in self._seen.values() if self._seat.can_show(message)])
             if self.ran_inner_team and not _internals.restarts_on_every_task(participant):
                 self._seat.clear_inbox()
-        elif own is not None and self._began and await self._has_taken_its_messages(own):
-            self._seat.clear_inbox()
+        elif own is not None and self._began:
+            self._seat.clear_inbox(await self._messages_taken(own))
 
     async def _keep(self, reply: TextMessage) -> None:
         speaker = _internals.unwrapped(self._seat.participant)
@@ -403,11 +403,15 @@ class Turn(_scope.Scope):
         elif helper := next((agent for agent in self._reach.agents if agent.name == reply.source), None):
             await remember(helper, reply)
 
-    async def _has_taken_its_messages(self, context: ChatCompletionContext) -> bool:
+    async def _messages_taken(self, context: ChatCompletionContext) -> int:
+        """How many of its inbox the agent has stored, which it does one by one."""
         inbox = self._seat.inbox()
         if self.makes_model_calls or not inbox:
-            return True
-        return inbox[-1].to_model_message() in await _internals.stored_messages(context)
+            return len(inbox)
+        given, stored = [one.to_model_message() for one in inbox], await _internals.stored_messages(context)
+        if given[-1] in stored:
+            return len(inbox)
+        return given.index(stored[-1]) + 1 if stored and stored[-1] in given else 0
 
 
 def _mark_refusals(event: ToolCallExecutionEvent) -> bool:
