@@ -1,13 +1,14 @@
 """A store that is written at each model call, and only ever appends, gets each message once."""
 
 import asyncio
+from types import SimpleNamespace
 
 import pytest
 
 import stopwhen as sw
-from support import NOTHING_MAY_SKIP
+from support import NOTHING_MAY_SKIP, eventually
 from support.metered_server import MeteredServer, essay
-from support.provider_server import Pieces, ProviderServer, call, text
+from support.provider_server import Pieces, ProviderServer, Reply, call, text
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("agent_framework")
@@ -16,7 +17,7 @@ import agent_framework as af
 import openai
 from agent_framework.openai import OpenAIChatCompletionClient
 
-from stopwhen._run._responses import NOT_RUN
+from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from stopwhen.integrations.agent_framework import TerminationMiddleware
 from support.drivers.agent_framework import cut_texts_of, finish, texts_of
 
@@ -62,10 +63,10 @@ async def ping() -> str:
     return "pong"
 
 
-def agent_on(sdk, store, middleware):
+def agent_on(sdk, store, middleware, tool=ping):
     client, options = OpenAIChatCompletionClient("gpt-4o", async_client=sdk), {"context_providers": [store]}
     return af.Agent(
-        client, tools=[ping], middleware=middleware, require_per_service_call_history_persistence=True, **options
+        client, tools=[tool], middleware=middleware, require_per_service_call_history_persistence=True, **options
     )
 
 
@@ -85,6 +86,41 @@ async def test_a_write_is_not_cut(mode, owner, at_write, stored):
             response = await finish(agent, mode, "go", session=(session := agent.create_session()))
             assert await store.texts() == stored and texts_of(response.messages)[-1] == stored[-1]
             assert (await agent_on(sdk, store, []).run("again", session=session)).text == "Done."
+
+
+@modes
+@pytest.mark.parametrize("place", ["write", "tool", "model"])
+@pytest.mark.parametrize("wraps_up", [False, True])
+@pytest.mark.parametrize("has_policy", [False, True])
+async def test_the_store_of_an_agent_in_a_tool_can_go_on_after_its_parents_stop(mode, place, wraps_up, has_policy):
+    button = sw.ExternalTermination()
+    store = Rows(SimpleNamespace(stop=button.set), at_write=1 if place == "write" else None)
+
+    async def work() -> str:
+        if place == "tool":
+            button.set()
+            await asyncio.Event().wait()
+        return "worked"
+
+    async def press_in_a_hung_call():
+        await eventually(inner.hanging.is_set)
+        button.set()
+
+    second = Reply("Never.", hang_after=0) if place == "model" else "Done."
+    with (
+        ProviderServer(call("work"), second, "Done.") as inner,
+        ProviderServer(call("ask", task="go"), "End.") as outer,
+    ):
+        async with openai.AsyncOpenAI(base_url=inner.url, api_key="unused") as sdk:
+            helper = agent_on(sdk, store, [TerminationMiddleware(sw.MaxMessageTermination(99))] * has_policy, work)
+            client = OpenAIChatCompletionClient("gpt-4o", async_client=sdk.with_options(base_url=outer.url))
+            guard = TerminationMiddleware(button.wrap_up() if wraps_up else button)
+            parent = af.Agent(client, tools=[helper.as_tool(name="ask")], middleware=[guard])
+            running = [finish(parent, mode, "Ask."), *([press_in_a_hung_call()] if place == "model" else [])]
+            response, *_ = await asyncio.wait_for(asyncio.gather(*running), 20)
+            assert response.text == "End." * wraps_up
+            assert await store.texts() == ["go", {"write": NOT_RUN, "tool": INTERRUPTED, "model": "worked"}[place]]
+            assert (await agent_on(sdk, store, []).run("again")).text == "Done."
 
 
 @owners

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
 import inspect
 import threading
@@ -146,6 +147,8 @@ class Turn(Transient, ChatMiddleware):
         self._cut_tool = self.handed_off = self._was_thrown_out = False
         self._has_parent, self._may_wrap_up = has_parent, run.has_wrap_up and not usage_only
         self.responses = 0
+        #: Whether its model calls are cut, as tools are, to leave time for a last call.
+        self.is_in_tool = False
 
     @property
     def halted(self) -> bool:
@@ -269,6 +272,7 @@ class Turn(Transient, ChatMiddleware):
         span = self._run.model_call(self._source, narrates=not self._usage_only)
         if self._agent.require_per_service_call_history_persistence:
             spare_write(context, span)
+            span.is_tool = self.is_in_tool
         try:
             if await self._may_call_model():
                 with span, steered(context, Steering() if self._usage_only else self._run.steer(span.call)):
@@ -410,10 +414,11 @@ class Turn(Transient, ChatMiddleware):
         if not self._usage_only:  # it may have waited for an approval in an earlier run
             self._run.expect(call_id, context.function.name, source=self._source)
         span = self._run.work() if self._usage_only else self._run.tool_call(call_id)
-        span.is_tool = True
+        span.is_tool, watcher = True, _AgentAsTool(self._run, context)
+        span.is_spared = watcher.cuts_itself.is_set
         try:
             if self._usage_only or self._may_start(context):
-                with span, self._serving(is_serving=False), _AgentAsTool(self._run, context) as watcher:
+                with span, self._serving(is_serving=False), watcher:
                     await call_next()
                 if watcher.turn is None or not watcher.turn.halted:
                     self._results[call_id] = context.result
@@ -461,6 +466,8 @@ class _AgentAsTool(Transient, AgentMiddleware):
     def __init__(self, run: DrivenRun, call: FunctionInvocationContext) -> None:
         self._run, self._call, self._agent = run, call, agent_behind(call.function)
         self.turn: Turn | None = None
+        #: Its turn must store the answers to its calls, so the cut is left to that.
+        self.cuts_itself = asyncio.Event()
 
     def __enter__(self) -> _AgentAsTool:
         # The tool takes no middleware for its run, so this one joins the agent's for the length of the call.
@@ -482,6 +489,9 @@ class _AgentAsTool(Transient, AgentMiddleware):
             await call_next()
             return
         self.turn = Turn(self._run, context, usage_only=True)
+        if self._agent.require_per_service_call_history_persistence:
+            self.turn.is_in_tool = True
+            self.cuts_itself.set()
         async with contextlib.AsyncExitStack() as ending:
             await self.turn.take(context, call_next, ending)
 
