@@ -11,7 +11,7 @@ from support.metered_server import MeteredServer, essay
 from support.provider_server import Pieces, ProviderServer, Reply, call, text
 
 if not NOTHING_MAY_SKIP:
-    pytest.importorskip("agent_framework")
+    pytest.importorskip("agent_framework_openai")
 
 import agent_framework as af
 import openai
