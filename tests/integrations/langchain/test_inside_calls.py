@@ -335,11 +335,12 @@ class Essay(BaseModel):
 @contextlib.asynccontextmanager
 async def openai_on(server):
     from langchain_openai import ChatOpenAI
+    from openai import DefaultHttpxClient
 
-    with server:
-        model = ChatOpenAI(model="gpt-4o", base_url=server.url, api_key="none", stream_usage=True)
+    # LangChain shares its default client among models with one address, which a later server may get.
+    with server, DefaultHttpxClient() as http:
+        model = ChatOpenAI(model="gpt-4o", base_url=server.url, api_key="none", stream_usage=True, http_client=http)
         yield model
-        model.root_client.close()
         await model.root_async_client.close()
 
 

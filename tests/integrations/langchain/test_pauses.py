@@ -96,15 +96,15 @@ def test_a_stop_does_not_change_the_writes_that_a_checkpointer_is_reading():
 @needs("langchain_openai")
 def test_an_edge_lets_the_tools_run_whose_response_the_wire_has_stopped_on():
     from langchain_openai import ChatOpenAI
+    from openai import DefaultHttpxClient
 
     policy = sw.TokenUsageTermination(200)
-    with WireServer(call("pay")) as server:
-        client = ChatOpenAI(model="gpt-4o", base_url=server.url, api_key="none")
+    with WireServer(call("pay")) as server, DefaultHttpxClient() as http:
+        client = ChatOpenAI(model="gpt-4o", base_url=server.url, api_key="none", http_client=http)
         builder = StateGraph(MessagesState).add_node("tools", ToolNode([pay]))
         builder.add_node("model", lambda state: {"messages": [client.invoke(state["messages"])]})
         for node, then in ((START, "model"), ("tools", "model"), ("model", tools_condition)):
             builder.add_conditional_edges(node, unless_stopped(policy, then))
         messages = builder.compile().invoke({"messages": ["Pay."]})["messages"]
-        client.root_client.close()
     assert [message.content for message in messages if isinstance(message, ToolMessage)] == ["paid"] * server.calls
     assert server.calls == 2
