@@ -110,6 +110,11 @@ class Acting(Lanes):
     def is_hurried(self) -> bool:
         return self._tool_interrupter.interrupted
 
+    @property
+    def cancels_work(self) -> bool:
+        """Whether its policy has cut or hurried it. A run that fails in another way is interrupted too."""
+        return (self.stopped and self._interrupter.interrupted) or self.is_hurried
+
     async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
         if may_veto and self._plan.wrap_ups and (self._unheard or self._half_heard):
             await super().observe(())

@@ -21,6 +21,7 @@ def test_these_are_all():
         "pydantic_ai:ModelRequestNode": "_attempt_stream",
         "pydantic_ai.capabilities:AbstractCapability": "_has_prepare_model_request",
         "pydantic_ai._run_context": "get_current_run_context",
+        "pydantic_ai._utils": "_abandon_on_cancel",
     }
 
 

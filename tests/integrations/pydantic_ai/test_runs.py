@@ -16,7 +16,7 @@ from pydantic import BaseModel
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from stopwhen.messages import BaseChatMessage, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
-from support import NOTHING_MAY_SKIP
+from support import NOTHING_MAY_SKIP, eventually
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("pydantic_ai")
@@ -34,7 +34,7 @@ from pydantic_ai import (
     ToolFailed,
     capture_run_messages,
 )
-from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
 from pydantic_ai.messages import (
     BinaryContent,
     ModelMessagesTypeAdapter,
@@ -260,18 +260,81 @@ async def test_of_parallel_calls_the_finished_one_is_kept(mode):
     assert returns == [(INTERRUPTED, "failed"), ("done", "success")]
 
 
-async def test_a_run_does_not_wait_for_a_tool_in_a_thread():
-    release = threading.Event()
+@pytest.fixture
+def block():
+    """Holds its thread for the rest of the test, which fails if a run has waited for that."""
+    release, gave_up = threading.Event(), []
+    yield lambda: release.wait(20) or gave_up.append(True)
+    release.set()
+    assert not gave_up
 
+
+async def test_a_run_does_not_wait_for_a_tool_in_a_thread(mode, block):
     def blocking():
         setup.handle.stop()
-        release.wait()
+        block()
 
     setup = Setup(None, [call("blocking")], tools=[blocking])
-    try:
-        assert await setup.run("plain") == PRESSED and texts_of(setup.messages) == ["go", INTERRUPTED]
-    finally:
+    assert await setup.run(mode) == PRESSED and texts_of(setup.messages) == ["go", INTERRUPTED]
+
+
+async def test_a_last_call_does_not_wait_for_a_tool_in_a_thread(mode, block):
+    button = sw.ExternalTermination()
+
+    def blocking():
+        button.set()
+        block()
+
+    setup = Setup(button.wrap_up(), [call("blocking")], ["The answer"], tools=[blocking])
+    assert await setup.run(mode) == "The answer" and setup.stop.wrapped_up
+
+
+async def test_a_run_does_not_wait_for_a_history_processor_in_a_thread(mode, block):
+    def blocking(messages):
+        setup.handle.stop()
+        block()
+        return messages
+
+    setup = Setup(None, ["end"], capabilities=[ProcessHistory(blocking)])
+    assert await setup.run(mode) == PRESSED and setup.calls == 0
+
+
+@pytest.mark.parametrize("has_policy", [False, True])
+async def test_a_run_does_not_wait_for_the_thread_of_an_agent_in_its_tool(has_policy, block):
+    button = sw.ExternalTermination()
+
+    def blocking():
+        button.set()
+        block()
+
+    inner = Setup(None, [call("blocking")], tools=[blocking])
+    helper = inner.agent if has_policy else Agent(inner.agent.model, tools=[blocking])
+
+    async def ask() -> str:
+        return (await helper.run("go")).output
+
+    assert await Setup(button, [call("ask")], tools=[ask]).run("plain") == PRESSED
+
+
+async def test_a_users_own_cancel_waits_for_a_thread_as_it_does_without_a_policy():
+    async def waits(capabilities):
+        began, release = threading.Event(), threading.Event()
+
+        def blocking():
+            began.set()
+            release.wait(20)
+
+        model = Setup(None, [call("blocking")]).agent.model
+        running = asyncio.create_task(Agent(model, tools=[blocking], capabilities=capabilities).run("go"))
+        await eventually(began.is_set)
+        running.cancel()
+        _, pending = await asyncio.wait([running], timeout=0.5)
         release.set()
+        with pytest.raises(asyncio.CancelledError):
+            await running
+        return bool(pending)
+
+    assert await waits([TerminationCapability(sw.ExternalTermination())]) == await waits([])
 
 
 @pytest.mark.parametrize("fallback", [False, True])

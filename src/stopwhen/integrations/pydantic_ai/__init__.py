@@ -129,7 +129,8 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         try:
             if ctx.prompt is None:
                 await resume(self._run, ctx.messages)
-            result = await handler()
+            with state.leaving_threads_at_cut(self._run):
+                result = await handler()
             failed = False
             if self._output or isinstance(result.output, Stopped):  # also if another policy has ended the run
                 self._run.conclude_wrap_up(is_answered=False)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import functools
+import weakref
 from collections.abc import Awaitable, Callable
 from contextlib import AbstractContextManager
 from datetime import datetime, timezone
@@ -12,6 +13,8 @@ from typing import Any
 from pydantic_ai import ModelRequestNode, RunContext
 from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 
+from ..._context import Variable
+from ..._run._driven import DrivenRun
 from .._extras import require_private_names
 
 PRIVATE_NAMES = {
@@ -26,6 +29,7 @@ PRIVATE_NAMES = {
     "pydantic_ai:ModelRequestNode": "_attempt_stream",
     "pydantic_ai.capabilities:AbstractCapability": "_has_prepare_model_request",
     "pydantic_ai._run_context": "get_current_run_context",
+    "pydantic_ai._utils": "_abandon_on_cancel",
 }
 
 
@@ -44,6 +48,25 @@ def is_in_a_tool() -> bool:
 
     around = get_current_run_context()
     return around is not None and around.tool_call_id is not None
+
+
+class _OnceCut:
+    """True only from the cut on, so that any other cancel waits for a thread as it would without a policy."""
+
+    def __init__(self, run: DrivenRun, before: object) -> None:
+        self._runs = weakref.WeakSet([run, *run.outer_runs()])  # tasks keep their context
+        self._before = before
+
+    def __bool__(self) -> bool:
+        return bool(self._before) or any(run.cancels_work for run in self._runs)
+
+
+def leaving_threads_at_cut(run: DrivenRun) -> AbstractContextManager[None]:
+    """From 4.17, anyio holds off a task's cancel until its thread ends, unless this flag is true by then."""
+    from pydantic_ai._utils import _abandon_on_cancel  # after `check`
+
+    flag = Variable[Any](_abandon_on_cancel)
+    return flag.holding(_OnceCut(run, flag.get()))
 
 
 def _append(ctx: RunContext[Any], message: ModelMessage) -> None:
