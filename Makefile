@@ -1,5 +1,5 @@
 PYTHON ?= python3
-RELEASED := 52b46d5
+RELEASED := 54a2475
 UV := .tools/bin/uv
 export PATH := $(PATH):$(CURDIR)/.tools/redis/bin
 
@@ -21,6 +21,7 @@ lint: .venv/ready
 
 bench: .venv/ready redis
 	.venv/bin/python -m benchmarks.checks
+	.venv/bin/python -m benchmarks.imports
 	.venv/bin/python -m benchmarks.supervision
 	.venv/bin/python -m benchmarks.loops
 	.venv/bin/python -m benchmarks.streams

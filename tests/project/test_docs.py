@@ -17,7 +17,7 @@ from support import NOTHING_MAY_SKIP, needs, needs_autogen_07
 from support.redis_server import BINARY, RedisServer
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
 REQUIRES = {
     "agent-framework.md": needs("agent_framework"),
     "langchain.md": needs("langchain"),
