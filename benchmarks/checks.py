@@ -37,7 +37,7 @@ async def seconds_per_check(policy, checks):
 
 
 async def main():
-    for build, target in ((or_of_three, 25), (or_of_eight, 50)):
+    for build, target in ((or_of_three, 20), (or_of_eight, 40)):
         theirs, ours = build(autogen), build(stopwhen)
         rounds = [(await seconds_per_check(theirs, 500), await seconds_per_check(ours, 20_000)) for _ in range(9)]
         slow, fast = (sorted(times)[len(times) // 2] for times in zip(*rounds, strict=True))

@@ -9,7 +9,7 @@ import time
 from collections import defaultdict
 from pathlib import Path
 
-from stopwhen.conditions._stutter import Stutter
+from stopwhen.conditions.loops._stutter import Stutter
 
 TRANSCRIPTS = Path(sys.argv[1] if len(sys.argv) > 1 else Path(__file__).parents[2] / "shared" / "transcripts")
 TOKEN = re.compile(r" ?\w{1,6}|\s{1,8}|\W{1,2}")

@@ -1,13 +1,10 @@
 """Composable termination conditions for teams of LLM agents."""
 
+from importlib import import_module
+from typing import TYPE_CHECKING
+
 from . import messages as messages
-from ._ledger._totals import Usage
-from ._parsing import parse_policy
-from ._run._handle import RunHandle
-from ._run._interrupt import Interrupted
-from ._run._own_loop import Run
 from ._warn import StopwhenWarning
-from ._wire._stop_when import BlockHandle, stop_when
 from .base import AndTerminationCondition, OrTerminationCondition, StopRecord, TerminatedException, TerminationCondition
 from .conditions import (
     Budget,
@@ -32,7 +29,41 @@ from .conditions import (
     TokenUsageTermination,
     ToolErrorTermination,
 )
-from .supervision import supervise
+
+#: The names beyond the core, by their modules. Each is imported when it is first used, so the core loads none of them.
+_LATER = {
+    "BlockHandle": "._wire._stop_when",
+    "Interrupted": "._run._interrupt",
+    "Run": "._run._own_loop",
+    "RunHandle": "._run._handle",
+    "Usage": "._ledger._totals",
+    "parse_policy": "._parsing",
+    "stop_when": "._wire._stop_when",
+    "supervise": ".supervision",
+}
+
+if TYPE_CHECKING:
+    from . import supervision as supervision
+    from ._ledger._totals import Usage
+    from ._parsing import parse_policy
+    from ._run._handle import RunHandle
+    from ._run._interrupt import Interrupted
+    from ._run._own_loop import Run
+    from ._wire._stop_when import BlockHandle, stop_when
+    from .supervision import supervise
+else:
+
+    def __getattr__(name):
+        if name == "supervision":
+            return import_module(".supervision", __name__)
+        if name not in _LATER:
+            raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_LATER[name], __name__), name)
+        return value
+
+    def __dir__():
+        return sorted({*globals(), *_LATER})
+
 
 __all__ = [
     "supervise",

@@ -1,6 +1,7 @@
 """Argument checks. Each error names the argument, the value and the fix."""
 
 import difflib
+import inspect
 import math
 import re
 import reprlib
@@ -14,6 +15,7 @@ from ._compat import AnyCondition, ComponentModel
 
 _Item = TypeVar("_Item")
 _Number = TypeVar("_Number")
+_Function = TypeVar("_Function", bound=Callable[..., object])
 
 _LONGEST_SHOWN = 120
 _short = reprlib.Repr()
@@ -113,6 +115,19 @@ def optional_mapping(
     return {
         text(f"A key of {argument}", key): check_item(f"{argument}[{shown(key)}]", item) for key, item in value.items()
     }
+
+
+def function(argument: str, value: _Function, parameter: str) -> _Function:
+    """Check that `value` can be called with one argument, which the fix calls `parameter`."""
+    try:
+        inspect.signature(value).bind(None)
+    except TypeError:
+        raise TypeError(
+            f"{argument} must be a function of one argument, got {shown(value)}. Write `lambda {parameter}: ...`."
+        ) from None
+    except ValueError:
+        pass  # some C functions have no signature
+    return value
 
 
 def condition(argument: str, value: object) -> AnyCondition:

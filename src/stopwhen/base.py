@@ -3,15 +3,16 @@
 from ._compat import AnyCondition, Component, ComponentModel
 from ._policy._actions import NudgeTermination as NudgeTermination
 from ._policy._actions import WrapUpTermination as WrapUpTermination
-from ._policy._adapter import TerminatedException
 from ._policy._chunks import Chunk
+from ._policy._combinators import OnlyFromTermination as OnlyFromTermination
+from ._policy._combinators import ThenTermination as ThenTermination
+from ._policy._combinators import TimesTermination as TimesTermination
 from ._policy._composite import AndTerminationCondition, OrTerminationCondition
-from ._policy._composite import OnlyFromTermination as OnlyFromTermination
-from ._policy._composite import ThenTermination as ThenTermination
-from ._policy._composite import TimesTermination as TimesTermination
 from ._policy._condition import TerminationCondition
 from ._policy._progress import Progress
-from ._policy._record import Firing, StopRecord
+from ._policy._record import Firing, Reason, StopRecord
+from ._policy._styles import TerminatedException
+from ._policy._traits import Traits
 
 # Then, Times, OnlyFrom, WrapUp and Nudge are here only because stored configs name them.
 __all__ = [
@@ -20,6 +21,8 @@ __all__ = [
     "TerminatedException",
     "AndTerminationCondition",
     "OrTerminationCondition",
+    "Reason",
+    "Traits",
     "StopRecord",
     "Firing",
     "Progress",

@@ -178,8 +178,9 @@ async def test_a_loop_is_stopped_and_named(name):
     loop = LoopTermination()
     for _ in range(2):
         stop = await first_stop(loop, *batches)
-        assert stop and stop[0] == index and re.search(pattern, stop[1])
-        assert loop.last_stop[loop].details["repeated"]
+        assert stop and stop[0] == index and stop[1].startswith("Loop detected")
+        summary, repeated = stop[1].partition(": ")[0], loop.last_stop[loop].details["repeated"]
+        assert re.search(pattern, f"{summary}: {'; '.join(repeated)}")
         loop.reset()
 
 

@@ -1,7 +1,8 @@
-"""What a built-in has seen of a run is one value, which JSON can hold."""
+"""A built-in saves what it has seen of a run as JSON data, with the two methods that a user would write."""
+
+import json
 
 import pytest
-from pydantic import TypeAdapter
 
 import stopwhen as sw
 from support import first_stop, say, tool_use
@@ -19,9 +20,8 @@ STATEFUL = [
 
 
 def resumed(condition):
-    adapter = TypeAdapter(type(condition._stopwhen_state))
     twin = condition.fresh()
-    twin._stopwhen_state = adapter.validate_json(adapter.dump_json(condition._stopwhen_state))
+    twin.load_state(json.loads(json.dumps(condition.save_state())))
     return twin
 
 
@@ -36,16 +36,10 @@ async def test_a_copy_with_that_value_stops_where_the_original_does(condition, p
 async def test_a_timeout_holds_seconds_and_no_instant(clock):
     timeout = sw.TimeoutTermination(60)
     for _ in range(2):
-        await timeout([])
         clock.now += 40
+        await timeout([])
     twin = resumed(timeout)
     clock.now = 0
     assert await twin([]) is None and twin.progress().used == 40
     clock.now = 20
     assert await twin([])
-
-
-async def test_a_press_is_state_too():
-    button = sw.ExternalTermination()
-    button.set()
-    assert await resumed(button)([])

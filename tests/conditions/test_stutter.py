@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from stopwhen.conditions._stutter import Stutter
+from stopwhen.conditions.loops._stutter import Stutter
 
 REAL = json.loads((Path(__file__).parents[1] / "data" / "small_model_replies.json").read_text(encoding="utf-8"))
 WORDS = ["the", "river", "runs", "past", "an", "old", "mill", "where", "nobody", "works", "and", "birds", "nest"]

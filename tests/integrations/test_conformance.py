@@ -2,13 +2,14 @@
 
 import asyncio
 import re
+import time
 from pathlib import Path
 
 import pytest
 
 import stopwhen as sw
 from stopwhen.messages import BaseChatMessage, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
-from support import AUTOGEN, AUTOGEN_07
+from support import AUTOGEN, AUTOGEN_07, eventually
 from support.drivers import MODEL_NAME, Call, Model, Reply, installed
 
 CASES = [
@@ -334,3 +335,61 @@ async def test_a_reset_that_fails_after_the_run_loses_nothing(case):
     with pytest.warns(sw.StopwhenWarning, match="reset"):
         outcome, _ = await Agent(case, Stored() | sw.MaxMessageTermination(9), "end").run()
     assert "end" in outcome.texts
+
+
+async def test_a_button_that_a_tool_presses_stops_that_run_alone(case):
+    button = sw.ExternalTermination()
+
+    async def give_up() -> str:
+        """Press the button."""
+        button.set()
+        return "pressed"
+
+    async def step(request):
+        await asyncio.sleep(0.001)
+        return Call("give_up" if request.task == "mine" else "ping")
+
+    agent = Agent(case, button | sw.MaxMessageTermination(6), step, tools=[give_up])
+    (_, other), (_, mine) = await asyncio.gather(agent.run("other"), agent.run("mine"))
+    assert mine.reason == PRESSED and other.reason.startswith("Maximum")
+    assert (await agent.run("next"))[1].reason.startswith("Maximum")
+
+
+async def test_a_late_press_spares_the_next_message(case, monkeypatch):
+    if not case[0].copies_policy:
+        pytest.skip("an AutoGen team keeps AutoGen's meaning")
+    button = sw.ExternalTermination()
+    with monkeypatch.context() as earlier:
+        earlier.setattr("stopwhen.conditions._external.monotonic", lambda: time.monotonic() - 2.1)
+        button.set()
+    assert (await Agent(case, button, "end").run())[1] is None
+
+
+async def test_last_stop_is_that_of_the_callers_latest_run(case):
+    if not case[0].copies_policy:
+        pytest.skip("the caller makes the copies")
+    policy = sw.TextMentionTermination("APPROVE")
+    agent = Agent(case, policy, "APPROVE", "No.")
+    await agent.run()
+    assert policy in policy.last_stop
+    await agent.run()
+    assert policy.last_stop is None
+
+
+async def test_last_stop_is_never_another_callers(case):
+    if not case[0].copies_policy:
+        pytest.skip("the caller makes the copies")
+    policy = sw.RegexTermination(r"secret of \w+")
+    agent = Agent(case, policy, lambda request: f"secret of {request.task}")
+    finished = []
+
+    async def customer(name):
+        await agent.run(name)
+        finished.append(name)
+        await eventually(lambda: len(finished) == 2)
+        try:
+            return policy.last_stop[policy].observed
+        except RuntimeError as error:
+            return "RunHandle" in str(error) and f"secret of {name}"
+
+    assert await asyncio.gather(customer("ann"), customer("bob")) == ["secret of ann", "secret of bob"]

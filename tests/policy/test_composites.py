@@ -1,5 +1,4 @@
 import copy
-import dataclasses
 import functools
 import operator
 import pickle
@@ -79,7 +78,7 @@ async def test_last_stop_tells_success_from_a_safety_net():
     await first_stop(policy, "LGTM")
     assert approved in policy.last_stop and limit not in policy.last_stop
     assert limit in record, "an earlier record does not change"
-    with pytest.raises(dataclasses.FrozenInstanceError):
+    with pytest.raises(ValueError, match="frozen"):
         record.reason = "other"
     with pytest.raises(TypeError):
         record[limit].details["key"] = 1

@@ -68,7 +68,7 @@ async def test_a_copied_policy_finds_itself_in_its_record(clone):
     policy = sw.MaxMessageTermination(1).times(1)
     await policy([say()])
     twin = clone(policy)
-    assert twin in twin.last_stop and twin.last_stop.firings[0].condition is twin._conditions[0]
+    assert twin in twin.last_stop and twin._conditions[0] in twin.last_stop
     assert twin not in policy.last_stop
 
 

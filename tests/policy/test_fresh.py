@@ -1,9 +1,11 @@
 import asyncio
 import dataclasses
 import threading
+from types import SimpleNamespace
 
 import stopwhen as sw
-from support import first_stop, say
+from stopwhen.messages import StopMessage
+from support import first_stop, needs, say
 
 
 class Tally:
@@ -93,11 +95,73 @@ def test_a_childs_own_fresh_is_used():
 async def test_state_in_slots_is_copied():
     @dataclasses.dataclass(slots=True)
     class Slotted(sw.TerminationCondition):
-        seen: list
+        seen: list = dataclasses.field(default_factory=list)
 
         def check(self, messages):
             self.seen.extend(messages)
             return "two" if len(self.seen) == 2 else None
 
-    original = Slotted([])
+    original = Slotted()
     assert (await first_stop(original.fresh(), "a", "b"))[0] == 1 and original.seen == []
+
+
+class Credit(sw.TerminationCondition):
+    def __init__(self, app, *, others=()):
+        self.app, self.account, self.others = app, app.account, others
+        self.seen, self.mine = [], {"account": app.account, "log": []}
+
+    async def check(self, messages):
+        self.seen += messages
+        self.mine["log"] += messages
+        reasons = [await other.check(messages) for other in self.others]
+        return "No credit" if self.mine["account"]["credit"] <= 0 else next(filter(None, reasons), None)
+
+
+async def test_what_the_user_passed_is_shared_and_what_the_condition_made_is_copied():
+    app = SimpleNamespace(account={"credit": 1})
+    original = Credit(app)
+    for twin in (original.fresh(), original.fresh().fresh(), (original | sw.MaxMessageTermination(9)).fresh()):
+        app.account["credit"] = 1
+        assert await twin([say()]) is None
+        app.account["credit"] = 0
+        assert await twin.check([say()]) == "No credit"
+    assert original.fresh().app is app and (original.seen, original.mine["log"]) == ([], [])
+
+
+async def test_conditions_that_the_user_passed_are_copied():
+    inner = sw.MaxMessageTermination(2)
+    original = Credit(SimpleNamespace(account={"credit": 1}), others=[inner])
+    for _ in range(2):
+        assert (await first_stop(original.fresh(), "a", "b"))[0] == 1
+    assert inner.progress().used == 0
+
+
+async def test_a_run_sees_the_apps_object_change():
+    app = SimpleNamespace(account={"credit": 3})
+    async with sw.Run(Credit(app) | sw.MaxMessageTermination(30)) as run:
+        while await run.may_continue():
+            app.account["credit"] -= 1
+            await run.add_response("Bought.")
+    assert app.account == {"credit": 0}
+
+
+@needs("autogen_agentchat")
+async def test_a_condition_on_autogens_base_class_shares_its_arguments_too():
+    from autogen_agentchat.base import TerminationCondition
+
+    class Theirs(TerminationCondition):
+        terminated = False
+
+        def __init__(self, account):
+            self._account = account
+
+        async def __call__(self, messages):
+            return None if self._account["credit"] else StopMessage(content="No credit", source="Theirs")
+
+        async def reset(self):
+            pass
+
+    account = {"credit": 1}
+    twin = (sw.MaxMessageTermination(9) | Theirs(account)).fresh()
+    account["credit"] = 0
+    assert await twin.check([say()]) == "No credit"

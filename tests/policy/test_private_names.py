@@ -47,7 +47,7 @@ async def test_the_only_private_names_are_arguments_and_the_documented_ones(kind
     condition = kind(**KINDS[kind]).fresh()
     await condition(BATCH)
     arguments = {f"_{name}" for name in kind.__init__.__code__.co_varnames} if kind is not PlainCheck else set()
-    private = {name for name in dir(condition) if re.match(r"_(?!_|stopwhen|abc_|is_protocol)", name)}
+    private = {name for name in dir(condition) if re.match(r"_(?!_|stopwhen|abc_|is_protocol|[A-Z]\w+__)", name)}
     assert private - arguments - DOCUMENTED == set()
 
 

@@ -1,5 +1,4 @@
 import asyncio
-import gc
 
 import anyio
 import pytest
@@ -42,14 +41,26 @@ def test_a_truly_asynchronous_reset_runs_once_before_the_next_check(backend, awa
     anyio.run(main, backend=backend)
 
 
-async def test_on_asyncio_it_finishes_without_a_further_check():
+async def test_an_asynchronous_reset_that_nobody_awaits_waits_for_the_next_check():
     slow = Slow()
+    await slow([say("stop")])
     slow.reset()
-    with anyio.fail_after(30):
-        while not slow.resets:
-            await asyncio.sleep(0.001)
+    await asyncio.sleep(0.01)
+    assert (slow.resets, slow.terminated) == (0, False)
     assert await slow([say("go")]) is None
     assert slow.resets == 1
+
+
+async def test_a_press_survives_a_reset_that_was_pending_before_it():
+    class Button(sw.ExternalTermination):
+        async def reset(self):
+            await super().reset()
+
+    button = Button().fresh()
+    button.set()
+    assert await button([])
+    await button.reset()
+    assert await button([]) is None
 
 
 def test_without_an_event_loop():
@@ -62,15 +73,9 @@ def test_without_an_event_loop():
     policy = counting & slow
     assert asyncio.run(policy([say("stop")]))
     policy.reset()
-    assert counting.was_reset and not counting.terminated
+    assert not (policy.terminated or counting.terminated)
     assert asyncio.run(policy([say("go")])) is None
-    assert slow.resets == 1
-
-
-def test_a_reset_that_never_ran_warns():
-    with pytest.warns(sw.StopwhenWarning, match="never ran"):
-        Slow().reset()
-        gc.collect()
+    assert counting.was_reset and slow.resets == 1
 
 
 @pytest.mark.parametrize("awaited", [True, False])

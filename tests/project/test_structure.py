@@ -35,9 +35,11 @@ def test_no_import_circle_has_more_than_three_files():
     assert [sorted(file.name for file in circle) for circle in circles if len(circle) > 3] == []
 
 
-def test_no_frame_is_read():
-    reading = re.compile(r"f_locals|tb_frame|walk_tb|_getframe|currentframe|cr_frame|ag_frame|inspect\.stack")
-    assert [path.name for path in FILES if reading.search(path.read_text(encoding="utf-8"))] == []
+def test_frames_are_read_only_to_tell_the_start_of_a_plain_teams_run():
+    reading = re.compile(
+        r"getcoroutinelocals|f_locals|tb_frame|walk_tb|_getframe|currentframe|cr_frame|ag_frame|inspect\.stack"
+    )
+    assert [path.name for path in FILES if reading.search(path.read_text(encoding="utf-8"))] == ["_plain_teams.py"]
 
 
 def private_names(path):
@@ -81,3 +83,10 @@ def test_every_framework_has_that_module():
 def test_importing_the_package_gives_its_core_modules():
     program = "import stopwhen as sw; sw.base, sw.conditions, sw.messages, sw.supervision"
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+def test_the_core_loads_nothing_from_the_layers_above_it():
+    program = "import sys, stopwhen.conditions; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", program], text=True).split()
+    above = re.compile(r"stopwhen\.(_run|_wire|_http|_replay|integrations|supervision|testing|_parsing)\b")
+    assert "stopwhen.conditions" in loaded and [name for name in loaded if above.match(name)] == []

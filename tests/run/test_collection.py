@@ -109,7 +109,7 @@ def abandon_a_generator():
 def collect_abandoned_runs_inside_another():
     """Gives the names of our variables that this changed for the other.
 
-    Not every run is freed: anyio holds the tasks in its scopes, and we hold an AutoGen team while it runs.
+    Not every run is freed: anyio holds the tasks in its scopes.
     """
 
     def changed():

@@ -5,15 +5,14 @@ import copy
 import dataclasses
 import json
 import logging
-import math
 import re
 import threading
 
 import pytest
 
 import stopwhen as sw
-from stopwhen.base import Progress
-from stopwhen.messages import RequestUsage
+from stopwhen.base import Progress, Reason
+from stopwhen.messages import FunctionCall, RequestUsage, text_of
 from stopwhen.testing import replay
 from support import first_stop, needs, say
 from support.billed import FRAMEWORKS, marks_for, on_server
@@ -225,33 +224,64 @@ async def test_a_fastapi_route_returns_them_as_they_are(is_annotated):
         assert (await client.get("/openapi.json")).status_code == 200
 
 
-async def test_they_still_behave_as_released():
+async def test_records_are_frozen_and_a_progress_can_be_replaced():
     stop, progress, _ = await awkward()
     changed = dataclasses.replace(progress, label="Mine", fired=False)
     assert (changed.condition, changed.label, changed.fraction) == (progress.condition, "Mine", 1)
-    assert progress.condition in dataclasses.replace(stop, reason="Other") and copy.deepcopy(stop).reason == stop.reason
-    assert copy.deepcopy(progress) == progress and progress.children[1].children[0].limit == float("inf")
+    assert progress.condition in copy.deepcopy(stop) and copy.deepcopy(stop).reason == stop.reason
+    assert copy.deepcopy(progress) == progress and progress.children[1].children[0].limit is None
     assert dataclasses.replace(Progress(Secretive(), "a", False, 1, 4), used=2).fraction == 0.5
-    with pytest.raises(dataclasses.FrozenInstanceError):
+    with pytest.raises(ValueError, match="frozen"):
         stop.firings[0].reason = "Other"
 
 
-async def test_they_are_dataclasses_with_every_released_field():
-    policy = sw.MaxMessageTermination(1) | sw.TimeoutTermination(math.inf)
-    await policy([say("Hm.")])
-    (firing,) = dataclasses.asdict(policy.last_stop)["firings"]
-    assert list(firing) == ["condition", "reason", "limit", "observed", "details"]
-    assert isinstance(firing["condition"], sw.MaxMessageTermination)
-    assert dataclasses.replace(policy.last_stop.firings[0], limit=2).limit == 2
-    timeout = dataclasses.asdict(policy.progress())["children"][1]
-    assert list(timeout)[:7] == ["condition", "label", "fired", "used", "limit", "unit", "children"]
-    assert isinstance(timeout["condition"], sw.TimeoutTermination) and timeout["limit"] == math.inf
+SECRET = "sk-live-51Habc"
 
-    @dataclasses.dataclass(frozen=True)
-    class Coloured(Progress):
-        colour: str = "red"
 
-    assert copy.copy(Coloured(policy, "a", False)).colour == "red"
+@dataclasses.dataclass
+class Keeps(sw.TerminationCondition):
+    seen: list = dataclasses.field(default_factory=list)
+
+    def check(self, messages):
+        self.seen += map(text_of, messages)
+        return len(self.seen) > 8 and Reason("Enough", observed=self.seen[-1], texts=self.seen, count=9)
+
+    def save_state(self):
+        return None
+
+    def load_state(self, state):
+        pass
+
+
+@pytest.mark.parametrize(
+    "condition",
+    [
+        sw.RegexTermination(r"(?P<key>sk-live-\w+)"),
+        sw.LoopTermination(),
+        sw.ToolErrorTermination(2),
+        sw.FunctionalTermination(lambda messages: re.search(r"sk-\S+", text_of(messages[-1]))),
+        Keeps(),
+    ],
+    ids=lambda condition: type(condition).__name__,
+)
+async def test_only_the_firing_quotes_the_conversation(lines, condition):
+    with sw.stop_when(condition) as handle:
+        async with sw.Run(sw.MaxMessageTermination(20)) as run:
+            while await run.may_continue():
+                await run.add_response(tool_calls=[FunctionCall("1", "{}", "pay")])
+                await run.add_tool_result("1", f"Bad key {SECRET}", is_error=True)
+    stop, (line,) = handle.last_stop, lines()
+    assert SECRET in f"{stop[condition].observed} {dict(stop[condition].details)}"
+    for shown in (vars(line), stop, repr(stop), stop.to_dict(), handle.progress().to_dict(), handle.save_state()):
+        assert SECRET not in str(shown)
+
+
+async def test_to_dict_keeps_figures_and_the_policys_own_words():
+    policy = sw.KeywordTermination("APPROVE") & sw.TokenUsageTermination(5)
+    await policy([say("APPROVE", "critic", tokens=(3, 3))])
+    keyword, tokens = policy.last_stop.to_dict()["firings"]
+    assert (keyword["observed"], keyword["details"]) == ("APPROVE", {"source": "critic"})
+    assert (tokens["observed"], tokens["details"]) == (6, {"argument": "max_total_token"})
 
 
 def test_titles():

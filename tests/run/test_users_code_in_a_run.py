@@ -44,12 +44,14 @@ async def chat(policy):
 @pytest.mark.parametrize("healthy", [0, 1], ids=["before", "after"])
 @pytest.mark.parametrize("by", ["deadline", "button", "handle", "cancel"])
 async def test_a_reset_that_hangs_outlasts_nothing(by, healthy, clock, recwarn):
-    button, handle = sw.ExternalTermination(), sw.RunHandle()
-    policy = Stored(healthy) | sw.MaxMessageTermination(2) | button | sw.TimeoutTermination(0.01)
+    button, handle, deadline = sw.ExternalTermination(), sw.RunHandle(), sw.TimeoutTermination(0.01)
+    policy = Stored(healthy) | sw.MaxMessageTermination(2) | button | deadline
     with handle:
         run = asyncio.ensure_future(chat(policy))
     await asyncio.sleep(0.02)
-    clock.now += by == "deadline"
+    if by == "deadline":
+        clock.now += 1
+        deadline.check_again()  # its own alarm has rung already, while the clock stood still
     {"deadline": int, "button": button.set, "handle": handle.stop, "cancel": run.cancel}[by]()
     await asyncio.wait([run])
     if by == "cancel":

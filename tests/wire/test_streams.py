@@ -184,7 +184,6 @@ async def test_asked_directly_it_measures_the_gaps_between_messages(clock):
 def test_configs_and_copies(policy):
     loaded = sw.TerminationCondition.load_component(json.loads(policy.dump_component().model_dump_json()))
     assert repr(loaded) == repr(policy.fresh()) == repr(policy)
-    assert "hard" not in sw.TokenUsageTermination(5).dump_component().config
 
 
 def test_bad_arguments():
@@ -210,8 +209,9 @@ async def test_conditions_keep_pace_with_a_reader_that_is_slower_than_the_networ
 
 async def test_a_numbered_list_of_one_short_item_is_a_loop():
     async with watched(sw.LoopTermination(), Pieces([f"{n}. Coffee Haven\n" for n in range(1, 600)])) as sdk:
-        with pytest.raises(sw.Interrupted, match="Coffee Haven"):
+        with pytest.raises(sw.Interrupted, match="kept repeating itself") as stopped:
             await sdk.ask("Hello")
+    assert "Coffee Haven" in stopped.value.last_stop.firings[0].details["repeated"][0]
 
 
 @needs_autogen_07

@@ -91,15 +91,19 @@ def autogen_name(kind: type) -> str | None:
     return kind.__name__ if kind.__module__.startswith("autogen_agentchat.") else None
 
 
+def current_agent_id() -> Any:
+    """Give the id of the AutoGen agent or manager that is running, whose `key` names its team. None outside any."""
+    if not HAS_AUTOGEN:
+        return None
+    try:
+        return import_module("autogen_core").MessageHandlerContext.agent_id()
+    except RuntimeError:
+        return None
+
+
 def inside_a_team() -> bool:
     """Whether an AutoGen team's manager or agent is what is running."""
-    if not HAS_AUTOGEN:
-        return False
-    try:
-        import_module("autogen_core").MessageHandlerContext.agent_id()
-    except RuntimeError:
-        return False
-    return True
+    return current_agent_id() is not None
 
 
 def load_with_autogen(model: ComponentModel) -> AnyCondition | None:

@@ -1,1 +1,1 @@
-"""The contract, the plan, records and configs, and the one adapter for users' subclasses."""
+"""What a condition is, and how conditions combine. Start with `_condition.py`; docs/design.md has the route."""

@@ -8,11 +8,14 @@ from typing import ClassVar, NoReturn
 
 from .. import _validate
 from .._compat import AnyCondition
-from . import _nodes
-from ._composite import Composite, bracketed, require_stops
-from ._fold import fold
-from ._hooks import children_of
-from ._record import StopRecord
+from ._builtin import shown_arguments
+from ._combinators import Combinator
+from ._composite import require_stops
+from ._copy import rehearsing
+from ._node import Measure, Node
+from ._record import ALREADY_TERMINATED, StopRecord, record_of
+from ._traits import Traits, traits_of
+from ._tree import conditions_in
 
 WRAP_UP = (
     "You have reached the limit for this task, and can call no more tools. Give your final answer now, from what you "
@@ -21,104 +24,113 @@ WRAP_UP = (
 GRACE_SECONDS = 30
 
 
-class _Acting(Composite):
-    _stopwhen_stored_as: ClassVar = {"condition": None}
-    _stopwhen_method: ClassVar[str]
-
-    def _stopwhen_act_on(self, condition: AnyCondition) -> None:
-        self._conditions = (_validate.condition("condition", condition),)
-        require_stops([condition], f"{self._stopwhen_method}()")
-
-    def _stopwhen_expression(self, operands: list[str]) -> str:
-        return f"{bracketed(self._conditions[0], operands[0])}.{self._stopwhen_method}({self._stopwhen_shown()})"
-
-
-class WrapUpTermination(_Acting, module="stopwhen.base"):
+class WrapUpTermination(Combinator, module="stopwhen.base"):
     """`condition.wrap_up()`: before it stops the run, the model gets one last call to answer in."""
 
-    _stopwhen_method = "wrap_up"
-
     def __init__(self, condition: AnyCondition, text: str | None = None, grace: float = GRACE_SECONDS) -> None:
-        self._stopwhen_act_on(condition)
+        self._conditions = (_validate.condition("condition", condition),)
+        require_stops([condition], "wrap_up()")
         self._text = None if text is None else _instruction(text)
         self._grace = _validate.limit("grace", grace, fix="Pass the seconds that the last call may take.")
+        self.traits = Traits(grace=float(self._grace))
 
-    def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
-        return _nodes.WrapUp(self, children, self._text or WRAP_UP, float(self._grace))
+    def settle(self, node: Node) -> None:
+        if node.record is None:
+            super().settle(node)
+            if node.record is not None and node.record is not ALREADY_TERMINATED:
+                node.record = node.record.replace(instruction=self._text or WRAP_UP)
+
+    def measure(self, node: Node, fractions: list[float]) -> Measure:
+        return Measure("wrap up", None, None, fractions[0])
+
+    def express(self, operands: list[str]) -> str:
+        text = "" if self._text is None else f"text={self._text!r}"
+        grace = "" if self._grace == GRACE_SECONDS else f"grace={self._grace!r}"
+        return self.as_method_call(operands, f"wrap_up({', '.join(filter(None, [text, grace]))})")
 
 
-class _Aside(_Acting):
-    _stopwhen_can_stop = False
-    _repeat: bool
+class _Aside(Combinator):
+    """A nudge or a notification. It never fires: each firing of its condition becomes `due`, for the run to act on."""
 
-    def _stopwhen_act_on(self, condition: AnyCondition) -> None:
-        super()._stopwhen_act_on(condition)
-        if fold(condition, children_of, lambda part, inside: any(inside) or isinstance(part, WrapUpTermination)):
+    method: ClassVar[str]
+
+    def __init__(self, condition: AnyCondition, repeat: bool) -> None:
+        self._conditions = (_validate.condition("condition", condition),)
+        require_stops([condition], f"{self.method}()")
+        inside = [traits_of(part) for part in conditions_in(condition)]
+        if any(traits.grace is not None for traits in inside):
             raise ValueError(
-                f"{self._stopwhen_method}() never stops a run, so the wrap_up() in {condition!r:.200} would be lost. "
-                f"Join the two with `|`, as in `a.{self._stopwhen_method}(...) | a.wrap_up()`."
+                f"{self.method}() never stops a run, so the wrap_up() in {condition!r:.200} would be lost. "
+                f"Join the two with `|`, as in `a.{self.method}(...) | a.wrap_up()`."
             )
-
-    def _stopwhen_repeats(self, repeat: bool) -> bool:
-        """Of a condition that a reset leaves met, it would act without end."""
-        condition = self._conditions[0]
-        if _validate.flag("repeat", repeat) and fold(condition, children_of, _outlasts_reset):
+        self._repeat = _validate.flag("repeat", repeat)
+        if self._repeat and any(traits.outlasts_reset for traits in inside):
             raise ValueError(
                 f"repeat=True needs a condition that a reset clears, got {condition!r:.200}. Leave it out, or repeat "
                 "on the run's own spend, as in `CostTermination(1).notify(f, repeat=True)`."
             )
-        return repeat
 
-    def _stopwhen_has_own_timeline(self, index: int) -> bool:
+    def settle(self, node: Node) -> None:
+        (child,) = node.children
+        if child.record is None or not self.waiting_on(node) or (node.count and child.record is ALREADY_TERMINATED):
+            return
+        node.count += 1
+        if child.record is ALREADY_TERMINATED:
+            node.due.append(record_of(child.condition, "The condition was met before the run began", "stopwhen"))
+            return
+        node.due.append(child.record)
+        if node.traits.note is not None:
+            node.unreported.append(child.record)
+        if self._repeat:
+            child.rearm()
+
+    def waiting_on(self, node: Node) -> Sequence[Node]:
+        return node.children if self._repeat or not node.count else ()
+
+    def deciding(self, node: Node, *, so_far: bool) -> Sequence[Node]:
+        return ()
+
+    def restarts(self, index: int) -> bool:
         return self._repeat
+
+    def measure(self, node: Node, fractions: list[float]) -> Measure:
+        return Measure(self.method, node.count, None if self._repeat else 1, fractions[0])
+
+    def express(self, operands: list[str]) -> str:
+        return self.as_method_call(operands, f"{self.method}({shown_arguments(self)})")
 
 
 class NudgeTermination(_Aside, module="stopwhen.base"):
     """`condition.nudge(text)`: the next model call carries a note, and the run goes on."""
 
-    _stopwhen_method = "nudge"
+    method = "nudge"
 
     def __init__(self, condition: AnyCondition, text: str, repeat: bool = False) -> None:
-        self._stopwhen_act_on(condition)
-        self._text, self._repeat = _instruction(text), self._stopwhen_repeats(repeat)
-
-    def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
-        return _nodes.Action(self, children, self._repeat, self._text)
+        super().__init__(condition, repeat)
+        self._text = _instruction(text)
+        self.traits = Traits(can_stop=False, note=self._text)
 
 
 class NotifyTermination(_Aside, module="stopwhen.base"):
     """`condition.notify(callback)`: the callback gets the record, and the run goes on."""
 
-    _stopwhen_method = "notify"
-    _stopwhen_shared = ("_callback",)
+    method = "notify"
 
     def __init__(self, condition: AnyCondition, callback: Callable[[StopRecord], object], repeat: bool = False) -> None:
-        self._stopwhen_act_on(condition)
-        try:
-            inspect.signature(callback).bind(None)
-        except TypeError:
-            raise TypeError(
-                f"callback must be a function of one argument, got {_validate.shown(callback)}. "
-                "Write `lambda stop: ...`."
-            ) from None
-        except ValueError:
-            pass  # some C functions have no signature
+        super().__init__(condition, repeat)
+        self._callback = _validate.function("callback", callback, "stop")
         if inspect.isgeneratorfunction(callback) or inspect.isasyncgenfunction(callback):
             raise TypeError(f"callback would never run, got {_validate.shown(callback)}. Take out its `yield`.")
-        self._callback, self._repeat = callback, self._stopwhen_repeats(repeat)
+        self.traits = Traits(can_stop=False, callback=callback)
 
-    def _stopwhen_node(self, children: Sequence[_nodes.Node]) -> _nodes.Node:
-        return _nodes.Action(self, children, self._repeat)
-
-    def _stopwhen_rehearse(self) -> None:
-        self._callback = lambda record: None
+    def __copy__(self) -> NotifyTermination:
+        twin = super().__copy__()
+        if rehearsing.get():
+            twin.traits = Traits(can_stop=False, callback=lambda stop: None)
+        return twin
 
     def _to_config(self) -> NoReturn:
         raise NotImplementedError(f"Cannot dump {self!r:.200}: a function has no config. Add notify() after loading.")
-
-
-def _outlasts_reset(part: AnyCondition, inside: list[bool]) -> bool:
-    return any(inside) or bool(getattr(part, "_stopwhen_outlasts_reset", False))
 
 
 def _instruction(text: str) -> str:

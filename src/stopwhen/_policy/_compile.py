@@ -1,4 +1,4 @@
-"""Turn a tree of conditions into the nodes of a plan."""
+"""Lay a tree of conditions out as the flat list of nodes that a plan steps through."""
 
 from __future__ import annotations
 
@@ -6,12 +6,11 @@ from collections.abc import Hashable, Sequence
 from typing import Any, NamedTuple
 
 from .._compat import AnyCondition
-from ._adapter import is_opaque, leaf_for
+from ._config import PROVIDERS
 from ._copy import fresh_copy
-from ._fold import fold
-from ._hooks import CompositeHooks
-from ._nodes import Node, Quorum
-from ._record import operands_of, operator_of
+from ._node import Node, Rule
+from ._styles import overrides_of
+from ._tree import Branch, children_of, fold, operator_of
 
 
 class _Place(NamedTuple):
@@ -20,57 +19,59 @@ class _Place(NamedTuple):
     condition: AnyCondition
     timeline: int = 0
     sources: frozenset[str] | None = None
-    under_own_reset: bool = False
+    is_under_users_reset: bool = False
 
     def key(self) -> Hashable:
         return id(self.condition), self.timeline, self.sources
 
 
 def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
-    """The nodes, children first.
+    """List the nodes of a tree, children first.
 
     An instance that is shown the same in two branches gets one node. Where it is shown different things, as under two
-    `only_from`, each further place gets a copy. `open_root` looks inside a root composite even if it has overrides.
+    `only_from`, each further place gets a copy. A composite whose rule a user has overridden is a leaf, unless it is
+    the root and `open_root` is set.
     """
     nodes: list[Node] = []
     timelines: dict[Hashable, int] = {}
     placed: set[int] = set()
 
-    def has_own_reset(composite: Any) -> bool:
-        return "reset" in composite._stopwhen_overrides and not (open_root and composite is root)
+    def overrides(condition: AnyCondition) -> frozenset[str]:
+        return frozenset() if open_root and condition is root else overrides_of(condition)
 
     def places_in(place: _Place) -> Sequence[_Place]:
-        condition, timeline, sources, covered = place
-        if not isinstance(condition, CompositeHooks):
-            return [_Place(child, timeline, sources, covered) for child in operands_of(condition)]
-        if is_opaque(condition) and not (open_root and condition is root):
+        condition = place.condition
+        if not children_of(condition) or overrides(condition) - {"reset"}:
             return ()
-        covered = covered or has_own_reset(condition)
-        admitted = condition._stopwhen_sources()
-        if admitted is not None:
-            sources = admitted if sources is None else admitted & sources
-        own = timelines.setdefault(place.key(), len(timelines) + 1)
+        rule, own_timeline = _rule_of(condition), timelines.setdefault(place.key(), len(timelines) + 1)
+        sources, is_covered = rule.narrow(place.sources), place.is_under_users_reset or bool(overrides(condition))
         return [
-            _Place(child, own if condition._stopwhen_has_own_timeline(index) else timeline, sources, covered)
-            for index, child in enumerate(condition._conditions)
+            _Place(child, own_timeline if rule.restarts(index) else place.timeline, sources, is_covered)
+            for index, child in enumerate(children_of(condition))
         ]
 
     def build(place: _Place, children: list[Node]) -> Node:
         condition = place.condition
-        node: Node
-        if not children:
-            node = leaf_for(fresh_copy(condition) if id(condition) in placed else condition, place.sources)
-            if place.under_own_reset and node.has_custom_reset and node.condition is condition:
-                node.is_reset_from_above, node.has_custom_reset = True, False
-            placed.add(id(condition))
-        elif isinstance(condition, CompositeHooks):
-            node = condition._stopwhen_node(children)
-            if has_own_reset(condition) and not place.under_own_reset:
-                node.resetter, node.has_custom_reset = leaf_for(condition), True
+        if children:
+            node = Node(condition, place.sources, _rule_of(condition), children)
+            node.is_reset_by_plan = bool(overrides(condition)) and not place.is_under_users_reset
+        elif id(condition) in placed:
+            node = Node(fresh_copy(condition), place.sources)
         else:
-            node = Quorum(condition, children, 1 if operator_of(condition) == "|" else len(children))
+            node = Node(condition, place.sources)
+            node.is_reset_by_plan = not (place.is_under_users_reset and node.has_users_reset)
+            placed.add(id(condition))
         nodes.append(node)
         return node
 
     fold(_Place(root), places_in, build, _Place.key)
     return nodes
+
+
+def _rule_of(composite: Any) -> Rule:
+    """Give the composite itself, or for AutoGen's Or or And, one of ours to stand for it."""
+    if not isinstance(composite, Branch) and operator_of(composite):
+        ours = PROVIDERS[f"stopwhen.base.{type(composite).__name__}"]
+        composite = ours.__new__(ours)
+    rule: Rule = composite
+    return rule

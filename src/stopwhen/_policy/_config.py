@@ -13,8 +13,9 @@ from pydantic import BaseModel, ValidationError
 from .._compat import AnyCondition, ComponentModel, autogen_name, load_with_autogen
 from .._context import Variable, new_variable
 from .._validate import did_you_mean, shown
-from ._hooks import CompositeHooks
-from ._record import operands_of, operator_of
+from ._state import state_of
+from ._styles import builtin_of
+from ._tree import Branch, operands_of, operator_of
 
 #: The classes that `load_component` may build unasked, by provider.
 PROVIDERS: dict[str, Any] = {}
@@ -74,7 +75,7 @@ def _loadable(kind: Any, settings: object) -> dict[str, Any]:
 
 
 def dump(condition: Any) -> ComponentModel:
-    kind = condition._stopwhen_builtin if operator_of(condition) else type(condition)
+    kind = builtin_of(condition) if operator_of(condition) else type(condition)
     with _nested():
         try:
             settings = condition._to_config()
@@ -83,8 +84,6 @@ def dump(condition: Any) -> ComponentModel:
                 raise
             raise _has_no_config(kind) from None
     config = _loadable(kind, settings)
-    if kind._stopwhen_builtin is not None and config.get("hard") is False:
-        del config["hard"]  # so that a worker on a release without it can load the config
     provider = _provider_of(kind)
     if "<locals>" in provider:
         raise TypeError(f"Cannot dump {provider}: it is a local class. Define it at module level.")
@@ -94,7 +93,7 @@ def dump(condition: Any) -> ComponentModel:
         version=kind.component_version,
         component_version=kind.component_version,
         description=kind.component_description or inspect.cleandoc(kind.__doc__ or "").split("\n\n")[0] or None,
-        label=getattr(condition, "_stopwhen_label", None) or kind.component_label or kind.__name__,
+        label=state_of(condition).label or kind.component_label or kind.__name__,
         config=config,
     )
 
@@ -117,7 +116,9 @@ def dump_child(condition: Any) -> ComponentModel:
     ours = PROVIDERS[f"stopwhen.conditions.{name}"]
     attributes = {key.lstrip("_"): value for key, value in vars(condition).items()}
     attributes.setdefault("text", attributes.get("termination_text"))
-    return dump(ours(**{key: attributes[key] for key in ours._stopwhen_parameters if key in attributes}))
+    return dump(
+        ours(**{key: attributes[key] for key in ours.component_config_schema.model_fields if key in attributes})
+    )
 
 
 def load(model: ComponentModel | dict[str, Any], expected: type, allow: Iterable[type]) -> Any:
@@ -179,7 +180,7 @@ def load_child(model: ComponentModel) -> AnyCondition:
     if condition is None:
         raise _unknown_provider(model, [*PROVIDERS, *(allowed or ())])
     if model.label and model.label not in (type(condition).__name__, provider.rpartition(".")[2]):
-        vars(condition)["_stopwhen_label"] = model.label
+        state_of(condition).label = model.label
     return condition
 
 
@@ -242,7 +243,7 @@ def _validated(kind: Any, stored: Mapping[str, Any]) -> Any:
             *(field.alias for field in schema.model_fields.values() if field.alias),
         }
         _reject_unknown_keys(name, config, known)
-    if issubclass(kind, CompositeHooks) and isinstance(config.get("conditions"), list):
+    if issubclass(kind, Branch) and isinstance(config.get("conditions"), list):
         config["conditions"] = [_as_model(child) for child in config["conditions"]]
     try:
         return schema.model_validate(config)

@@ -7,16 +7,19 @@ import logging
 from collections.abc import Awaitable, Coroutine, Iterable
 from typing import Any
 
-from ._nodes import Action
+from ._node import Node
 
 
-def notify(actions: Iterable[Action]) -> list[Coroutine[Any, Any, None]]:
+def notify(actions: Iterable[Node]) -> list[Coroutine[Any, Any, None]]:
     """Call the callbacks that are due. Gives what is left of the asynchronous ones."""
     pending = []
     for action in actions:
-        for record in action.take() if action.text is None and action.due else ():
+        callback = action.traits.callback
+        if callback is None:
+            continue
+        for record in action.take_due():
             try:
-                result = action.condition._callback(record)  # type: ignore[attr-defined]
+                result = callback(record)
             except Exception:
                 _log()
             else:

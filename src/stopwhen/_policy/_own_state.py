@@ -10,18 +10,35 @@ from typing import Any
 
 from .._compat import autogen_name
 from .._validate import shown
-from ._copy import is_shared, own_attributes
+from ._copy import is_shared, own_attributes, passed_objects
+from ._styles import builtin_of, overrides_of
+from ._tree import is_ours
 
 _AUTOGENS_COUNTERS = {"MaxMessageTermination", "TokenUsageTermination", "TimeoutTermination"}
+_FLAGS = {"_terminated", "_conditions"}
+#: A built-in's state that is not under a mangled name. The built-in saves it, also for a subclass.
+_BUILTIN_STATE = {
+    "_message_count",
+    "_total_token_count",
+    "_prompt_token_count",
+    "_completion_token_count",
+    "_start_time",
+    "_setted",
+    "no_room",
+    "has_refused",
+    "outage",
+}
 _MOST_PARTS = 500
 
 
 def is_users(condition: object) -> bool:
-    return type(condition) is not getattr(condition, "_stopwhen_builtin", None)
+    return type(condition) is not builtin_of(condition)
 
 
 def has_pair(condition: object) -> bool:
-    return all(callable(getattr(type(condition), name, None)) for name in ("save_state", "load_state"))
+    """Whether a user has given the condition `save_state` and `load_state`. A built-in's own are saved apart."""
+    methods = [getattr(type(condition), name, None) for name in ("save_state", "load_state")]
+    return all(map(callable, methods)) and not all(map(is_ours, methods))
 
 
 def save_own(condition: Any) -> Any:
@@ -38,13 +55,18 @@ def save_own(condition: Any) -> Any:
 
 
 def outline(condition: object) -> dict[str, object]:
-    """Changes when the condition's own attributes do."""
-    ours = ("_terminated", "_start_time", "_conditions")
-    return {name: _outline(value) for name, value in own_attributes(condition).items() if name not in ours}
+    """Give a value that changes when the condition's own attributes do. Those that it was passed are not its own."""
+    prefixes = tuple(f"_{kind.__name__.lstrip('_')}__" for kind in type(condition).__mro__ if is_ours(kind))
+    passed = set(map(id, passed_objects(condition)))
+    return {
+        name: _outline(value, passed)
+        for name, value in own_attributes(condition).items()
+        if not (name.startswith(prefixes) or name in _FLAGS or (builtin_of(condition) and name in _BUILTIN_STATE))
+    }
 
 
-def _outline(root: object) -> object:
-    """Breadth first and only so far, since an attribute may lead to a whole program's objects."""
+def _outline(root: object, passed: set[int]) -> object:
+    """Walk an attribute breadth first and only so far, since it may lead to a whole program's objects."""
     if isinstance(root, bool):
         return root
     found: list[object] = []
@@ -53,22 +75,26 @@ def _outline(root: object) -> object:
         value = pending.popleft()
         if value is None or isinstance(value, str | bytes | int | float):
             found.append(value)
+        elif id(value) in passed:
+            found.append(id(value))
         elif isinstance(value, dict | list | tuple | deque | set):
             found.append(len(value))
             parts = value.values() if isinstance(value, dict) else value
             pending += list(itertools.islice(parts, _MOST_PARTS))
         else:
             found.append(id(value))
-            if not (is_shared(type(value)) or callable(value)):
+            if not (is_shared(value) or callable(value)):
                 pending += list(getattr(value, "__dict__", {}).values())
     return found
 
 
 def unsavable(condition: object, at_start: dict[str, object], *, has_fired: bool) -> TypeError | None:
-    """For a condition without the pair. A `reset` beside a `check` says that it keeps state, and AutoGen's form needs
-    one anyway, so that is judged by what has changed. We save the flag that says that it has fired.
+    """Give the error for a condition that keeps state and lacks the two methods, or None if it keeps none.
+
+    A `reset` beside a `check` says that it keeps state. AutoGen's form needs a `reset` anyway, so that is judged by
+    what has changed, apart from a flag that says that it has fired.
     """
-    name, overrides = type(condition).__name__, getattr(condition, "_stopwhen_overrides", ())
+    name, overrides = type(condition).__name__, overrides_of(condition)
     if autogen_name(type(condition)) in _AUTOGENS_COUNTERS:
         return TypeError(f"The state of AutoGen's own {name} cannot be saved. Import {name} from stopwhen.conditions.")
     now = outline(condition)

@@ -1,4 +1,8 @@
-"""Evaluate a tree of conditions: every unfinished leaf sees every batch exactly once."""
+"""Evaluate a tree of conditions, so that every unfinished leaf sees every batch exactly once.
+
+A plan is the tree laid flat. `step` asks the leaves in one loop, and only when one has fired does `_settle` let each
+composite apply its rule, from the leaves up. So an instance in two branches counts once, and no chain is too deep.
+"""
 
 from __future__ import annotations
 
@@ -7,20 +11,20 @@ from typing import Any
 
 import anyio
 
-from .._compat import Message, inside_a_team
+from .._compat import AnyCondition, Message
 from .._ledger._account import BudgetStatus
 from .._ledger._ledger import Ledger, written
-from .._warn import warn
-from . import _reset
-from ._fold import fold
-from ._nodes import Action, Leaf, Node, Quorum, Then, WrapUp
+from . import _reset, _styles
+from ._compile import compile_tree
+from ._node import Node
 from ._notifying import notify
 from ._progress import Progress
 from ._record import ALREADY_TERMINATED, Firing, StopRecord, Verdict, resolved
+from ._tree import Branch, fold
 
 #: How the caller waits for users' asynchronous code: it may cut it, or run it in another thread.
 Wait = Callable[[Coroutine[Any, Any, None]], Awaitable[None]]
-_Waiting = list[tuple[Leaf, Awaitable[StopRecord | None]]]
+Answers = list[tuple[Node, Verdict]]
 
 
 def _directly(work: Coroutine[Any, Any, None]) -> Awaitable[None]:
@@ -29,125 +33,56 @@ def _directly(work: Coroutine[Any, Any, None]) -> Awaitable[None]:
 
 class Plan:
     def __init__(self, nodes: list[Node]) -> None:
-        #: Children before parents.
+        #: Children come before their parents.
         self.nodes = nodes
         self.root = nodes[-1]
-        self.leaves = [node for node in nodes if isinstance(node, Leaf)]
-        self.actions = [node for node in nodes if isinstance(node, Action)]
-        self.wrap_ups = [node for node in nodes if isinstance(node, WrapUp)]
+        self.leaves = [node for node in nodes if node.rule is None]
+        self.actions = [node for node in nodes if node.traits.note or node.traits.callback]
+        self.wrap_ups = [node for node in nodes if node.traits.grace is not None]
         #: Whether it has something to tell a model, which takes a run.
-        self.steers = bool(self.wrap_ups) or any(action.text is not None for action in self.actions)
-        self._has_warned = False
-        self._resettable = [node for node in nodes if not node.children or node.resetter]
-        self._paying = [leaf for leaf in self.leaves if leaf.share is not None]
+        self.steers = bool(self.wrap_ups) or any(action.traits.note for action in self.actions)
         self.shares = [leaf.share for leaf in self.leaves if leaf.share is not None]
         self._ledger = Ledger(self.shares) if self.shares else None
+        self._resettable = [node for node in nodes if node.rule is None or node.is_reset_by_plan]
         #: The leaves that see the next batch. It changes only when one fires, which keeps a quiet check cheap.
-        self.active: list[Leaf] = []
-        self.started = False
-        self._ready = False
+        self.active: list[Node] = []
+        self._has_started = False
+        #: False until the start, and while a leaf has a reset to finish.
+        self._is_ready = False
 
-    def is_terminated(self) -> bool:
-        if not self.started:
-            self._scan()
-        return self.root.record is not None
+    def step(self, messages: Sequence[Message]) -> Verdict:
+        """Show a batch to the leaves, and give the root's record if that has fired."""
+        if not self._is_ready:
+            if any(node.state.resets for node in self._resettable):
+                return self._step_after_resets(messages)
+            self.start()
+        answers: Answers = []
+        if self._ledger is not None:  # first, so that a condition's error cannot cost a charge
+            self._ledger.enter_batch(messages)
+            answers += self.unread_receipts(but=self.active)
+        try:
+            for leaf in self.active:
+                if (answer := leaf.ask(messages)) is not None:
+                    answers.append((leaf, _styles.as_verdict(leaf.condition, answer)))
+        except BaseException:
+            self.abandon(answers)
+            raise
+        verdict = self.conclude(answers) if answers else self.root.record
+        return self._notify_after(verdict) if self.actions else verdict
 
-    def progress(self) -> Progress:
-        self.is_terminated()
-        return fold(self.root, lambda node: node.children, _progress_of)
-
-    def decisive(self, *, so_far: bool = False) -> list[Leaf]:
-        """The leaves that would stop the run alone. `so_far` adds the second part of a `then` that has begun."""
-        found = {self.root}
-        for node in reversed(self.nodes):
-            if node in found and isinstance(node, Quorum) and node.needed == 1:
-                found.update(node.children)
-            elif so_far and node in found and isinstance(node, Then) and node.children[0].record is not None:
-                found.add(node.children[1])
-        return [leaf for leaf in self.leaves if leaf in found]
-
-    def wrap_up_over(self, leaf: Leaf) -> WrapUp | None:
-        """The one that stands between the leaf and the root, unless another way leads there too."""
-        over: dict[Node, WrapUp | None] = {self.root: None}
-        for node in reversed(self.nodes):
-            if node in over and not isinstance(node, Action):
-                own = over[node] or (node if isinstance(node, WrapUp) else None)
-                over.update((child, own and over.get(child, own)) for child in node.children)
-        return over.get(leaf)
-
-    def step_alone(self, messages: Sequence[Message]) -> Verdict:
-        """A step outside any run, of a policy that has actions."""
-        if self.steers and not self._has_warned and inside_a_team():
-            self._has_warned = True
-            warn(
-                "wrap_up() and nudge() cannot reach the model in a plain team, so a wrap_up() is a plain stop and a "
-                "nudge() does nothing. Use supervise(team)."
-            )
-        return self._notify_after(self.step(messages))
+    async def _step_after_resets(self, messages: Sequence[Message]) -> StopRecord | None:
+        await self.finish_resets()
+        return await resolved(self.step(messages))
 
     async def _notify_after(self, verdict: Verdict) -> StopRecord | None:
         record = await resolved(verdict)
-        for pending in notify(self.actions):
-            await pending
+        for callback in notify(self.actions):
+            await callback
         return record
 
-    def stop_before_start(self) -> StopRecord:
-        """The record for a root that was terminated before its first batch, as with a limit of 0."""
-        reason = "The policy was terminated before the run began"
-        spent = [Firing(leaf.condition, reason) for leaf in self.leaves if leaf.record is not None]
-        return StopRecord(reason, "stopwhen", tuple(spent))
-
-    def step(self, messages: Sequence[Message], wait: Wait = _directly) -> Verdict:
-        if not self._ready:
-            if any(node.state.resets for node in self._resettable):
-                return self._step_after_resets(messages, wait)
-            self.start()
-        answers = None
-        if self._ledger is not None:  # first, so that a condition's error cannot cost a charge
-            self._ledger.enter_batch(messages)
-            answers = self.unread_receipts(self.active) or None
-        for leaf in self.active:
-            try:
-                verdict = leaf.judge(messages)
-            except BaseException:
-                self.abandon(answers or [])
-                raise
-            if verdict is not None:
-                if answers is None:
-                    answers = []
-                answers.append((leaf, verdict))
-        return self.root.record if answers is None else self.conclude(answers, wait)
-
-    async def _step_after_resets(self, messages: Sequence[Message], wait: Wait) -> StopRecord | None:
-        await self.finish_resets(wait)
-        return await resolved(self.step(messages, wait))
-
-    async def finish_resets(self, wait: Wait = _directly) -> None:
-        if pending := [reset for node in self._resettable for reset in node.state.resets]:
-            await wait(_reset.finish(pending))
-
-    def resetting(self) -> list[Leaf]:
-        """The leaves that a reset has yet to reach."""
-        found: set[Node] = set()
-        for node in reversed(self.nodes):
-            if node in found or (node.state.resets and (node.resetter or not node.children)):
-                found.update((node, *node.children))
-        return [leaf for leaf in self.leaves if leaf in found]
-
-    def unread_receipts(self, but: Sequence[Leaf] = ()) -> list[tuple[Leaf, Verdict]]:
-        """A remote account is written to when its receipt is awaited, also if no condition asks it any more."""
-        payers = ((leaf, leaf.share.payer) for leaf in self._paying if leaf.share is not None and leaf not in but)
-        receipts = [(leaf, payer.read()) for leaf, payer in payers if payer.receipt is not None]
-        return [(leaf, written(receipt)) for leaf, receipt in receipts if not isinstance(receipt, BudgetStatus)]
-
-    def start(self) -> None:
-        if not self.started:
-            self._scan()
-        self.started = self._ready = True
-
-    def conclude(self, answers: Sequence[tuple[Leaf, Verdict]], wait: Wait = _directly) -> Verdict:
+    def conclude(self, answers: Answers, wait: Wait = _directly) -> Verdict:
         """Take in what some leaves said about one batch. Those that must wait are awaited concurrently."""
-        waiting: _Waiting = []
+        waiting = []
         for leaf, verdict in answers:
             if isinstance(verdict, StopRecord):
                 leaf.fire(verdict)
@@ -158,24 +93,71 @@ class Plan:
         self._settle()
         return self.root.record
 
-    def abandon(self, answers: Sequence[tuple[Leaf, Verdict]]) -> None:
-        """A leaf raised: keep the firings so far, and drop the checks that have not begun."""
+    async def _conclude_later(self, waiting: list[tuple[Node, Any]], wait: Wait) -> StopRecord | None:
+        try:
+            await wait(_await_leaf(*waiting[0]) if len(waiting) == 1 else _await_leaves(waiting))
+        finally:
+            if any(leaf.record is not None for leaf in self.active) or not self._is_ready:
+                self._settle()
+        return self.root.record
+
+    def abandon(self, answers: Answers) -> None:
+        """Keep the firings so far after a leaf has raised, and drop the checks that have not begun."""
         for _, verdict in answers:
             if not isinstance(verdict, StopRecord):
                 getattr(verdict, "close", lambda: None)()
         self.conclude([(leaf, verdict) for leaf, verdict in answers if isinstance(verdict, StopRecord)])
 
-    async def _conclude_later(self, waiting: _Waiting, wait: Wait) -> StopRecord | None:
-        try:
-            await wait(_hear(*waiting[0]) if len(waiting) == 1 else _hear_all(waiting))
-        finally:
-            if any(leaf.record is not None for leaf in self.active) or not self._ready:
-                self._settle()
-        return self.root.record
+    def _settle(self) -> None:
+        """Let each composite apply its rule, and then work out which leaves see the next batch."""
+        for node in self.nodes:
+            if node.rule is not None and node.is_open:
+                node.rule.settle(node)
+                if node.record is not None and node.record.firings and node is not self.root:
+                    node.publish(node.record)
+        reachable = self._reachable(lambda node: node.rule.waiting_on(node) if node.rule and node.is_open else ())
+        self.active = [leaf for leaf in self.leaves if leaf in reachable and leaf.record is None]
+        for leaf in self.leaves if self.shares else ():
+            if leaf.share is not None:
+                is_asked = leaf in self.active
+                leaf.was_active |= is_asked
+                # An account pays to the end, also after its branch has fired. A subclass says what it pays for.
+                leaf.share.active = leaf.was_active and (leaf.has_stock_rule or not is_asked)
+        if any(node.state.resets for node in self._resettable if node in reachable):
+            self._is_ready = False
+
+    def _reachable(self, children_of: Callable[[Node], Sequence[Node]]) -> set[Node]:
+        found = {self.root}
+        for node in reversed(self.nodes):
+            if node in found:
+                found.update(children_of(node))
+        return found
+
+    def start(self) -> None:
+        if not self._has_started:
+            self._look_before_start()
+        self._has_started = self._is_ready = True
+
+    def _look_before_start(self) -> None:
+        for node in self.nodes:
+            node.forget()
+        self.note_terminated(self.leaves)
+
+    def note_terminated(self, leaves: Iterable[Node]) -> None:
+        """Take note of the leaves that are terminated before their first batch, such as a limit of 0."""
+        for leaf in leaves:
+            if _styles.is_finished(leaf.condition):
+                leaf.record = ALREADY_TERMINATED
+        self._settle()
+
+    def is_terminated(self) -> bool:
+        if not self._has_started:
+            self._look_before_start()
+        return self.root.record is not None
 
     def reset(self, nodes: Iterable[Node] | None = None) -> list[_reset.Reset]:
-        """Forget the run. `nodes` are those that are left to reset, if the caller has seen to the others."""
-        self.started = self._ready = False
+        """Forget the run, and reset the leaves. `nodes` are those to reset, if the caller has seen to the others."""
+        self._has_started = self._is_ready = False
         for node in self.nodes:
             node.clear()
         resets, errors = [], []
@@ -188,51 +170,79 @@ class Plan:
             raise errors[0]
         return resets
 
-    def _scan(self) -> None:
-        """Before the first batch, take note of leaves that are terminated already, such as a limit of 0."""
-        for node in self.nodes:
-            node.forget()
-        self.note_terminated(self.leaves)
+    async def finish_resets(self, wait: Wait = _directly) -> None:
+        if pending := [reset for node in self._resettable for reset in node.state.resets]:
+            await wait(_reset.finish(pending))
 
-    def note_terminated(self, leaves: Iterable[Leaf]) -> None:
-        for leaf in leaves:
-            if leaf.is_terminated():
-                leaf.record = ALREADY_TERMINATED
-        self._settle()
+    # What a run asks of its plan besides a step.
 
-    def _settle(self) -> None:
-        for node in self.nodes:
-            if node.children and node.is_open:
-                node.settle()
-                if node.record is not None and node is not self.root:
-                    node.publish()
-        reachable: set[Node] = {self.root}
+    def progress(self) -> Progress:
+        self.is_terminated()
+        return fold(self.root, lambda node: node.children, Node.progress)
+
+    def resetting(self) -> list[Node]:
+        """List the leaves that a pending reset has yet to reach."""
+        found: set[Node] = set()
         for node in reversed(self.nodes):
-            if node in reachable and node.is_open:
-                reachable.update(node.waiting_on())
-        self.active = [leaf for leaf in self.leaves if leaf in reachable and leaf.record is None]
-        for leaf in self._paying:
-            assert leaf.share is not None
-            is_asked = leaf in self.active
-            leaf.was_active |= is_asked
-            # An account pays to the end, also after its branch has fired. A subclass says itself what it pays for.
-            leaf.share.active = leaf.was_active and (leaf.has_stock_rule or not is_asked)
-        if any(node.state.resets for node in self._resettable if node in reachable):
-            self._ready = False
+            if node in found or (node.state.resets and node in self._resettable):
+                found.update((node, *node.children))
+        return [leaf for leaf in self.leaves if leaf in found]
+
+    def decisive(self, *, so_far: bool = False) -> list[Node]:
+        """List the leaves that would stop the run alone. `so_far` adds the second part of a `then` that has begun."""
+        found = self._reachable(lambda node: node.rule.deciding(node, so_far=so_far) if node.rule else ())
+        return [leaf for leaf in self.leaves if leaf in found]
+
+    def wrap_up_over(self, leaf: Node) -> Node | None:
+        """Give the wrap-up that stands between the leaf and the root, unless another way leads there too."""
+        over: dict[Node, Node | None] = {self.root: None}
+        for node in reversed(self.nodes):
+            if node in over and node not in self.actions:
+                own = over[node] or (node if node in self.wrap_ups else None)
+                over.update((child, own and over.get(child, own)) for child in node.children)
+        return over.get(leaf)
+
+    def stop_before_start(self) -> StopRecord:
+        """Make the record for a root that was terminated before its first batch, as with a limit of 0."""
+        reason = "The policy was terminated before the run began"
+        spent = [Firing(condition=leaf.condition, reason=reason) for leaf in self.leaves if leaf.record is not None]
+        return StopRecord(reason=reason, source="stopwhen", firings=tuple(spent))
+
+    def unread_receipts(self, but: Sequence[Node] = ()) -> Answers:
+        """Give the charges to remote accounts that no leaf will await. They are written only when they are awaited."""
+        payers = ((leaf, leaf.share.payer) for leaf in self.leaves if leaf.share is not None and leaf not in but)
+        receipts = [(leaf, payer.read()) for leaf, payer in payers if payer.receipt is not None]
+        return [(leaf, written(receipt)) for leaf, receipt in receipts if not isinstance(receipt, BudgetStatus)]
 
 
-async def _hear(leaf: Leaf, pending: Awaitable[StopRecord | None]) -> None:
+def own_plan(composite: Any) -> Plan:
+    """Give the plan of a composite. It is made on first use, so that a long chain is not compiled at each link."""
+    state = composite._stopwhen
+    plan: Plan | None = state.plan
+    if plan is None:
+        plan = state.plan = Plan(compile_tree(composite, open_root=True))
+    return plan
+
+
+def plan_of(policy: AnyCondition) -> Plan:
+    """Give the plan by which a run evaluates any policy."""
+    if isinstance(policy, Branch) and not _styles.overrides_of(policy):
+        return own_plan(policy)
+    return Plan(compile_tree(policy))
+
+
+async def _await_leaf(leaf: Node, pending: Awaitable[StopRecord | None]) -> None:
     record = await pending
     if record is not None:
         leaf.fire(record)
 
 
-async def _hear_all(waiting: _Waiting) -> None:
+async def _await_leaves(waiting: list[tuple[Node, Any]]) -> None:
     errors: list[BaseException] = []
 
-    async def hear_among_others(leaf: Leaf, pending: Awaitable[StopRecord | None]) -> None:
+    async def await_among_others(leaf: Node, pending: Awaitable[StopRecord | None]) -> None:
         try:
-            await _hear(leaf, pending)
+            await _await_leaf(leaf, pending)
         except anyio.get_cancelled_exc_class():
             raise
         except BaseException as error:  # callers expect the child's own error, not a group
@@ -241,10 +251,6 @@ async def _hear_all(waiting: _Waiting) -> None:
 
     async with anyio.create_task_group() as group:
         for leaf, pending in waiting:
-            group.start_soon(hear_among_others, leaf, pending)
+            group.start_soon(await_among_others, leaf, pending)
     if errors:
         raise errors[0]
-
-
-def _progress_of(node: Node, children: list[Progress]) -> Progress:
-    return node.progress(children)

@@ -1,14 +1,19 @@
+"""How close a condition is to firing."""
+
 from __future__ import annotations
 
 import math
 import re
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import InitVar, dataclass, field
+from typing import TYPE_CHECKING, Any
+
+from pydantic_core import core_schema
 
 from .._compat import AnyCondition
-from .._plain import Served, plain
+from .._plain import plain
+from ._state import state_of
 
-#: Where a class's name would not do.
+#: The titles for which a class's name would not do.
 _TITLES = {
     "MaxMessage": "Messages",
     "TokenUsage": "Tokens",
@@ -29,38 +34,47 @@ _TITLES = {
 
 
 @dataclass(frozen=True)
-class Progress(Served):
-    """A snapshot of how close a condition is to firing. `used` and `limit` are None if it measures nothing."""
+class Progress:
+    """A snapshot of how close a condition is to firing. `used` and `limit` are None where there is no such figure."""
 
-    condition: AnyCondition = field(repr=False, hash=False)
-    label: str
-    fired: bool
+    if TYPE_CHECKING:
+        condition: AnyCondition
+        label: str
+        fired: bool
+    else:  # The condition is no field, because FastAPI would take it apart, down to its clients and keys.
+        condition: InitVar[Any] = None
+        label: str = ""
+        fired: bool = False
     used: float | None = None
     limit: float | None = None
     unit: str = ""
     children: tuple[Progress, ...] = ()
     #: A short name for people.
     title: str = field(default="", repr=False)
-    #: A composite's children decide its fraction.
-    _nearness: float | None = field(default=None, repr=False, compare=False)
+    #: From 0 to 1, for a progress bar. A composite states its own. For any other, it follows from `used` and `limit`.
+    fraction: float = field(default=0.0, repr=False)
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "title", self.title or _title_of(self.condition))
-
-    @property
-    def fraction(self) -> float:
-        """From 0 to 1, for a progress bar."""
-        return 1.0 if self.fired else _share(self.used, self.limit) if self._nearness is None else self._nearness
+    def __post_init__(self, condition: AnyCondition) -> None:  # type: ignore[override]
+        limit = None if self.limit == math.inf else self.limit
+        fraction = 1.0 if self.fired else self.fraction if self.children else _share(self.used, limit)
+        vars(self).update(condition=condition, limit=limit, fraction=fraction, title=self.title or _title_of(condition))
 
     def __deepcopy__(self, memo: object) -> Progress:
         return self
 
+    @classmethod
+    def __get_pydantic_core_schema__(cls, source: object, handler: object) -> core_schema.CoreSchema:
+        """Let a FastAPI route declare that it returns a Progress. Some releases have made a dict of it by then."""
+        as_dict = core_schema.plain_serializer_function_ser_schema(
+            lambda value: value.to_dict() if isinstance(value, Progress) else value,
+            return_schema=core_schema.dict_schema(),
+        )
+        return core_schema.is_instance_schema((cls, dict), cls_repr=cls.__name__, serialization=as_dict)
+
     def to_dict(self) -> dict[str, Any]:
-        """JSON data, without the condition itself. `label` may quote its arguments, and `title` never does."""
-        own = {
-            name: plain(getattr(self, name))
-            for name in ("label", "fired", "used", "limit", "unit", "title", "fraction")
-        }
+        """Give JSON data, without the condition itself. `label` may show its arguments, and `title` never does."""
+        names = ("label", "fired", "used", "limit", "unit", "title", "fraction")
+        own = {name: plain(getattr(self, name)) for name in names}
         return {**own, "children": [child.to_dict() for child in self.children]}
 
     def __str__(self) -> str:
@@ -85,7 +99,7 @@ def _share(used: float | None, limit: float | None) -> float:
 
 def _title_of(condition: Any) -> str:
     kind = type(condition)
-    if label := getattr(condition, "_stopwhen_label", None) or getattr(kind, "component_label", None):
+    if label := state_of(condition).label or getattr(kind, "component_label", None):
         return str(label)
     name = re.sub("(Termination)?(Condition)?$", "", kind.__name__).strip("_") or kind.__name__
     return _TITLES.get(name) or re.sub("(?<=[a-z])(?=[A-Z])", " ", name).capitalize()

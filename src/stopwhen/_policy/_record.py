@@ -1,138 +1,158 @@
-"""What is known about a stop after it happened."""
+"""Why a run stopped: the `Reason` that a rule gives, and the `StopRecord` that is made of it."""
 
 from __future__ import annotations
 
-import contextlib
-import copy
-import pickle
-from collections.abc import Awaitable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import Any, TypeAlias
+from collections.abc import Awaitable, Iterable, Mapping
+from types import MappingProxyType
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from .._compat import AnyCondition, StopMessage, autogen_name
-from .._context import Variable, new_variable
-from .._plain import Served, plain
+from pydantic import BaseModel, ConfigDict, Field, model_serializer
+
+from .._compat import AnyCondition, StopMessage
+from .._plain import picklable, plain, texts_in
 from .._validate import shown
-from ._fold import fold
-from ._state import Identity, State, state_of
+from ._state import State, state_of
+from ._tree import fold, operands_of, operator_of
 
-_trying_to_pickle: Variable[bool] = new_variable("stopwhen_trying_to_pickle", default=False)
-
-
-class FrozenMapping(Mapping[str, Any]):
-    """Read-only like MappingProxyType, which cannot be copied or pickled."""
-
-    def __init__(self, items: Mapping[str, Any]) -> None:
-        self._items = dict(items)
-
-    def __getitem__(self, key: str) -> Any:
-        return self._items[key]
-
-    def __iter__(self) -> Any:
-        return iter(self._items)
-
-    def __len__(self) -> int:
-        return len(self._items)
-
-    def __repr__(self) -> str:
-        return repr(self._items)
+#: The details that name a part of the program, and so are no quotes.
+_NAMES = ("source", "tool", "argument")
 
 
-@dataclass(frozen=True)
-class Firing(Served):
-    """One condition's part in a stop. `limit` and `observed` are None where the condition has no such value."""
+class Reason(str):
+    """A reason to stop, with the figures behind it. `check` may return one in place of a plain string.
 
-    condition: AnyCondition = field(hash=False)
-    reason: str
-    limit: Any = None
-    observed: Any = None
-    details: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    The text goes into logs, traces and saved states, so it should not quote the conversation. `observed` and `details`
+    may: their text stays on the `Firing`.
+    """
 
-    def __post_init__(self) -> None:
-        object.__setattr__(self, "details", FrozenMapping(self.details))
+    limit: Any
+    observed: Any
+    details: dict[str, Any]
+
+    def __new__(cls, text: str, *, limit: Any = None, observed: Any = None, **details: Any) -> Reason:
+        reason = super().__new__(cls, text)
+        reason.limit, reason.observed, reason.details = limit, observed, details
+        return reason
+
+
+#: What a built-in's `check` returns: a `Reason`, None, or an awaitable of either. To a type checker it is Any, because
+#: `check` is awaited from outside, and a subclass may make it async.
+Answer: TypeAlias = Any
+
+
+class _Record(BaseModel):
+    """A frozen model that pydantic, and so FastAPI, gives as its `to_dict()`."""
+
+    model_config = ConfigDict(frozen=True, defer_build=True)
+
+    @model_serializer
+    def _serialize(self) -> dict[str, Any]:
+        return self.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON data. The condition is given by the name of its class."""
-        name = self.condition._name if isinstance(self.condition, _Absent) else type(self.condition).__name__
-        return {key: plain(value) for key, value in {**vars(self), "condition": name}.items()}
-
-    def __getstate__(self) -> dict[str, Any]:
-        """What cannot be pickled, such as a lambda or a client, is described instead."""
-        if _trying_to_pickle.get():  # a condition holds its own last stop
-            return {}
-        details = FrozenMapping({key: _or_its_repr(value) for key, value in self.details.items()})
-        values = {"limit": _or_its_repr(self.limit), "observed": _or_its_repr(self.observed), "details": details}
-        return {**vars(self), **values, "condition": self.condition if _pickles(self.condition) else _Absent(self)}
-
-    def __copy__(self) -> Firing:
-        return self
-
-    def __deepcopy__(self, memo: dict[int, Any]) -> Firing:
-        twin = memo[id(self)] = object.__new__(Firing)
-        vars(twin).update(vars(self))
-        with contextlib.suppress(Exception):  # one that holds a lock or a client is shared
-            vars(twin)["condition"] = copy.deepcopy(self.condition, memo)
-        return twin
+        raise NotImplementedError
 
 
 class _Absent:
     """Stands for a condition in a pickled record, so that `condition in record` still finds it."""
 
-    def __init__(self, firing: Firing) -> None:
-        self._stopwhen = State(state_of(firing.condition).identity)
-        self._name = type(firing.condition).__name__
+    def __init__(self, condition: Any, name: str) -> None:
+        self._stopwhen, self.name = State(state_of(condition).identity), name
 
     def __repr__(self) -> str:
-        return f"{self._name}(...)"
+        return f"{self.name}(...)"
 
 
-def _pickles(value: object) -> bool:
-    try:
-        with _trying_to_pickle.holding(True):
-            pickle.loads(pickle.dumps(value))
-    except Exception:
-        return False
-    return True
+class Firing(_Record):
+    """One condition's part in a stop. `limit` and `observed` are None where the condition has no such value."""
+
+    if TYPE_CHECKING:
+        condition: AnyCondition
+        details: Mapping[str, Any] = {}
+    else:  # pydantic is to take both as they are
+        condition: Any = Field(repr=False)  # a custom condition's `repr` may show what it has seen
+        details: Any = Field(default_factory=lambda: MappingProxyType({}), repr=False)
+    reason: str
+    limit: Any = None
+    observed: Any = Field(default=None, repr=False)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Give JSON data, without any text that the reason does not hold, since that may quote the conversation."""
+        observed, details = plain(self.observed), plain(self.details)
+        return {
+            "condition": self._class_name(),
+            "reason": plain(self.reason),
+            "limit": plain(self.limit),
+            "observed": None if self._may_quote(self.observed) else observed,
+            "details": {
+                key: details[key] for key in details if key in _NAMES or not self._may_quote(self.details.get(key))
+            },
+        }
+
+    def _may_quote(self, value: object) -> bool:
+        return any(text not in self.reason for text in texts_in(value))
+
+    def _class_name(self) -> str:
+        condition: object = self.condition
+        if isinstance(condition, str):  # FastAPI may build a record again from its own `to_dict()`
+            return condition
+        return condition.name if isinstance(condition, _Absent) else type(condition).__name__
+
+    def __hash__(self) -> int:
+        return hash(self.reason)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Pickle a stand-in for the condition, which may hold a lambda or a client."""
+        values = picklable([self.limit, self.observed, dict(self.details)])
+        return _unpickled_firing, (_Absent(self.condition, self._class_name()), self.reason, *values)
+
+    def __deepcopy__(self, memo: dict[int, Any] | None = None) -> Firing:
+        """Follow a policy that is being copied with its record. Any other condition is shared."""
+        return self.model_copy(update={"condition": (memo or {}).get(id(self.condition), self.condition)})
 
 
-def _or_its_repr(value: object) -> object:
-    return value if _pickles(value) else shown(value)
+def _unpickled_firing(condition: Any, reason: str, limit: Any, observed: Any, details: dict[str, Any]) -> Firing:
+    return Firing(condition=condition, reason=reason, limit=limit, observed=observed, details=MappingProxyType(details))
 
 
-@dataclass(frozen=True)
-class StopRecord(Served):
+class StopRecord(_Record):
     """An immutable record of one stop. `condition in record` says whether that condition helped to cause it."""
 
     reason: str
     source: str
-    firings: tuple[Firing, ...]
-    _composites: tuple[Identity, ...] = field(default=(), repr=False, compare=False)
-    #: The instruction for a last call, while a stop may still wait for one.
-    _wrap_up: str | None = field(default=None, repr=False, compare=False)
+    firings: tuple[Firing, ...] = ()
     #: Whether the run's last reply is the answer that a `wrap_up` asked for.
     wrapped_up: bool = False
+    #: The identities of the composites that fired.
+    composites: tuple[Any, ...] = Field(default=(), repr=False)
+    #: The instruction for a last call, while the stop may still wait for one.
+    instruction: str | None = Field(default=None, repr=False)
+
+    def replace(self, **changes: Any) -> StopRecord:
+        """Give a copy with other values for some fields."""
+        return self.model_copy(update=changes)
 
     def to_dict(self) -> dict[str, Any]:
-        """JSON data."""
+        """Give JSON data that quotes no conversation."""
         firings = [firing.to_dict() for firing in self.firings]
         return {"reason": plain(self.reason), "source": self.source, "firings": firings, "wrapped_up": self.wrapped_up}
 
     def __contains__(self, condition: object) -> bool:
         if not isinstance(condition, AnyCondition):
             raise TypeError(f"A StopRecord holds conditions, got {shown(condition)}. For its text, use `.reason`.")
-        members = (*(state_of(firing.condition).identity for firing in self.firings), *self._composites)
+        members = (*(state_of(firing.condition).identity for firing in self.firings), *self.composites)
         tokens = {token for member in members for token in member.lineage}
 
-        def fired(part: AnyCondition, children: list[bool]) -> bool:
+        def has_fired(part: AnyCondition, operands: list[bool]) -> bool:
             # Flattening dissolves `a | b` in `(a | b) | c`, so an operator is also judged by its operands.
             if state_of(part).identity.lineage[-1] in tokens:
                 return True
-            return bool(children) and (any if operator_of(part) == "|" else all)(children)
+            return bool(operands) and (any if operator_of(part) == "|" else all)(operands)
 
-        return fold(condition, operands_of, fired)
+        return fold(condition, operands_of, has_fired)
 
     def __getitem__(self, condition: AnyCondition) -> Firing:
-        """The firing of `condition`, or of a `fresh()` copy of it."""
+        """Give the firing of `condition`, or of a `fresh()` copy of it. Raises KeyError if it did not fire."""
         if not isinstance(condition, AnyCondition):
             raise TypeError(
                 f"A StopRecord is indexed by condition, got {shown(condition)}. For a list, use `.firings`."
@@ -147,7 +167,7 @@ class StopRecord(Served):
         return self.reason
 
 
-#: A rule's answer. It is an awaitable only when the rule really has to wait.
+#: A condition's answer. It is an awaitable only when the condition really has to wait.
 Verdict: TypeAlias = StopRecord | Awaitable[StopRecord | None] | None
 
 
@@ -156,43 +176,29 @@ async def resolved(verdict: Verdict) -> StopRecord | None:
 
 
 #: Stands for a condition that was terminated before we asked it. As in AutoGen, it adds no reason.
-ALREADY_TERMINATED = StopRecord("", "", ())
-
-_AUTOGEN_OPERATORS = {"OrTerminationCondition": "|", "AndTerminationCondition": "&"}
+ALREADY_TERMINATED = StopRecord.model_construct(reason="", source="")
 
 
-def operator_of(condition: AnyCondition) -> str | None:
-    """ "|" or "&" for a plain Or or And, ours or AutoGen's. None for all else, a user's subclass of them too."""
-    return vars(type(condition)).get("_stopwhen_operator") or _AUTOGEN_OPERATORS.get(
-        autogen_name(type(condition)) or ""
-    )
-
-
-def operands_of(condition: Any) -> Sequence[AnyCondition]:
-    return condition._conditions if operator_of(condition) else ()
-
-
-def record_of(condition: AnyCondition, reason: str, source: str, inherited: StopRecord | None = None) -> StopRecord:
-    """The record of a custom condition's stop. It keeps the values from the built-in rule that it extends."""
-    if inherited is None:
-        return StopRecord(reason, source, (Firing(condition, reason),))
-    if inherited._composites:
-        return StopRecord(reason, source, inherited.firings, inherited._composites)
-    first = inherited.firings[0]
-    return StopRecord(reason, source, (Firing(condition, reason, first.limit, first.observed, first.details),))
+def record_of(condition: AnyCondition, reason: str, source: str) -> StopRecord:
+    """Make the record of one condition's stop, with the figures of its reason if that is a `Reason`."""
+    text, figures = str.__str__(reason), reason if isinstance(reason, Reason) else Reason("")
+    details = MappingProxyType(figures.details)
+    firing = Firing(condition=condition, reason=text, limit=figures.limit, observed=figures.observed, details=details)
+    return StopRecord(reason=text, source=source, firings=(firing,))
 
 
 def joined(composite: AnyCondition, records: Iterable[StopRecord]) -> StopRecord:
+    """Make a composite's record of its children's, whose reasons keep their order."""
     parts = [record for record in records if record is not ALREADY_TERMINATED]
     if not parts:
         return ALREADY_TERMINATED
     firings = {id(firing): firing for part in parts for firing in part.firings}
-    composites = {id(inner): inner for part in parts for inner in part._composites}
+    composites = {id(inner): inner for part in parts for inner in part.composites}
     return StopRecord(
-        ", ".join(part.reason for part in parts),
-        ", ".join(part.source for part in parts),
-        tuple(firings.values()),
-        (*composites.values(), state_of(composite).identity),
+        reason=", ".join(part.reason for part in parts),
+        source=", ".join(part.source for part in parts),
+        firings=tuple(firings.values()),
+        composites=(*composites.values(), state_of(composite).identity),
     )
 
 

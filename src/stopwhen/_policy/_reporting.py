@@ -10,7 +10,7 @@ from typing import Any, Literal
 
 from .._compat import RequestUsage
 from .._context import Variable, new_variable
-from .._plain import one_line, plain
+from .._plain import one_line
 from ._record import StopRecord
 
 _logger = logging.getLogger("stopwhen")
@@ -23,7 +23,7 @@ observers: list[Callable[[StopRecord], None]] = []
 
 
 def as_a_part() -> AbstractContextManager[None]:
-    """A condition that fires in here is part of another, which decides."""
+    """Keep a condition that fires in this block out of the log. It is part of another, which decides."""
     return _is_inside_a_condition.holding(True)
 
 
@@ -35,7 +35,7 @@ def report_direct_stop(record: StopRecord) -> None:
 
 
 def current_span() -> Any:
-    """None unless the program itself uses OpenTelemetry, and is recording."""
+    """Give the current OpenTelemetry span, or None unless the program itself uses that and is recording."""
     get_span = getattr(sys.modules.get("opentelemetry.trace"), "get_current_span", None)
     span = get_span and get_span()
     return span if span is not None and span.is_recording() else None
@@ -44,17 +44,17 @@ def current_span() -> Any:
 def report(
     event: Literal["stop", "nudge", "wrap_up"], record: StopRecord, usage: RequestUsage | None = None, span: Any = None
 ) -> None:
-    """`span` is the one in which the run began. A deadline fires where another is current, or none."""
+    """Log the event, and add it to `span`, in which the run began. A deadline fires where another is current."""
     span = span if span is not None and span.is_recording() else current_span()
     if span is None and not _logger.isEnabledFor(logging.INFO):
         return
-    first = record.firings[0] if record.firings else None
+    first = record.firings[0].to_dict() if record.firings else {}
     fields = {
         "event": event,
         "reason": one_line(record.reason),
         "condition": one_line(record.source, _LONGEST_VALUE),
-        "limit": first and _scalar(first.limit),
-        "observed": first and _scalar(first.observed),
+        "limit": _scalar(first.get("limit")),
+        "observed": _scalar(first.get("observed")),
         "wrapped_up": record.wrapped_up,
         "input_tokens": usage and usage.prompt_tokens,
         "output_tokens": usage and usage.completion_tokens,
@@ -68,5 +68,4 @@ def report(
 
 
 def _scalar(value: object) -> object:
-    value = plain(value)
     return value if isinstance(value, int | float | None) else one_line(str(value), _LONGEST_VALUE)

@@ -18,9 +18,8 @@ from .._compat import (
 from .._ledger._calls import Call
 from .._ledger._ledger import Ledger
 from .._ledger._pricing import Pricing
-from .._policy._composite import Composite, own_plan
 from .._policy._copy import fresh_copy, rehearsing
-from .._policy._plan import Plan
+from .._policy._tree import conditions_in
 from .._run import _call_notes
 from .._run._lanes import Lanes
 from .._run._responses import as_usage_event, without_usage
@@ -54,12 +53,14 @@ class Rehearsal(Lanes):
         #: The last message that is kept, and the calls that are made.
         self.kept = -1
         self.calls: list[Message] = []
-        for condition in _leaves(self._plan):
+        for condition in {
+            id(part): part for leaf in self._plan.leaves for part in conditions_in(leaf.condition)
+        }.values():
             self._set_clock(condition)
 
     def _set_clock(self, condition: AnyCondition) -> None:
         if isinstance(condition, TimeoutTermination) and self._is_dated:
-            condition._stopwhen_clock = lambda: self._now
+            condition.use_clock(lambda: self._now)
         elif isinstance(condition, TimeoutTermination) or autogen_name(type(condition)) == "TimeoutTermination":
             warn(
                 "A timeout cannot be replayed here, so it is left out of the result. It needs stopwhen's "
@@ -70,12 +71,14 @@ class Rehearsal(Lanes):
 
     @property
     def pricing(self) -> Pricing | None:
-        return next(filter(None, (leaf.pricing for leaf in self._plan.leaves)), None)
+        return next(filter(None, (leaf.traits.pricing for leaf in self._plan.leaves)), None)
 
     @property
     def is_spent(self) -> bool:
         stop = self.last_stop
-        return stop is not None and any(leaf.meters and leaf.condition in stop for leaf in self._plan.leaves)
+        return stop is not None and any(
+            leaf.traits.limits_spend and leaf.condition in stop for leaf in self._plan.leaves
+        )
 
     async def play(self, *, mid_turn: bool) -> None:
         if self._messages:
@@ -141,11 +144,3 @@ class Rehearsal(Lanes):
 def _heard(events: list[Message]) -> list[Message]:
     """A usage event has been counted as a call."""
     return [event for event in events if not isinstance(event, ModelUsageEvent)]
-
-
-def _leaves(plan: Plan) -> list[AnyCondition]:
-    found = []
-    for leaf in plan.leaves:
-        condition = leaf.condition
-        found += _leaves(own_plan(condition)) if isinstance(condition, Composite) else [condition]
-    return found

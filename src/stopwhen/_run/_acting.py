@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import concurrent.futures
-import dataclasses
 import weakref
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -12,7 +11,7 @@ from time import monotonic
 
 from .._compat import AnyCondition, Message, RequestUsage
 from .._ledger._calls import Call
-from .._policy._nodes import Leaf
+from .._policy._node import Node
 from .._policy._notifying import notify
 from .._policy._record import StopRecord
 from .._policy._reporting import current_span, report
@@ -82,9 +81,9 @@ class Acting(Lanes):
 
     @property
     def has_notes(self) -> bool:
-        return any(action.due and action.text for action in self._plan.actions)
+        return any(action.due and action.traits.note for action in self._plan.actions)
 
-    def may_yet_wrap_up(self, leaf: Leaf) -> bool:
+    def may_yet_wrap_up(self, leaf: Node) -> bool:
         is_early = self.may_wrap_up and self.last_call is None and not self.stopped
         return is_early and bool(self._plan.wrap_ups) and self._plan.wrap_up_over(leaf) is not None
 
@@ -98,7 +97,7 @@ class Acting(Lanes):
 
     def revise(self, wrapped_up: bool) -> None:
         if self.last_stop is not None and self.last_stop.wrapped_up is not wrapped_up:
-            record, self.last_stop = dataclasses.replace(self.last_stop, wrapped_up=wrapped_up), None
+            record, self.last_stop = self.last_stop.replace(wrapped_up=wrapped_up), None
             self._stop_with(record)
             self._publish(record)
 
@@ -123,7 +122,7 @@ class Acting(Lanes):
         if may_veto and self.owes_answer and not was_owing:
             self.hurry()
 
-    def fire_in_stream(self, leaf: Leaf, record: StopRecord) -> None:
+    def fire_in_stream(self, leaf: Node, record: StopRecord) -> None:
         """No framework can go on from half a reply."""
         super().fire_in_stream(leaf, record)
         if self.owes_answer and self._plan.wrap_up_over(leaf) and leaf in self._plan.decisive(so_far=True):
@@ -132,12 +131,12 @@ class Acting(Lanes):
             self.cut()
 
     def _stop_for(self, record: StopRecord) -> None:
-        if record._wrap_up is None:
+        if record.instruction is None:
             super()._stop_for(record)
         elif not self.may_wrap_up or (self.last_call is not None and self.last_call.is_answered is not None):
             remark = "" if self.last_call is None else self.last_call.remark
             reason = f"{record.reason.removesuffix('.')}. {remark}" if remark else record.reason
-            super()._stop_for(dataclasses.replace(record, reason=reason, _wrap_up=None))
+            super()._stop_for(record.replace(reason=reason, instruction=None))
         else:
             if self.last_call is None:
                 self.last_call = LastCall(record)
@@ -145,16 +144,17 @@ class Acting(Lanes):
             for leaf in [leaf for leaf in self._fired_by_alarm if leaf.condition in record]:
                 self._cut_if_stopped(leaf)
 
-    def _cut_if_stopped(self, fired: Leaf) -> None:
+    def _cut_if_stopped(self, fired: Node) -> None:
         last = self.last_call
         node = self._plan.wrap_up_over(fired) if last is not None and fired.record is not None else None
         if last is None or node is None or (self.stopped and not last.has_begun):
             super()._cut_if_stopped(fired)
         elif last.deadline is None:
-            last.deadline = monotonic() + node.grace
+            grace = node.traits.grace or 0
+            last.deadline = monotonic() + grace
             self.hurry()
             if self._alarms is not None:
-                self._alarms.set(fired, node.grace)
+                self._alarms.set(fired, grace)
         elif monotonic() >= last.deadline and not self._interrupter.interrupted:
             self.cut() if self.stopped else self._run_out_of_grace()
 
@@ -185,7 +185,7 @@ class Acting(Lanes):
         for action in self._plan.actions:
             while action.unreported:
                 report("nudge", action.unreported.pop(0), self.usage, self._trace_span)
-        if any(action.due and not action.text for action in self._plan.actions):
+        if any(action.due and not action.traits.note for action in self._plan.actions):
             with asking.holding((*asking.get(), weakref.ref(self))):  # its model calls are no turns of the run
                 loop = self._loop or shared_loop()
                 started = [asyncio.run_coroutine_threadsafe(rest, loop) for rest in notify(self._plan.actions)]

@@ -9,16 +9,16 @@ from time import monotonic
 from weakref import WeakMethod
 
 from .._context import Variable, new_variable
-from .._policy._nodes import Leaf
+from .._policy._node import Node
 from ._bridge import running_loop
 
 #: The leaf whose alarm the running check answers, and the delay that was asked for.
-_ringing: Variable[tuple[Leaf, float] | None] = new_variable("stopwhen_ringing", default=None)
+_ringing: Variable[tuple[Node, float] | None] = new_variable("stopwhen_ringing", default=None)
 
 
 @dataclass
 class _Alarm:
-    leaf: Leaf
+    leaf: Node
     after: float
     due: float
     timer: asyncio.Handle
@@ -31,13 +31,13 @@ class Alarms:
     such one, or every message would start another endless chain of checks.
     """
 
-    def __init__(self, ring: Callable[[Leaf], None], loop: asyncio.AbstractEventLoop) -> None:
+    def __init__(self, ring: Callable[[Node], None], loop: asyncio.AbstractEventLoop) -> None:
         # Weak, so that a run which a framework dropped after an error stops polling.
-        self._ring: WeakMethod[Callable[[Leaf], None]] | None = WeakMethod(ring)
+        self._ring: WeakMethod[Callable[[Node], None]] | None = WeakMethod(ring)
         self._loop = loop
         self._pending: dict[object, _Alarm] = {}
 
-    def set(self, leaf: Leaf, after: float) -> None:
+    def set(self, leaf: Node, after: float) -> None:
         if after == math.inf:
             return
         due = monotonic() + after
@@ -50,7 +50,7 @@ class Alarms:
         else:
             self._set(key, leaf, after, due)
 
-    def _set(self, key: object, leaf: Leaf, after: float, due: float) -> None:
+    def _set(self, key: object, leaf: Node, after: float, due: float) -> None:
         if key in self._pending:
             self._pending[key].due = max(due, self._pending[key].due)
         elif self._ring is not None:
@@ -61,7 +61,6 @@ class Alarms:
         if monotonic() < alarm.due:  # it was put off, or the loop rounds its timers down as uvloop does
             self._set(key, alarm.leaf, alarm.after, alarm.due)
         elif self._ring is not None and (ring := self._ring()) is not None:
-            alarm.leaf.state.waking_for = None
             _ringing.set((alarm.leaf, alarm.after))
             ring(alarm.leaf)
 

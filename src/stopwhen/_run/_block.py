@@ -9,7 +9,7 @@ from typing import Any
 from .._compat import AnyCondition, Message, TextMessage
 from .._ledger._calls import Call
 from .._ledger._totals import Totals, Usage
-from .._policy._nodes import Leaf
+from .._policy._node import Node
 from .._policy._progress import Progress
 from .._policy._record import Verdict
 from .._policy._saved import Saved, SavedNode, SavedUsage
@@ -41,13 +41,13 @@ class BlockRun(SharedRun):
         #: They count a response at once. Its tools may run whole agents first, or never be answered.
         self._counters = {leaf for leaf in leaves if _is_stock(leaf, MaxMessageTermination)}
         self.tells_conversations_apart = any(isinstance(leaf.condition, LoopTermination) for leaf in leaves)
-        self._totals = Totals(next(filter(None, (leaf.pricing for leaf in leaves)), None))
+        self._totals = Totals(next(filter(None, (leaf.traits.pricing for leaf in leaves)), None))
         self._final_progress: Progress | None = None
         self._saver = Saver(self._plan)
-        self._final_state: tuple[Callable[[], list[SavedNode]], list[Exception]] | None = None
+        self._final_state: tuple[list[SavedNode], list[Exception]] | None = None
         #: They go on counting after a stop, so that their totals are whole if their limits are raised.
         self._tallies = [leaf for leaf in leaves if _is_stock(leaf, _TALLIES)]
-        self._has_listened: set[Leaf] = set()
+        self._has_listened: set[Node] = set()
         self.was_cut = False
 
     @property
@@ -72,9 +72,9 @@ class BlockRun(SharedRun):
         self._final_state = self._take_state()
         await super()._wind_up()
 
-    def _take_state(self) -> tuple[Callable[[], list[SavedNode]], list[Exception]]:
+    def _take_state(self) -> tuple[list[SavedNode], list[Exception]]:
         problems: list[Exception] = []
-        return self._saver.take(problems), problems
+        return self._saver.save(problems), problems
 
     def save(self) -> Saved:
         with self._lock:
@@ -86,7 +86,7 @@ class BlockRun(SharedRun):
                 raise problems[0]
             usage = self.totals
             counts = {name: getattr(usage, name) for name in ("calls", "input_tokens", "output_tokens", "estimated")}
-            return Saved(nodes=nodes(), usage=SavedUsage(**counts, usd=None if usage.usd is None else repr(usage.usd)))
+            return Saved(nodes=nodes, usage=SavedUsage(**counts, usd=None if usage.usd is None else repr(usage.usd)))
 
     async def resume(self, saved: Saved) -> None:
         if saved.usage is not None:
@@ -95,15 +95,15 @@ class BlockRun(SharedRun):
         await self.go_on_from(saved.nodes)
         self.may_wrap_up = may_wrap_up
         self._has_listened.update(leaf for leaf in self._tallies if leaf.record)
-        self._has_listened.update(leaf for leaf in self._tallies if leaf.condition._stopwhen_gauge()[0])  # type: ignore[attr-defined]
+        self._has_listened.update(leaf for leaf in self._tallies if leaf.condition.progress().used)
 
-    def _listening(self) -> list[Leaf]:
+    def _listening(self) -> list[Node]:
         active = self._plan.active
         self._has_listened.update(active)
         done = (leaf for leaf in self._tallies if leaf in self._has_listened and (leaf.record or self.stopped))
         return [*active, *(leaf for leaf in done if leaf not in active)]
 
-    def _judge(self, leaf: Leaf, batch: Sequence[Message], within_turn: bool) -> Verdict:
+    def _judge(self, leaf: Node, batch: Sequence[Message], within_turn: bool) -> Verdict:
         verdict = super()._judge(leaf, batch, within_turn)
         return verdict if leaf in self._plan.active or leaf not in self._tallies else None
 
@@ -175,7 +175,7 @@ class BlockRun(SharedRun):
         await self.end_turn([*response.events, *ending], ending, dict.fromkeys(self._counters, ending[:-1]))
 
 
-def _is_stock(leaf: Leaf, kind: type | tuple[type, ...]) -> bool:
+def _is_stock(leaf: Node, kind: type | tuple[type, ...]) -> bool:
     return leaf.has_stock_rule and isinstance(leaf.condition, kind)
 
 

@@ -3,7 +3,6 @@
 from .._compat import AnyCondition, autogen_name
 from .._policy._compile import compile_tree
 from .._policy._composite import Composite
-from .._policy._nodes import Leaf
 from .._warn import warn
 
 _EXPECTED_IN_MID_TURN = {"TimeoutTermination", "ExternalTermination", "TokenUsageTermination"}
@@ -11,7 +10,7 @@ _EXPECTED_IN_MID_TURN = {"TimeoutTermination", "ExternalTermination", "TokenUsag
 
 def warn_of_late_limits(policy: AnyCondition) -> None:
     for leaf in compile_tree(policy):
-        if not isinstance(leaf, Leaf) or leaf.mid_turn:
+        if leaf.children or leaf.mid_turn:
             continue
         condition = leaf.condition
         name = autogen_name(type(condition))
@@ -22,7 +21,7 @@ def warn_of_late_limits(policy: AnyCondition) -> None:
                 stacklevel=3,
             )
         elif isinstance(condition, Composite) and any(
-            isinstance(inner, Leaf) and inner.mid_turn for inner in compile_tree(condition, open_root=True)
+            inner.mid_turn for inner in compile_tree(condition, open_root=True)
         ):
             warn(
                 f"{type(condition).__name__} overrides a method of its composite, so the conditions inside it are "

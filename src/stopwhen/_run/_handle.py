@@ -8,8 +8,9 @@ from typing import TYPE_CHECKING
 
 from .._context import Variable, new_variable
 from .._policy._progress import Progress
-from .._policy._record import StopRecord
+from .._policy._record import StopRecord, record_of
 from .._policy._reporting import observers
+from .._policy._styles import rule_of
 from ..conditions import ExternalTermination
 
 if TYPE_CHECKING:
@@ -130,7 +131,8 @@ class RunHandle:
 
     def _verdict(self, *, within_turn: bool) -> StopRecord | None:
         self._button._stopwhen.within_turn = within_turn
-        return self._button._stopwhen_rule(())
+        reason = rule_of(self._button)(())
+        return record_of(self._button, reason, "ExternalTermination") if isinstance(reason, str) else None
 
 
 def _list_direct_stop(record: StopRecord) -> None:

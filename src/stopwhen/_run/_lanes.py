@@ -5,7 +5,6 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import functools
-import threading
 import weakref
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
@@ -13,16 +12,15 @@ from typing import Any, TypeVar
 
 from .._compat import AnyCondition, Message
 from .._context import Variable, new_variable
-from .._policy._composite import plan_of
-from .._policy._condition import already_in_run
-from .._policy._copy import fresh_copy
-from .._policy._nodes import Leaf, Node
+from .._policy._chunks import checks_chunks
+from .._policy._claim import Claim
+from .._policy._last_stop import current_task
+from .._policy._node import Node
 from .._policy._progress import Progress
 from .._policy._record import ALREADY_TERMINATED, StopRecord, Verdict, resolved
 from .._policy._reporting import as_a_part
 from .._policy._saved import SavedNode
 from .._policy._saving import restore
-from .._policy._state import state_of
 from ._alarms import Alarms
 from ._bridge import on_shared_loop, running_loop
 from ._handle import RunHandle
@@ -31,9 +29,8 @@ from ._refusal import Refusal, refusal_behind
 from ._resetting import reset_in_time
 
 _Result = TypeVar("_Result")
-Asks = Sequence[tuple[Leaf, Sequence[Message]]]
+Asks = Sequence[tuple[Node, Sequence[Message]]]
 
-_claim_lock = threading.Lock()
 #: The runs whose conditions the running code is part of. Weak, because timers and tasks keep their context.
 asking: Variable[tuple[weakref.ref[Lanes], ...]] = new_variable("stopwhen_asking", default=())
 _MOST_UNHEARD = 10_000
@@ -48,8 +45,8 @@ class Lanes:
     """
 
     def __init__(self, policy: AnyCondition, *, copies: bool, on_cut: Callable[[], None] | None) -> None:
-        self._original = policy if copies else None
-        self._plan = plan_of(fresh_copy(policy) if copies else policy)
+        self._claim = Claim(policy, current_task(), self._is_current, is_team=not copies)
+        self._plan = self._claim.plan
         self._on_cut = on_cut
         self.last_stop: StopRecord | None = None
         #: What a condition raised.
@@ -59,35 +56,36 @@ class Lanes:
         self.closed = False
         #: Whether a condition might fire on a tool request. No built-in does.
         self.may_veto = any(map(_may_veto, self._plan.leaves))
-        self.limits_spend = any(leaf.meters for leaf in self._plan.leaves)
-        self._listeners = [leaf for leaf in self._plan.leaves if leaf.listens]
+        self.limits_spend = any(leaf.traits.limits_spend for leaf in self._plan.leaves)
+        self._listeners = [
+            leaf for leaf in self._plan.leaves if leaf.traits.watches_activity or checks_chunks(leaf.condition)
+        ]
         self.is_cut_by_stream = False
-        self._runs_users_code = any(leaf.runs_users_code for leaf in self._plan.leaves)
+        self._runs_users_code = any(
+            not leaf.has_stock_rule or leaf.traits.calls_users_code for leaf in self._plan.leaves
+        )
         #: Usage that the mid-turn lane has yet to see, and usage that only its built-in spend conditions have seen.
         self._unheard: deque[Message] = deque()
         self._half_heard: deque[Message] = deque(maxlen=_MOST_UNHEARD)
         #: Those of the leaves that have been asked, while users' plain code has yet to return.
-        self._answers: list[tuple[Leaf, Verdict]] = []
+        self._answers: list[tuple[Node, Verdict]] = []
         self._interrupter = Interrupter()
         #: None in a blocking run, which has no alarms.
         self._loop: asyncio.AbstractEventLoop | None = None
         self._alarms: Alarms | None = None
-        self._cutters = [leaf for leaf in self._plan.leaves if leaf.cuts and leaf.mid_turn]
+        self._cutters = [leaf for leaf in self._plan.leaves if leaf.traits.cuts and leaf.mid_turn]
         self._handles: tuple[RunHandle, ...] = ()
-        self._fired_by_alarm: set[Leaf] = set()
+        self._fired_by_alarm: set[Node] = set()
         #: Per-turn leaves that a `then` or `times` started in this turn. They begin with the next.
-        self._held: set[Leaf] = set()
-        self._locks: dict[Leaf, asyncio.Lock] = {}
+        self._held: set[Node] = set()
+        self._locks: dict[Node, asyncio.Lock] = {}
         self._checks: set[asyncio.Future[None]] = set()
         #: The checks that are being awaited, each with its end.
         self._waits: dict[Interruptible, asyncio.Future[None]] = {}
-        self._claimed = self._plan.nodes
-        with _claim_lock:
-            for node in self._claimed:
-                if node.state.in_run:
-                    raise already_in_run(node.condition)
-            for node in self._claimed:
-                node.state.in_run = True
+
+    def _is_current(self) -> bool:
+        """Whether the running code is part of this run's work."""
+        return self.is_asking
 
     @property
     def stopped(self) -> bool:
@@ -121,7 +119,7 @@ class Lanes:
             self.cut()
 
     async def end_turn(
-        self, batch: Sequence[Message], unobserved: Sequence[Message], own: Mapping[Leaf, Sequence[Message]] = {}
+        self, batch: Sequence[Message], unobserved: Sequence[Message], own: Mapping[Node, Sequence[Message]] = {}
     ) -> None:
         """Show a whole turn to the per-turn lane, and what it has not seen yet to the mid-turn lane.
 
@@ -132,7 +130,7 @@ class Lanes:
         asks = [(leaf, own.get(leaf, unobserved if leaf.mid_turn else batch)) for leaf in leaves]
         await self._ask(self._with_usage(asks), within_turn=False)
 
-    def _listening(self) -> list[Leaf]:
+    def _listening(self) -> list[Node]:
         """The leaves that get the next messages."""
         return self._plan.active
 
@@ -141,7 +139,9 @@ class Lanes:
             return asks
         old, new = drained(self._half_heard), drained(self._unheard)
         # A user's condition that keeps accounts still gets every call, unless it could answer with one of its own.
-        if self.stopped and (self._interrupter.interrupted or any(n.meters and n.record for n in self._plan.leaves)):
+        if self.stopped and (
+            self._interrupter.interrupted or any(n.traits.limits_spend and n.record for n in self._plan.leaves)
+        ):
             asked = {leaf for leaf, _ in asks}
             others = (leaf for leaf in self._plan.decisive() if _may_veto(leaf) and leaf not in asked)
             asks = [*asks, *((leaf, ()) for leaf in others if leaf.record is None)]
@@ -150,14 +150,14 @@ class Lanes:
             for leaf, batch in asks
         ]
 
-    def listeners(self, source: str) -> list[Leaf]:
+    def listeners(self, source: str) -> list[Node]:
         """The leaves that get a stream which begins now. After a gentle stop, they may still cut it."""
         if not self._listeners:
             return []
         asked = self._plan.decisive(so_far=True) if self.stopped else self._plan.active
         return [leaf for leaf in self._listeners if leaf in asked and leaf.admits(source)]
 
-    def fire_in_stream(self, leaf: Leaf, record: StopRecord) -> None:
+    def fire_in_stream(self, leaf: Node, record: StopRecord) -> None:
         with self._between_steps():
             self._plan.conclude([(leaf, record)])
             self._take_stock()
@@ -173,7 +173,8 @@ class Lanes:
 
     def stir_own(self, waits: int = 0) -> None:
         for leaf in self._listeners:
-            leaf.stir(waits)
+            if leaf.traits.watches_activity:
+                leaf.condition.note_activity(waits)
 
     async def go_on_from(self, saved: Sequence[SavedNode]) -> None:
         """Take over an earlier run's state, just after the start."""
@@ -197,7 +198,11 @@ class Lanes:
             return self._interrupter.interrupted
         self._heed_handles(within_turn=True)
         for leaf in self._cutters:
-            if leaf.has_stock_rule and leaf.begun and (not leaf.is_remote or (ask_servers and self._loop is None)):
+            if (
+                leaf.has_stock_rule
+                and leaf.begun
+                and (not leaf.traits.is_remote or (ask_servers and self._loop is None))
+            ):
                 leaf.state.within_turn = True
                 record = leaf.judge(())
                 if record is not None and not isinstance(record, StopRecord):
@@ -219,7 +224,9 @@ class Lanes:
         plan = self._plan
         plan.start()
         resetting = plan.resetting()
-        self._begin(leaf for leaf in plan.leaves if leaf not in resetting or (leaf.cuts and not leaf.state.resets))
+        self._begin(
+            leaf for leaf in plan.leaves if leaf not in resetting or (leaf.traits.cuts and not leaf.state.resets)
+        )
         if resetting and not self.stopped:
             await self._ask([(leaf, ()) for leaf in self._cutters if leaf in plan.active], within_turn=True)
             try:
@@ -232,7 +239,7 @@ class Lanes:
         if not self.was_terminated:
             await self.observe(())
 
-    def _begin(self, leaves: Iterable[Leaf]) -> None:
+    def _begin(self, leaves: Iterable[Node]) -> None:
         if self.was_terminated:
             if self.last_stop is None:
                 self._stop_with(record := self._plan.stop_before_start())
@@ -247,8 +254,9 @@ class Lanes:
     def _alarm_loop(self) -> asyncio.AbstractEventLoop:
         return asyncio.get_running_loop()
 
-    def _begin_leaf(self, leaf: Leaf) -> None:
-        leaf.begin_run(is_copy=self._original is not None)
+    def _begin_leaf(self, leaf: Node) -> None:
+        if leaf.traits.follows_runs:
+            leaf.condition.start_run()
 
     async def _wind_up(self) -> None:
         self._silence()
@@ -258,16 +266,17 @@ class Lanes:
             if self._waits:
                 await self._at_home(self._end_waits())
             for leaf in self._plan.leaves:
-                ending = leaf.end_run(is_copy=self._original is not None)
-                await (self._at_home(ending) if leaf.is_remote else ending)
+                if leaf.traits.follows_runs:
+                    ending = leaf.condition.end_run()
+                    await (self._at_home(ending) if leaf.traits.is_remote else ending)
         finally:
             nodes: list[Node] = self._plan.nodes
+            custom = [node for node in nodes if node.has_users_reset and node.is_reset_by_plan]
             try:
-                custom = [node for node in nodes if node.has_custom_reset]
                 await reset_in_time(custom, self._is_overdue, self._at_home)
             finally:
                 # Last, because the wait above looks at deadlines and buttons.
-                self._plan.reset(node for node in nodes if not node.has_custom_reset)
+                self._plan.reset(node for node in nodes if node not in custom)
                 self.release()
 
     async def _end_waits(self) -> None:
@@ -291,12 +300,10 @@ class Lanes:
     def release(self) -> None:
         """Let go of the policy without waiting for anything. Closing a run does this."""
         self._silence()
-        for node in self._claimed:
-            node.state.in_run = node.state.within_turn = False
-            node.state.waker = node.state.waking_for = None
+        self._claim.release()
         for handle in self._handles:
             handle._detach(self)
-        self._claimed, self._handles, self._on_cut = [], (), None
+        self._handles, self._on_cut = (), None
 
     def _silence(self) -> None:
         self.closed = True
@@ -308,7 +315,7 @@ class Lanes:
     async def _ask(self, asks: Asks, *, within_turn: bool) -> None:
         if self.closed:  # work that has outlived the run
             return
-        answers: list[tuple[Leaf, Verdict]] = []
+        answers: list[tuple[Node, Verdict]] = []
         try:
             token = None
             if self._runs_users_code:  # it may call a model, which a limit that this very batch has reached must refuse
@@ -347,7 +354,7 @@ class Lanes:
             self.error = self.error or error
             self.cut()
 
-    def _judge(self, leaf: Leaf, batch: Sequence[Message], within_turn: bool) -> Verdict:
+    def _judge(self, leaf: Node, batch: Sequence[Message], within_turn: bool) -> Verdict:
         lock = self._locks.get(leaf)
         if lock is not None:
             return self._judge_in_turn(leaf, batch, within_turn, lock)
@@ -361,7 +368,7 @@ class Lanes:
         return _holding(lock, verdict)
 
     async def _judge_in_turn(
-        self, leaf: Leaf, batch: Sequence[Message], within_turn: bool, lock: asyncio.Lock
+        self, leaf: Node, batch: Sequence[Message], within_turn: bool, lock: asyncio.Lock
     ) -> StopRecord | None:
         async with lock:
             if leaf.record is not None:
@@ -369,7 +376,7 @@ class Lanes:
             leaf.begun, leaf.state.within_turn = True, within_turn
             return await resolved(leaf.judge(batch))
 
-    async def _conclude(self, answers: list[tuple[Leaf, Verdict]], within_turn: bool) -> None:
+    async def _conclude(self, answers: list[tuple[Node, Verdict]], within_turn: bool) -> None:
         waiting_to_begin = {leaf for leaf in self._plan.active if not leaf.begun}
         try:
             await resolved(self._plan.conclude(answers, self._wait))
@@ -379,7 +386,7 @@ class Lanes:
             started = {leaf for leaf in self._plan.active if not leaf.begun} - waiting_to_begin
             self._held.update(leaf for leaf in started if not leaf.mid_turn)
             for leaf, _ in answers:
-                if leaf.cuts:
+                if leaf.traits.cuts:
                     self._cut_if_stopped(leaf)
         if not self.stopped:
             await self._plan.finish_resets(self._wait)
@@ -446,12 +453,10 @@ class Lanes:
 
     def _publish(self, record: StopRecord) -> None:
         root = self._plan.root
-        if root.record is not None:
-            if self._original is not None:
-                state_of(self._original).last_stop = record
-            if root.children and record.firings:
-                root.publish()
-                root.state.last_stop = record
+        if root.record is not None and record.firings:
+            root.state.outcome.stop = record
+            if root.children:
+                root.publish(record)
 
     def _stop_with(self, record: StopRecord) -> None:
         if self.last_stop is None:
@@ -463,7 +468,7 @@ class Lanes:
         for handle in self._handles:
             handle._bear_on(self, within_turn=within_turn)
 
-    def _cut_if_stopped(self, fired: Leaf) -> None:
+    def _cut_if_stopped(self, fired: Node) -> None:
         """After a gentle stop, a deadline still cuts whatever is finishing."""
         if fired.record is not None:
             self._fired_by_alarm.add(fired)
@@ -471,11 +476,11 @@ class Lanes:
                 self.cut()
 
     @staticmethod
-    def _is_clock(leaf: Leaf) -> bool:
+    def _is_clock(leaf: Node) -> bool:
         """A deadline or a button that can be read at once."""
-        return leaf.cuts and leaf.has_stock_rule and leaf.begun and not leaf.is_remote
+        return leaf.traits.cuts and leaf.has_stock_rule and leaf.begun and not leaf.traits.is_remote
 
-    def _ring(self, leaf: Leaf) -> None:
+    def _ring(self, leaf: Node) -> None:
         if self._is_clock(leaf):
             self.is_cut()  # no task, so that many runs on one deadline are all cut in one step of the loop
             return
@@ -483,7 +488,7 @@ class Lanes:
         self._checks.add(check)
         check.add_done_callback(self._checks.discard)
 
-    async def _check_on_alarm(self, leaf: Leaf) -> None:
+    async def _check_on_alarm(self, leaf: Node) -> None:
         if leaf.record is None and (leaf in self._plan.active or (self.last_stop is not None and leaf.begun)):
             await self._ask([(leaf, ())], within_turn=True)
         self._cut_if_stopped(leaf)
@@ -505,10 +510,10 @@ def drained(queue: deque[_Result]) -> list[_Result]:
     return taken
 
 
-def _needs_no_wait(leaf: Leaf) -> bool:
-    return leaf.meters and leaf.mid_turn and leaf.has_stock_rule
+def _needs_no_wait(leaf: Node) -> bool:
+    return leaf.traits.limits_spend and leaf.mid_turn and leaf.has_stock_rule
 
 
-def _may_veto(leaf: Leaf) -> bool:
+def _may_veto(leaf: Node) -> bool:
     """None of our own mid-turn rules does. A `FunctionalTermination` may be given `mid_turn`."""
     return leaf.mid_turn and not (leaf.has_stock_rule and getattr(type(leaf.condition), "mid_turn", False))

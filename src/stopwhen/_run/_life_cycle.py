@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
-import dataclasses
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Hashable, Iterable, Iterator, Sequence
@@ -62,6 +61,9 @@ class LifeCycle(Steered):
         self.audience: Sequence[Audience] = ()
         #: What they know its conversation by.
         self.conversation = unique_id()
+
+    def _is_current(self) -> bool:
+        return self.is_asking or any(run is self or self in run._outers for run in runs_around())
 
     @property
     def usage(self) -> RequestUsage:
@@ -239,7 +241,7 @@ class LifeCycle(Steered):
                 self._stop_with(outer.last_stop)
         elif outer.bars_others() and outer.last_call is not None and not self._is_spared_by(outer):
             self._fired_on_spend = True
-            self._stop_with(dataclasses.replace(outer.last_call.record, _wrap_up=None))
+            self._stop_with(outer.last_call.record.replace(instruction=None))
 
     def _is_spared_by(self, outer: LifeCycle) -> bool:
         """Whether the answer that `outer` waits for is this run's to give, alone or beside another policy."""
@@ -253,7 +255,7 @@ class LifeCycle(Steered):
         return self.is_hurried or self.last_call.has_begun or self._is_about_spend(self.last_call.record)
 
     def _is_about_spend(self, stop: StopRecord) -> bool:
-        return any(leaf.meters and leaf.condition in stop for leaf in self._plan.leaves)
+        return any(leaf.traits.limits_spend and leaf.condition in stop for leaf in self._plan.leaves)
 
     def is_spent(self) -> bool:
         """Whether it has stopped in a way that lets no call start inside it."""
@@ -393,7 +395,9 @@ class LifeCycle(Steered):
             self._fired_on_spend |= self.stopped
 
     async def _ask_meters(self) -> None:
-        await self._ask([(leaf, ()) for leaf in self._plan.active if leaf.mid_turn and leaf.meters], within_turn=True)
+        await self._ask(
+            [(leaf, ()) for leaf in self._plan.active if leaf.mid_turn and leaf.traits.limits_spend], within_turn=True
+        )
 
     def outer_runs(self) -> list[LifeCycle]:
         """Without those that this one has outlived."""

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar
 
 from .. import _validate
 from .._compat import AnyCondition, BaseChatMessage, FunctionCall, Message, RequestUsage
-from .._policy._condition import require_messages
+from .._policy._calling import require_messages
 from .._policy._progress import Progress
 from .._policy._record import StopRecord
 from .._validate import shown

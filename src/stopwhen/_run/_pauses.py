@@ -30,7 +30,7 @@ class Pauses:
 
     def save(self, states: MutableMapping[str, str], conversation: str) -> None:
         problems: list[Exception] = []
-        saved = Saved(nodes=self._saver.take(problems)(), conversations={"": conversation})
+        saved = Saved(nodes=self._saver.save(problems), conversations={"": conversation})
         states["-".join(self._key())] = json.dumps(saved.as_json(), separators=(",", ":"))
         if problems:
             warn(f"The run is pausing, and a condition will start again when it resumes. {problems[0]}")

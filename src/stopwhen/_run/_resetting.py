@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable
 
 from .._policy import _reset
-from .._policy._nodes import Node
+from .._policy._node import Node
 from .._policy._plan import Wait
 from .._warn import warn
 from ._interrupt import Interrupter
@@ -23,7 +23,7 @@ async def reset_in_time(nodes: list[Node], is_overdue: Callable[[], bool], wait:
                 node.reset()
         except Exception as error:
             errors[node] = error
-            _reset.Reset(node.condition.reset, node.state.resets, tried=True)
+            _reset.Reset(node.condition.reset, node.state.resets)
     if waiting := [node for node in nodes if node.state.resets and node not in errors]:
         await wait(_finish(waiting, errors, is_overdue))
     for node in nodes:

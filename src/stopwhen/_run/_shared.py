@@ -11,7 +11,7 @@ from contextlib import AbstractContextManager
 from typing import Any, TypeVar
 
 from .._compat import AnyCondition
-from .._policy._nodes import Leaf
+from .._policy._node import Node
 from .._warn import warn
 from ._bridge import Loop, outcome_of, running_loop, shared_loop
 from ._interrupt import GRACE_SECONDS
@@ -126,8 +126,8 @@ class SharedRun(LifeCycle):
             raise error
         return result
 
-    def _begin_leaf(self, leaf: Leaf) -> None:
-        if leaf.is_remote and self._loop is not None:  # it may subscribe to a server
+    def _begin_leaf(self, leaf: Node) -> None:
+        if leaf.traits.is_remote and self._loop is not None:  # it may subscribe to a server
             self._loop.call_soon_threadsafe(super()._begin_leaf, leaf)
         else:
             super()._begin_leaf(leaf)
@@ -153,7 +153,7 @@ class SharedRun(LifeCycle):
         else:
             asyncio.get_running_loop().call_later(_RETRY_SECONDS, self._look)
 
-    def _ring(self, leaf: Leaf) -> None:
+    def _ring(self, leaf: Node) -> None:
         if self._is_clock(leaf):
             self._look()
         elif not self.closed:

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import contextlib
-import dataclasses
 import logging
 import weakref
 from collections.abc import Collection, Iterator, Sequence
 
 from .._context import Variable, new_variable
 from .._ledger._calls import Call
-from .._policy._nodes import Action
+from .._policy._node import Node
 from .._policy._record import StopRecord
 from ._acting import Acting, Steering
 from ._interrupt import Interrupted
@@ -93,16 +92,16 @@ class Steered(Acting):
         call.steered_in += (self.conversation,) if is_own else ()
         notes = self.take_all_notes()
         call.notes += notes
-        texts = [action.text or "" for action, _ in notes]
+        texts = [action.traits.note or "" for action, _ in notes]
         last_calls = [run.last_call for run in self._owing() if run.last_call and run.last_call.call in (None, call)]
         for last in last_calls:
             last.call, last.has_begun = call, True
-            texts.append(last.record._wrap_up or "")
+            texts.append(last.record.instruction or "")
         return Steering("\n\n".join(dict.fromkeys(texts)), bool(last_calls))
 
-    def take_all_notes(self) -> list[tuple[Action, StopRecord]]:
-        nudges = (action for run in (self, *self._blocks()) for action in run._plan.actions if action.text)
-        return [(action, record) for action in nudges for record in action.take()]
+    def take_all_notes(self) -> list[tuple[Node, StopRecord]]:
+        nudges = (action for run in (self, *self._blocks()) for action in run._plan.actions if action.traits.note)
+        return [(action, record) for action in nudges for record in action.take_due()]
 
     def has_steering(self, call: Call) -> bool:
         """Whether `steer` would say anything."""
@@ -152,7 +151,7 @@ class Steered(Acting):
     def give_way_to(self, outer: Steered) -> None:
         """Stop if `outer` is wrapping up, whatever for."""
         if outer.is_wrapping_up and (record := outer.reason_to_end) is not None:
-            self._stop_with(dataclasses.replace(record, _wrap_up=None))
+            self._stop_with(record.replace(instruction=None))
 
     @property
     def reason_to_end(self) -> StopRecord | None:

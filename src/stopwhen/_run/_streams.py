@@ -4,20 +4,29 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
-from .._policy._chunks import Kind
+from .._policy._chunks import Kind, checks_chunks, listener
 from ._lanes import Lanes
 
 
 class Stream:
     def __init__(self, runs: Iterable[Lanes], source: str) -> None:
-        self._listeners = [(run, leaf, leaf.listen(source)) for run in runs for leaf in run.listeners(source)]
+        leaves = [(run, leaf) for run in runs for leaf in run.listeners(source)]
+        self._watchers = [leaf.condition for _, leaf in leaves if leaf.traits.watches_activity]
+        self._listeners = [
+            (run, leaf, listener(leaf.condition, source)) for run, leaf in leaves if checks_chunks(leaf.condition)
+        ]
         #: The run that this stream has stopped.
         self.stopped: Lanes | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._listeners)
+        return bool(self._listeners or self._watchers)
 
     def hear(self, kind: Kind | None, text: str) -> None:
+        """Output that has no kind, such as sound, only shows that the stream is alive."""
+        for condition in self._watchers:
+            condition.note_activity()
+        if kind is None:
+            return
         for run, leaf, listen in self._listeners:
             if leaf.record is None and not run.closed:
                 try:

@@ -1,33 +1,38 @@
+"""The limit on an account that many runs share."""
+
 from __future__ import annotations
 
 from collections.abc import Awaitable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
+
+from pydantic import BaseModel
 
 from .._compat import Message
 from .._ledger._account import Account, Budget, BudgetStatus, Unavailable
 from .._ledger._ledger import Ledger, Payer, Share
 from .._ledger._pricing import Pricing, dollars
-from .._policy._builtin import fired
-from .._policy._record import StopRecord, Verdict
+from .._policy._builtin import config_of
+from .._policy._copy import rehearsing
+from .._policy._progress import Progress
+from .._policy._record import Answer, Reason
+from .._policy._reset import Done
+from .._policy._traits import Traits
 from .._validate import flag, shown
-from ._metered import Metered, nearest_to_limit
+from ._cap import Cap, has_usage, nearest_to_limit
 
 
-class BudgetTermination(Metered, module="stopwhen.conditions"):
+class BudgetTermination(Cap, module="stopwhen.conditions"):
     """Charge a shared budget, and stop when it is spent. A reset or `fresh()` keeps the same account.
 
     `model`, `models` and `prices` price the calls, as in `CostTermination`. If it is `hard`, each call first reserves
     the most that it can cost.
     """
 
-    _stopwhen_fires_unprompted = True  # other runs spend too
-    _stopwhen_is_asked_anew = True
-    _stopwhen_payer: Payer
-    _stopwhen_status: BudgetStatus | None = None
-    #: What kept a call from reserving.
-    _stopwhen_outage: str | None = None
-
-    _stopwhen_outlasts_reset = True
+    #: What kept a hard cap from reserving room for a call. The run sets it.
+    outage: str | None = None
+    #: The account's answer at the latest check.
+    __status: BudgetStatus | None = None
 
     def __init__(
         self,
@@ -38,56 +43,104 @@ class BudgetTermination(Metered, module="stopwhen.conditions"):
         prices: Mapping[str, Sequence[float]] | None = None,
         hard: bool = False,
     ) -> None:
-        self._stopwhen_hard = flag("hard", hard)
+        self._hard = flag("hard", hard)
         if not isinstance(budget, Account):
             raise TypeError(f"budget must be a Budget or a RedisBudget, got {shown(budget)}. Try Budget(max_usd=5).")
-        priced = budget._max_usd is not None or (model, models, prices) != (None, None, None)
-        pricing = Pricing(model, models, prices) if priced else None
+        is_priced = budget._max_usd is not None or (model, models, prices) != (None, None, None)
+        pricing = Pricing(model, models, prices) if is_priced else None
         self._model = model
         self._models, self._prices = (pricing.models, pricing.prices) if pricing else (None, None)
-        _spend_from(self, budget, pricing)
+        self.__spend_from(budget, pricing)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> Verdict:
-        if self._stopwhen_hard:
-            self._stopwhen_require_a_run()
-        has_usage = self._stopwhen_note_usage(messages)
-        if messages and self._stopwhen.within_turn and not has_usage:
-            return None  # the next model call asks anyway
-        status = self._stopwhen_payer.read()
-        return _verdict(self, status) if isinstance(status, BudgetStatus) else _verdict_later(self, status)
-
-    def _stopwhen_rule_offline(self, messages: Sequence[Message]) -> Verdict:
-        if self._stopwhen_outage is not None:
-            return _outage(self, self._stopwhen_outage)
-        return _verdict(self, self._budget._as_known())
-
-    def _stopwhen_clear(self) -> None:
-        super()._stopwhen_clear()
-        vars(self).pop("_stopwhen_outage", None)
-
-    def _stopwhen_gauge(self) -> tuple[float | None, float | None, str]:
-        """As of the latest check."""
-        status = self._stopwhen_status
-        if status is None:
-            return None, None, ""
-        max_usd = None if status.max_usd is None else float(status.max_usd)
-        return nearest_to_limit(
-            [(status.tokens, status.max_total_token, "tokens"), (float(status.usd), max_usd, "USD")]
+    @property
+    def traits(self) -> Traits:
+        return Traits(
+            limits_spend=True,
+            is_hard=self._hard,
+            is_remote=not isinstance(self._budget, Budget),
+            is_asked_anew=True,
+            outlasts_reset=True,
+            follows_runs=True,
+            pricing=self.__payer.pricing,
+            payer=self.__payer,
         )
 
-    async def _stopwhen_end(self, *, is_copy: bool) -> None:
-        self._stopwhen_payer.receipt = None
+    def check(self, messages: Sequence[Message]) -> Answer:
+        self.__ledger.enter_batch(messages)
+        return self.read_account(messages)
+
+    def read_account(self, messages: Sequence[Message]) -> Reason | Awaitable[Reason | None] | None:
+        """Check without charging. A composite or a run asks this way, having charged each account once for a call."""
+        if not has_usage(self, messages) and messages and self.is_within_turn:
+            return None  # the next model call asks anyway
+        status = self.__payer.read()
+        return self.__reason_for(status) if isinstance(status, BudgetStatus) else self.__reason_later(status)
+
+    def recall_account(self) -> Reason | None:
+        """Check the account as it was last known, without a round trip to any server."""
+        return self.__reason_for(self._budget._as_known()) if self.outage is None else self.__unavailable(self.outage)
+
+    def reset(self) -> Done:
+        self.no_room, self.outage = "", None
+
+    def start_run(self) -> None:
+        pass
+
+    async def end_run(self) -> None:
+        self.__payer.receipt = None
         await self._budget._settle()
 
-    def _stopwhen_copied(self, original: Any) -> None:
-        super()._stopwhen_copied(original)
-        _spend_from(self, self._budget, self._stopwhen_payer.pricing)
+    def progress(self) -> Progress:
+        """Say how much of the account was spent at the latest check."""
+        if self.__status is None:
+            return super().progress()
+        used, limit, unit = _gauge(self.__status)
+        return replace(super().progress(), used=used, limit=limit, unit=unit)
 
-    def _stopwhen_rehearse(self) -> None:
-        _spend_from(self, Budget(*self._budget._limits()), self._stopwhen_payer.pricing)
+    async def __reason_later(self, pending: Awaitable[BudgetStatus]) -> Reason | None:
+        try:
+            return self.__reason_for(await pending)
+        except Unavailable as error:
+            return self.__unavailable(str(error))
 
-    def _stopwhen_json_arguments(self) -> dict[str, Any]:
-        return {**super()._stopwhen_json_arguments(), "budget": self._budget._to_config()}
+    def __unavailable(self, cause: str) -> Reason:
+        return Reason(f"{self._budget._label()} could not be checked: {cause}", unavailable=True)
+
+    def __reason_for(self, status: BudgetStatus) -> Reason | None:
+        self.__status = status
+        if not (status.is_spent or self.no_room):
+            return None
+        used: float
+        limit: float | None
+        used, limit, unit = _gauge(status)
+        if status.tokens_left == 0 or status.max_usd is None or (unit == "tokens" and status.usd_left != 0):
+            used, limit = status.tokens, status.max_total_token
+            spent = f"{used} of {limit} tokens"
+        else:
+            spent = f"{dollars(status.usd)} of {dollars(status.max_usd)}"
+        reason = self.with_no_room(f"{self._budget._label()} spent: {spent}")
+        return Reason(reason, limit=limit, observed=used, status=status)
+
+    def __spend_from(self, account: Account, pricing: Pricing | None) -> None:
+        self.__payer = Payer(account, pricing)
+        self.__ledger = Ledger([Share(self.__payer)])
+
+    def __copy__(self) -> BudgetTermination:
+        """Give the copy receipts of its own. A replay's copy spends from an empty budget with the same limits."""
+        twin = super().__copy__()
+        twin.__spend_from(Budget(*self._budget._limits()) if rehearsing.get() else self._budget, self.__payer.pricing)
+        return twin
+
+    @property
+    def _budget(self) -> Account:
+        return self.__payer.account
+
+    @_budget.setter
+    def _budget(self, account: Account) -> None:
+        self.__payer.account = account
+
+    def _to_config(self) -> BaseModel:
+        return config_of(self, BudgetTermination, budget=self._budget._to_config())
 
     @classmethod
     def _from_config(cls, config: Any) -> BudgetTermination:
@@ -101,44 +154,7 @@ class BudgetTermination(Metered, module="stopwhen.conditions"):
             )
         return cls(Account._loaders[store](stored), **arguments)
 
-    @property
-    def _budget(self) -> Account:
-        return self._stopwhen_payer.account
 
-    @_budget.setter
-    def _budget(self, account: Account) -> None:
-        self._stopwhen_payer.account = account
-
-
-def _spend_from(condition: BudgetTermination, account: Account, pricing: Pricing | None) -> None:
-    condition._stopwhen_payer, condition._stopwhen_pricing = Payer(account, pricing), pricing
-    condition._stopwhen_ledger = Ledger([Share(condition._stopwhen_payer)])
-    condition._stopwhen_is_remote = not isinstance(account, Budget)
-
-
-async def _verdict_later(condition: BudgetTermination, pending: Awaitable[BudgetStatus]) -> StopRecord | None:
-    try:
-        return _verdict(condition, await pending)
-    except Unavailable as error:
-        return _outage(condition, str(error))
-
-
-def _outage(condition: BudgetTermination, cause: str) -> StopRecord:
-    return fired(condition, f"{condition._budget._label()} could not be checked: {cause}", unavailable=True)
-
-
-def _verdict(condition: BudgetTermination, status: BudgetStatus) -> StopRecord | None:
-    condition._stopwhen_status, no_room = status, condition._stopwhen_no_room
-    if not (status.is_spent or no_room):
-        return None
-    used, limit, unit = condition._stopwhen_gauge()
-    if status.tokens_left == 0 or status.max_usd is None or (unit == "tokens" and status.usd_left != 0):
-        used, limit, spent = (
-            status.tokens,
-            status.max_total_token,
-            f"{status.tokens} of {status.max_total_token} tokens",
-        )
-    else:
-        spent = f"{dollars(status.usd)} of {dollars(status.max_usd)}"
-    reason = f"{condition._budget._label()} spent: {spent}{no_room and '. '}{no_room}"
-    return fired(condition, reason, limit=limit, observed=used, status=status)
+def _gauge(status: BudgetStatus) -> tuple[float, float, str]:
+    max_usd = None if status.max_usd is None else float(status.max_usd)
+    return nearest_to_limit([(status.tokens, status.max_total_token, "tokens"), (float(status.usd), max_usd, "USD")])

@@ -1,48 +1,53 @@
-from collections.abc import Mapping
-from functools import cached_property
-from typing import Any, ClassVar
+"""What the limits on spend and on tool calls share."""
 
-from .._compat import inside_a_team
+from collections.abc import Iterable, Sequence
+from weakref import WeakValueDictionary
+
+from .._compat import Message
+from .._ledger._usage import cleaned
 from .._policy._builtin import BuiltIn
+from .._policy._state import state_of
 from .._warn import warn
 
-
-class NeedsARun(BuiltIn):
-    """A condition with a part that only a run can enforce."""
-
-    _stopwhen_shared: ClassVar[tuple[str, ...]] = ("_stopwhen_warned",)
-
-    @cached_property
-    def _stopwhen_warned(self) -> set[str]:
-        """Shared with copies, because each run of an integration has its own."""
-        return set()
-
-    def _stopwhen_copied(self, original: Any) -> None:
-        super()._stopwhen_copied(original)
-        self._stopwhen_warned = original._stopwhen_warned
-
-    def _stopwhen_warn_once(self, topic: str, text: str) -> None:
-        if topic not in self._stopwhen_warned:
-            self._stopwhen_warned.add(topic)
-            warn(f"{self!r:.200} {text}")
-
-    def _stopwhen_is_in_a_plain_team(self, consequence: str) -> bool:
-        if self._stopwhen.in_run or not inside_a_team():
-            return False
-        self._stopwhen_warn_once("team", f"is asked only between replies here, so {consequence}. Use supervise(team).")
-        return True
+#: The messages that a limit has warned of, by their ids, so that several limits in one policy give one warning.
+_warned_of: WeakValueDictionary[int, Message] = WeakValueDictionary()
 
 
-class Cap(NeedsARun):
-    """A limit that may be `hard`."""
+class Cap(BuiltIn):
+    """A cap is a limit that may be `hard`. A run then refuses the call that would pass it, and says so in `no_room`."""
 
-    _stopwhen_stored_as: ClassVar[Mapping[str, str | None]] = {"hard": "_stopwhen_hard"}
-    #: Why a hard cap has ended the run, which may be short of its limit. The run says so, and the rule then fires.
-    _stopwhen_no_room = ""
+    mid_turn = True
+    _hard = False
+    #: Why the run has ended short of the limit. The cap fires at its next check, with this in its reason.
+    no_room = ""
 
-    def _stopwhen_clear(self) -> None:
-        super()._stopwhen_clear()
-        vars(self).pop("_stopwhen_no_room", None)
+    def with_no_room(self, reason: str) -> str:
+        return f"{reason.removesuffix('.')}. {self.no_room}" if self.no_room else reason
 
-    def _stopwhen_require_a_run(self) -> None:
-        self._stopwhen_is_in_a_plain_team("it acts after the turn that passes it")
+
+def has_usage(condition: BuiltIn, messages: Sequence[Message]) -> bool:
+    """Say whether any message reports usage. Warns once of a report of no tokens, which would blind the condition."""
+    reports = [(message, cleaned(message.models_usage)) for message in messages if message.models_usage is not None]
+    for message, usage in reports:
+        if not (usage.prompt_tokens or usage.completion_tokens):
+            _warn_of_no_usage(condition, message)
+    return bool(reports)
+
+
+def _warn_of_no_usage(condition: BuiltIn, message: Message) -> None:
+    warned = state_of(condition).warned
+    is_news = "usage" not in warned and id(message) not in _warned_of
+    warned.add("usage")
+    if is_news:
+        _warned_of[id(message)] = message
+        warn(
+            f"The model client of '{message.source}' reported no token usage, so token and cost limits cannot see its "
+            "calls and may never fire. Make the client report usage (for streamed OpenAI replies, "
+            'stream_options={"include_usage": True}), or add a MaxMessageTermination or a TimeoutTermination.'
+        )
+
+
+def nearest_to_limit(gauges: Iterable[tuple[float, float | None, str]]) -> tuple[float, float, str]:
+    """Of several gauges, each with what is used, its limit and its name, give the fullest that has a limit."""
+    limited = [(used, limit, name) for used, limit, name in gauges if limit is not None]
+    return max(limited, key=lambda gauge: gauge[0] / gauge[1] if gauge[1] else 1)

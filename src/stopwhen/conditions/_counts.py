@@ -1,16 +1,15 @@
+"""The limit on messages."""
+
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 
 from .. import _validate
 from .._compat import Message
 from .._kinds import IS_CHAT
-from .._policy._builtin import BuiltIn, fired, in_state
-from .._policy._record import StopRecord
-
-
-@dataclass
-class _Count:
-    messages: int = 0
+from .._policy._builtin import BuiltIn
+from .._policy._progress import Progress
+from .._policy._record import Answer, Reason
+from .._policy._reset import Done
 
 
 class MaxMessageTermination(BuiltIn, module="stopwhen.conditions"):
@@ -19,28 +18,38 @@ class MaxMessageTermination(BuiltIn, module="stopwhen.conditions"):
     With `include_agent_event`, events such as tool calls count too.
     """
 
-    _stopwhen_state: _Count
-    _message_count = in_state("messages")
     _include_agent_event = False
 
     def __init__(self, max_messages: float, include_agent_event: bool = False) -> None:
         self._max_messages = _validate.limit("max_messages", max_messages)
         self._include_agent_event = _validate.flag("include_agent_event", include_agent_event)
+        self._message_count = 0
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        state = self._stopwhen_state
-        count = state.messages
+    def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
             if IS_CHAT[type(message)] or self._include_agent_event:
-                count += 1
-        state.messages = count
-        if count < self._max_messages:
+                self._message_count += 1
+        if self._message_count < self._max_messages:
             return None
-        reason = f"Maximum number of messages {self._max_messages} reached, current message count: {count}"
-        return fired(self, reason, limit=self._max_messages, observed=count)
+        return Reason(
+            f"Maximum number of messages {self._max_messages} reached, current message count: {self._message_count}",
+            limit=self._max_messages,
+            observed=self._message_count,
+        )
 
-    def _stopwhen_gauge(self) -> tuple[float, float, str]:
-        return self._stopwhen_state.messages, self._max_messages, "messages"
+    def reset(self) -> Done:
+        self._message_count = 0
 
-    def _stopwhen_reached(self) -> bool:
-        return self._stopwhen_state.messages >= self._max_messages
+    @property
+    def terminated(self) -> bool:
+        """Whether the limit is reached. As in AutoGen, a limit of 0 is so from the start."""
+        return self._message_count >= self._max_messages
+
+    def progress(self) -> Progress:
+        return replace(super().progress(), used=self._message_count, limit=self._max_messages, unit="messages")
+
+    def save_state(self) -> dict[str, int]:
+        return {"messages": self._message_count}
+
+    def load_state(self, state: dict[str, int]) -> None:
+        self._message_count = state["messages"]

@@ -6,8 +6,8 @@ from typing import cast
 from .. import _validate
 from .._compat import HandoffMessage, Message
 from .._kinds import IS_HANDOFF, IS_STOP, IS_TEXT
-from .._policy._builtin import BuiltIn, fired
-from .._policy._record import StopRecord
+from .._policy._builtin import BuiltIn
+from .._policy._record import Answer, Reason
 
 
 class StopMessageTermination(BuiltIn, module="stopwhen.conditions"):
@@ -16,10 +16,10 @@ class StopMessageTermination(BuiltIn, module="stopwhen.conditions"):
     def __init__(self) -> None:
         pass
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
             if IS_STOP[type(message)]:
-                return fired(self, "Stop message received", observed=message.source)
+                return Reason("Stop message received", observed=message.source)
         return None
 
 
@@ -29,11 +29,11 @@ class HandoffTermination(BuiltIn, module="stopwhen.conditions"):
     def __init__(self, target: str) -> None:
         self._target = _validate.text("target", target)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
             if IS_HANDOFF[type(message)] and cast("HandoffMessage", message).target == self._target:
                 reason = f"Handoff to {self._target} from {message.source} detected."
-                return fired(self, reason, observed=self._target, source=message.source)
+                return Reason(reason, observed=self._target, source=message.source)
         return None
 
 
@@ -43,10 +43,10 @@ class SourceMatchTermination(BuiltIn, module="stopwhen.conditions"):
     def __init__(self, sources: str | Iterable[str]) -> None:
         self._sources = _validate.names("sources", sources)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
             if message.source in self._sources:
-                return fired(self, f"'{message.source}' answered", observed=message.source)
+                return Reason(f"'{message.source}' answered", observed=message.source)
         return None
 
 
@@ -56,8 +56,8 @@ class TextMessageTermination(BuiltIn, module="stopwhen.conditions"):
     def __init__(self, source: str | None = None) -> None:
         self._source = None if source is None else _validate.text("source", source)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
             if IS_TEXT[type(message)] and (self._source is None or message.source == self._source):
-                return fired(self, f"Text message received from '{message.source}'", observed=message.source)
+                return Reason(f"Text message received from '{message.source}'", observed=message.source)
         return None

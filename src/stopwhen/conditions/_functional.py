@@ -1,38 +1,35 @@
+"""A function as a condition."""
+
 import inspect
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NoReturn
 
+from .. import _validate
 from .._compat import AnyCondition, Message
-from .._policy._builtin import BuiltIn, fired
-from .._policy._record import StopRecord, Verdict
-from .._validate import shown
+from .._policy._builtin import BuiltIn
+from .._policy._record import Answer, Reason
+from .._policy._traits import Traits
 
 
 class FunctionalTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when `func(messages)`, plain or async, gives something truthy."""
 
-    _stopwhen_shared = ("_func",)
-
-    _stopwhen_calls_users_code = True
+    traits = Traits(calls_users_code=True)
 
     def __init__(self, func: Callable[[Sequence[Message]], object]) -> None:
         if not callable(func):
-            raise TypeError(f"func must be callable, got {shown(func)}. Pass a function that takes the new messages.")
+            raise TypeError(
+                f"func must be callable, got {_validate.shown(func)}. Pass a function that takes the new messages."
+            )
         if isinstance(func, AnyCondition):
-            raise TypeError(f"func is a condition, {shown(func)}, which would never be reset here. Use it directly.")
-        try:
-            inspect.signature(func).bind([])
-        except TypeError:
-            raise TypeError(f"func must take one argument, got {shown(func)}. Write `lambda messages: ...`.") from None
-        except ValueError:
-            pass  # some C functions have no signature
-        self._func = func
+            raise TypeError(
+                f"func is a condition, {_validate.shown(func)}, which would never be reset here. Use it directly."
+            )
+        self._func = _validate.function("func", func, "messages")
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> Verdict:
+    def check(self, messages: Sequence[Message]) -> Answer:
         result = self._func(messages)
-        if result is False or result is None:
-            return None
-        return _verdict_later(self, result) if inspect.isawaitable(result) else _verdict(self, result)
+        return _reason_later(result) if inspect.isawaitable(result) else _reason_for(result)
 
     def _to_config(self) -> NoReturn:
         raise NotImplementedError(
@@ -41,9 +38,9 @@ class FunctionalTermination(BuiltIn, module="stopwhen.conditions"):
         )
 
 
-async def _verdict_later(condition: FunctionalTermination, result: Awaitable[object]) -> StopRecord | None:
-    return _verdict(condition, await result)
+async def _reason_later(result: Awaitable[object]) -> Reason | None:
+    return _reason_for(await result)
 
 
-def _verdict(condition: FunctionalTermination, result: object) -> StopRecord | None:
-    return fired(condition, "Functional termination condition met", observed=result) if result else None
+def _reason_for(result: object) -> Reason | None:
+    return Reason("Functional termination condition met", observed=result) if result else None

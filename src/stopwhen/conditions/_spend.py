@@ -1,5 +1,7 @@
+"""The limits on one run's tokens and dollars."""
+
 from collections.abc import Mapping, Sequence
-from dataclasses import astuple, dataclass
+from dataclasses import astuple, replace
 from decimal import Decimal
 
 from .. import _validate
@@ -7,31 +9,17 @@ from .._compat import Message
 from .._ledger._holds import Amount, Limits
 from .._ledger._pricing import Pricing, dollars, exact
 from .._ledger._usage import cleaned
-from .._policy._builtin import fired, in_state
-from .._policy._record import StopRecord
-from ._metered import Metered, nearest_to_limit
+from .._policy._progress import Progress
+from .._policy._record import Answer, Reason
+from .._policy._reset import Done
+from .._policy._traits import Traits
+from ._cap import Cap, has_usage, nearest_to_limit
 
-_ARGUMENTS = {
-    "tokens": "max_total_token",
-    "prompt tokens": "max_prompt_token",
-    "completion tokens": "max_completion_token",
-}
+_UNITS = {"max_total_token": "tokens", "max_prompt_token": "prompt tokens", "max_completion_token": "completion tokens"}
 
 
-@dataclass
-class _Tokens:
-    total: int = 0
-    prompt: int = 0
-    completion: int = 0
-
-
-class TokenUsageTermination(Metered, module="stopwhen.conditions"):
+class TokenUsageTermination(Cap, module="stopwhen.conditions"):
     """Stop when the tokens that messages report reach a limit. If it is `hard`, no call may pass it."""
-
-    _stopwhen_state: _Tokens
-    _total_token_count = in_state("total")
-    _prompt_token_count = in_state("prompt")
-    _completion_token_count = in_state("completion")
 
     def __init__(
         self,
@@ -48,75 +36,84 @@ class TokenUsageTermination(Metered, module="stopwhen.conditions"):
         self._max_total_token = _validate.optional_limit("max_total_token", max_total_token)
         self._max_prompt_token = _validate.optional_limit("max_prompt_token", max_prompt_token)
         self._max_completion_token = _validate.optional_limit("max_completion_token", max_completion_token)
-        self._stopwhen_hard = _validate.flag("hard", hard)
+        self._hard = _validate.flag("hard", hard)
+        self._total_token_count = self._prompt_token_count = self._completion_token_count = 0
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        used = self._stopwhen_state
+    @property
+    def traits(self) -> Traits:
+        return Traits(limits_spend=True, needs_messages=True, is_hard=self._hard)
+
+    def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
             usage = message.models_usage
             if usage is not None:
                 prompt, completion = usage.prompt_tokens, usage.completion_tokens
                 if not (type(prompt) is int is type(completion) and prompt > 0 <= completion):  # rare, and slow
-                    self._stopwhen_note_usage([message])
+                    has_usage(self, [message])
                     prompt, completion = astuple(cleaned(usage))
-                used.prompt += prompt
-                used.completion += completion
-                used.total += prompt + completion
-        reached = self._stopwhen_limit_reached()
-        if self._stopwhen_hard:
-            self._stopwhen_require_a_run()
-            if self._stopwhen_no_room and not reached:
-                count, limit, unit = self._stopwhen_gauge()
-                reached = _ARGUMENTS[unit], limit, int(count)
-        if reached is None:
+                self._prompt_token_count += prompt
+                self._completion_token_count += completion
+                self._total_token_count += prompt + completion
+        if not (self.__is_reached() or self.no_room):
             return None
+        reached = (gauge for gauge in self.__gauges() if gauge[1] is not None and gauge[0] >= gauge[1])
+        used, limit, argument = next(reached, None) or nearest_to_limit(self.__gauges())
         reason = (
-            f"Token usage limit reached, total token count: {used.total}, "
-            f"prompt token count: {used.prompt}, completion token count: {used.completion}. {self._stopwhen_no_room}"
+            f"Token usage limit reached, total token count: {self._total_token_count}, "
+            f"prompt token count: {self._prompt_token_count}, completion token count: {self._completion_token_count}."
         )
-        return fired(self, reason.rstrip(), limit=reached[1], observed=reached[2], argument=reached[0])
+        return Reason(self.with_no_room(reason), limit=limit, observed=used, argument=argument)
 
-    def _stopwhen_limit_reached(self) -> tuple[str, float, int] | None:
-        used = self._stopwhen_state
-        if self._max_total_token is not None and used.total >= self._max_total_token:
-            return "max_total_token", self._max_total_token, used.total
-        if self._max_prompt_token is not None and used.prompt >= self._max_prompt_token:
-            return "max_prompt_token", self._max_prompt_token, used.prompt
-        if self._max_completion_token is not None and used.completion >= self._max_completion_token:
-            return "max_completion_token", self._max_completion_token, used.completion
-        return None
+    def reset(self) -> Done:
+        self._total_token_count = self._prompt_token_count = self._completion_token_count = 0
+        self.no_room = ""
 
-    def _stopwhen_gauge(self) -> tuple[float, float, str]:
-        used = self._stopwhen_state
-        gauges = [
-            (used.total, self._max_total_token, "tokens"),
-            (used.prompt, self._max_prompt_token, "prompt tokens"),
-            (used.completion, self._max_completion_token, "completion tokens"),
-        ]
-        return nearest_to_limit(gauges)
+    @property
+    def terminated(self) -> bool:
+        """Whether a limit is reached. As in AutoGen, a limit of 0 is so from the start."""
+        return self.__is_reached()
 
-    def _stopwhen_cap(self) -> tuple[Limits, Amount]:
+    def progress(self) -> Progress:
+        used, limit, argument = nearest_to_limit(self.__gauges())
+        return replace(super().progress(), used=used, limit=limit, unit=_UNITS[argument])
+
+    def save_state(self) -> dict[str, int]:
+        return {
+            "total": self._total_token_count,
+            "prompt": self._prompt_token_count,
+            "completion": self._completion_token_count,
+        }
+
+    def load_state(self, state: dict[str, int]) -> None:
+        self._total_token_count = state["total"]
+        self._prompt_token_count, self._completion_token_count = state["prompt"], state["completion"]
+
+    def standing(self) -> tuple[Limits, Amount]:
+        """Give the limits and what has been counted, from which a run reserves room under a hard cap."""
         limits = Limits(self._max_total_token, None, self._max_prompt_token, self._max_completion_token)
-        return limits, Amount(self._stopwhen_state.prompt, self._stopwhen_state.completion)
+        return limits, Amount(self._prompt_token_count, self._completion_token_count)
 
-    def _stopwhen_reached(self) -> bool:
-        return self._stopwhen_limit_reached() is not None
+    def __is_reached(self) -> bool:
+        return (
+            (self._max_total_token is not None and self._total_token_count >= self._max_total_token)
+            or (self._max_prompt_token is not None and self._prompt_token_count >= self._max_prompt_token)
+            or (self._max_completion_token is not None and self._completion_token_count >= self._max_completion_token)
+        )
+
+    def __gauges(self) -> list[tuple[float, float | None, str]]:
+        return [
+            (self._total_token_count, self._max_total_token, "max_total_token"),
+            (self._prompt_token_count, self._max_prompt_token, "max_prompt_token"),
+            (self._completion_token_count, self._max_completion_token, "max_completion_token"),
+        ]
 
 
-@dataclass
-class _Spent:
-    usd: Decimal = Decimal(0)
-
-
-class CostTermination(Metered, module="stopwhen.conditions"):
+class CostTermination(Cap, module="stopwhen.conditions"):
     """Stop when the run's model calls have cost `max_usd`. If it is `hard`, no call may pass it.
 
     A call is priced by its own model where that is known and has a price, else by its agent's entry in `models`, else
     by `model`. `prices` maps a model to (input, output) in USD per million tokens, and overrides genai-prices.
     """
-
-    _stopwhen_state: _Spent
-    _stopwhen_pricing: Pricing
 
     def __init__(
         self,
@@ -127,25 +124,37 @@ class CostTermination(Metered, module="stopwhen.conditions"):
         prices: Mapping[str, Sequence[float]] | None = None,
         hard: bool = False,
     ) -> None:
-        self._stopwhen_hard = _validate.flag("hard", hard)
+        self._hard = _validate.flag("hard", hard)
         self._max_usd = _validate.limit("max_usd", max_usd)
-        pricing = self._stopwhen_pricing = Pricing(model, models, prices)
+        self.__pricing = pricing = Pricing(model, models, prices)
         self._model, self._models, self._prices = pricing.model, pricing.models, pricing.prices
+        self.__usd = Decimal(0)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        if self._stopwhen_note_usage(messages):
+    @property
+    def traits(self) -> Traits:
+        return Traits(limits_spend=True, needs_messages=True, is_hard=self._hard, pricing=self.__pricing)
+
+    def check(self, messages: Sequence[Message]) -> Answer:
+        if has_usage(self, messages):
             for message in messages:
-                self._stopwhen_state.usd += self._stopwhen_pricing.cost(message)
-        if self._stopwhen_hard:
-            self._stopwhen_require_a_run()
-        if self._stopwhen_state.usd < exact(self._max_usd) and not self._stopwhen_no_room:
+                self.__usd += self.__pricing.cost(message)
+        if self.__usd < exact(self._max_usd) and not self.no_room:
             return None
-        reason = f"Cost limit of {dollars(self._max_usd)} reached, spent: {dollars(self._stopwhen_state.usd)}"
-        reason += self._stopwhen_no_room and f". {self._stopwhen_no_room}"
-        return fired(self, reason, limit=self._max_usd, observed=float(self._stopwhen_state.usd))
+        reason = f"Cost limit of {dollars(self._max_usd)} reached, spent: {dollars(self.__usd)}"
+        return Reason(self.with_no_room(reason), limit=self._max_usd, observed=float(self.__usd))
 
-    def _stopwhen_cap(self) -> tuple[Limits, Amount]:
-        return Limits(usd=exact(self._max_usd)), Amount(usd=self._stopwhen_state.usd)
+    def reset(self) -> Done:
+        self.__usd, self.no_room = Decimal(0), ""
 
-    def _stopwhen_gauge(self) -> tuple[float, float, str]:
-        return float(self._stopwhen_state.usd), float(self._max_usd), "USD"
+    def progress(self) -> Progress:
+        return replace(super().progress(), used=float(self.__usd), limit=float(self._max_usd), unit="USD")
+
+    def save_state(self) -> dict[str, str]:
+        return {"usd": str(self.__usd)}
+
+    def load_state(self, state: dict[str, str]) -> None:
+        self.__usd = Decimal(state["usd"])
+
+    def standing(self) -> tuple[Limits, Amount]:
+        """Give the limit and what has been counted, from which a run reserves room under a hard cap."""
+        return Limits(usd=exact(self._max_usd)), Amount(usd=self.__usd)

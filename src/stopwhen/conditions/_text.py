@@ -1,20 +1,21 @@
+"""Conditions on what a message says."""
+
 import re
 from collections.abc import Iterable, Sequence
 from contextlib import suppress
-from typing import ClassVar
+from types import MappingProxyType
 
 from .. import _validate
 from .._compat import Message, StructuredMessage, TextMessage, ToolCallSummaryMessage, text_of
 from .._kinds import IS_CHAT
-from .._policy._builtin import BuiltIn, fired
-from .._policy._record import FrozenMapping, StopRecord
-from ._verdict import VerdictFinder
+from .._policy._builtin import BuiltIn
+from .._policy._record import Answer, Reason
 
 
 class TextMentionTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when a text appears anywhere in a message or event, as a plain substring."""
 
-    _stopwhen_stored_as: ClassVar = {"text": "_termination_text", "termination_text": None}
+    not_in_config = ("termination_text",)
     _sources: list[str] | None = None
 
     def __init__(
@@ -35,11 +36,15 @@ class TextMentionTermination(BuiltIn, module="stopwhen.conditions"):
         )
         self._sources = _validate.optional_names("sources", sources)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    @property
+    def _text(self) -> str:
+        return self._termination_text
+
+    def check(self, messages: Sequence[Message]) -> Answer:
         text, sources = self._termination_text, self._sources
         for message in messages:
             if (sources is None or message.source in sources) and text in text_of(message):
-                return fired(self, f"Text '{text}' mentioned", observed=text, source=message.source)
+                return Reason(f"Text '{text}' mentioned", observed=text, source=message.source)
         return None
 
 
@@ -63,22 +68,22 @@ class KeywordTermination(BuiltIn, module="stopwhen.conditions"):
             )
         self._sources = _validate.optional_names("sources", sources)
         self._ignore_case = _validate.flag("ignore_case", ignore_case)
-        self._stopwhen_finder = VerdictFinder(self._keywords, self._ignore_case)
+        from .verdicts import VerdictFinder  # here, because its patterns take 70 ms to compile
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+        self.__finder = VerdictFinder(self._keywords, self._ignore_case)
+
+    def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
             listened_to = message.source != "user" if self._sources is None else message.source in self._sources
             if listened_to and IS_CHAT[type(message)]:
-                word = self._stopwhen_finder.find(*_text_and_fields(message))
+                word = self.__finder.find(*_text_and_fields(message))
                 if word is not None:
-                    return fired(
-                        self, f"Verdict '{word}' given by '{message.source}'", observed=word, source=message.source
-                    )
+                    return Reason(f"Verdict '{word}' given by '{message.source}'", observed=word, source=message.source)
         return None
 
 
 def _text_and_fields(message: Message) -> tuple[str, str | None]:
-    """What an agent says in a chat message: its own text, and its typed output as JSON."""
+    """Give what an agent says in a chat message: its own text, and its typed output as JSON."""
     output = getattr(message, "metadata", {}).get("output")
     if type(message) is not TextMessage:
         if isinstance(message, ToolCallSummaryMessage):
@@ -99,22 +104,21 @@ class RegexTermination(BuiltIn, module="stopwhen.conditions"):
         self, pattern: str | re.Pattern[str], sources: str | Iterable[str] | None = None, *, flags: int = 0
     ) -> None:
         flags = int(_validate.count("flags", flags, least=0))
-        self._stopwhen_regex = _validate.regex("pattern", pattern, flags)
-        self._pattern = self._stopwhen_regex.pattern
+        self.__regex = _validate.regex("pattern", pattern, flags)
+        self._pattern = self.__regex.pattern
         self._flags = (flags | pattern.flags) & ~int(re.UNICODE) if isinstance(pattern, re.Pattern) else flags
         self._sources = _validate.optional_names("sources", sources)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
+    def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
             if (self._sources is None or message.source in self._sources) and (
-                match := self._stopwhen_regex.search(text_of(message))
+                match := self.__regex.search(text_of(message))
             ):
-                return fired(
-                    self,
+                return Reason(
                     f"Pattern '{self._pattern}' matched",
                     observed=match[0],
                     source=message.source,
                     groups=match.groups(),
-                    named=FrozenMapping(match.groupdict()),
+                    named=MappingProxyType(match.groupdict()),
                 )
         return None

@@ -1,60 +1,66 @@
+"""The limit on time."""
+
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import replace
 from time import monotonic
 
 from .. import _validate
 from .._compat import Message
-from .._policy._builtin import BuiltIn, fired
-from .._policy._record import StopRecord
-
-
-@dataclass
-class _Elapsed:
-    seconds: float = 0
+from .._policy._builtin import BuiltIn
+from .._policy._progress import Progress
+from .._policy._record import Answer, Reason
+from .._policy._reset import Done
+from .._policy._traits import Traits
 
 
 class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop after `timeout_seconds`. The clock starts at the first check after construction or reset."""
 
-    mid_turn = _stopwhen_cuts = True
-    _stopwhen_state: _Elapsed
-    #: Ties the state to this process's clock.
+    mid_turn = True
+
     _start_time: float | None = None
-    _stopwhen_clock: Callable[[], float] | None = None
+    #: The seconds that the run had taken before it was paused.
+    __earlier = 0.0
+    #: The deadline for which the run has been asked to check again.
+    __alarm: float | None = None
+    __clock: Callable[[], float] | None = None
 
     def __init__(self, timeout_seconds: float) -> None:
         self._timeout_seconds = _validate.limit("timeout_seconds", timeout_seconds)
 
     @property
-    def _stopwhen_outlasts_reset(self) -> bool:
-        return not self._timeout_seconds
+    def traits(self) -> Traits:
+        return Traits(cuts=True, outlasts_reset=not self._timeout_seconds)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        now = (self._stopwhen_clock or monotonic)()
+    def check(self, messages: Sequence[Message]) -> Answer:
+        now = (self.__clock or monotonic)()
         if self._start_time is None:
-            self._start_time = now - self._stopwhen_state.seconds
-        elapsed = self._stopwhen_state.seconds = now - self._start_time
-        if elapsed < self._timeout_seconds:
-            state = self._stopwhen
-            if state.waker is not None and state.waking_for != self._timeout_seconds:
-                state.waking_for = self._timeout_seconds
-                state.waker(float(self._timeout_seconds) - elapsed)
-            return None
-        reason = f"Timeout of {self._timeout_seconds} seconds reached"
-        return fired(self, reason, limit=self._timeout_seconds, observed=elapsed)
+            self._start_time = now - self.__earlier
+        deadline = self._start_time + float(self._timeout_seconds)
+        if now >= deadline:
+            reason = f"Timeout of {self._timeout_seconds} seconds reached"
+            return Reason(reason, limit=self._timeout_seconds, observed=now - self._start_time)
+        if deadline != self.__alarm:
+            self.__alarm = deadline
+            self.check_again(after=deadline - now)
+        return None
 
-    def _stopwhen_gauge(self) -> tuple[float, float, str]:
-        start = self._start_time
-        elapsed = self._stopwhen_state.seconds if start is None else (self._stopwhen_clock or monotonic)() - start
-        return elapsed, self._timeout_seconds, "seconds"
+    def reset(self) -> Done:
+        self._start_time, self.__earlier, self.__alarm = None, 0.0, None
 
-    def _stopwhen_state_now(self) -> _Elapsed:
-        return _Elapsed(round(self._stopwhen_gauge()[0], 6))
+    def progress(self) -> Progress:
+        return replace(super().progress(), used=self.__elapsed(), limit=self._timeout_seconds, unit="seconds")
 
-    def _stopwhen_restore(self, state: _Elapsed) -> None:
-        self._stopwhen_clear()
-        self._stopwhen_state = state
+    def save_state(self) -> dict[str, float]:
+        """Give the seconds so far, and no instant: another process has another clock."""
+        return {"seconds": round(self.__elapsed(), 6)}
 
-    def _stopwhen_clear(self) -> None:
-        super()._stopwhen_clear()
-        self._start_time = self._stopwhen.waking_for = None
+    def load_state(self, state: dict[str, float]) -> None:
+        self._start_time, self.__earlier = None, float(state["seconds"])
+
+    def use_clock(self, clock: Callable[[], float]) -> None:
+        """Read the time from `clock`, as a replay does from the dates of its messages."""
+        self.__clock = clock
+
+    def __elapsed(self) -> float:
+        return self.__earlier if self._start_time is None else (self.__clock or monotonic)() - self._start_time

@@ -1,6 +1,8 @@
+"""Pair tool results with the calls that they answer."""
+
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 from .._compat import Message, ToolCallExecutionEvent, ToolCallRequestEvent, tool_failed, tool_name
 from .._kinds import IS_TOOL_EVENT
@@ -30,6 +32,13 @@ class ToolResults:
 
     #: The name and fingerprint of each call without a result, by source and id.
     open: dict[str, tuple[str, int]] = field(default_factory=dict)
+
+    def as_json(self) -> dict[str, Any]:
+        return {"open": {key: list(call) for key, call in self.open.items()}}
+
+    @staticmethod
+    def from_json(data: dict[str, Any]) -> "ToolResults":
+        return ToolResults({key: (name, fingerprint) for key, (name, fingerprint) in data["open"].items()})
 
     def of(
         self, messages: Sequence[Message], fingerprint: Callable[[str, str], int] = lambda name, arguments: 0

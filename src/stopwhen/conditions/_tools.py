@@ -1,90 +1,108 @@
+"""Conditions on the tools that have run."""
+
 import re
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import replace
+from typing import Any
 
 from .. import _validate
 from .._compat import Message
-from .._policy._builtin import BuiltIn, fired
-from .._policy._record import StopRecord
+from .._policy._builtin import BuiltIn
+from .._policy._progress import Progress
+from .._policy._record import Answer, Reason
+from .._policy._reset import Done
+from .._policy._traits import Traits
 from ._cap import Cap
 from ._tool_results import ToolResults
 
 
-@dataclass
-class _Calls:
-    count: int = 0
-    results: ToolResults = field(default_factory=ToolResults)
-
-
-class _ToolCondition(BuiltIn):
-    mid_turn = True
-    _stopwhen_fires_unprompted = False
-    _stopwhen_state: _Calls
-
-
-class FunctionCallTermination(_ToolCondition, module="stopwhen.conditions"):
+class FunctionCallTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when the tool `function_name` has been executed. With `successful_only`, a failed call is ignored."""
 
+    mid_turn = True
+    traits = Traits(needs_messages=True)
     _successful_only = False
 
     def __init__(self, function_name: str, *, successful_only: bool = False) -> None:
         self._function_name = _validate.text("function_name", function_name)
         self._successful_only = _validate.flag("successful_only", successful_only)
+        self.__results = ToolResults()
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        calls = self._stopwhen_state
-        for result in calls.results.of(messages):
+    def check(self, messages: Sequence[Message]) -> Answer:
+        for result in self.__results.of(messages):
             if result.name == self._function_name and result.has_run and not (self._successful_only and result.failed):
                 reason = f"Function '{self._function_name}' was executed."
-                return fired(self, reason, observed=result.name, source=result.source)
+                return Reason(reason, observed=result.name, source=result.source)
         return None
 
+    def reset(self) -> Done:
+        self.__results = ToolResults()
 
-class MaxToolCallTermination(_ToolCondition, Cap, module="stopwhen.conditions"):
+    def save_state(self) -> dict[str, Any]:
+        return {"count": 0, "results": self.__results.as_json()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.__results = ToolResults.from_json(state["results"])
+
+
+class MaxToolCallTermination(Cap, module="stopwhen.conditions"):
     """Stop once `max_calls` tool calls have run, counting all tools or only those in `tools`.
 
     If it is `hard`, parallel calls past the limit are not run.
     """
 
-    #: The state of the run in which it has refused a call.
-    _stopwhen_refused_in: _Calls | None = None
+    #: Whether the run has refused a call for lack of room. The run sets it.
+    has_refused = False
 
     def __init__(self, max_calls: int, tools: str | Iterable[str] | None = None, *, hard: bool = False) -> None:
         self._max_calls = _validate.count("max_calls", max_calls)
         self._tools = _validate.optional_names("tools", tools)
-        self._stopwhen_hard = _validate.flag("hard", hard)
+        self._hard = _validate.flag("hard", hard)
+        self.__count, self.__results = 0, ToolResults()
 
-    def _stopwhen_counts(self, tool: str | None) -> bool:
-        return self._tools is None or tool in self._tools
+    @property
+    def traits(self) -> Traits:
+        return Traits(needs_messages=True, is_hard=self._hard)
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        if self._stopwhen_hard:
-            self._stopwhen_require_a_run()
-        calls = self._stopwhen_state
-        results = calls.results.of(messages)
-        calls.count += sum(result.has_run and self._stopwhen_counts(result.name) for result in results)
+    def check(self, messages: Sequence[Message]) -> Answer:
+        results = self.__results.of(messages)
+        self.__count += sum(result.has_run and self.counts_tool(result.name) for result in results)
         # A call that was let in may go uncounted, as when its result ends with a sub-agent's `NOT_RUN`.
         # One that is still open, as at a pause, has yet to run.
-        has_refused = bool(results) and self._stopwhen_refused_in is calls and not calls.results.open
-        if calls.count < self._max_calls and not (has_refused or self._stopwhen_no_room):
+        is_full = self.has_refused and bool(results) and not self.__results.open
+        if self.__count < self._max_calls and not (is_full or self.no_room):
             return None
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"
         reason = (
-            f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {calls.count}"
+            f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {self.__count}"
         )
-        reason += self._stopwhen_no_room and f". {self._stopwhen_no_room}"
-        return fired(self, reason, limit=self._max_calls, observed=calls.count)
+        return Reason(self.with_no_room(reason), limit=self._max_calls, observed=self.__count)
 
-    def _stopwhen_gauge(self) -> tuple[float, float, str]:
-        return self._stopwhen_state.count, self._max_calls, "tool calls"
+    def counts_tool(self, name: str | None) -> bool:
+        return self._tools is None or name in self._tools
+
+    def reset(self) -> Done:
+        self.__count, self.__results = 0, ToolResults()
+        self.no_room, self.has_refused = "", False
+
+    def progress(self) -> Progress:
+        return replace(super().progress(), used=self.__count, limit=self._max_calls, unit="tool calls")
+
+    def save_state(self) -> dict[str, Any]:
+        return {"count": self.__count, "results": self.__results.as_json()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.__count, self.__results = state["count"], ToolResults.from_json(state["results"])
 
 
-class ToolErrorTermination(_ToolCondition, module="stopwhen.conditions"):
+class ToolErrorTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when the last `max_consecutive` tool calls have all failed, counting all tools or only those in `tools`.
 
     One success among a response's parallel calls ends the row. A result in which `error_pattern` is found has failed.
     """
 
+    mid_turn = True
+    traits = Traits(needs_messages=True)
     _error_pattern: str | None = None
 
     def __init__(
@@ -98,28 +116,36 @@ class ToolErrorTermination(_ToolCondition, module="stopwhen.conditions"):
         self._tools = _validate.optional_names("tools", tools)
         if error_pattern is not None:
             self._error_pattern = _with_inline_flags(_validate.regex("error_pattern", error_pattern))
+        self.__in_a_row, self.__results = 0, ToolResults()
 
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> StopRecord | None:
-        calls, pattern, stop = self._stopwhen_state, self._error_pattern, None
+    def check(self, messages: Sequence[Message]) -> Answer:
+        pattern, reason = self._error_pattern, None
         for message in messages:
-            results = [each for each in calls.results.of([message]) if each.has_run]
+            results = [each for each in self.__results.of([message]) if each.has_run]
             results = [each for each in results if self._tools is None or each.name in self._tools]
             failed = all(result.failed or (pattern and re.search(pattern, result.content)) for result in results)
-            calls.count = calls.count + len(results) if failed else 0
-            if stop is None and results and calls.count >= self._max_consecutive:
+            count = self.__in_a_row = self.__in_a_row + len(results) if failed else 0
+            if reason is None and results and count >= self._max_consecutive:
                 last = results[-1]
-                reason = f"{calls.count} consecutive tool errors, the last from '{last.name}'"
-                stop = fired(
-                    self, reason, limit=self._max_consecutive, observed=calls.count, tool=last.name, error=last.content
-                )
-        return stop
+                text = f"{count} consecutive tool errors, the last from '{last.name}'"
+                reason = Reason(text, limit=self._max_consecutive, observed=count, tool=last.name, error=last.content)
+        return reason
 
-    def _stopwhen_gauge(self) -> tuple[float, float, str]:
-        return self._stopwhen_state.count, self._max_consecutive, "errors in a row"
+    def reset(self) -> Done:
+        self.__in_a_row, self.__results = 0, ToolResults()
+
+    def progress(self) -> Progress:
+        return replace(super().progress(), used=self.__in_a_row, limit=self._max_consecutive, unit="errors in a row")
+
+    def save_state(self) -> dict[str, Any]:
+        return {"count": self.__in_a_row, "results": self.__results.as_json()}
+
+    def load_state(self, state: dict[str, Any]) -> None:
+        self.__in_a_row, self.__results = state["count"], ToolResults.from_json(state["results"])
 
 
 def _with_inline_flags(regex: re.Pattern[str]) -> str:
-    """So that one string holds all of it, in a repr and a config."""
+    """Write a pattern with its flags inside it, so that one string holds all of it in a repr and a config."""
     given = regex.flags & ~re.compile(regex.pattern).flags
     letters = "".join(letter for letter in "aimsx" if given & re.RegexFlag[letter.upper()])
     return f"(?{letters}){regex.pattern}" if letters else regex.pattern

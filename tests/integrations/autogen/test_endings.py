@@ -129,19 +129,18 @@ async def test_an_error_in_one_branch_cuts_the_other():
     assert sorted(speakers(await team.run())) == ["b", "c", "d"]
 
 
-async def test_one_policy_in_two_runs_points_to_fresh():
+async def test_teams_that_share_a_policy_or_a_part_of_one_are_judged_apart():
     hang, button = HangsOnce(), sw.ExternalTermination()
     policy = button | sw.MaxMessageTermination(3)
     first = sw.supervise(build_team("round_robin", [agent("a", hang.wait)], policy))
     run = asyncio.ensure_future(first.run(task="go"))
     await hang.hanging.wait()
-    for other in (
-        first,
-        sw.supervise(build_team("round_robin", [agent("a")], policy)),
-        sw.supervise(build_team("round_robin", [agent("a")], button | sw.MaxMessageTermination(2))),
-    ):
-        with pytest.raises((RuntimeError, ValueError), match=r"fresh\(\)"):
-            await other.run(task="go")
+    with pytest.raises((RuntimeError, ValueError), match="already running"):
+        await first.run(task="go")
+    for shared, messages in ((policy, 3), (button | sw.MaxMessageTermination(2), 2)):
+        team = build_team("round_robin", [agent("a")], shared)
+        assert len((await team.run(task="go")).messages) == messages
+        assert len((await sw.supervise(team).run(task="go")).messages) == messages
     with pytest.raises(RuntimeError, match=r"fresh\(\)"):
         await policy([])
     await assert_runs_normally(sw.supervise(build_team("round_robin", [agent("a")], policy.fresh())))

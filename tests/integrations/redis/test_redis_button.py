@@ -57,16 +57,6 @@ async def test_a_request_stops_every_run_that_was_going_on(client):
     assert [await button.check([]) for button in buttons] == [PRESSED, PRESSED, None]
 
 
-async def test_a_request_that_nobody_honours_expires(client):
-    await request_stop(client, "job", expires_in=0.01)
-
-    async def is_gone():
-        return not await client.keys()
-
-    await eventually(is_gone)
-    assert await RedisExternalTermination(client, "job")([]) is None
-
-
 async def test_many_waiting_runs_share_a_few_connections(client):
     runs = await hanging(client, *(RedisExternalTermination(client, f"job {i}", timeout=30) for i in range(200)))
     assert len(await client.client_list()) <= 10
@@ -117,3 +107,36 @@ async def test_a_request_that_another_run_honoured_first_reaches_a_late_check(cl
         assert await RedisExternalTermination(client, "job")([])
         await run.add_response("done")
         assert not await run.may_continue()
+
+
+async def age_the_request(client, seconds):
+    (key,) = await client.keys()
+    await client.pexpire(key, await client.pttl(key) - seconds * 1000)
+
+
+@pytest.mark.parametrize(("options", "stops"), [({}, False), ({"expires_in": 300}, True)])
+async def test_a_request_waits_two_seconds_for_a_run_unless_it_is_to_cancel_a_queued_job(client, options, stops):
+    await request_stop(client, "job", **options)
+    await age_the_request(client, 3)
+    async with sw.Run(RedisExternalTermination(client, "job"), "go") as run:
+        assert await run.may_continue() is not stops
+
+
+async def test_a_request_that_was_stored_without_a_wait_waits_as_long_as_it_lives(client):
+    await client.hset("stopwhen:v1:stop:{job}", mapping={"request": "abc", "life_ms": 300_000})
+    await client.pexpire("stopwhen:v1:stop:{job}", 100_000)
+    assert await RedisExternalTermination(client, "job").check([]) == PRESSED
+
+
+@needs_autogen_07
+async def test_a_plain_team_sees_a_request_after_a_turn_that_outlasts_its_wait(client):
+    from support.scripted import agent, build_team
+
+    async def long_turn(messages):
+        await asyncio.sleep(0.02)
+        await request_stop(client, "job", expires_in=0.001)
+        await asyncio.sleep(0.02)
+        return "ok"
+
+    policy = RedisExternalTermination(client, "job") | sw.MaxMessageTermination(3)
+    assert (await build_team("round_robin", [agent("a", long_turn)], policy).run()).stop_reason == PRESSED

@@ -60,8 +60,8 @@ async def test_it_is_stored_as_a_request_that_was_honoured(client):
     """Format v1, so that workers of every release pass it over in a later run."""
     await click(client)
     stored = await client.hgetall(KEY)
-    assert stored.pop(b"request") and stored == {b"life_ms": b"300000", b"honoured_by": b"nobody"}
-    assert 0 < await client.ttl(KEY) <= 300
+    assert stored.pop(b"request") and stored == {b"life_ms": b"86400000", b"waits_ms": b"0", b"honoured_by": b"nobody"}
+    assert 0 < await client.ttl(KEY) <= 86400
 
 
 async def test_a_withdrawn_request_stops_no_run_that_has_not_seen_it(client):

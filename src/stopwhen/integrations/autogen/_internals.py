@@ -136,6 +136,10 @@ def manager_parts(team: BaseGroupChat) -> list[object]:
     return [getattr(team, name, None) for name in ("_model_client", "_selector_func", "_candidate_func")]
 
 
+def team_id(team: Any) -> str:
+    return str(team._team_id)
+
+
 def manager_name(team: BaseGroupChat) -> str:
     return team._group_chat_manager_name
 

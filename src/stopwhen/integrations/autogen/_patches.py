@@ -16,7 +16,7 @@ from typing import Any
 Wrapper = Callable[..., Any]
 
 _MISSING: Any = object()
-_lock = threading.Lock()
+_lock = threading.RLock()  # reentrant for the garbage collector
 
 
 class _ClassHook:
@@ -87,7 +87,6 @@ def _hook(owner: object, name: str, wrapper: Wrapper) -> _ClassHook | _OwnHook:
 
 @dataclass
 class _Patch:
-    owner: object
     hook: _ClassHook | _OwnHook
     users: int = 0
 
@@ -99,24 +98,27 @@ class Patches:
     """Runs that share an object share one wrapper, which asks a context variable whose call it is."""
 
     def __init__(self) -> None:
-        self._keys: set[tuple[int, str]] = set()
+        self._owners: dict[tuple[int, str], object] = {}
 
     def wrap(self, owner: object, name: str, wrapper: Wrapper) -> None:
         key = (id(owner), name)
-        if key in self._keys or not hasattr(owner, name):
+        if key in self._owners or not hasattr(owner, name):
             return
         with _lock:
             if key not in _patches:
-                _patches[key] = _Patch(owner, _hook(owner, name, wrapper))
+                _patches[key] = _Patch(_hook(owner, name, wrapper))
             _patches[key].users += 1
-        self._keys.add(key)
+        self._owners[key] = owner
 
     def remove(self) -> None:
         with _lock:
-            for key in self._keys:
+            for key, owner in self._owners.items():
                 patch = _patches[key]
                 patch.users -= 1
                 if not patch.users:
                     del _patches[key]
-                    patch.hook.release(patch.owner)
-        self._keys.clear()
+                    patch.hook.release(owner)
+        self._owners.clear()
+
+    #: A run whose event loop was closed under it never ends, and is only collected.
+    __del__ = remove

@@ -96,7 +96,7 @@ class SupervisedTeam(Team, Component[_Config]):
         return self._latest
 
     async def _let_abandoned_run_end(self) -> None:
-        run = active_runs.get(self._team)
+        run = active_runs.get(id(self._team))
         if run is None:
             return
         for _ in range(4):  # after a `break`, Python closes the stream a few loop steps later
@@ -106,7 +106,7 @@ class SupervisedTeam(Team, Component[_Config]):
 
     async def _require_idle(self, action: str) -> None:
         await self._let_abandoned_run_end()
-        if self._team in active_runs:
+        if id(self._team) in active_runs:
             raise RuntimeError(f"The team is running. It must be stopped before it can be {action}.")
 
     async def reset(self) -> None:

@@ -14,6 +14,8 @@ from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import CancellationToken
 
 from ..._compat import Message, ModelClientStreamingChunkEvent, StopMessage, inside_a_team
+from ..._policy._condition import TerminationCondition
+from ..._policy._plain_teams import PlainRun
 from ..._policy._record import as_message
 from ..._run import _call_notes
 from ..._run._responses import without_usage
@@ -27,8 +29,8 @@ from ._turn import Turn
 
 _Stream = AsyncGenerator[Message | TaskResult, None]
 
-#: The teams that have a run in progress, which also keeps each run's task alive.
-active_runs: dict[BaseGroupChat, TeamRun] = {}
+#: The runs in progress, by the `id` of their teams.
+active_runs: weakref.WeakValueDictionary[int, TeamRun] = weakref.WeakValueDictionary()
 
 
 class TeamRun(_scope.ScopedRun):
@@ -37,14 +39,15 @@ class TeamRun(_scope.ScopedRun):
     def __init__(
         self, team: BaseGroupChat, run_stream: Callable[..., _Stream], options: dict[str, Any], *, supervised: bool
     ) -> None:
-        if team in active_runs or _internals.is_running(team):
+        if id(team) in active_runs or _internals.is_running(team):
             raise ValueError(
                 "The team is already running, it cannot run again until it is stopped. "
-                "For a concurrent run, build another team with `policy.fresh()`."
+                "For a concurrent run, build another team."
             )
         condition = _internals.policy_of(team)
         #: A plain team's condition is asked as AutoGen asks it.
         self._plain_condition = None if supervised else condition
+        self._caller = asyncio.current_task()
         # Any run has a policy, if only one that never fires, so that it can be cut and has a place among the others.
         policy = condition if supervised and condition is not None else ExternalTermination()
         super().__init__(team, policy, _internals.manager_name(team), supervised=supervised)
@@ -57,7 +60,7 @@ class TeamRun(_scope.ScopedRun):
         self._result: TaskResult | None = None
         self._token: CancellationToken | None = options.pop("cancellation_token", None)
         self._cancel_with(self._token)
-        active_runs[team] = self
+        active_runs[id(team)] = self
         if self.parent is not None:
             self.parent.inner_runs.add(self)
             self.parent.ran_inner_team = True
@@ -184,16 +187,22 @@ class TeamRun(_scope.ScopedRun):
     async def _drive(self, open_stream: Callable[[], _Stream]) -> None:
         _scope.current.set(self.manager)
         _scope.acting_agent.set(None)
+        plain_run = None
         try:
             try:
+                if isinstance(self._plain_condition, TerminationCondition):
+                    plain_run = PlainRun(self._plain_condition, _internals.team_id(self._team), self._caller)
+                    self._plain_condition = plain_run.policy
                 await self.policy.start()
                 with self.policy.work(cuttable=False):
                     await self._run_team(open_stream)
             finally:
                 self.over = True
-                await self.policy.close(failed=self.is_cut)
-                if self._plain_condition is not None:
-                    await self._plain_condition.reset()
+                try:
+                    await self.policy.close(failed=self.is_cut)
+                finally:
+                    if self._plain_condition is not None:
+                        await (self._plain_condition.reset() if plain_run is None else plain_run.end())
         except BaseException as error:
             self.error = self.error or error
         finally:
@@ -257,7 +266,7 @@ class TeamRun(_scope.ScopedRun):
         if self.finished:
             return
         self.over = self.finished = True
-        del active_runs[self._team]
+        active_runs.pop(id(self._team), None)
         self.policy.release()
         if self.parent is not None:
             self.parent.inner_runs.discard(self)

@@ -15,7 +15,6 @@ from langgraph.types import Command, Send
 from ..._compat import AnyCondition
 from ..._ledger._calls import Call
 from ..._policy._compile import compile_tree
-from ..._policy._nodes import Leaf
 from ..._run._coverage import warn_of_late_limits
 from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED
@@ -39,7 +38,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         self._policy = checked("policy", policy)
         require_langgraph()
         warn_of_late_limits(policy)
-        limits_spend = any(isinstance(node, Leaf) and node.meters for node in compile_tree(policy))
+        limits_spend = any(node.traits.limits_spend for node in compile_tree(policy))
         if limits_spend and type(self) is TerminationMiddleware:
             self.__class__ = _Metering  # LangChain looks for hooks on the class
 

@@ -1,3 +1,5 @@
+"""A stop button that any process can press."""
+
 from __future__ import annotations
 
 import functools
@@ -6,29 +8,50 @@ import os
 import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, ClassVar
+from typing import Any
 
 from ... import _validate
 from ..._compat import Message
 from ..._ledger._account import Unavailable
-from ..._policy._builtin import BuiltIn, fired
-from ..._policy._record import StopRecord, Verdict
+from ..._policy._builtin import BuiltIn
+from ..._policy._copy import rehearsing
+from ..._policy._record import Answer, Reason
+from ..._policy._reset import Done
+from ..._policy._state import state_of
+from ..._policy._traits import Traits
+from ...conditions._external import PRESS_WAITS_SECONDS
 from ._line import ON_THE_PRIMARY
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Client, Link, OnError, as_text, client_for_loading, positive_seconds
 from ._listener import Listener, channel
 
-#: A request that is only for the runs going on is stored as honoured already, which every release understands.
+#: Has "honoured" a request that waits for no run, or has waited long enough.
 _NOBODY = "nobody"
-# ARGV: the request's id, its life in ms, the channel, and who has honoured it, if anyone.
+#: How long a request is kept for the runs that were going on. A plain team does not ask until its turn is over.
+_KEPT_SECONDS = 24 * 3600
+# Gives the request's id, who has honoured it, and its age in ms. One without `waits_ms` waits as long as it lives.
+_READ = f"""
+local function read()
+  local fields = redis.call('HMGET', KEYS[1], 'request', 'honoured_by', 'life_ms', 'waits_ms')
+  local age = (fields[3] or 0) - redis.call('PTTL', KEYS[1])
+  local has_waited = fields[4] and age > tonumber(fields[4])
+  return fields[1], fields[2] or (has_waited and '{_NOBODY}'), age
+end
+"""
+# ARGV: the request's id, its life in ms, the channel, and how many ms it waits for a run.
 # The key is never deleted on the way: in a cluster's migrating slot, it could not be written again.
-_REQUEST = """
-local old = redis.call('HMGET', KEYS[1], 'request', 'honoured_by')
--- One that still waits for a run will stop those that are going on too.
-local covered = ARGV[4] and old[1] and not old[2]
-if old[1] ~= ARGV[1] and not covered then
-  redis.call('HSET', KEYS[1], 'request', ARGV[1], 'life_ms', ARGV[2], 'honoured_by', ARGV[4] or '')
-  if not ARGV[4] then redis.call('HDEL', KEYS[1], 'honoured_by') end
-  redis.call('PEXPIRE', KEYS[1], ARGV[2])
+_REQUEST = f"""{_READ}
+local old, honoured_by, age = read()
+local waits = tonumber(ARGV[4])
+if old ~= ARGV[1] then
+  if old and not honoured_by then
+    -- One that is still waiting for a run goes on doing so.
+    local fields = redis.call('HMGET', KEYS[1], 'waits_ms', 'life_ms')
+    waits = math.max(waits, (fields[1] or fields[2] or 0) - age)
+  end
+  local life = math.max(tonumber(ARGV[2]), waits)
+  redis.call('HSET', KEYS[1], 'request', ARGV[1], 'life_ms', life, 'waits_ms', waits, 'honoured_by', '{_NOBODY}')
+  if waits > 0 then redis.call('HDEL', KEYS[1], 'honoured_by') end
+  redis.call('PEXPIRE', KEYS[1], life)
 end
 return redis.call('PUBLISH', ARGV[3], KEYS[1])
 """
@@ -38,12 +61,12 @@ return redis.call('HGET', KEYS[1], 'request') or ''
 # ARGV: the request's id, so that a retry cannot take a newer one.
 _WITHDRAW = "return redis.call('HGET', KEYS[1], 'request') == ARGV[1] and redis.call('DEL', KEYS[1]) or 0"
 # ARGV: the run's id. An honoured request stays, for the other runs that were going on when it was made.
-_CHECK = f"""{ON_THE_PRIMARY}
-local request = redis.call('HGET', KEYS[1], 'request')
+_CHECK = f"""{ON_THE_PRIMARY}{_READ}
+local request, honoured_by, age = read()
 if not request then return '- - 0' end
-redis.call('HSETNX', KEYS[1], 'honoured_by', ARGV[1])
-local fields = redis.call('HMGET', KEYS[1], 'honoured_by', 'life_ms')
-return string.format('%s %s %d', request, fields[1], (fields[2] or 0) - redis.call('PTTL', KEYS[1]))
+honoured_by = honoured_by or ARGV[1]
+redis.call('HSETNX', KEYS[1], 'honoured_by', honoured_by)
+return string.format('%s %s %d', request, honoured_by, age)
 """
 _NO_REQUEST = "-"
 _REMEMBERED_REQUESTS = 1024
@@ -54,19 +77,20 @@ async def request_stop(
     name: str,
     *,
     only_if_running: bool = False,
-    expires_in: float = 300,
+    expires_in: float = PRESS_WAITS_SECONDS,
     prefix: str = DEFAULT_PREFIX,
     timeout: float = DEFAULT_TIMEOUT,
 ) -> None:
     """Stop every run that watches `name`, or else the next one to start within `expires_in` seconds.
 
-    With `only_if_running`, no run that starts later is stopped.
-    Raises ConnectionError if Redis has not taken the request within `timeout` seconds.
+    Raise `expires_in` to cancel a job that is still in a queue. With `only_if_running`, no run that starts later is
+    stopped. Raises ConnectionError if Redis has not taken the request within `timeout` seconds.
     """
     link = Link(client, name, prefix, timeout, "stop")
-    life = math.ceil(positive_seconds("expires_in", expires_in) * 1000)
-    honoured_by = [_NOBODY] if _validate.flag("only_if_running", only_if_running) else []
-    await link.run(_REQUEST, [link.key("stop")], [os.urandom(12).hex(), life, channel(link), *honoured_by])
+    waits_ms = math.ceil(positive_seconds("expires_in", expires_in) * 1000)
+    if _validate.flag("only_if_running", only_if_running):
+        waits_ms = 0
+    await link.run(_REQUEST, [link.key("stop")], [os.urandom(12).hex(), _KEPT_SECONDS * 1000, channel(link), waits_ms])
 
 
 async def withdraw_stop(
@@ -94,7 +118,10 @@ def _sighting(request: str) -> _Sighting:
 
 @dataclass
 class _Watch:
+    """What one run knows of the requests for its name."""
+
     run_id: str = field(default_factory=lambda: os.urandom(12).hex())
+    began_at: float | None = None
     #: The request that an earlier run had honoured before this one's first check.
     old_request: str | None = None
 
@@ -106,12 +133,11 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
     """
 
     mid_turn = True
-    _stopwhen_is_remote = _stopwhen_cuts = True
-    _stopwhen_stored_as: ClassVar = {"client": None}
-    _stopwhen_listener: Listener | None = None
-    _stopwhen_offline = False
-    _stopwhen_began_at: float | None = None
-    _stopwhen_state: _Watch
+    traits = Traits(cuts=True, is_remote=True, is_asked_anew=True, follows_runs=True)
+    not_in_config = ("client",)
+
+    __listener: Listener | None = None
+    __is_offline = False
 
     def __init__(
         self,
@@ -122,34 +148,45 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
         timeout: float = DEFAULT_TIMEOUT,
         on_error: OnError = "stop",
     ) -> None:
-        self._stopwhen_link = Link(client, name, prefix, timeout, on_error)
+        self.__link = Link(client, name, prefix, timeout, on_error)
+        self.__watch = _Watch()
 
-    def _stopwhen_arguments(self) -> dict[str, Any]:
-        return self._stopwhen_link.options()
-
-    def _stopwhen_rule(self, messages: Sequence[Message]) -> Verdict:
+    def check(self, messages: Sequence[Message]) -> Answer:
         # Within a turn, the listener or the next model call brings a check of its own.
-        return None if self._stopwhen_offline or (messages and self._stopwhen.within_turn) else self._stopwhen_ask()
+        return None if self.__is_offline or (messages and self.is_within_turn) else self.__ask()
 
-    async def _stopwhen_ask(self) -> StopRecord | None:
-        link = self._stopwhen_link
+    def reset(self) -> Done:
+        self.__watch = _Watch()
+
+    def start_run(self) -> None:
+        self.__watch = _Watch(began_at=time.monotonic())
+        is_woken = state_of(self).waker is not None and not self.__is_offline
+        self.__listener = Listener.join(self.__link, self) if is_woken else None
+
+    async def end_run(self) -> None:
+        listener, self.__listener = self.__listener, None
+        if listener is not None:
+            await listener.leave(self.__link, self)
+
+    async def __ask(self) -> Reason | None:
+        link = self.__link
         consequence = f"A stop request for {link.name!r} will not be seen until Redis is back."
         try:
-            pressed = await link.run_or_go_on(self._stopwhen_is_pressed, consequence)
+            pressed = await link.run_or_go_on(self.__is_pressed, consequence)
         except Unavailable as error:
-            return fired(self, f"Stop requests for {link.name!r} could not be checked: {error}", unavailable=True)
+            return Reason(f"Stop requests for {link.name!r} could not be checked: {error}", unavailable=True)
         if pressed is None:
             self.check_again(link.timeout)
-        return fired(self, "External termination requested", observed=link.name) if pressed else None
+        return Reason("External termination requested", observed=link.name) if pressed else None
 
-    async def _stopwhen_is_pressed(self) -> bool:
-        watch = self._stopwhen_state
-        began_at = self._stopwhen_began_at = self._stopwhen_began_at or time.monotonic()
+    async def __is_pressed(self) -> bool:
+        watch = self.__watch
+        began_at = watch.began_at = watch.began_at or time.monotonic()
         # An answer that was slow leaves in doubt whether the request or the run came first. Then a second one is
         # asked for, and what doubt remains is settled for the stop, unless the request rules out later runs.
         for _ in range(2):
             asked_at = time.monotonic()
-            reply = await self._stopwhen_link.run(_CHECK, [self._stopwhen_link.key("stop")], [watch.run_id])
+            reply = await self.__link.run(_CHECK, [self.__link.key("stop")], [watch.run_id])
             request, honoured_by, age_ms = (as_text(reply) or "").split()
             if request == _NO_REQUEST:
                 watch.old_request = request
@@ -167,28 +204,19 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
             watch.old_request = request
         return honoured_by != _NOBODY
 
-    def _stopwhen_clear(self) -> None:
-        super()._stopwhen_clear()
-        self._stopwhen_began_at = None
+    def __copy__(self) -> RedisExternalTermination:
+        """Give the copy no subscription. A replay's copy asks no server."""
+        twin = super().__copy__()
+        twin.__listener, twin.__is_offline = None, self.__is_offline or rehearsing.get()
+        return twin
 
-    def _stopwhen_begin(self, *, is_copy: bool) -> None:
-        # A copy that was made during a run holds that run's values.
-        self._stopwhen_clear()
-        self._stopwhen_began_at = time.monotonic()
-        self._stopwhen_listener = None if self._stopwhen.waker is None else Listener.join(self._stopwhen_link, self)
-
-    async def _stopwhen_end(self, *, is_copy: bool) -> None:
-        listener, self._stopwhen_listener = self._stopwhen_listener, None
-        if listener is not None:
-            await listener.leave(self._stopwhen_link, self)
-
-    def _stopwhen_rehearse(self) -> None:
-        self._stopwhen_offline = True
+    def config_arguments(self) -> dict[str, Any]:
+        return self.__link.options()
 
     @classmethod
     def _from_config(cls, config: Any) -> RedisExternalTermination:
         return cls(client_for_loading(), **dict(config))
 
     def __repr__(self) -> str:
-        link = self._stopwhen_link
+        link = self.__link
         return f"{type(self).__name__}({', '.join(['...', repr(link.name), *link.shown_options()])})"

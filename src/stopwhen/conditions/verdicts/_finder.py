@@ -3,9 +3,9 @@
 import re
 from collections.abc import Iterator, Sequence
 
-from ._verdict_blocks import Block, parsed, split
-from ._verdict_cues import APPROVAL, CONTEXT, NEGATION, REJECTION, Statement, statement
-from ._wording import UNSPACED
+from .._wording import UNSPACED
+from ._blocks import Block, parsed, split
+from ._cues import APPROVAL, CONTEXT, NEGATION, REJECTION, Statement, statement
 
 _LETTER = f"[^\\W_{UNSPACED}]"
 _MARKUP = r"(?:[*_`]|</?(?:b|i|em|strong|code)>){0,6}"

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from itertools import pairwise
 from zlib import crc32
 
+from .._wording import content_words, is_pleasantry
 from ._fingerprints import abridged, checksum
-from ._wording import content_words, is_pleasantry
 
 REMEMBERED_STEPS = 40
 _NEW_WORDS_FOR_PROGRESS = 0.25

@@ -4,7 +4,7 @@ import json
 import re
 from typing import NamedTuple
 
-from ._verdict_cues import CONTEXT, is_presented
+from ._cues import CONTEXT, is_presented
 
 _THINK_TAG = re.compile(r"(?<!`)<(/?)think(?:ing)?>", re.IGNORECASE)
 _FENCE = re.compile(r"[ \t>]*(?:[-*+] |\d+[.)] )?(`{3,}(?=[^`]*$)|~{3,}(?=[^~]*$))(.*)")

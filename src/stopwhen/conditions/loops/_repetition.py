@@ -4,7 +4,7 @@ import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 
-from .._compat import (
+from ..._compat import (
     CodeExecutionEvent,
     CodeGenerationEvent,
     HandoffMessage,
@@ -15,10 +15,10 @@ from .._compat import (
     ToolCallSummaryMessage,
     text_of,
 )
-from .._kinds import IS_CHAT
+from ..._kinds import IS_CHAT
+from .._tool_results import ToolResult, ToolResults
 from . import _fingerprints
 from ._talk import REMEMBERED_STEPS, Talk
-from ._tool_results import ToolResult, ToolResults
 
 #: An action is a near repeat if it equals one of this many before it.
 _NEAR = 8
@@ -61,8 +61,8 @@ class Repetition:
         return [repeated for repeated, _ in self.near if repeated]
 
     def without_excerpts(self) -> "Repetition":
-        near = [(_FROM_THE_EXCERPT_ON.sub("", repeated), in_vain) for repeated, in_vain in self.near]
-        parties = {party: _FROM_THE_EXCERPT_ON.sub("", repeated) for party, repeated in self.parties.items()}
+        near = [(without_excerpt(repeated), in_vain) for repeated, in_vain in self.near]
+        parties = {party: without_excerpt(repeated) for party, repeated in self.parties.items()}
         return replace(self, near=near, parties=parties)
 
     def see(self, messages: Sequence[Message], repeats: int, ignored: Collection[str]) -> None:
@@ -182,6 +182,11 @@ class Repetition:
 
     def _progress(self) -> None:
         self.stale_steps, self.parties, self.near = 0, {}, []
+
+
+def without_excerpt(description: str) -> str:
+    """Give a description of what repeated, without its quote of the conversation."""
+    return _FROM_THE_EXCERPT_ON.sub("", description)
 
 
 def _without_its_id(result: ToolResult) -> str:

@@ -1,0 +1,91 @@
+"""What happens when a condition is awaited, read or reset from outside: by a plain AutoGen team, or by hand.
+
+`supervise`, `stop_when` and the integrations do not come this way. They claim the policy and step its plan.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from .. import _validate
+from .._compat import BaseMessage, Message, StopMessage
+from . import _plain_teams, _reset, _styles
+from ._claim import already_in_run, forget_last_stops
+from ._record import StopRecord, as_message
+from ._reporting import as_a_part, report_direct_stop
+
+
+async def call(condition: Any, messages: Sequence[Message], from_override: bool = False) -> StopMessage | None:
+    """Take the messages since the last call, and give a StopMessage if the run should stop.
+
+    This is `TerminationCondition.__call__`: it asks the rule, and if that gives a reason, latches and logs the stop.
+    """
+    if "__call__" in condition._stopwhen_methods and not from_override:  # a subclass's `super().__call__()`
+        return await _styles.call_inherited(condition, messages)
+    state = condition._stopwhen
+    if state.team_runs or not state.is_checked:
+        condition = _prepare(condition)
+        state = condition._stopwhen
+    if state.resets:
+        await _reset.finish(state.resets)
+    if state.has_fired and _styles.is_terminated(condition):
+        raise _styles.already_fired()
+    try:
+        answer = condition._stopwhen_rule(messages)
+    except (AttributeError, TypeError):
+        require_messages(messages)  # only now, to keep a check fast
+        raise
+    if answer is None:
+        return None
+    record = _styles.as_verdict(condition, answer)
+    if record is not None and not isinstance(record, StopRecord):
+        with as_a_part():
+            record = await record
+    if record is None:
+        return None
+    _styles.latch(condition, record)
+    report_direct_stop(record)
+    return as_message(record)
+
+
+def _prepare(condition: Any) -> Any:
+    """Give the object that judges the caller's run, and begin that run if this is its first check."""
+    condition = _plain_teams.policy_of_this_team(condition)
+    state = condition._stopwhen
+    if state.in_run:
+        if state.claim.asks(condition):
+            raise already_in_run(condition)
+    elif not state.is_checked:
+        if _styles.has_stock_rule(condition) and _styles.is_terminated(condition):  # as with a limit of 0
+            raise _styles.already_fired()
+        state.is_checked = True
+        if state.claim is None:
+            forget_last_stops(condition)
+        _plain_teams.warn_of_missing_features(condition)
+    return condition
+
+
+async def call_for_reason(condition: Any, messages: Sequence[Message]) -> str | None:
+    stop = await condition(messages)
+    return None if stop is None else str(stop.content)
+
+
+def is_terminated(condition: Any) -> bool:
+    return _styles.is_terminated(_plain_teams.policy_of_this_team(condition))
+
+
+def reset(condition: Any) -> _reset.Reset:
+    """Reset the condition, or in a plain team the object that judges that team's run."""
+    return _plain_teams.reset_for_this_team(condition) or _styles.reset_condition(condition)
+
+
+def require_messages(messages: Any) -> None:
+    if isinstance(messages, BaseMessage | str) or not isinstance(messages, Iterable):
+        raise TypeError(f"messages must be a list of messages, got {_validate.shown(messages)}. Put it in [...].")
+    for index, message in enumerate(messages):
+        if not hasattr(message, "source"):
+            raise TypeError(
+                f"messages[{index}] must be a message, got {_validate.shown(message)}. "
+                "Use stopwhen.messages.TextMessage(source=..., content=...)."
+            )
