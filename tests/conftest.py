@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 from hypothesis import HealthCheck, settings
 
-from stopwhen._wire import _asking_for_usage, _models
+from stopwhen._http import _asking_for_usage, _models
 from support import AUTOGEN, AUTOGEN_07, NOTHING_MAY_SKIP
 
 os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
@@ -37,7 +37,7 @@ def pytest_collection_modifyitems(config, items):
         return
     tables = defaultdict(list)
     for item in items:
-        if item.nodeid.startswith(("tests/integrations", "tests/wire")):
+        if item.nodeid.startswith(("tests/integrations", "tests/http_calls")):
             tables[item.nodeid.partition("[")[0]].append(item)
     left_out = set()
     for name, rows in tables.items():

@@ -32,24 +32,24 @@ from .conditions import (
 
 #: The names beyond the core, by their modules. Each is imported when it is first used, so the core loads none of them.
 _LATER = {
-    "BlockHandle": "._wire._stop_when",
+    "BlockHandle": "._http._stop_when",
     "Interrupted": "._run._interrupt",
     "Run": "._run._own_loop",
     "RunHandle": "._run._handle",
     "Usage": "._ledger._totals",
     "parse_policy": "._parsing",
-    "stop_when": "._wire._stop_when",
+    "stop_when": "._http._stop_when",
     "supervise": ".supervision",
 }
 
 if TYPE_CHECKING:
     from . import supervision as supervision
+    from ._http._stop_when import BlockHandle, stop_when
     from ._ledger._totals import Usage
     from ._parsing import parse_policy
     from ._run._handle import RunHandle
     from ._run._interrupt import Interrupted
     from ._run._own_loop import Run
-    from ._wire._stop_when import BlockHandle, stop_when
     from .supervision import supervise
 else:
 

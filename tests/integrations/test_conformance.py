@@ -340,7 +340,7 @@ async def test_a_reset_that_fails_after_the_run_loses_nothing(case):
 async def test_a_button_that_a_tool_presses_stops_that_run_alone(case):
     button = sw.ExternalTermination()
 
-    async def give_up() -> str:
+    def give_up() -> str:
         """Press the button."""
         button.set()
         return "pressed"

@@ -6,6 +6,7 @@ import pytest
 
 import stopwhen as sw
 from stopwhen._run._driven import DrivenRun
+from stopwhen._run._state import Role
 from stopwhen.messages import ModelUsageEvent, RequestUsage
 from support import say
 
@@ -22,8 +23,8 @@ async def work(policy, calls=9):
 
 
 def work_blocking(policy):
-    run, made = DrivenRun(policy), 0
-    run.wait(run.start(blocking=True))
+    run, made = DrivenRun(policy, blocking=True), 0
+    run.wait(run.start())
     while made < 9 and run.wait(run.may_continue()):
         made += 1
         run.wait(run.add_response("hi", usage=CALL, model="m"))
@@ -185,11 +186,11 @@ async def test_two_drivers_that_see_one_call_share_it_also_over_a_retry():
     budget = sw.Budget(10**6)
     first, second = (DrivenRun(sw.BudgetTermination(budget) | sw.TokenUsageTermination(10**6)) for _ in range(2))
     await first.start()
-    with first.model_call() as outer:
+    with first.model_call(Role.OWN) as outer:
         await second.start()
-        with pytest.raises(OSError), second.model_call():
+        with pytest.raises(OSError), second.model_call(Role.OWN):
             raise OSError
-        with second.model_call() as inner:
+        with second.model_call(Role.OWN) as inner:
             await second.add_response("hi", usage=CALL, call=inner.call)
     await first.add_response("hi", usage=CALL, call=outer.call)
     assert [run.progress().children[1].used for run in (first, second)] == [100, 100]

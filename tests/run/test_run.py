@@ -103,8 +103,8 @@ async def test_a_handle_keeps_the_outer_runs_record():
 
 @pytest.mark.parametrize("style", STYLES)
 def test_from_synchronous_code(style):
-    run = DrivenRun(style() | sw.TimeoutTermination(60))
-    run.wait(run.start(blocking=True))
+    run = DrivenRun(style() | sw.TimeoutTermination(60), blocking=True)
+    run.wait(run.start())
     assert run.wait(run.may_continue())
     run.wait(run.add_response("stop"))
     assert not run.wait(run.may_continue())

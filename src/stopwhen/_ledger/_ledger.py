@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import contextlib
-from collections import deque
 from collections.abc import Awaitable, Hashable, Iterable, Sequence
 from dataclasses import dataclass
 from decimal import Decimal
@@ -11,13 +10,12 @@ from decimal import Decimal
 from .._compat import Message, RequestUsage, inside_a_team
 from .._context import Variable, new_variable
 from ._account import Account, BudgetStatus, Unavailable
-from ._calls import Call, call_behind, serials
+from ._calls import Call, UnclaimedCalls, call_behind, live_ledgers, serials
 from ._pricing import Pricing
-from ._usage import cleaned, is_estimated
+from ._usage import cleaned
 
 #: That of the innermost `stop_when` block.
 enclosing: Variable[Ledger | None] = new_variable("stopwhen_ledger", default=None)
-_REMEMBERED_CALLS = 256
 
 
 def _tokens(message: Message) -> int:
@@ -28,6 +26,19 @@ def _tokens(message: Message) -> int:
 async def written(receipt: Awaitable[BudgetStatus]) -> None:
     with contextlib.suppress(Unavailable):  # the account keeps the charge, and says so
         await receipt
+
+
+class BilledBatch(list[Message]):
+    """A plain team's batch, with the usage events of the calls that its provider has billed since the last one."""
+
+    def __init__(self, messages: Iterable[Message], bill: Sequence[Message] = ()) -> None:
+        super().__init__(messages)
+        self.bill = bill
+
+
+def charged_in(messages: Sequence[Message]) -> Sequence[Message]:
+    """Give the messages whose usage a limit on money counts."""
+    return messages.bill if isinstance(messages, BilledBatch) else messages
 
 
 class Payer:
@@ -90,52 +101,43 @@ class Ledger:
         self.is_running = of_a_run
         self.serial = next(serials)
         self.usage = RequestUsage(0, 0)
-        #: The latest calls that the wire has counted outside any driver's model call. A message may tell of them again.
-        self.metered: deque[Call] = deque(maxlen=_REMEMBERED_CALLS)
+        self.unclaimed = UnclaimedCalls()
+        if of_a_run:
+            live_ledgers[self.serial] = self
 
-    def metered_call(self, usage: RequestUsage | None, asker: Ledger, since: int) -> Call | None:
-        """Only the figures can tell. Frameworks differ on cached input and on reasoning, so one of the two will do."""
-        best, best_score, told = None, 0, cleaned(usage or RequestUsage(0, 0))
-        for call in reversed(list(self.metered)):
-            if call.serial > since and asker not in call.reported_to and (seen := call.usage) is not None:
-                score = 2 * (seen.prompt_tokens == told.prompt_tokens)
-                score += 2 * (seen.completion_tokens == told.completion_tokens)
-                if score == 4:
-                    return call
-                score += is_estimated(seen) or not (told.prompt_tokens or told.completion_tokens)
-                if score > best_score:
-                    best, best_score = call, score
-        return best
+    def close(self) -> None:
+        self.is_running = False
+        live_ledgers.pop(self.serial, None)
 
     def enter(self, message: Message, call: Call) -> None:
         """Count the usage on `message`, and charge each account that has not paid for the call."""
         assert message.models_usage is not None
         usage = cleaned(message.models_usage)
-        call.counted_by.add(self)
+        call.counted_by.add(self.serial)
         self.usage.prompt_tokens += usage.prompt_tokens
         self.usage.completion_tokens += usage.completion_tokens
         if self.shares:
             self._charge([(message, call)])
 
-    def enter_batch(self, messages: Iterable[Message]) -> None:
-        """Outside any run or team, every message is a new call. Inside, another policy may have seen it first."""
-        in_team, calls = None, []
-        for message in messages:
-            if message.models_usage is not None:
-                in_team = inside_a_team() if in_team is None else in_team
-                reported = call_behind(message)
-                call = reported or call_behind(message.models_usage)  # metered at its client
-                in_run = call is not None and any(ledger.is_running for ledger in call.counted_by)
-                if call is None or self in call.counted_by or not (in_run or (in_team and reported)):
-                    block = enclosing.get()
-                    call = (block and block.is_running and block.metered_call(message.models_usage, self, -1)) or Call()
-                    call.reported_to.add(self)
-                    if in_team:
-                        call.attach(message)
-                call.counted_by.add(self)
-                calls.append((message, call))
-        if calls:
+    def enter_batch(self, messages: Sequence[Message]) -> None:
+        """Charge the calls in a batch that a policy is given directly, as by a plain team."""
+        billed = (message for message in charged_in(messages) if message.models_usage is not None)
+        if calls := [(message, self._call_of(message)) for message in billed]:
             self._charge(calls)
+
+    def _call_of(self, message: Message) -> Call:
+        """Outside any run or team, every message is a new call. Inside, another policy may have seen it first."""
+        reported, in_team = call_behind(message), inside_a_team()
+        call = reported or call_behind(message.models_usage)  # counted at its client, or in HTTP
+        if call is None or self.serial in call.counted_by or not (call.is_in_a_live_run or (in_team and reported)):
+            block = enclosing.get()
+            seen = block.unclaimed.match(message.models_usage, self.serial, -1) if block and block.is_running else None
+            call = seen or Call()
+            call.reported_to.add(self.serial)
+            if in_team:
+                call.attach(message)
+        call.counted_by.add(self.serial)
+        return call
 
     def charge_difference(self, charged: Message, final: Message, paid: set[Hashable]) -> list[Awaitable[BudgetStatus]]:
         """What an estimate left out. Gives the writes that have yet to be awaited."""

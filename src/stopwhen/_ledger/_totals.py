@@ -35,7 +35,7 @@ class Usage:
 class Totals:
     def __init__(self, pricing: Pricing | None) -> None:
         self._pricing = pricing
-        self.calls = self.earlier_calls = self._input = self._output = 0
+        self.calls = self._input = self._output = 0
         self._estimated = False
         self._usd: Decimal | None = Decimal(0)
         self._unpriced: list[Message] = []
@@ -59,7 +59,7 @@ class Totals:
                 self._usd = sum(map(self._pricing.cost, events), usd)
 
     def go_on_from(self, calls: int, input_tokens: int, output_tokens: int, usd: str | None, estimated: bool) -> None:
-        self.earlier_calls = self.calls = calls
+        self.calls = calls
         self._input, self._output, self._estimated = input_tokens, output_tokens, estimated
         self._usd = None if usd is None else Decimal(usd)
 

@@ -52,6 +52,8 @@ class BuiltIn(TerminationCondition, Component[Any]):
     if not TYPE_CHECKING:
 
         def __new__(cls, *args, **kwargs):
+            if cls._stopwhen_builtin is None:
+                raise TypeError(f'{cls.__name__} must name its public module: (BuiltIn, module="stopwhen.conditions").')
             self = super().__new__(cls, *args, **kwargs)
             # A subclass's own `__init__` need not call ours, so its state gets its first values from the reset.
             reset = None if issubclass(cls, Branch) else cls._stopwhen_builtin._stopwhen_methods.get("reset")

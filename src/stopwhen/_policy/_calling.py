@@ -5,7 +5,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from .. import _validate
@@ -23,9 +23,13 @@ async def call(condition: Any, messages: Sequence[Message], from_override: bool 
     """
     if "__call__" in condition._stopwhen_methods and not from_override:  # a subclass's `super().__call__()`
         return await _styles.call_inherited(condition, messages)
-    state = condition._stopwhen
+    state, team = condition._stopwhen, None
+    if type(messages) is not list or not state.is_checked:
+        messages = _as_batch(messages)
     if state.team_runs or not state.is_checked:
-        condition = _prepare(condition)
+        if (team := _plain_teams.run_of_this_team(condition)) is not None:
+            condition, messages = team.policy, team.billed(messages)
+        _prepare(condition)
         state = condition._stopwhen
     if state.resets:
         await _reset.finish(state.resets)
@@ -34,24 +38,31 @@ async def call(condition: Any, messages: Sequence[Message], from_override: bool 
     try:
         answer = condition._stopwhen_rule(messages)
     except (AttributeError, TypeError):
-        require_messages(messages)  # only now, to keep a check fast
+        require_messages(messages)  # a later batch is checked only now, to keep a check fast
         raise
-    if answer is None:
+    if answer is None and team is None:
         return None
     record = _styles.as_verdict(condition, answer)
     if record is not None and not isinstance(record, StopRecord):
         with as_a_part():
             record = await record
-    if record is None:
-        return None
-    _styles.latch(condition, record)
-    report_direct_stop(record)
-    return as_message(record)
+    if record is not None:
+        _styles.latch(condition, record)
+        report_direct_stop(record)
+    if team is not None:
+        record = team.conclude(record)
+    return None if record is None else as_message(record)
 
 
-def _prepare(condition: Any) -> Any:
-    """Give the object that judges the caller's run, and begin that run if this is its first check."""
-    condition = _plain_teams.policy_of_this_team(condition)
+def _as_batch(messages: Sequence[Message]) -> Sequence[Message]:
+    """Check the messages, and give them in a form that several conditions can read."""
+    batch = list(messages) if isinstance(messages, Iterator) else messages
+    require_messages(batch)
+    return batch
+
+
+def _prepare(condition: Any) -> None:
+    """Begin the condition's run if this is its first check. Raises if another run is using it."""
     state = condition._stopwhen
     if state.in_run:
         if state.claim.asks(condition):
@@ -63,7 +74,6 @@ def _prepare(condition: Any) -> Any:
         if state.claim is None:
             forget_last_stops(condition)
         _plain_teams.warn_of_missing_features(condition)
-    return condition
 
 
 async def call_for_reason(condition: Any, messages: Sequence[Message]) -> str | None:
@@ -72,7 +82,8 @@ async def call_for_reason(condition: Any, messages: Sequence[Message]) -> str | 
 
 
 def is_terminated(condition: Any) -> bool:
-    return _styles.is_terminated(_plain_teams.policy_of_this_team(condition))
+    team = _plain_teams.run_of_this_team(condition)
+    return _styles.is_terminated(condition if team is None else team.policy)
 
 
 def reset(condition: Any) -> _reset.Reset:

@@ -43,7 +43,7 @@ def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
         condition = place.condition
         if not children_of(condition) or overrides(condition) - {"reset"}:
             return ()
-        rule, own_timeline = _rule_of(condition), timelines.setdefault(place.key(), len(timelines) + 1)
+        rule, own_timeline = _composite_rule_of(condition), timelines.setdefault(place.key(), len(timelines) + 1)
         sources, is_covered = rule.narrow(place.sources), place.is_under_users_reset or bool(overrides(condition))
         return [
             _Place(child, own_timeline if rule.restarts(index) else place.timeline, sources, is_covered)
@@ -53,7 +53,7 @@ def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
     def build(place: _Place, children: list[Node]) -> Node:
         condition = place.condition
         if children:
-            node = Node(condition, place.sources, _rule_of(condition), children)
+            node = Node(condition, place.sources, _composite_rule_of(condition), children)
             node.is_reset_by_plan = bool(overrides(condition)) and not place.is_under_users_reset
         elif id(condition) in placed:
             node = Node(fresh_copy(condition), place.sources)
@@ -68,7 +68,7 @@ def compile_tree(root: AnyCondition, *, open_root: bool = False) -> list[Node]:
     return nodes
 
 
-def _rule_of(composite: Any) -> Rule:
+def _composite_rule_of(composite: Any) -> Rule:
     """Give the composite itself, or for AutoGen's Or or And, one of ours to stand for it."""
     if not isinstance(composite, Branch) and operator_of(composite):
         ours = PROVIDERS[f"stopwhen.base.{type(composite).__name__}"]

@@ -25,6 +25,7 @@ _Self = TypeVar("_Self", bound="Composite")
 class Composite(BuiltIn, Branch):
     """A composite states when it is met. Its plan asks the leaves, and keeps in a `Node` who has fired.
 
+    Like every condition's, its `check`, `reset` and `terminated` are reached through `_calling.py`.
     The methods from `is_met` to `measure` are the `Rule` that a plan follows. A subclass overrides what differs.
     """
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 from .. import _validate
-from .._compat import AnyCondition, ComponentModel, Message
+from .._compat import AnyCondition, ComponentModel, Message, StopMessage
 from . import _calling, _config, _copy, _describing, _reset, _styles, _wrapping
 from ._progress import Progress
 from ._record import StopRecord
@@ -56,7 +56,13 @@ class TerminationCondition(AnyCondition):
             vars(self)["_stopwhen"] = State(arguments=(*args, *kwargs.values()))
             return self
 
-    __call__ = _calling.call
+    if TYPE_CHECKING:
+
+        async def __call__(self, messages: Sequence[Message]) -> StopMessage | None:
+            return await _calling.call(self, messages)
+
+    else:
+        __call__ = _calling.call
 
     # A subclass that overrides one of the next three reaches it only through `super()`. That is each first branch.
 

@@ -6,6 +6,7 @@ conditions inside, and of whatever the condition made itself. A leaf that is in 
 
 from __future__ import annotations
 
+import contextlib
 import copy
 import functools
 import inspect
@@ -25,7 +26,18 @@ _Condition = TypeVar("_Condition", bound=AnyCondition)
 
 # A copy of an event, queue or client would be cut off from whoever holds the other end.
 _SHARED_PACKAGES = frozenset(
-    {"asyncio", "_asyncio", "anyio", "trio", "threading", "queue", "multiprocessing", "concurrent", "logging"}
+    {
+        "asyncio",
+        "_asyncio",
+        "anyio",
+        "trio",
+        "threading",
+        "_thread",
+        "queue",
+        "multiprocessing",
+        "concurrent",
+        "logging",
+    }
     | {"httpx", "openai", "anthropic", "redis", "stopwhen"}
 )
 _SHARED_CLASSES = frozenset({"ChatCompletionClient", "CancellationToken"})
@@ -113,6 +125,8 @@ class _Copier:
             return self.copy_tree(value)
         if isinstance(value, types.MethodType):  # only a condition's own method is bound anew
             return types.MethodType(value.__func__, self._memo.get(id(value.__self__), value.__self__))
+        if isinstance(value, types.FunctionType):
+            return self._rebound(value)
         if is_shared(value):
             return value
         # Item by item, so that one lock in a list does not make the whole list shared.
@@ -123,6 +137,9 @@ class _Copier:
             for key in value if isinstance(value, dict) else range(len(value)):
                 twin[key] = self._copy_value(value[key])
             return twin
+        for part in _parts_of(value):  # so that a helper's lock does not make its counts shared
+            if is_shared(part):
+                self._memo.setdefault(id(part), part)
         known = len(self._memo)
         try:
             return copy.deepcopy(value, self._memo)
@@ -130,6 +147,21 @@ class _Copier:
             while len(self._memo) > known:  # it has left half-built objects there
                 self._memo.popitem()
             return value
+
+    def _rebound(self, function: types.FunctionType) -> types.FunctionType:
+        """Give a function that closes over a condition, such as `lambda: self.count`, that condition's twin."""
+        cells = tuple(map(self._cell_for_twin, function.__closure__ or ()))
+        if all(new is old for new, old in zip(cells, function.__closure__ or (), strict=True)):
+            return function
+        twin = types.FunctionType(function.__code__, function.__globals__, None, function.__defaults__, cells)
+        twin.__kwdefaults__ = function.__kwdefaults__
+        return twin
+
+    def _cell_for_twin(self, cell: types.CellType) -> types.CellType:
+        with contextlib.suppress(ValueError):  # the variable has no value yet
+            if isinstance(cell.cell_contents, AnyCondition) and id(cell.cell_contents) in self._memo:
+                return types.CellType(self._memo[id(cell.cell_contents)])
+        return cell
 
 
 def passed_objects(condition: object) -> Iterator[object]:

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol
 
 from .._compat import Message
-from .._ledger._ledger import Share
+from .._ledger._ledger import BilledBatch, Share, charged_in
 from . import _styles
 from ._progress import Progress
 from ._record import StopRecord, Verdict
@@ -80,11 +80,11 @@ class Node:
     def _bind(self) -> None:
         # The plan itself charges a stock budget, so that is only read.
         is_charged = self.share is not None and self.has_stock_rule
-        self._rule = self.condition.read_account if is_charged else _styles.rule_of(self.condition)
-        self.ask: Callable[[Sequence[Message]], object] = self._rule if self.sources is None else self._ask_admitted
+        self._ask_all = self.condition.read_account if is_charged else _styles.rule_of(self.condition)
+        self.ask: Callable[[Sequence[Message]], object] = self._ask_all if self.sources is None else self._ask_admitted
 
     def __getstate__(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if name not in ("ask", "_rule")}
+        return {name: value for name, value in vars(self).items() if name not in ("ask", "_ask_all")}
 
     def __setstate__(self, attributes: dict[str, Any]) -> None:
         vars(self).update(attributes)
@@ -94,11 +94,15 @@ class Node:
         return self.sources is None or source in self.sources
 
     def admitted(self, messages: Sequence[Message]) -> list[Message]:
-        return [message for message in messages if self.admits(message.source)]
+        own = [message for message in messages if self.admits(message.source)]
+        return BilledBatch(own, self.admitted(messages.bill)) if isinstance(messages, BilledBatch) else own
 
     def _ask_admitted(self, messages: Sequence[Message]) -> object:
         messages = self.admitted(messages)
-        return self._rule(messages) if messages or self.wants_empty_batches else None
+        return self._ask_all(messages) if messages or self.wants_empty_batches or self._is_billed(messages) else None
+
+    def _is_billed(self, messages: Sequence[Message]) -> bool:
+        return self.traits.pricing is not None and bool(charged_in(messages))
 
     def judge(self, messages: Sequence[Message]) -> Verdict:
         """Ask a leaf about a batch, without latching it."""
@@ -109,7 +113,7 @@ class Node:
         """Ask a leaf with a stock rule, without a round trip to any server."""
         if self.share is not None:
             return _styles.as_verdict(self.condition, self.condition.recall_account())
-        return _styles.as_verdict(self.condition, self._rule(self.admitted(messages)))
+        return _styles.as_verdict(self.condition, self._ask_all(self.admitted(messages)))
 
     def fire(self, record: StopRecord) -> None:
         self.record = record

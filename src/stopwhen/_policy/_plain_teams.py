@@ -1,4 +1,4 @@
-"""Give each run of a plain AutoGen team a clean policy of its own, without patching anything.
+"""Give each run of a plain AutoGen team a clean policy of its own, and patch nothing to do so.
 
 A team tells its condition neither that a run has begun nor that one has failed, and several teams may share one
 condition. So we look at who is calling:
@@ -9,6 +9,8 @@ condition. So we look at who is calling:
 - The run ends at the manager's `reset()`. After an error or a cancel there is none, and it ends when the team's runtime
   stops.
 
+A policy that limits money also gets a meter, and the run's `RunHandle`s are asked at each check.
+
 `_message_in_hand` and `_start` read private parts of AutoGen's runtime, which are the same from 0.4.5 to 0.7.5.
 """
 
@@ -16,23 +18,32 @@ from __future__ import annotations
 
 import asyncio
 import contextvars
+import functools
 import inspect
 import logging
+from collections.abc import Sequence
+from importlib import import_module
 from typing import Any
 
-from .._compat import current_agent_id
+from .._compat import Message, current_agent_id
 from . import _reset, _styles
 from ._claim import Claim, is_in_use
+from ._handles import entered
 from ._last_stop import current_task
+from ._progress import Progress
+from ._record import StopRecord
+from ._reporting import report
 from ._state import state_of, warn_once
 from ._traits import traits_of
 from ._tree import below_autogens_operators, conditions_in, is_ours
 
 
 class PlainRun:
-    """One run of one plain team, under one of our conditions."""
+    """One run of one plain team, under one of our conditions. Unless that `is_root`, AutoGen's composite holds it."""
 
-    def __init__(self, condition: Any, team_id: str, caller: asyncio.Future[Any] | None) -> None:
+    def __init__(
+        self, condition: Any, team_id: str, caller: asyncio.Future[Any] | None, *, is_root: bool = True
+    ) -> None:
         self._team_id, self._runs = team_id, state_of(condition).team_runs
         #: The manager, and the tasks that began the run and that last as long as it does, where AutoGen drives it.
         self.manager: object = None
@@ -41,9 +52,43 @@ class PlainRun:
         self._claim = Claim(condition, caller, self._is_current, is_team=True, is_plain_team=True)
         self.policy: Any = self._claim.policy
         self._runs[team_id] = self
-        for part in conditions_in(self.policy):
-            if traits_of(part).follows_runs:
+        self.last_stop: StopRecord | None = None
+        #: Whether the next batch is the task.
+        self.expects_task = False
+        self._is_root, self._handles = is_root, [handle for handle in entered.get() if handle.binds_caller()]
+        for handle in self._handles if is_root else ():
+            handle.attach(self, is_inner=None)
+        parts = [(part, traits_of(part)) for part in conditions_in(self.policy)]
+        for part, traits in parts:
+            if traits.follows_runs:
                 part.start_run()  # type: ignore[attr-defined]
+        self.meter: Any = None
+        if any(traits.pricing or traits.payer for _, traits in parts):
+            # The one place where the core loads a layer above it.
+            self.meter = import_module("stopwhen._http._team_meter").TeamMeter(self._claim.plan, team_id)
+
+    def billed(self, messages: Sequence[Message]) -> Sequence[Message]:
+        is_task, self.expects_task = self.expects_task, False
+        return messages if self.meter is None else self.meter.billed(messages, is_task=is_task)
+
+    def conclude(self, record: StopRecord | None) -> StopRecord | None:
+        """Give the stop for this check: the policy's `record`, or else that of a handle which has been pressed."""
+        for handle in self._handles if record is None else ():
+            if record is None and (record := handle.pressed(within_turn=False)) and handle.is_first_to_hear():
+                report("stop", record)
+        self.last_stop = record
+        for handle in self._handles if record is not None and self._is_root else ():
+            handle.record(self)
+        return record
+
+    def progress(self) -> Progress:
+        return self._claim.plan.progress() if self._claim.plan.root.children else self.policy.progress()
+
+    def wake(self) -> None:
+        pass
+
+    def note_activity(self, waits: int = 0, *, in_parents: bool = True) -> None:
+        pass
 
     def _is_current(self) -> bool:
         agent = current_agent_id()
@@ -58,8 +103,13 @@ class PlainRun:
         self._runs.pop(self._team_id, None)
         if self._runtime_task is not None:
             self._runtime_task.remove_done_callback(self.abandon)
+        for handle in self._handles:
+            handle.detach(self)
+        meter, self.meter = self.meter, None
         try:
-            return _styles.reset_condition(self.policy)
+            writes = [] if meter is None else meter.close()
+            charged = _reset.Reset(functools.partial(asyncio.wait, writes) if writes else None)
+            return _reset.all_of([charged, _styles.reset_condition(self.policy)])
         finally:
             self._claim.release()
 
@@ -71,17 +121,17 @@ class PlainRun:
             logging.getLogger("stopwhen").exception("A condition's reset() has failed after a team's run did.")
 
 
-def policy_of_this_team(condition: Any) -> Any:
-    """Give the object that judges the calling team's run: `condition`, or a copy of it. May begin that run."""
+def run_of_this_team(condition: Any) -> PlainRun | None:
+    """Give the calling team's run under that condition, or None if the caller is no team. May begin that run."""
     agent = current_agent_id()
     if agent is None:
-        return condition
+        return None
     run: PlainRun | None = state_of(condition).team_runs.get(agent.key)
     is_known = run is not None and run.start_task in (None, current_task())
     if not is_known and (start := _message_in_hand("GroupChatStart")) is not None:
         _start(agent, *start)
         run = state_of(condition).team_runs.get(agent.key)
-    return condition if run is None else run.policy
+    return run
 
 
 def _message_in_hand(kind: str) -> tuple[Any, Any] | None:
@@ -97,7 +147,8 @@ def _message_in_hand(kind: str) -> tuple[Any, Any] | None:
 
 def _start(manager: Any, runtime: Any, envelope: Any) -> None:
     """Begin a run under the team's own condition, and not under one that a user's condition keeps inside it."""
-    root = getattr(runtime._instantiated_agents.get(manager), "_termination_condition", None)
+    instance = runtime._instantiated_agents.get(manager)
+    root = getattr(instance, "_termination_condition", None)
     for condition in [] if root is None else below_autogens_operators(root):
         if _styles.is_foreign(condition):
             continue
@@ -105,8 +156,12 @@ def _start(manager: Any, runtime: Any, envelope: Any) -> None:
             if earlier.start_task is current_task():
                 continue
             earlier.abandon()  # on a runtime of the user's own, which outlasts a failed run
-        run = PlainRun(condition, manager.key, envelope.future)
-        run.manager, run.start_task = manager, current_task()
+        # After an error or a cancel, AutoGen still waits for that turn, and ends each later run after one reply.
+        getattr(instance, "_active_speakers", []).clear()
+        run = PlainRun(condition, manager.key, envelope.future, is_root=condition is root)
+        run.manager, run.start_task, run.expects_task = manager, current_task(), envelope.message.messages is not None
+        if run.meter is not None:
+            run.meter.follow(runtime)
         if runtime._run_context is not None:
             run.end_with(runtime._run_context._run_task)
 

@@ -4,13 +4,13 @@ from __future__ import annotations
 
 import logging
 import sys
-from collections.abc import Callable
 from contextlib import AbstractContextManager
 from typing import Any, Literal
 
 from .._compat import RequestUsage
 from .._context import Variable, new_variable
 from .._plain import one_line
+from ._handles import entered
 from ._record import StopRecord
 
 _logger = logging.getLogger("stopwhen")
@@ -18,8 +18,6 @@ _HEADS = {"stop": "Stopped", "nudge": "Nudging", "wrap_up": "Wrapping up"}
 _LONGEST_VALUE = 200
 
 _is_inside_a_condition: Variable[bool] = new_variable("stopwhen_is_inside_a_condition", default=False)
-#: They get the stops of policies that are awaited directly, as by a plain AutoGen team.
-observers: list[Callable[[StopRecord], None]] = []
 
 
 def as_a_part() -> AbstractContextManager[None]:
@@ -28,10 +26,11 @@ def as_a_part() -> AbstractContextManager[None]:
 
 
 def report_direct_stop(record: StopRecord) -> None:
+    """Report the stop of a policy that is awaited directly, as by a plain AutoGen team."""
     if not _is_inside_a_condition.get():
         report("stop", record)
-        for observe in observers:
-            observe(record)
+        for handle in entered.get():
+            handle.list_stop(record)
 
 
 def current_span() -> Any:

@@ -2,6 +2,10 @@
 
 A plain `reset` runs at once. An `async def reset` becomes a `Reset` in its condition's list of pending resets, and runs
 when it is awaited, or else before the condition's next check.
+
+Firing resets nothing: a team, a run or the user calls `reset()`. That goes to `_styles.reset_condition`, which undoes
+the latch and has `begin` run the method as it was written. A composite's method is `Plan.reset`, which does the same
+for each leaf.
 """
 
 from __future__ import annotations

@@ -58,6 +58,7 @@ class State:
 
     # Since its last reset:
     is_checked: bool = False
+    #: Whether `_styles.latch` has noted a firing. AutoGen's `_terminated` is a subclass's to set, so it is not trusted.
     has_fired: bool = False
     #: Whether it has fired though its own `terminated` does not say so.
     is_held: bool = False

@@ -7,9 +7,9 @@ import dataclasses
 from pydantic_core import to_jsonable_python
 
 from .._compat import FunctionCall
+from .._http.apis import Json, as_text
+from .._http.apis._reading import items
 from .._ledger._reported import langchains_usage, pydantic_ais_usage
-from .._wire.apis import Json, as_text
-from .._wire.apis._reading import items
 from ._providers import text_in
 from ._turns import Turns
 

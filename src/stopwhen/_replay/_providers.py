@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from .._compat import FunctionCall
-from .._wire._metering import usage_of
-from .._wire.apis import Json, OpenAIChat, Reading, Result
-from .._wire.apis._anthropic import Anthropic
-from .._wire.apis._openai_responses import OpenAIResponses
-from .._wire.apis._reading import items
+from .._http._metering import usage_of
+from .._http.apis import Json, OpenAIChat, Reading, Result
+from .._http.apis._anthropic import Anthropic
+from .._http.apis._openai_responses import OpenAIResponses
+from .._http.apis._reading import items
 from ._turns import Turns
 
 _ANTHROPICS_BLOCKS = {"tool_use", "tool_result", "thinking"}

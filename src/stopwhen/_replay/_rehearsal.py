@@ -1,8 +1,11 @@
-"""Show a past run to a policy in the order, and the two lanes, in which a live run would."""
+"""Show a past run to a policy in the order, and the batches, in which a live run would."""
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections import deque
+from collections.abc import Coroutine, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any
 
 from .._compat import (
     AnyCondition,
@@ -18,11 +21,16 @@ from .._compat import (
 from .._ledger._calls import Call
 from .._ledger._ledger import Ledger
 from .._ledger._pricing import Pricing
+from .._policy._claim import Claim
 from .._policy._copy import fresh_copy, rehearsing
+from .._policy._node import Node
+from .._policy._reporting import as_a_part
 from .._policy._tree import conditions_in
 from .._run import _call_notes
-from .._run._lanes import Lanes
+from .._run._bridge import on_shared_loop
+from .._run._evaluator import Evaluator
 from .._run._responses import as_usage_event, without_usage
+from .._run._state import RunState
 from .._warn import warn
 from ..conditions import IdleTermination, TimeoutTermination
 from ._autogen import batches
@@ -42,12 +50,14 @@ def calls_after(message: Message) -> list[Message]:
     return _call_notes.noted(message, _call_notes.AFTER) or []
 
 
-class Rehearsal(Lanes):
-    """It has no part in any run around it, and reports nothing."""
+class Rehearsal:
+    """A run's state and evaluator without its shell: no timers, no part in any run around it, and no reports."""
 
     def __init__(self, policy: AnyCondition, transcript: Transcript) -> None:
         with rehearsing.holding(True):
-            super().__init__(fresh_copy(policy), copies=False, on_cut=None)
+            self._claim = Claim(fresh_copy(policy), None, self._is_current, is_team=True)
+        self._plan, self.state, self._pending_usage = self._claim.plan, RunState(), deque[Message]()
+        self.evaluator = Evaluator(self._plan, self, self._pending_usage)
         self._messages, self._is_dated, self._now = transcript.messages, transcript.is_dated, 0.0
         self._ledger = Ledger(self._plan.shares)
         #: The last message that is kept, and the calls that are made.
@@ -73,22 +83,37 @@ class Rehearsal(Lanes):
     def pricing(self) -> Pricing | None:
         return next(filter(None, (leaf.traits.pricing for leaf in self._plan.leaves)), None)
 
-    @property
-    def is_spent(self) -> bool:
-        stop = self.last_stop
-        return stop is not None and any(
-            leaf.traits.limits_spend and leaf.condition in stop for leaf in self._plan.leaves
-        )
+    def _is_current(self) -> bool:
+        return False
+
+    def in_condition(self) -> AbstractContextManager[object]:
+        return nullcontext()
+
+    async def await_condition(self, work: Coroutine[Any, Any, None]) -> None:
+        with as_a_part():
+            on_shared_loop(work)
+
+    def react(self) -> None:
+        pass
+
+    def fail(self, error: BaseException) -> None:
+        raise error
+
+    def _begin(self, leaf: Node) -> None:
+        if leaf.traits.follows_runs:
+            leaf.condition.start_run()
+
+    def _is_cut(self) -> bool:
+        self.evaluator.read_clocks()
+        return self.state.is_cut
 
     async def play(self, *, mid_turn: bool) -> None:
         if self._messages:
             self._move_to(0)
-        await self._start_clocks()
+        await self.evaluator.start(self._begin)
         for batch in batches(self._messages):
-            if not self.stopped:
+            if not self.state.stopped:
                 await (self._play_events(batch) if mid_turn else self._play_whole(batch))
-        if self.error is not None:
-            raise self.error
 
     def _move_to(self, index: int) -> Message:
         message = self._messages[index]
@@ -98,7 +123,7 @@ class Rehearsal(Lanes):
     def _count(self, calls: Sequence[Message]) -> None:
         for event in calls:
             self.calls.append(event)
-            self._unheard.append(event)
+            self._pending_usage.append(event)
             self._ledger.enter(event, Call())
 
     async def _play_whole(self, batch: list[int]) -> None:
@@ -107,7 +132,7 @@ class Rehearsal(Lanes):
         self.kept = batch[-1]
         self.calls += (call for message in messages for call in (*calls_before(message), *calls_after(message)))
         self._ledger.enter_batch(messages)
-        await self.end_turn(messages, messages)
+        await self.evaluator.end_turn(messages, messages)
 
     async def _play_events(self, batch: list[int]) -> None:
         is_task = batch[0] == 0 and self._messages[0].source == "user"
@@ -116,29 +141,29 @@ class Rehearsal(Lanes):
             calls = [] if is_task else calls_before(message)
             # A reply's call may be noted on the thought before it.
             needs_no_call = isinstance(message, _AFTERMATH) or (message.models_usage is not None and not calls)
-            if self.stopped and (self.is_cut() or not needs_no_call):
+            if self.state.stopped and (self._is_cut() or not needs_no_call):
                 return
             self._move_to(index)
             is_own = bool(calls) and calls[-1].source == message.source and not needs_no_call
             for call in calls[: len(calls) - is_own]:  # such as a selector's, which may leave nothing for the reply
-                if not self.is_spent:
+                if not self.state.is_spent:
                     self._count([call])
-                    await self.observe(())
-            if self.stopped and not needs_no_call:
+                    await self.evaluator.observe(())
+            if self.state.stopped and not needs_no_call:
                 return
             self._count(calls[-1:] if is_own else [])
             self.kept, event = index, without_usage(message)
             if index == batch[-1]:
                 whole = [self._messages[index] for index in batch]
-                await self.end_turn(whole, list(map(without_usage, whole)) if is_task else _heard([event]))
+                await self.evaluator.end_turn(whole, list(map(without_usage, whole)) if is_task else _heard([event]))
             elif not is_task:
                 is_request = isinstance(message, ToolCallRequestEvent | CodeGenerationEvent)
-                await self.observe(_heard([event]), may_veto=is_request and self.may_veto)
+                await self.evaluator.observe(_heard([event]), may_veto=is_request and self.evaluator.may_veto)
             if after := calls_after(message):
                 self._count(after)
-                await self.observe(())
-            if not self.stopped and isinstance(message, ToolCallExecutionEvent) | (index == batch[-1]):
-                await self.observe(())  # as before the next model call
+                await self.evaluator.observe(())
+            if not self.state.stopped and isinstance(message, ToolCallExecutionEvent) | (index == batch[-1]):
+                await self.evaluator.observe(())  # as before the next model call
 
 
 def _heard(events: list[Message]) -> list[Message]:

@@ -106,9 +106,9 @@ def _stop_in(
     inline(rehearsal.play(mid_turn=mid_turn))
     calls = [call for message in run.messages for call in (*calls_before(message), *calls_after(message))]
     replies = [place for message, place in zip(run.messages, run.places, strict=True) if message.source != "user"]
-    if rehearsal.limits_spend and not calls and replies:
+    if rehearsal.evaluator.limits_spend and not calls and replies:
         warn("A run has no token usage on its messages, so limits on tokens, cost and budgets cannot stop it.")
-    if rehearsal.last_stop is None:
+    if rehearsal.state.last_stop is None:
         return None
     index = run.places[rehearsal.kept] if rehearsal.kept >= 0 else begin - 1
     whole, made = (_total(part, pricing or rehearsal.pricing) for part in (calls, rehearsal.calls))
@@ -116,7 +116,7 @@ def _stop_in(
     usd = 0.0 if not tokens else None if whole.usd is None or made.usd is None else whole.usd - made.usd
     if not whole.total_tokens and replies and replies[-1] > index:
         usd = None
-    return Replay(rehearsal.last_stop, index, max(0, run.length - index - 1), tokens, usd)
+    return Replay(rehearsal.state.last_stop, index, max(0, run.length - index - 1), tokens, usd)
 
 
 def _total(calls: Sequence[Message], pricing: Pricing | None) -> Usage:

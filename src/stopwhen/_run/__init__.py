@@ -1,1 +1,1 @@
-"""The life cycle of one run under a policy, whatever the framework."""
+"""One run under a policy. Start with `_state.py`, and then `_live_run.py`; docs/design.md has the route."""

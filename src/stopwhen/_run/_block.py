@@ -1,17 +1,19 @@
-"""The run of a `stop_when` block. It has no driver: the wire and the runs inside it tell it what was said."""
+"""The run of a `stop_when` block. It has no driver: HTTP and the runs inside it tell it what was said."""
 
 from __future__ import annotations
 
+import asyncio
 import contextlib
-from collections.abc import Callable, Coroutine, Hashable, Sequence
+import threading
+import weakref
+from collections.abc import Callable, Coroutine, Sequence
 from typing import Any
 
 from .._compat import AnyCondition, Message, TextMessage
-from .._ledger._calls import Call
-from .._ledger._totals import Totals, Usage
+from .._ledger._totals import Usage
+from .._policy._last_stop import current_task
 from .._policy._node import Node
 from .._policy._progress import Progress
-from .._policy._record import Verdict
 from .._policy._saved import Saved, SavedNode, SavedUsage
 from .._policy._saving import Saver
 from .._policy._state import conversation
@@ -23,156 +25,154 @@ from ..conditions import (
     TokenUsageTermination,
 )
 from ._bridge import Loop
+from ._live_run import LiveRun
 from ._responses import Response, without_usage
-from ._shared import SharedRun
+from ._state import Kind
+from ._stepping import SharedStepper
 
+#: These go on counting after a stop, so that their totals are whole if a resumed block has higher limits.
 _TALLIES = (MaxMessageTermination, TokenUsageTermination, CostTermination, MaxToolCallTermination)
 
 
-class BlockRun(SharedRun):
-    """Once it has stopped for any reason, no call starts inside it."""
+class Block:
+    """Once a block has stopped for any reason, no call starts inside it. `wake_runs` tells the runs in it of a cut."""
 
-    may_answer = steers_itself = False
-
-    def __init__(self, policy: AnyCondition, home: Loop, on_cut: Callable[[], None]) -> None:
-        super().__init__(policy, home)
-        self._tell_of_cut = on_cut
-        leaves = self._plan.leaves
-        #: They count a response at once. Its tools may run whole agents first, or never be answered.
-        self._counters = {leaf for leaf in leaves if _is_stock(leaf, MaxMessageTermination)}
-        self.tells_conversations_apart = any(isinstance(leaf.condition, LoopTermination) for leaf in leaves)
-        self._totals = Totals(next(filter(None, (leaf.traits.pricing for leaf in leaves)), None))
+    def __init__(self, policy: AnyCondition, loop: Loop, wake_runs: Callable[[], None]) -> None:
+        self.run = run = LiveRun(
+            policy,
+            Kind.BLOCK,
+            users_loop=loop,
+            is_tally=lambda leaf: _is_stock(leaf, _TALLIES),
+            on_urgent=wake_runs,
+            on_cut=wake_runs,
+        )
+        assert isinstance(run.stepper, SharedStepper)
+        self._take = run.stepper.take
+        #: These count a response at once. Its tools may run whole agents first, or never be answered.
+        self._counters = {leaf for leaf in run.plan.leaves if _is_stock(leaf, MaxMessageTermination)}
+        self.tells_conversations_apart = any(isinstance(leaf.condition, LoopTermination) for leaf in run.plan.leaves)
+        self._saver = Saver(run.plan)
         self._final_progress: Progress | None = None
-        self._saver = Saver(self._plan)
         self._final_state: tuple[list[SavedNode], list[Exception]] | None = None
-        #: They go on counting after a stop, so that their totals are whole if their limits are raised.
-        self._tallies = [leaf for leaf in leaves if _is_stock(leaf, _TALLIES)]
-        self._has_listened: set[Node] = set()
-        self.was_cut = False
+        self._earlier_calls = 0
+        #: The tasks and threads that opened it or made a call in it.
+        self._callers: weakref.WeakSet[asyncio.Task[Any] | threading.Thread] = weakref.WeakSet()
+        self._is_in_a_task = current_task() is not None
+        self.note_caller()
+
+    async def start(self, saved: Saved | None, loop: Loop) -> None:
+        await self._take(self._start(saved), loop)
+
+    async def _start(self, saved: Saved | None) -> None:
+        run = self.run
+        await run.start()
+        if saved is not None:
+            if saved.usage is not None:
+                run.meter.go_on_from(**dict(saved.usage))
+                self._earlier_calls = saved.usage.calls
+            run.state.can_wrap_up = False  # a stop that it begins with has had its last call
+            await run.evaluator.restore(saved.nodes)
+            run.state.can_wrap_up = True
+
+    async def close(self, loop: Loop, *, failed: bool) -> None:
+        leaves_answer = not self.run.state.owes_answer
+        await self._take(self.run.close(failed=failed, leaves_answer=leaves_answer, before_reset=self._keep), loop)
+
+    def _keep(self) -> None:
+        """Keep what the handle shows after the block, before the policy is reset."""
+        with contextlib.suppress(Exception):  # a user's `progress` raises when it is asked for, and not here
+            self._final_progress = self.run.progress()
+        self._final_state = self._take_state()
+
+    def note_caller(self) -> None:
+        self._callers.add(current_task() or threading.current_thread())
+
+    def binds_caller(self) -> bool:
+        """Say whether the block still has a say in the running code, which has its context.
+
+        After a stop, the work that it leaves running stays refused, such as the other branches of a `gather`. But a
+        server may hand its context on to a later request, so it binds only while a task that worked in it lives.
+        """
+        state = self.run.state
+        if not state.is_closed:
+            return True
+        if not (state.stopped and (state.is_cut or self.run.refusal is not None)):
+            return False  # what it leaves running is a background job, and on its own
+        callers = list(self._callers)
+        if not self._is_in_a_task or (current_task() is None and threading.current_thread() in callers):
+            return True
+        return any(isinstance(caller, asyncio.Task) and not caller.done() for caller in callers)
 
     @property
-    def totals(self) -> Usage:
-        with self._entering:
-            over = (flight for flight in list(self.flights) if flight.is_over or self.closed)
-            return self._totals.read(flight.event() for flight in over)
+    def has_calls(self) -> bool:
+        return bool(self.run.meter.attempts) or self.run.meter.calls > self._earlier_calls
 
-    def enter(self, event: Message, call: Call, *, is_unclaimed: bool = False) -> None:
-        with self._entering:
-            # A call that outlives the block stays among the flights, so that the totals get its final figures.
-            if not (self.closed or self._ledger in call.counted_by or call.flight in self.flights):
-                self._totals.add(event)
-            super().enter(event, call, is_unclaimed=is_unclaimed)
+    def usage(self) -> Usage:
+        return self.run.meter.totals()
 
     def progress(self) -> Progress:
-        return self._final_progress or super().progress()
-
-    async def _wind_up(self) -> None:
-        with contextlib.suppress(Exception):  # a user's `progress` raises when it is asked for, and not here
-            self._final_progress = super().progress()
-        self._final_state = self._take_state()
-        await super()._wind_up()
+        return self._final_progress or self.run.progress()
 
     def _take_state(self) -> tuple[list[SavedNode], list[Exception]]:
         problems: list[Exception] = []
         return self._saver.save(problems), problems
 
     def save(self) -> Saved:
-        with self._lock:
-            if not self.closed:
-                self.collect()
-                self._ask_without_waiting()
+        run = self.run
+        with run.stepper.lock:
+            if not run.state.is_closed:
+                run.meter.collect()
+                run.evaluator.ask_without_waiting()
             nodes, problems = self._final_state or self._take_state()
             if problems:
                 raise problems[0]
-            usage = self.totals
+            usage = self.usage()
             counts = {name: getattr(usage, name) for name in ("calls", "input_tokens", "output_tokens", "estimated")}
             return Saved(nodes=nodes, usage=SavedUsage(**counts, usd=None if usage.usd is None else repr(usage.usd)))
 
-    async def resume(self, saved: Saved) -> None:
-        if saved.usage is not None:
-            self._totals.go_on_from(**dict(saved.usage))
-        may_wrap_up, self.may_wrap_up = self.may_wrap_up, False
-        await self.go_on_from(saved.nodes)
-        self.may_wrap_up = may_wrap_up
-        self._has_listened.update(leaf for leaf in self._tallies if leaf.record)
-        self._has_listened.update(leaf for leaf in self._tallies if leaf.condition.progress().used)
-
-    def _listening(self) -> list[Node]:
-        active = self._plan.active
-        self._has_listened.update(active)
-        done = (leaf for leaf in self._tallies if leaf in self._has_listened and (leaf.record or self.stopped))
-        return [*active, *(leaf for leaf in done if leaf not in active)]
-
-    def _judge(self, leaf: Node, batch: Sequence[Message], within_turn: bool) -> Verdict:
-        verdict = super()._judge(leaf, batch, within_turn)
-        return verdict if leaf in self._plan.active or leaf not in self._tallies else None
-
-    @property
-    def has_calls(self) -> bool:
-        return bool(self._totals.calls > self._totals.earlier_calls or self.flights)
-
-    @property
-    def bars_leftovers(self) -> bool:
-        """Whether work that outlives it stays refused. Otherwise that is a background job, and on its own."""
-        return self.stopped and (self.was_cut or self.refusal is not None)
-
-    def is_spent(self) -> bool:
-        return self.stopped and not self._is_served()
-
-    def bars_others(self) -> bool:
-        return self.owes_answer and not self._is_served()
-
-    def hurry(self) -> None:
-        if not self.is_hurried:
-            super().hurry()
-            self._tell_of_cut()
-
-    def cut(self) -> None:
-        if not self.was_cut and not self.closed:
-            self.was_cut = True
-            self._interrupter.interrupt()
-            self._tell_of_cut()
-            for flight in list(self.flights):
-                flight.cut()
-
-    async def hear_response(self, response: Response, speaker: Hashable, loop: Loop) -> None:
+    async def hear_response(self, response: Response, speaker: str, loop: Loop) -> None:
         await self._hear(self._open_turn(response), speaker, loop)
 
-    async def hear_results(self, response: Response, ending: Sequence[Message], speaker: Hashable, loop: Loop) -> None:
-        await self._hear(self._close_turn(response, ending), speaker, loop)
+    async def hear_results(self, response: Response, ending: Sequence[Message], speaker: str, loop: Loop) -> None:
+        uncounted = dict.fromkeys(self._counters, ending[:-1])
+        await self._hear(self.run.end_turn([*response.events, *ending], ending, uncounted), speaker, loop)
 
-    async def hear_events(self, events: Sequence[Message], speaker: Hashable, loop: Loop, *, may_veto: bool) -> None:
-        await self._hear(self.observe(_bare(events), may_veto=may_veto and self.may_veto), speaker, loop)
+    async def hear_events(self, events: Sequence[Message], speaker: str, loop: Loop, *, may_veto: bool) -> None:
+        await self._hear(self.run.observe(_bare(events), may_veto=may_veto), speaker, loop)
 
     async def hear_turn(
-        self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: Hashable, loop: Loop
+        self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: str, loop: Loop
     ) -> None:
-        await self._hear(self.end_turn(batch, _bare(unobserved)), speaker, loop)
+        await self._hear(self.run.end_turn(batch, _bare(unobserved)), speaker, loop)
 
-    async def _hear(self, step: Coroutine[Any, Any, None], speaker: Hashable, loop: Loop) -> None:
+    async def _hear(self, step: Coroutine[Any, Any, None], speaker: str, loop: Loop) -> None:
+        if not self.tells_conversations_apart:
+            await self._take(step, loop)
+            return
         with conversation.holding(speaker):
-            await self.take(step, loop)
+            await self._take(step, loop)
 
     async def count_reply(self, source: str, loop: Loop) -> None:
+        """Count a reply that has begun as a message."""
         if self._counters:
-            await self.take(self._count([TextMessage(content="", source=source)]), loop)
+            await self._take(self._count([TextMessage(content="", source=source)]), loop)
 
     async def _count(self, batch: Sequence[Message]) -> None:
-        await self._ask([(leaf, batch) for leaf in self._listening() if leaf in self._counters], within_turn=False)
+        evaluator = self.run.evaluator
+        await evaluator.ask(
+            [(leaf, batch) for leaf in evaluator.listening() if leaf in self._counters], within_turn=False
+        )
 
     async def _open_turn(self, response: Response) -> None:
         events = response.events
         if not response.calls:
-            own = dict.fromkeys(self._counters, events[:-1]) if response.is_counted else {}
-            await self.end_turn(events, _bare(events), own)
+            uncounted = dict.fromkeys(self._counters, events[:-1]) if response.is_counted else {}
+            await self.run.end_turn(events, _bare(events), uncounted)
             return
-        await self.observe(_bare(events), may_veto=self.may_veto)
+        await self.run.observe(_bare(events), may_veto=True)
         if self._counters:
             reply = [] if response.is_counted else [TextMessage(content="", source=response.source)]
             await self._count([*events, *reply])
-
-    async def _close_turn(self, response: Response, ending: Sequence[Message]) -> None:
-        await self.end_turn([*response.events, *ending], ending, dict.fromkeys(self._counters, ending[:-1]))
 
 
 def _is_stock(leaf: Node, kind: type | tuple[type, ...]) -> bool:

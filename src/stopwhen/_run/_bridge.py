@@ -1,4 +1,7 @@
-"""Let synchronous callers use asynchronous conditions. Plain code stays in the caller's thread."""
+"""Let synchronous callers use asynchronous code, on an event loop that the process keeps for them.
+
+anyio's portal cannot serve here: its thread is a greenlet under gevent, so every other greenlet would see its loop.
+"""
 
 from __future__ import annotations
 
@@ -6,23 +9,26 @@ import asyncio
 import concurrent.futures
 import contextlib
 import contextvars
-import functools
 import os
+import sys
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
 #: Where a caller waits: on an event loop, or with None by blocking its thread.
 Loop = asyncio.AbstractEventLoop | None
-_POLL_SECONDS = 0.01
-_loop_lock = threading.RLock()  # a finalizer may ask
-#: On a shared loop's own thread, how many such loops are waiting for its code.
-_here = threading.local()
+
+#: The shared loops, by depth. They last for good: a client such as Redis's stays tied to the loop that first used it.
+_loops: dict[int, asyncio.AbstractEventLoop] = {}
+_depths: dict[Loop, int] = {}
+if hasattr(os, "register_at_fork"):  # a child has none of its parent's threads
+    os.register_at_fork(after_in_child=_loops.clear)
 
 
 def inline(step: Coroutine[Any, Any, _Result]) -> _Result:
-    """Run a coroutine that does all its waiting through `on_shared_loop`."""
+    """Run a coroutine that does all its waiting by blocking."""
     try:
         step.send(None)
     except StopIteration as done:
@@ -33,10 +39,7 @@ def inline(step: Coroutine[Any, Any, _Result]) -> _Result:
 
 
 def running_loop() -> Loop:
-    try:
-        return asyncio.get_running_loop()
-    except RuntimeError:
-        return None
+    return asyncio._get_running_loop()
 
 
 async def outcome_of(work: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
@@ -46,45 +49,63 @@ async def outcome_of(work: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException
         return None, error
 
 
-def shared_loop() -> asyncio.AbstractEventLoop:
-    with _loop_lock:
-        return _shared_loop(os.getpid(), getattr(_here, "depth", 0))
+def depth_here() -> int:
+    """Give how many shared loops are waiting for the running code.
+
+    A condition on one of them that starts a synchronous run needs the next, or it would wait for itself.
+    """
+    return _depths.get(running_loop(), 0)
 
 
 def is_shared_loop() -> bool:
-    """Whether that is where the running code is."""
-    return hasattr(_here, "depth")
+    """Say whether the running code is on one of the shared loops."""
+    return running_loop() in _depths
 
 
-def on_shared_loop(work: Coroutine[Any, Any, _Result], meanwhile: Callable[[], object] | None = None) -> _Result:
-    """Block until `work` is done, and call `meanwhile` now and then."""
+def shared_loop(depth: int | None = None) -> asyncio.AbstractEventLoop:
+    depth = depth_here() if depth is None else depth
+    if depth not in _loops:
+        loop = contextvars.Context().run(asyncio.new_event_loop)  # it would keep its first caller's context for good
+        if _loops.setdefault(depth, loop) is loop:
+            _depths[loop] = depth + 1
+            _start_thread(lambda: _serve(loop))
+        else:
+            loop.close()
+    return _loops[depth]
+
+
+def _start_thread(function: Callable[[], None]) -> None:
+    if (gevent := sys.modules.get("gevent.monkey")) and gevent.is_module_patched("threading"):
+        gevent.get_original("_thread", "start_new_thread")(function, ())
+    else:
+        threading.Thread(target=function, name="stopwhen", daemon=True).start()
+
+
+def _serve(loop: asyncio.AbstractEventLoop) -> None:
+    while not loop.is_closed():
+        with contextlib.suppress(KeyboardInterrupt, SystemExit):  # from a task that a condition started
+            loop.run_forever()
+
+
+def on_shared_loop(work: Coroutine[Any, Any, _Result]) -> _Result:
+    """Run `work` on the shared loop, and block until it is done."""
+    future: concurrent.futures.Future[tuple[_Result, BaseException | None]]
     future = asyncio.run_coroutine_threadsafe(outcome_of(work), shared_loop())
     try:
-        while not concurrent.futures.wait([future], _POLL_SECONDS if meanwhile else None).done:
-            if meanwhile is not None:
-                meanwhile()
+        result, error = future.result()
     finally:
         future.cancel()  # after Ctrl+C
-    result: _Result
-    result, error = future.result()
     if error is not None:
         raise error
     return result
 
 
-@functools.cache
-def _shared_loop(pid: int, depth: int) -> asyncio.AbstractEventLoop:
-    """One for each process, and for good: a client such as Redis's stays tied to the loop that first used it.
-
-    A condition on it that starts a synchronous run of its own gets the next `depth`, or it would wait for itself.
-    """
-    loop = contextvars.Context().run(asyncio.new_event_loop)  # it would keep its first caller's context for good
-
-    def serve() -> None:
-        _here.depth = depth + 1
-        while not loop.is_closed():
-            with contextlib.suppress(KeyboardInterrupt, SystemExit):  # from a task that a condition started
-                loop.run_forever()
-
-    threading.Thread(target=serve, name="stopwhen", daemon=True).start()
-    return loop
+def drained(queue: deque[_Result]) -> list[_Result]:
+    """Empty a queue that other threads may add to and take from, and give what it held."""
+    taken = []
+    while queue:
+        try:
+            taken.append(queue.popleft())
+        except IndexError:
+            break
+    return taken

@@ -40,7 +40,7 @@ class Interrupter:
         if not self.interrupted:
             self.interrupted = True
             for block in list(self._blocks):
-                block._cancel_soon()
+                block.cancel_soon()
 
 
 class Interruptible:
@@ -64,10 +64,10 @@ class Interruptible:
         self._owner._blocks.add(self)
         self._other._blocks.add(self)
         if self._owner.interrupted or self._other.interrupted:
-            self._cancel_soon()
+            self.cancel_soon()
         return self
 
-    def _cancel_soon(self) -> None:
+    def cancel_soon(self) -> None:
         # Not at once: a task that cancels itself would carry the cancellation out of the block.
         self._timer = self._task.get_loop().call_soon_threadsafe(self._cancel)
 

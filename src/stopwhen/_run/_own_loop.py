@@ -13,6 +13,7 @@ from .._policy._record import StopRecord
 from .._validate import shown
 from ._driven import DrivenRun
 from ._interrupt import Interrupted
+from ._state import Kind
 
 _Arguments = ParamSpec("_Arguments")
 _Result = TypeVar("_Result")
@@ -33,8 +34,7 @@ class Run:
     async def __aenter__(self) -> Run:
         if self._run is not None:
             raise RuntimeError("A Run is used once. Create another with Run(policy).")
-        run = self._run = DrivenRun(self._policy)
-        run.may_be_metered = run.may_answer = run.steers_itself = False
+        run = self._run = DrivenRun(self._policy, Kind.REPORTED)
         await run.start()
         try:
             await run.add_task(self._task)
@@ -42,7 +42,7 @@ class Run:
         except BaseException:
             await run.close(failed=True)
             raise
-        self._block = run.work(cuttable=False).__enter__()
+        self._block = run.work().__enter__()
         return self
 
     async def __aexit__(self, kind: type[BaseException] | None, error: object, traceback: object) -> bool:
@@ -54,10 +54,10 @@ class Run:
 
     def _going_on(self) -> DrivenRun:
         """The caller has the reply in hand, so a condition's error is raised at once."""
-        if self._run is None or self._run.closed:
+        if self._run is None or self._run.state.is_closed:
             raise RuntimeError("The run is not going on. Use it inside `async with Run(policy) as run:`.")
-        if self._run.error is not None:
-            raise self._run.error
+        if self._run.state.error is not None:
+            raise self._run.state.error
         return self._run
 
     @property
@@ -86,7 +86,7 @@ class Run:
     ) -> _Result:
         """Await a model or tool call that a deadline or a button may cut, which raises `Interrupted`."""
         try:
-            with self._going_on().work():
+            with self._going_on().work(cuttable=True):
                 return await function(*args, **kwargs)
         except Interrupted:
             self._going_on()
@@ -109,7 +109,7 @@ class Run:
         if usage is not None:
             _check_usage(usage)
         run = self._going_on()
-        for cap in (cap for call in tool_calls for cap in run.caps.on_tool(call.name, source)):
+        for cap in (cap for call in tool_calls for cap in run.meter.caps.on_tool(call.name, source)):
             cap.warn_once("tools", "cannot keep your own loop from running a tool. Ask progress() before each call.")
         await run.add_response(
             text,
@@ -119,7 +119,9 @@ class Run:
             source=source,
             thought=thought,
             handoff_to=handoff_to,
-            call=run.call_behind(usage, usage, made_inside=False),  # a team around this run may have metered the client
+            call=run.meter.call_behind(
+                usage, usage, made_inside=False
+            ),  # a team around this run may have metered the client
         )
         self._going_on()
 
@@ -128,15 +130,19 @@ class Run:
     ) -> None:
         """Report a tool's result. `name` and `source` are needed only for a call that an earlier run requested."""
         run = self._going_on()
-        if not await run.add_tool_result(call_id, content, is_error=is_error):
-            run.add_earlier_result(FunctionCall(call_id, "", name), source, content, is_error=is_error)
+        if any(call.id == call_id for call in run.turns.unanswered):
+            await run.add_tool_result(call_id, content, is_error=is_error)
+        else:
+            run.turns.add_earlier_result(FunctionCall(call_id, "", name), source, content, is_error=is_error)
         self._going_on()
 
     async def add_usage(self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant") -> None:
         """Report a model call that is no turn of the run, and that no run inside this one has reported."""
         _check_usage(usage)
         run = self._going_on()
-        await run.add_usage(usage, model=model, source=source, call=run.call_behind(usage, usage, made_inside=False))
+        await run.add_usage(
+            usage, model=model, source=source, call=run.meter.call_behind(usage, usage, made_inside=False)
+        )
         self._going_on()
 
     async def add_messages(self, messages: Sequence[Message]) -> None:

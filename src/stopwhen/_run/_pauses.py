@@ -17,6 +17,8 @@ class Pauses:
         self._plan, self._saver = plan, Saver(plan)
         #: As they are before anything is spent, when a condition with several shows its first.
         self._limits = limits_of(plan)
+        #: The states that the run's pause filled in. None unless it has paused.
+        self.latest: Mapping[str, str] | None = None
 
     def _key(self) -> tuple[str, str]:
         """Of its shape, and of its limits, which tell two policies of one shape apart."""
@@ -32,6 +34,7 @@ class Pauses:
         problems: list[Exception] = []
         saved = Saved(nodes=self._saver.save(problems), conversations={"": conversation})
         states["-".join(self._key())] = json.dumps(saved.as_json(), separators=(",", ":"))
+        self.latest = states
         if problems:
             warn(f"The run is pausing, and a condition will start again when it resumes. {problems[0]}")
 

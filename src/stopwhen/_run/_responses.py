@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import zlib
-from collections.abc import Hashable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 
 from .._compat import (
     FunctionCall,
@@ -24,7 +24,6 @@ from .._ledger._calls import Call
 from .._ledger._usage import bill_of, billed, cleaned, is_estimated
 from .._unique import unique_id
 from ..conditions._tool_results import NOT_RUN as NOT_RUN
-from ._bridge import Loop
 
 #: The key in the metadata of a reply that was cut. Its value is "true".
 CUT = "stopwhen_cut"
@@ -71,24 +70,6 @@ def as_usage_event(message: Message, call: Call) -> ModelUsageEvent:
 
 def without_usage(message: Message) -> Message:
     return message if message.models_usage is None else message.model_copy(update={"models_usage": None})
-
-
-class Audience(Protocol):
-    """A block that is told what was said in it. `speaker` stands for a conversation, and `loop` is the caller's."""
-
-    async def hear_response(self, response: Response, speaker: Hashable, loop: Loop) -> None: ...
-
-    async def hear_results(
-        self, response: Response, ending: Sequence[Message], speaker: Hashable, loop: Loop
-    ) -> None: ...
-
-    async def hear_events(
-        self, events: Sequence[Message], speaker: Hashable, loop: Loop, *, may_veto: bool
-    ) -> None: ...
-
-    async def hear_turn(
-        self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: Hashable, loop: Loop
-    ) -> None: ...
 
 
 @dataclass(eq=False)

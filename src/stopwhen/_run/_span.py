@@ -1,4 +1,4 @@
-"""Whose work the running code is. A context variable carries that into every task that the work starts."""
+"""Whose work the running code is, and in which role. A context variable carries that into every task that it starts."""
 
 from __future__ import annotations
 
@@ -7,80 +7,118 @@ import weakref
 from collections.abc import Callable, Iterable
 from contextvars import Token
 from types import TracebackType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, TypeAlias
 
 from .._context import Variable, new_variable
 from .._ledger._calls import Call
-from ._handle import entered
 from ._interrupt import Interrupted, Interruptible
 from ._refusal import refusal_behind
+from ._state import Role
+from ._threads import CONTEXT
 
 if TYPE_CHECKING:
-    from ._life_cycle import LifeCycle
+    from ._live_run import LiveRun
 
-#: The run that the running code works for, and the model call that it is making, if any.
+#: Spans refer to runs weakly, because every task and timer that starts in one keeps it.
+_RunRef: TypeAlias = "weakref.ref[LiveRun]"
+
 current: Variable[Span | None] = new_variable("stopwhen_span", default=None)
+CONTEXT[current] = None
 #: For drivers that cannot put a `Span` around their work: each gives its runs that the running code is part of.
-finders: list[Callable[[], Iterable[LifeCycle]]] = []
+finders: list[Callable[[], Iterable[LiveRun]]] = []
 
 
-def runs_around(found: Iterable[LifeCycle] | None = None) -> list[LifeCycle]:
-    """The runs that the running code works for, without those further out. `found` stands in for the `finders`."""
+def runs_around(found: Iterable[LiveRun] | None = None) -> list[LiveRun]:
+    """List the runs that the running code works for, innermost first. `found` stands in for the `finders`."""
     span = current.get()
-    runs = [run for ref in span._runs if (run := ref())] if span else []
-    runs += (run for find in finders for run in find()) if found is None else found
+    runs = [run for ref in span.roles if (run := ref())] if span else []
+    if found is not None or finders:
+        runs += (run for find in finders for run in find()) if found is None else found
     return runs
 
 
-class Span:
-    """A `with` block of a run's work. A run that starts in it is inside that run.
+def follows_threads() -> bool:
+    """Say whether the running code's run follows its work into thread pools."""
+    return (current.get() is not None or bool(finders)) and any(run.follows_threads for run in runs_around())
 
-    If it can be cut, entering or leaving it raises `Interrupted` once the run is. So does leaving it with a model call
-    that the run's stop refused, however that was wrapped. It may be entered again, as for each read of a stream.
+
+def role_in(run: LiveRun) -> Role:
+    """Give the role that the running code's model calls have in that run."""
+    span = current.get()
+    return Role.NESTED if span is None else span.roles.get(weakref.ref(run), span.role_in_others)
+
+
+def is_in_condition(of: LiveRun | None = None) -> bool:
+    """Say whether the running code is part of a condition of that run, or of any."""
+    span = current.get()
+    return span is not None and (bool(span.asking) if of is None else weakref.ref(of) in span.asking)
+
+
+class Span:
+    """A span is a `with` block of a run's work. A run that starts in it is inside that run.
+
+    Model calls in it have `role`, or with None that of the span around it. If it is `cuttable`, entering or leaving it
+    raises `Interrupted` once the run is cut. Any span raises that in place of an error that wraps the run's refusal.
+    It may be entered again, as for each read of a stream.
     """
 
-    def __init__(self, run: LifeCycle, *, cuttable: bool, is_model_call: bool = False, wide: bool = False) -> None:
-        # Weak, because every task that starts in the block keeps it.
-        self._run = weakref.ref(run)
-        # A driver that cannot await may launch the work just before the run starts.
-        self._handles = run._handles if run._has_started else entered.get()
-        self._cuttable, self._is_model_call, self._is_wide = cuttable, is_model_call, wide
+    def __init__(
+        self, run: LiveRun, role: Role | None, *, cuttable: bool, is_tool: bool = False, is_condition: bool = False
+    ) -> None:
+        self._run, self._role, self._cuttable, self._is_condition = weakref.ref(run), role, cuttable, is_condition
+        #: A tool is also cut where a deadline or a veto has left time only for a last call.
+        self.is_tool = is_tool
+        #: While this says so, a cut leaves the work alone.
+        self.is_spared: Callable[[], bool] = bool
+        self.handles = run.handles_so_far()
+        self.started = False
+
+        #: The role of this work in its run and in those of the spans around it, and in runs further out.
+        self.roles: dict[_RunRef, Role] = {}
+        self.role_in_others = Role.NESTED
+        #: The runs whose conditions this work is part of.
+        self.asking: tuple[_RunRef, ...] = ()
+
+        #: The model call that is made in it, whose it is, and whether the driver will report what was said.
+        self.call: Call | None = None
+        self.source: str | None = None
+        self.narrates = True
+        self._calling_task: asyncio.Task[object] | None = None
+
         self._block: Interruptible | None = None
         self._outer: Span | None = None
         self._token: Token[Span | None] | None = None
-        self._joined: Span | None = None
-        #: Its run, and those of the spans around it. Two policies on one agent both enter a span for each tool.
-        self._runs: list[weakref.ref[LifeCycle]] = []
-        #: Whether a driver further in may take this call for the one that it sees.
-        self._is_free = False
-        self._calling_task: asyncio.Task[object] | None = None
-        self.started = self.is_tool = False
-        self.call: Call | None = None
-        #: Whose work it is, if that is known before the response, and whether the driver will report what was said.
-        self.source: str | None = None
-        self.narrates = True
-        #: While it says so, a cut leaves the work alone.
-        self.is_spared: Callable[[], bool] = bool
+
+    @property
+    def run(self) -> LiveRun | None:
+        return self._run()
 
     def __enter__(self) -> Span:
         run = self._run()
         assert run is not None
-        if self._cuttable and (run.is_cut() or (self.is_tool and run.is_hurried)) and not self.is_spared():
-            raise self._interrupted(run)
-        self.started, outer = True, current.get()
-        if self._is_model_call:
-            call = outer.call if outer is not None and outer._is_free else None
-            if outer and call and not call.reported_to and (call.serial > run._ledger.serial or not outer._is_wide):
-                self.call, self._joined, outer._is_free = self.call or call, outer, False
-            self.call, self._is_free = self.call or Call(), True
-        self._outer, self._runs = outer, [self._run]
-        if outer is not None:
-            self._runs += [ref for ref in outer._runs if (other := ref()) and other is not run and not other.closed]
+        if self._cuttable and (run.is_cut() or (self.is_tool and run.state.is_urgent)) and not self.is_spared():
+            raise self._interrupted()
+        self.started, self._outer = True, current.get()
+        self._take_roles(run, self._outer)
         self._token = current.set(self)
-        if self._cuttable and run._loop is not None:
-            for_tools = run._tool_interrupter if self.is_tool else None
-            self._block = run._interrupter.block(for_tools, self.is_spared).__enter__()
+        if self._cuttable and run.loop is not None:
+            self._block = run.canceller.block(is_tool=self.is_tool, is_spared=self.is_spared).__enter__()
         return self
+
+    def _take_roles(self, run: LiveRun, outer: Span | None) -> None:
+        """State the role in the run, and in the blocks that it answers for. A check is one in every run."""
+        around = {} if outer is None else outer.roles
+        is_check = self._role is Role.CHECK
+        if is_check or outer is not None:
+            self.role_in_others = Role.CHECK if is_check or outer is None else outer.role_in_others
+            self.asking = () if outer is None else outer.asking
+        roles = self.roles = {self._run: self._role or around.get(self._run, Role.NESTED)}
+        for ref, role in around.items():
+            if ref is not self._run and (other := ref()) is not None and not other.state.is_closed:
+                is_answered = self._role is not None and role is not Role.CHECK and other in run.steerer.answered_blocks
+                roles[ref] = self._role if self._role is not None and (is_check or is_answered) else role
+        if self._is_condition:
+            self.asking += (self._run,)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
@@ -89,22 +127,19 @@ class Span:
         # Only in its own context or a copy of that. An abandoned span is closed wherever the collector runs.
         if current.get() is self or (token is not None and current.reset(token)):
             current.set(self._outer)
-        if self._joined is not None and kind is not None:  # a retry is the same call to the driver further out
-            self._joined._is_free = True
-        block, self._block, self._outer, self._joined, self._is_free = self._block, None, None, None, False
+        block, self._block, self._outer = self._block, None, None
         if block is not None and block.__exit__(kind, error, traceback):
-            raise self._interrupted(self._run()) from None
-        if self.is_tool and (run := self._run()) is not None:
-            run.stir()
-        if isinstance(error, Exception) and not isinstance(error, Interrupted):
-            run = self._run()
-            if run is not None and run.is_ending and (refusal := refusal_behind(error, run.refusal)):
-                raise refusal from None
-            if run is not None and self._is_model_call and run.is_last(self.call) and run.has_refused(error):
-                raise self._interrupted(run) from error
+            raise self._interrupted() from None
+        if (run := self._run()) is None:
+            return
+        if self.is_tool:
+            run.note_activity()
+        is_wrapped = isinstance(error, Exception) and not isinstance(error, Interrupted) and not self._is_condition
+        if is_wrapped and error and run.is_ending and (refusal := refusal_behind(error, run.refusal)):
+            raise refusal from None
 
     def leave(self) -> None:
-        """Also out of turn, as two generators do that take turns in one context."""
+        """Leave the span, also out of turn, as two generators do that take turns in one context."""
         inner = current.get()
         while inner is not None and inner._outer is not self:
             inner = inner._outer
@@ -114,24 +149,62 @@ class Span:
             inner._outer, self._outer, self._token = self._outer, None, None
 
     def stop_cutting(self) -> None:
-        """For the rest of the block, because another task has taken over the waiting. That task may call this."""
+        """Leave the rest of the block uncut, because another task has taken over the waiting."""
         block, self._block = self._block, None
         if block is not None:
             block.__exit__(None, None, None)
 
-    def expect_call(self, task: asyncio.Task[object] | None, source: str) -> Call:
-        """For a driver that cannot put a span around a model call: `task`, which is in this one, makes it next."""
-        self.call, self._calling_task, self.source = Call(), task, source
+    def expect_call(self, task: asyncio.Task[object] | None, source: str, call: Call | None = None) -> Call:
+        """Note that `task`, which is in this span, makes a model call next. Some drivers have no hook around one."""
+        self.call, self._calling_task, self.source = call or Call(), task, source
         return self.call
 
     def open_call(self, loop: asyncio.AbstractEventLoop | None) -> Call | None:
-        """The call that the running code is making for a driver, which has yet to report it."""
+        """Give the call that the running code is making for a driver, which has yet to report it."""
         if self.call is None or self.call.reported_to:
             return None
         is_its_task = self._calling_task is None or (loop is not None and asyncio.current_task() is self._calling_task)
         return self.call if is_its_task else None
 
-    def _interrupted(self, run: LifeCycle | None) -> Interrupted:
-        error = Interrupted(str(run and run.reason_to_end))
-        error.started, error.last_stop = self.started, run.reason_to_end if run else None
+    def _interrupted(self) -> Interrupted:
+        run = self._run()
+        reason = None if run is None else run.reason_to_end
+        error = Interrupted(str(reason))
+        error.started, error.last_stop = self.started, reason
         return error
+
+
+class ModelCall(Span):
+    """The span of one model call. Its `call` is the one that a driver further out has opened, or else a new one.
+
+    One in the role of a HOOK holds users' hooks too. A run that is created in it, such as a summariser, makes calls of
+    its own. If a wrap-up's last call fails, the span raises `Interrupted` in place of that error.
+    """
+
+    def __init__(self, run: LiveRun, role: Role | None, source: str | None, *, cuttable: bool, narrates: bool) -> None:
+        super().__init__(run, role, cuttable=cuttable)
+        self.source, self.narrates = source, narrates
+        #: Whether a driver further in may take this call for the one that it sees, and the span whose call this took.
+        self._is_free = False
+        self._joined: ModelCall | None = None
+
+    def __enter__(self) -> ModelCall:
+        super().__enter__()
+        outer, run = self._outer, self._run()
+        if isinstance(outer, ModelCall) and outer._is_free and outer.call and not outer.call.reported_to and run:
+            is_a_hooks_run = outer._role is Role.HOOK and outer.call.serial < run.meter.ledger.serial
+            if not is_a_hooks_run:
+                self.call, self._joined, outer._is_free = self.call or outer.call, outer, False
+        self.call, self._is_free = self.call or Call(), True
+        return self
+
+    def __exit__(
+        self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None
+    ) -> None:
+        if self._joined is not None and kind is not None:  # a retry is the same call to the driver further out
+            self._joined._is_free = True
+        self._joined, self._is_free = None, False
+        super().__exit__(kind, error, traceback)
+        run, has_failed = self._run(), isinstance(error, Exception) and not isinstance(error, Interrupted)
+        if has_failed and run is not None and run.steerer.is_last(self.call) and run.has_refused(error):
+            raise self._interrupted() from error

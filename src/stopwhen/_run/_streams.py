@@ -4,38 +4,74 @@ from __future__ import annotations
 
 from collections.abc import Iterable
 
+from .._ledger._calls import Call
 from .._policy._chunks import Kind, checks_chunks, listener
-from ._lanes import Lanes
+from ._live_run import LiveRun
+from ._span import is_in_condition
 
 
 class Stream:
-    def __init__(self, runs: Iterable[Lanes], source: str) -> None:
-        leaves = [(run, leaf) for run in runs for leaf in run.listeners(source)]
+    def __init__(self, runs: Iterable[LiveRun], source: str) -> None:
+        runs = () if is_in_condition() else runs
+        leaves = [(run, leaf) for run in runs for leaf in run.evaluator.readers_of_stream(source)]
         self._watchers = [leaf.condition for _, leaf in leaves if leaf.traits.watches_activity]
         self._listeners = [
             (run, leaf, listener(leaf.condition, source)) for run, leaf in leaves if checks_chunks(leaf.condition)
         ]
         #: The run that this stream has stopped.
-        self.stopped: Lanes | None = None
+        self.stopped: LiveRun | None = None
 
     def __bool__(self) -> bool:
         return bool(self._listeners or self._watchers)
 
     def hear(self, kind: Kind | None, text: str) -> None:
-        """Output that has no kind, such as sound, only shows that the stream is alive."""
+        """Take one piece. Output that has no kind, such as sound, only shows that the stream is alive."""
         for condition in self._watchers:
             condition.note_activity()
         if kind is None:
             return
         for run, leaf, listen in self._listeners:
-            if leaf.record is None and not run.closed:
+            if leaf.record is None and not run.state.is_closed:
                 try:
                     record = listen(kind, text)
                     if record is None:
                         continue
-                    run.fire_in_stream(leaf, record)
+                    with run.stepper.lock:
+                        run.evaluator.fire_in_stream(leaf, record)
                 except Exception as error:
-                    run.fail_in_stream(error)
-                if run.is_cut_by_stream:
+                    run.state.fail(error)
+                    run.state.cut(by_stream=True)
+                    run.react()
+                if run.state.is_cut_by_stream:
                     self.stopped, self._listeners = run, []
                     return
+
+
+def is_watched(run: LiveRun) -> bool:
+    """Say whether a condition of that run, or of one around it, reads streams or watches for idling."""
+    return any(one.evaluator.stream_readers for one in (run, *run.parents.runs))
+
+
+def wants_chunks(run: LiveRun) -> bool:
+    """Say whether a driver should report chunks: for a condition, or to charge a stream that is cut."""
+    return any(one.evaluator.stream_readers or one.evaluator.limits_spend for one in (run, *run.parents.runs))
+
+
+def add_chunk(
+    run: LiveRun, call: Call | None, text: str, kind: Kind = "text", source: str | None = None, input_tokens: int = 0
+) -> None:
+    """Report a piece of a reply, before the user sees it. Raises `Interrupted` if it ends the run."""
+    if call is None or call.is_in_http or not (text or input_tokens):  # HTTP sees more of it
+        return
+    streams = call.streams = call.streams or {}
+    if run not in streams:  # two policies on one agent both report it, and each run must hear it once
+        runs = [one for one in (run, *run.parents.runs) if one not in streams]
+        streams.update(dict.fromkeys(runs))
+        streams[run] = Stream(runs, source or run.meter.speaker)
+    if (stream := streams[run]) is None:
+        return
+    run.meter.note_chunk(text, source or run.meter.speaker, input_tokens)
+    stream.hear(kind if text else None, text)
+    if (stopped := stream.stopped) is not None:
+        run.parents.take_refusal(stopped, error := stopped.refuse(started=True))
+        raise error

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 
 from .._compat import Message
 from .._ledger._account import Account, Budget, BudgetStatus, Unavailable
-from .._ledger._ledger import Ledger, Payer, Share
+from .._ledger._ledger import Ledger, Payer, Share, charged_in
 from .._ledger._pricing import Pricing, dollars
 from .._policy._builtin import config_of
 from .._policy._copy import rehearsing
@@ -71,7 +71,7 @@ class BudgetTermination(Cap, module="stopwhen.conditions"):
 
     def read_account(self, messages: Sequence[Message]) -> Reason | Awaitable[Reason | None] | None:
         """Check without charging. A composite or a run asks this way, having charged each account once for a call."""
-        if not has_usage(self, messages) and messages and self.is_within_turn:
+        if not has_usage(self, charged_in(messages)) and messages and self.is_within_turn:
             return None  # the next model call asks anyway
         status = self.__payer.read()
         return self.__reason_for(status) if isinstance(status, BudgetStatus) else self.__reason_later(status)

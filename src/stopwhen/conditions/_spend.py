@@ -7,6 +7,7 @@ from decimal import Decimal
 from .. import _validate
 from .._compat import Message
 from .._ledger._holds import Amount, Limits
+from .._ledger._ledger import charged_in
 from .._ledger._pricing import Pricing, dollars, exact
 from .._ledger._usage import cleaned
 from .._policy._progress import Progress
@@ -135,8 +136,8 @@ class CostTermination(Cap, module="stopwhen.conditions"):
         return Traits(limits_spend=True, needs_messages=True, is_hard=self._hard, pricing=self.__pricing)
 
     def check(self, messages: Sequence[Message]) -> Answer:
-        if has_usage(self, messages):
-            for message in messages:
+        if has_usage(self, calls := charged_in(messages)):
+            for message in calls:
                 self.__usd += self.__pricing.cost(message)
         if self.__usd < exact(self._max_usd) and not self.no_room:
             return None

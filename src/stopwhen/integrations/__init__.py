@@ -1,3 +1,3 @@
 """One module for each outside framework or service. None is imported until you ask for it."""
 
-from .. import _wire as _wire  # gives runs their view of HTTP
+from .. import _http as _http  # gives runs their view of HTTP

@@ -53,9 +53,9 @@ class Answer(BaseModel):
     text: str
 
 
-@pytest.mark.parametrize(("usage", "counted"), [((None, 3), 3), ((4, None), 4), ((None, None), 0)])
+@pytest.mark.parametrize("usage", [(None, 3), (4, None), (None, None)])
 @pytest.mark.parametrize("structured", [False, True])
-async def test_a_streamed_reply_with_a_null_token_count_is_kept(usage, counted, structured):
+async def test_a_streamed_reply_with_a_null_token_count_is_kept_and_estimated(usage, structured):
     with ProviderServer(Reply('{"text":"kept"}', usage=usage)) as server:
         client = OpenAIChatCompletionClient(model="gpt-4o-2024-08-06", base_url=server.url, api_key="none")
         worker = AssistantAgent(
@@ -64,7 +64,8 @@ async def test_a_streamed_reply_with_a_null_token_count_is_kept(usage, counted, 
         types = [StructuredMessage[Answer]]
         team = sw.supervise(build_team("round_robin", [worker], None, max_turns=1, custom_message_types=types))
         assert (await team.run(task="go")).messages[-1].to_text() == '{"text":"kept"}'
-        assert (total(team.last_usage), len(server.requests)) == (counted, 1)
+        assert team.last_usage.prompt_tokens >= 4 and team.last_usage.completion_tokens >= 3
+        assert len(server.requests) == 1
         await client.close()
 
 

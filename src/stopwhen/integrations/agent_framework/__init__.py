@@ -15,7 +15,7 @@ with requires("agent-framework", "agent-framework-core", "'agent-framework-orche
 
     from . import _internals
     from ._messages import answered_calls, new_input
-    from ._turn import Turn, check_watchable, start_run
+    from ._turn import AgentTurn, check_watchable, start_run
 
 __all__ = ["TerminationMiddleware", "with_termination"]
 
@@ -33,7 +33,7 @@ class TerminationMiddleware(AgentMiddleware):
         messages = new_input(context.messages)
         async with AsyncExitStack() as ending:
             run = await start_run(self._policy, messages, ending, context)
-            turn = Turn(run, context, answers=answered_calls(messages), has_parent=_internals.is_inside_an_agent())
+            turn = AgentTurn(run, context, answers=answered_calls(messages), has_parent=_internals.is_inside_an_agent())
             await turn.take(context, call_next, ending)
 
 

@@ -10,15 +10,15 @@ from typing import Any
 from agent_framework import Content, Message, UsageDetails
 
 from ..._compat import FunctionCall, RequestUsage
+from ..._http.apis import Reading
+from ..._http.apis._anthropic import Anthropic
+from ..._http.apis._bedrock import Bedrock
+from ..._http.apis._gemini import Gemini
+from ..._http.apis._openai_chat import OpenAIChat
+from ..._http.apis._openai_responses import OpenAIResponses
 from ..._ledger._usage import detailed
 from ..._policy._chunks import Kind
 from ..._run._responses import with_attachments
-from ..._wire.apis import Reading
-from ..._wire.apis._anthropic import Anthropic
-from ..._wire.apis._bedrock import Bedrock
-from ..._wire.apis._gemini import Gemini
-from ..._wire.apis._openai_chat import OpenAIChat
-from ..._wire.apis._openai_responses import OpenAIResponses
 
 #: By the module of the SDK's objects. boto3 gives plain dicts.
 _APIS: dict[str, type[Reading]] = {

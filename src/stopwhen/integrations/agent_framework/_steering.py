@@ -8,8 +8,8 @@ from typing import Any
 
 from agent_framework import ChatContext, FunctionTool
 
-from ..._run._acting import Steering
 from ..._run._responses import NOT_RUN
+from ..._run._steering import Steering
 
 
 @contextlib.contextmanager

@@ -32,11 +32,13 @@ from agent_framework import (
 from ..._compat import AnyCondition
 from ..._context import Variable, new_variable
 from ..._ledger._calls import Call
-from ..._run._acting import Steering
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED, NOT_RUN, stopped_subagent
 from ..._run._span import Span
+from ..._run._state import Role
+from ..._run._steering import Steering
+from ..._run._streams import add_chunk, wants_chunks
 from ._cut import mark, trim
 from ._history import History
 from ._internals import agent_behind
@@ -114,7 +116,7 @@ class _Idle(AgentMiddleware):
         await call_next()
 
 
-class Turn(Transient, ChatMiddleware):
+class AgentTurn(Transient, ChatMiddleware):
     """With `usage_only` the policy sees the agent's tokens, and none of its messages."""
 
     def __init__(
@@ -145,7 +147,9 @@ class Turn(Transient, ChatMiddleware):
         #: The calls that were cut or refused on the way to a last call.
         self._given_up: set[str] = set()
         self._cut_tool = self.handed_off = self._was_thrown_out = False
-        self._has_parent, self._may_wrap_up = has_parent, run.has_wrap_up and not usage_only
+        self._has_parent = has_parent
+        #: Middleware and context providers may call a model on the way to the agent's answer.
+        self._role = Role.NESTED if usage_only else Role.HOOK
         self.responses = 0
         #: Whether its model calls are cut, as tools are, to leave time for a last call.
         self.is_in_tool = False
@@ -157,13 +161,9 @@ class Turn(Transient, ChatMiddleware):
 
     def _ends_at_refusal(self) -> bool:
         """Whether an `Interrupted` outside a tool is this run's doing. No last call can follow it."""
-        if self._run.is_wrapping_up and not self._usage_only:
-            self._run.conclude_wrap_up(is_answered=False)
+        if not self._usage_only:
+            self._run.give_up_answer()
         return self._run.is_ending
-
-    def _serving(self, *, is_serving: bool = True) -> contextlib.AbstractContextManager[None]:
-        """Middleware and context providers may call a model on the way to the last answer, and tools may not."""
-        return self._run.serving_answer(is_serving=is_serving) if self._may_wrap_up else contextlib.nullcontext()
 
     async def take(self, context: AgentContext, call_next: Next, ending: contextlib.AsyncExitStack) -> None:
         """The body of an agent middleware. A streamed turn goes on after this returns, and takes `ending` along."""
@@ -178,7 +178,7 @@ class Turn(Transient, ChatMiddleware):
         ending.callback(self._history.after_turn)
         early_answer = None
         try:
-            with self._run.work(cuttable=False), self._serving():
+            with self._run.work(self._role):
                 await call_next()
         except _Restarted:
             context.result = AgentResponse(messages=self._messages)
@@ -207,11 +207,8 @@ class Turn(Transient, ChatMiddleware):
             async with ending:
                 try:
                     async with inner:
-                        span = self._run.work(cuttable=False)
-                        while True:
-                            with self._serving():
-                                if (update := await read(inner, span)) is None:
-                                    break
+                        span = self._run.work(self._role)
+                        while (update := await read(inner, span)) is not None:
                             self._streamed.append(update)
                             yield update
                         final = await inner.get_final_response()
@@ -244,9 +241,14 @@ class Turn(Transient, ChatMiddleware):
             if not self._usage_only:
                 parts: list[Message | AgentResponseUpdate] = [*response.messages, *self._streamed]
                 await pause_if_asked(self._run, (one for part in parts for one in part.contents), self._session)
-            if self._was_thrown_out or self._usage_only or not self._run.has_begun_last_call or _is_valid(response):
+            if (
+                self._was_thrown_out
+                or self._usage_only
+                or not self._run.steerer.has_sent_last_call
+                or _is_valid(response)
+            ):
                 return response
-            self._run.conclude_wrap_up(is_answered=False)
+            self._run.steerer.settle(is_answered=False)
             return self._unfinished(response)
         if self._refused is not None:
             self._history.forget_cut_call()
@@ -269,13 +271,15 @@ class Turn(Transient, ChatMiddleware):
         if self.halted and self._refused is not context:
             raise _Restarted
         context.messages = self._history.before_call(context.messages)
-        span = self._run.model_call(self._source, narrates=not self._usage_only)
+        span = self._run.model_call(
+            Role.NESTED if self._usage_only else Role.OWN, self._source, narrates=not self._usage_only
+        )
         if self._agent.require_per_service_call_history_persistence:
             spare_write(context, span)
             span.is_tool = self.is_in_tool
         try:
             if await self._may_call_model():
-                with span, steered(context, Steering() if self._usage_only else self._run.steer(span.call)):
+                with span, steered(context, Steering() if self._usage_only else self._run.steerer.steer(span.call)):
                     await call_next()
                 if isinstance(context.result, ResponseStream):
                     watch_stream(context, context.result)
@@ -295,7 +299,7 @@ class Turn(Transient, ChatMiddleware):
 
     async def _may_call_model(self) -> bool:
         if self._usage_only:  # `may_continue` would end the turn of the agent that is waiting for this one
-            return await self._run.may_call_model() and not self._run.bars_others()
+            return await self._run.may_call_model() and self._run.state.may_send(Role.NESTED)
         return await self._run.may_continue()
 
     def _refuse(self, context: ChatContext) -> _NoResponse:
@@ -313,13 +317,13 @@ class Turn(Transient, ChatMiddleware):
         async def updates() -> AsyncIterator[ChatResponseUpdate]:
             nonlocal final
             sent: list[ChatResponseUpdate] = []
-            self._streamed, is_watched = [], self._run.watches_streams
+            self._streamed, is_watched = [], wants_chunks(self._run)
 
             def mark_if_cut_short(response: ChatResponse[Any]) -> None:
                 if _was_cut_short(span.call):
                     mark([*response.messages, *sent, *self._streamed])
 
-            if any(run.caps for run in (self._run, *self._run.outer_runs())):
+            if any(run.meter.caps for run in (self._run, *self._run.parents.live())):
                 with contextlib.suppress(RuntimeError):  # later middleware has begun to read it
                     inner.with_result_gate(mark_if_cut_short, phase="before_transform")  # per-call history is one
             try:
@@ -352,9 +356,9 @@ class Turn(Transient, ChatMiddleware):
         return ResponseStream(updates(), finalizer=lambda _: final or inner.get_final_response())
 
     def _show(self, update: ChatResponseUpdate, call: Call | None) -> None:
-        self._run.stir()
+        self._run.note_activity()
         for content in update.contents:
-            self._run.add_chunk(call, *chunk_of(content), self._source)
+            add_chunk(self._run, call, *chunk_of(content), self._source)
 
     async def _report_response(self, context: ChatContext, response: ChatResponse[Any], span: Span) -> None:
         self._history.after_call()
@@ -364,7 +368,9 @@ class Turn(Transient, ChatMiddleware):
         if _was_cut_short(span.call):
             mark(response.messages)
         self._messages += response.messages
-        is_needed = self._run.limits_spend and not (span.call and span.call.flight)  # or the wire has read it
+        is_needed = self._run.evaluator.limits_spend and not (
+            span.call and span.call.attempt
+        )  # or the wire has read it
         usage = usage_of(response.usage_details, response.raw_representation if is_needed else None)
         model = response.model or (context.options or {}).get("model")
         if self._usage_only:
@@ -381,12 +387,12 @@ class Turn(Transient, ChatMiddleware):
             call=span.call,
         )
         if self._run.is_wrapping_up and text and not calls and not _asks_user(response):  # it has just answered
-            self._run.conclude_wrap_up(is_answered=False)
+            self._run.give_up_answer()
 
     def _skip_tools(self, context: ChatContext, response: ChatResponse[Any]) -> list[Content]:
         """After a cut, a veto or a last call, answer the calls here. The tool loop would put some up for approval."""
-        if not (self._run.is_cut() or self._run.has_begun_last_call):
-            if self._run.is_hurried:
+        if not (self._run.is_cut() or self._run.steerer.has_sent_last_call):
+            if self._run.state.is_urgent:
                 ask_nobody(context)
             return []
         answers = _answer_as_not_run(response.messages)
@@ -395,7 +401,7 @@ class Turn(Transient, ChatMiddleware):
 
     async def _report_results(self, messages: Sequence[Message]) -> None:
         """From the messages, because function middleware misses unknown tools and what other middleware answers."""
-        awaited, self._answers = {*self._answers, *(call.id for call in self._run.unanswered)}, set()
+        awaited, self._answers = {*self._answers, *(call.id for call in self._run.turns.unanswered)}, set()
         results = latest_results(messages, awaited) if awaited and not self._usage_only else []
         if results:
             self._messages.append(Message("tool", [result for result, _ in results]))
@@ -403,22 +409,22 @@ class Turn(Transient, ChatMiddleware):
             if result.call_id in self._given_up:
                 result.exception = "Interrupted"
             call_id, failed = result.call_id or "", result.exception is not None
-            self._run.expect(call_id, name, source=self._source)
+            self._run.turns.expect(call_id, name, self._source)
             if name in self._handoffs and not failed:
                 self.handed_off = True
-                self._run.hand_off(call_id, self._handoffs[name])
+                self._run.turns.hand_off(call_id, self._handoffs[name])
             await self._run.add_tool_result(call_id, result_text(result), is_error=failed)
 
     async def around_tool(self, context: FunctionInvocationContext, call_next: Next) -> None:
         call_id = context.metadata["call_id"]
         if not self._usage_only:  # it may have waited for an approval in an earlier run
-            self._run.expect(call_id, context.function.name, source=self._source)
-        span = self._run.work() if self._usage_only else self._run.tool_call(call_id)
-        span.is_tool, watcher = True, _AgentAsTool(self._run, context)
+            self._run.turns.expect(call_id, context.function.name, self._source)
+        span = self._run.work(cuttable=True, is_tool=True) if self._usage_only else self._run.tool_call(call_id)
+        watcher = _AgentAsTool(self._run, context)
         span.is_spared = watcher.cuts_itself.is_set
         try:
             if self._usage_only or self._may_start(context):
-                with span, self._serving(is_serving=False), watcher:
+                with span, watcher:
                     await call_next()
                 if watcher.turn is None or not watcher.turn.halted:
                     self._results[call_id] = context.result
@@ -444,7 +450,7 @@ class Turn(Transient, ChatMiddleware):
         """Middleware may retry a call, and with two policies only the first asks the blocks around them."""
         run, name, answers = self._run, context.function.name, context.metadata.setdefault(_ADMITTED, {})
         if (key := id(run)) not in answers:
-            answers[key] = run.may_start_tool(name, self._source, heard_by=None if answers else ())
+            answers[key] = run.may_start_tool(name, self._source, alone=bool(answers))
         return bool(answers[key])
 
 
@@ -465,7 +471,7 @@ class _AgentAsTool(Transient, AgentMiddleware):
 
     def __init__(self, run: DrivenRun, call: FunctionInvocationContext) -> None:
         self._run, self._call, self._agent = run, call, agent_behind(call.function)
-        self.turn: Turn | None = None
+        self.turn: AgentTurn | None = None
         #: Its turn must store the answers to its calls, so the cut is left to that.
         self.cuts_itself = asyncio.Event()
 
@@ -488,7 +494,7 @@ class _AgentAsTool(Transient, AgentMiddleware):
         if self._current.get() is not self._call:
             await call_next()
             return
-        self.turn = Turn(self._run, context, usage_only=True)
+        self.turn = AgentTurn(self._run, context, usage_only=True)
         if self._agent.require_per_service_call_history_persistence:
             self.turn.is_in_tool = True
             self.cuts_itself.set()

@@ -37,7 +37,7 @@ from ..._run._responses import stopped_subagent
 from ..._warn import warn
 from . import _internals
 from ._messages import answered_calls, new_input, text_of, usage_of
-from ._turn import Next, Transient, Turn, check_watchable, is_watchable, read, start_run
+from ._turn import AgentTurn, Next, Transient, check_watchable, is_watchable, read, start_run
 
 _Context = WorkflowContext[Any, Any]
 _Handler = Callable[[Any, _Context], Awaitable[None]]
@@ -62,8 +62,8 @@ class _Progress:
     withheld: list[Message] = field(default_factory=list)
 
     def skip_needless_last_call(self) -> None:
-        if self.has_reply and self.run.is_wrapping_up:
-            self.run.conclude_wrap_up(is_answered=False)
+        if self.has_reply:
+            self.run.give_up_answer()
 
 
 class Watcher:
@@ -121,7 +121,7 @@ class Watcher:
 
         async def events() -> AsyncIterator[WorkflowEvent[Any]]:
             async with self._running(messages) as run, inner:
-                span = run.work(cuttable=False)
+                span = run.work()
                 while (event := await read(inner, span)) is not None:
                     yield event
 
@@ -136,7 +136,7 @@ class Watcher:
     ) -> WorkflowRunResult:
         with contextlib.closing(inner):  # never awaited if the run cannot start
             async with self._running(messages, cancels=cancels) as run:
-                with run.work(cuttable=False):
+                with run.work():
                     result = await inner
         if run.stopped:
             result[:] = [event for event in result if not _is_empty_output(event)]
@@ -153,7 +153,7 @@ class Watcher:
                 yield run
             finally:
                 if self.progress is progress:  # an abandoned stream may be closed during a later run
-                    self.progress, self._paused_states = None, run.paused_states
+                    self.progress, self._paused_states = None, run.pauses.latest or {}
 
     def current(self) -> _Progress:
         if self.progress is None:
@@ -189,7 +189,7 @@ class Watcher:
             except (_NoDecision, Exception) as error:
                 if not (isinstance(error, _NoDecision) or progress.run.has_refused(error)):
                     raise
-                progress.run.conclude_wrap_up(is_answered=False)
+                progress.run.give_up_answer()
         else:
             _internals.remember(self._start, news)
         # The others must hear the last words, or the next run would go on without them.
@@ -219,14 +219,14 @@ class _Member(Transient, AgentMiddleware):
         answers = set() if chooses else progress.answers & answered_calls(context.messages)
         progress.answers -= answers
         progress.skip_needless_last_call()
-        turn = Turn(progress.run, context, answers=answers, handoffs=self._handoffs, usage_only=chooses)
+        turn = AgentTurn(progress.run, context, answers=answers, handoffs=self._handoffs, usage_only=chooses)
 
         def on_end(failure: object, *_: object) -> None:
             progress.turn_was_seen = (turn.responses > 0 or turn.halted) and not chooses
             if not chooses:
-                progress.has_reply = not (turn.handed_off or progress.run.is_paused)
+                progress.has_reply = not (turn.handed_off or progress.run.pauses.latest is not None)
             if chooses and turn.halted:
-                progress.run.conclude_wrap_up(is_answered=False)
+                progress.run.give_up_answer()
             progress.skip_needless_last_call()
             if failure is None and progress.run.stopped:
                 if chooses and (turn.halted or not turn.responses):  # a policy of its own may have stopped first

@@ -245,13 +245,6 @@ def model_name(client: object, options: dict[str, Any]) -> str | None:
     return name if isinstance(name, str) else None
 
 
-def omits_stream_usage(client: Any, options: dict[str, Any]) -> bool:
-    """Whether this is OpenAI's client, and the user has made no choice for or against a stream's usage."""
-    if _extension_of(client.__class__) != "BaseOpenAIChatCompletionClient" or options.get("include_usage") is not None:
-        return False
-    return "stream_options" not in {**_create_args(client), **(options.get("extra_create_args") or {})}
-
-
 def as_team_error(error: BaseException) -> BaseException:
     """The error that a plain team gives its caller."""
     if isinstance(error, EXITS):

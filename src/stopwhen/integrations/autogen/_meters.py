@@ -11,10 +11,13 @@ from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult
 
 from ..._compat import BaseAgentEvent, BaseChatMessage, ModelClientStreamingChunkEvent
 from ..._context import Variable, new_variable
+from ..._ledger._usage import cleaned
 from ..._run._interrupt import Interrupted
 from ..._run._responses import NOT_RUN
 from ..._run._span import Span, current
-from . import _internals, _stream_usage
+from ..._run._state import Role
+from ..._run._streams import add_chunk, wants_chunks
+from . import _internals
 from ._cancelling import shielded_mcp_command
 from ._discovery import Reach
 from ._mending import CODE
@@ -87,8 +90,8 @@ async def _each_with(
             yield item
 
 
-def _model_call(scope: Scope) -> Span:
-    return scope.run.policy.model_call(acting_agent.get() or scope.name, cuttable=False)
+def _model_call(scope: Scope, *, is_own: bool) -> Span:
+    return scope.run.policy.model_call(Role.OWN if is_own else None, acting_agent.get() or scope.name, cuttable=False)
 
 
 @contextmanager
@@ -134,7 +137,7 @@ async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: d
         await scope.before_model_call(is_own=is_own)
         async with scope.ending_at_a_refusal():
             with _calling(scope, is_own=is_own):
-                with _model_call(scope) as span, _keeping_cut_text(scope, span):
+                with _model_call(scope, is_own=is_own) as span, _keeping_cut_text(scope, span):
                     args, kwargs = steered(
                         scope.run.steering if is_own else (), scope.run.policy, span.call, args, kwargs
                     )
@@ -146,17 +149,19 @@ async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: d
 
 def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
     def opened() -> _Stream:
-        return _stream_usage.open_stream(client, original, args, kwargs)
+        stream: _Stream = original(*args, **kwargs)
+        return stream
 
     async def metered() -> _Stream:
         nonlocal args, kwargs
         await scope.before_model_call(is_own=(is_own := scope.is_own_call(kwargs)))
-        span, policy = _model_call(scope), scope.run.policy
+        span, policy = _model_call(scope, is_own=is_own), scope.run.policy
+        policy.watch_http(needs_usage=True)  # OpenAI's API reports a stream's usage only on request
         with span:
             args, kwargs = steered(scope.run.steering if is_own else (), scope.run.policy, span.call, args, kwargs)
         with _in_model_call.holding(clients):  # a wrapper may return its inner client's stream
             stream = opened()
-        scope.streams_from_client, is_watched = True, policy.watches_streams
+        scope.streams_from_client, is_watched = True, wants_chunks(policy)
         async with (
             scope.ending_at_a_refusal(),
             aclosing(_each_with(scope, _in_model_call, clients, stream, span)) as items,
@@ -166,7 +171,7 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
                     if isinstance(item, CreateResult):
                         await _report(scope, item, clients, kwargs, span)
                     elif is_watched and isinstance(item, str):
-                        policy.add_chunk(span.call, item, source=span.source)
+                        add_chunk(policy, span.call, item, source=span.source)
                     yield item
 
     async def behind_cache() -> _Stream:
@@ -182,7 +187,7 @@ def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: 
     clients.append(client)
     if is_behind_cache:
         return behind_cache()
-    return _stream_usage.open_stream(client, original, args, kwargs) if outer else metered()
+    return opened() if outer else metered()
 
 
 async def _report(
@@ -191,6 +196,8 @@ async def _report(
     assert span.call is not None
     if span.call.cut_text is not None and isinstance(result.content, str):
         scope.reply_was_cut(result.content)
+    if span.call.attempt is not None and not result.usage.prompt_tokens:  # the client was not shown it
+        result.usage = cleaned(span.call.attempt.event().models_usage or result.usage)
     # The flag alone proves nothing: AutoGen's scripted client sets it on every reply.
     span.call.is_free = result.cached and _is_cache(clients[-1])
     await scope.after_model_call(result, _internals.model_name(clients[0], options), span.call)

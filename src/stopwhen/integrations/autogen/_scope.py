@@ -4,8 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import weakref
-from collections import deque
-from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
@@ -15,15 +14,14 @@ from ..._compat import AnyCondition, Message, ModelClientStreamingChunkEvent
 from ..._context import Variable, new_variable
 from ..._ledger._calls import Call
 from ..._run import _call_notes
-from ..._run._bridge import running_loop
 from ..._run._interrupt import Interrupted
-from ..._run._lanes import drained
-from ..._run._life_cycle import LifeCycle
+from ..._run._live_run import LiveRun
 from ..._run._responses import usage_event
+from ..._run._span import role_in
 from ._answers import Workers
 from ._mending import ToolLog
 from ._patches import Patches
-from ._usage import Metered, counted_once
+from ._usage import Metered, counted_once, report_call
 
 current: Variable[Scope | None] = new_variable("stopwhen_scope", default=None)
 #: The agent behind an AgentTool, while it works within another agent's turn.
@@ -53,25 +51,6 @@ class Step:
         self.scope, self.inside = scope, enclosing.get()
 
 
-class _Policy(LifeCycle):
-    def __init__(self, policy: AnyCondition, on_cut: Callable[[], None], on_hurry: Callable[[], None]) -> None:
-        super().__init__(policy, copies=False, on_cut=on_cut)
-        self._on_hurry, self._teams_loop = weakref.WeakMethod(on_hurry), asyncio.get_running_loop()
-        #: The runs whose turns wait for this one.
-        self.hosts: Sequence[LifeCycle] = ()
-
-    def heed(self, outer: LifeCycle) -> None:
-        super().heed(outer)
-        if outer in self.hosts:  # as after a plain stop, no call starts in an inner team
-            self.give_way_to(outer)
-
-    def hurry(self) -> None:
-        is_news = not (self.is_hurried or self.closed)
-        super().hurry()
-        if is_news and (on_hurry := self._on_hurry()):
-            on_hurry() if running_loop() is self._teams_loop else self._teams_loop.call_soon_threadsafe(on_hurry)
-
-
 class ScopedRun:
     """A team's run, as its scopes see it."""
 
@@ -83,15 +62,18 @@ class ScopedRun:
             self.parent.refuse_if_cut()
         #: False if another task started it, so that it may turn out to be a background job.
         self.is_part_of_turn = self.parent is not None and self.parent.owns(asyncio.current_task())
-        self.policy: _Policy = _Policy(policy, self._on_cut, self._on_hurry)
+        self.policy: LiveRun = LiveRun(policy, is_team=True, on_urgent=self._cancel_tools, on_cut=self._on_cut)
         self.workers = Workers()
         #: The runs whose notes its agents get: its own, and those of the teams that it is a participant of.
-        self.steering: list[LifeCycle] = [self.policy] if supervised else []
+        self.steering: list[LiveRun] = [self.policy] if supervised else []
+        #: The runs whose turns wait for this one.
+        self.hosts: list[LiveRun] = []
         if self.parent is not None and self.is_part_of_turn:
-            self.policy.hosts = [self.parent.run.policy, *self.parent.run.policy.hosts]
+            self.hosts = [self.parent.run.policy, *self.parent.run.hosts]
             if self.parent.seat_team(self):
                 self.steering += self.parent.run.steering
-        self.policy.unnoted = deque() if self.policy.limits_spend else None
+        if self.policy.evaluator.limits_spend:
+            self.policy.meter.keep_log()
         self.manager = Scope(self, manager_name)
         #: A turn that has ended is kept alive by its background jobs.
         self.turns: weakref.WeakSet[Scope] = weakref.WeakSet()
@@ -114,14 +96,11 @@ class ScopedRun:
         return self.is_cut or self.policy.is_ending
 
     def note_calls(self, message: Message, key: str = _call_notes.BEFORE) -> None:
-        """Those since the last note, which a replay of the result needs."""
-        calls = self.policy.unnoted
-        if (
-            calls is not None
-            and (calls or message.models_usage)
-            and type(message) is not ModelClientStreamingChunkEvent
-        ):
-            _call_notes.note(message, key, drained(calls))
+        """Note on a message the calls since the last note, which a replay of the result needs."""
+        if type(message) is not ModelClientStreamingChunkEvent:
+            calls = self.policy.meter.take_log()
+            if calls is not None and (calls or message.models_usage):
+                _call_notes.note(message, key, calls)
 
     def fail(self, error: BaseException) -> None:
         self.error = self.error or error
@@ -133,12 +112,12 @@ class ScopedRun:
 
     async def observe(self, event: Message, *, announces_work: bool = False) -> None:
         if self.parent is None:  # which passes on its inner teams' messages too
-            await self.policy.share([event], may_veto=announces_work)
-        await self.policy.observe([event], may_veto=announces_work and self.policy.may_veto)
+            await self.policy.parents.share([event], may_veto=announces_work)
+        await self.policy.observe([event], may_veto=announces_work)
 
     async def end_turn(self, batch: Sequence[Message], unobserved: Sequence[Message], *, is_task: bool = False) -> None:
         if self.parent is None and not is_task:
-            await self.policy.share_turn(batch, unobserved)
+            await self.policy.parents.share_turn(batch, unobserved)
         await self.policy.end_turn(batch, unobserved)
 
     def _on_cut(self) -> None:
@@ -148,9 +127,9 @@ class ScopedRun:
         for scope in (self.manager, *self.turns):
             scope.cut()
 
-    def _on_hurry(self) -> None:
+    def _cancel_tools(self) -> None:
         for turn in list(self.turns):
-            turn.hurry()
+            turn.cancel_tools()
 
 
 class Scope:
@@ -192,8 +171,8 @@ class Scope:
         """Whether a wrap-up ends this scope, rather than let the running code call a model."""
         return True
 
-    def hurry(self) -> None:
-        """Only the last call has time left."""
+    def cancel_tools(self) -> None:
+        """End all work but the last call, which alone has time left."""
 
     def is_job(self, inside: Sequence[Step]) -> bool:
         return any(step.has_returned and self in step.scope.chain for step in inside)
@@ -209,7 +188,7 @@ class Scope:
     def cuttable(self) -> Iterator[None]:
         """The current task is cancelled if this scope is cut during the block."""
         try:
-            with self.run.policy.work(is_tool=True):  # a last call does not wait for a selector
+            with self.run.policy.work(cuttable=True, is_tool=True):  # a last call does not wait for a selector
                 yield
         except Interrupted:
             raise asyncio.CancelledError from None
@@ -221,7 +200,7 @@ class Scope:
 
     def cut_if_tools_are_barred(self) -> None:
         policy = self.run.policy
-        if (policy.is_hurried or policy.has_begun_last_call) and not self.is_job(enclosing.get()):
+        if (policy.state.is_urgent or policy.steerer.has_sent_last_call) and not self.is_job(enclosing.get()):
             self.cut()
 
     def refuse_if_cut(self) -> None:
@@ -288,13 +267,13 @@ class Scope:
             scope.makes_model_calls = True
             scope.run.cut_if_due()
             # The innermost run asks the spend conditions of the others, but not their custom ones.
-            if (index == 0 or scope.run.policy.may_veto) and not scope.run.stopping:
+            if (index == 0 or scope.run.policy.evaluator.may_veto) and not scope.run.stopping:
                 await scope.run.policy.may_call_model()
         await self.refuse_if_stopping(is_own=is_own)
         # Only a job gets here after a stop, and one that is no run of its own cannot end gracefully.
         for scope in self.live():
             policy = scope.run.policy
-            if (policy.is_spent() or policy.bars_others()) and self.is_job(enclosing.get()):
+            if not policy.state.may_send(role_in(policy)) and self.is_job(enclosing.get()):
                 with self.cuttable():
                     await asyncio.wait([scope.run.task], timeout=_SECONDS_FOR_A_SPENT_RUN_TO_END)
                 if not scope.run.over:
@@ -315,7 +294,7 @@ class Scope:
         self.response_stored()
         if call_id is not None:
             self.tools.started.setdefault(call_id, False)
-        if any(scope.run.policy.may_veto for scope in self.live()):
+        if any(scope.run.policy.evaluator.may_veto for scope in self.live()):
             with self.cuttable():
                 for _ in range(_LOOP_STEPS_OF_AN_ALARM):
                     await asyncio.sleep(0)
@@ -330,7 +309,7 @@ class Scope:
     async def after_model_call(self, result: CreateResult, model: str | None, call: Call) -> None:
         event = usage_event(acting_agent.get() or self.name, result.usage, model)
         call.attach(result.usage)  # for a team or a loop whose messages we do not see
-        self.made_last_call |= self.run.policy.is_last(call)
+        self.made_last_call |= self.run.policy.steerer.is_last(call)
         self.storing = self.storing or asyncio.get_running_loop().create_future()
         self.is_storing_answer = self.is_calling and isinstance(result.content, str) and call.cut_text is None
         if isinstance(result.content, list):
@@ -340,8 +319,8 @@ class Scope:
             for scope in self.live():
                 scope.metered.append(metered)
         policy = next(self.live(), self).run.policy
-        await policy.settle(event, call)
-        if policy.has_news:
+        await report_call(policy, event, call)
+        if policy.meter.pending_usage:
             await policy.observe(())
 
     async def counted_once(self, message: Message) -> Message:

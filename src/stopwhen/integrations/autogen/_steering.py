@@ -8,14 +8,14 @@ from typing import Any
 from autogen_core.models import LLMMessage, SystemMessage
 
 from ..._ledger._calls import Call
-from ..._run._life_cycle import LifeCycle
+from ..._run._live_run import LiveRun
 
 
 def steered(
-    runs: Sequence[LifeCycle], own: LifeCycle, call: Call | None, args: Any, options: dict[str, Any]
+    runs: Sequence[LiveRun], own: LiveRun, call: Call | None, args: Any, options: dict[str, Any]
 ) -> tuple[Any, Any]:
     for run in runs:
-        if not (steering := run.steer(call, is_own=run is own)):
+        if not (steering := run.steerer.steer(call, is_own=run is own)):
             continue
         if args:
             args = (_with_instruction(args[0], steering.text), *args[1:])

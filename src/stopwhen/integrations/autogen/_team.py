@@ -65,7 +65,7 @@ class SupervisedTeam(Team, Component[_Config]):
     @property
     def last_usage(self) -> RequestUsage:
         """All the tokens of the latest run, however it ended, including those that no message reports."""
-        return self._latest.policy.usage if self._latest else RequestUsage(0, 0)
+        return self._latest.policy.meter.usage if self._latest else RequestUsage(0, 0)
 
     async def run(
         self,

@@ -19,6 +19,7 @@ from ..._policy._plain_teams import PlainRun
 from ..._policy._record import as_message
 from ..._run import _call_notes
 from ..._run._responses import without_usage
+from ..._run._streams import is_watched
 from ..._warn import warn
 from ...conditions import ExternalTermination
 from . import _internals, _meters, _scope
@@ -102,8 +103,8 @@ class TeamRun(_scope.ScopedRun):
                 f"Code in the turn of '{self.stubborn[0]}' keeps catching CancelledError, so it is still running. "
                 "Let CancelledError propagate."
             )
-        if self.policy.error is not None:
-            raise _internals.as_team_error(self.policy.error)
+        if self.policy.state.error is not None:
+            raise _internals.as_team_error(self.policy.state.error)
         if self.error is not None:
             raise self.error
         if self._result is None or (self.is_cut and self.policy.last_stop is None):
@@ -144,7 +145,7 @@ class TeamRun(_scope.ScopedRun):
 
     async def take_turn(self, seat: _internals.Seat) -> None:
         try:
-            await self.policy.heed_outer_runs()  # the agent may have no client that we can refuse
+            await self.policy.parents.ask_about_spend()  # the agent may have no client that we can refuse
             await self.manager.refuse_if_stopping()
         except asyncio.CancelledError:
             if not self.workers.has_begun:
@@ -166,7 +167,8 @@ class TeamRun(_scope.ScopedRun):
     async def verdict(self, batch: Sequence[Message], *, is_task: bool) -> StopMessage | None:
         if self._plain_condition is not None and not self.stopping:
             with self.manager.cuttable():
-                return await self._plain_condition(batch)
+                # Usage on the task is the outer team's.
+                return await self._plain_condition(list(map(without_usage, batch)) if is_task else batch)
         if is_task:  # each reply was checked in its own turn, where parallel branches are not hidden
             await self.end_turn(batch, list(map(without_usage, batch)), is_task=True)  # that is an earlier run's
         # A wrap-up that is due before any turn waits to see who would speak.
@@ -176,7 +178,7 @@ class TeamRun(_scope.ScopedRun):
     def _meter(self, roots: list[object]) -> Reach:
         reach = discover(roots)
         _meters.install(self.patches, reach)
-        if self.policy.watches_streams:
+        if is_watched(self.policy):
             _meters.excuse_waits(self.patches, reach)
         for team in reach.teams:
             if team not in (scope.run.team for scope in self.manager.live()):
@@ -193,8 +195,8 @@ class TeamRun(_scope.ScopedRun):
                 if isinstance(self._plain_condition, TerminationCondition):
                     plain_run = PlainRun(self._plain_condition, _internals.team_id(self._team), self._caller)
                     self._plain_condition = plain_run.policy
-                await self.policy.start()
-                with self.policy.work(cuttable=False):
+                await self.policy.start(hosts=self.hosts)
+                with self.policy.work():
                     await self._run_team(open_stream)
             finally:
                 self.over = True
@@ -209,7 +211,9 @@ class TeamRun(_scope.ScopedRun):
             self._release()
 
     async def _run_team(self, open_stream: Callable[[], _Stream]) -> None:
-        terminated = self.policy.was_terminated if self._plain_condition is None else self._plain_condition.terminated
+        terminated = (
+            self.policy.evaluator.was_terminated if self._plain_condition is None else self._plain_condition.terminated
+        )
         harness = _internals.Harness(self._team, self, terminated=terminated)
         try:
             await harness.attach()
@@ -230,7 +234,7 @@ class TeamRun(_scope.ScopedRun):
         if self.policy.last_stop is not None:
             self._report_usage(messages)
             self._result = TaskResult(messages=messages, stop_reason=self.policy.last_stop.reason)
-        if self._result.messages and self.policy.unnoted:
+        if self._result.messages and self.policy.meter.has_log:
             *earlier, last = self._result.messages
             if any(last is given for given in self._given):  # which is the caller's own
                 self._result.messages = [*earlier, last := last.model_copy()]
@@ -244,14 +248,13 @@ class TeamRun(_scope.ScopedRun):
 
     async def _wrap_up(self, messages: list[Message]) -> None:
         """The team has come to rest before the last call, so the agent that was working gets one more turn."""
-        if not (self.is_cut or self.policy.has_begun_last_call) and (path := self.workers.latest()):
+        if not (self.is_cut or self.policy.steerer.has_sent_last_call) and (path := self.workers.latest()):
             agent = path[-1].participant
             if (context := _internals.own_context(agent)) is not None:
                 await let_go_on(_internals.unwrapped(agent), context)
             if not self.stopping:
                 await self._take_turn(LastSeat(path, lambda message: self._add(messages, message)))
-        if self.policy.is_wrapping_up:
-            self.policy.conclude_wrap_up(is_answered=False)
+        self.policy.give_up_answer()
 
     def _add(self, messages: list[Message], message: Message) -> None:
         self._emit(message)

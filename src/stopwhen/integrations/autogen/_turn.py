@@ -24,6 +24,9 @@ from ..._compat import (
 from ..._ledger._calls import Call
 from ..._run._interrupt import GRACE_SECONDS
 from ..._run._responses import NOT_RUN
+from ..._run._span import is_in_condition
+from ..._run._state import Role
+from ..._run._streams import add_chunk, wants_chunks
 from . import _internals, _scope
 from ._answers import LastSeat, Path, is_answer
 from ._cancelling import TurnToken
@@ -52,7 +55,7 @@ class Turn(_scope.Scope):
         self._drafts = Drafts()
         #: By source, what stands for the model call behind the chunks that an agent makes in its own way.
         self._own_streams: dict[str, Call] = {}
-        self._watches_streams = run.policy.watches_streams
+        self._watches_streams = wants_chunks(run.policy)
         self._cancelled: set[asyncio.Task[Any]] | None = None
         self._began = self._is_over = False
         self._is_last = self.makes_model_calls = isinstance(seat, LastSeat)
@@ -71,28 +74,29 @@ class Turn(_scope.Scope):
         return self._team_run is inner
 
     def is_own_call(self, options: dict[str, Any]) -> bool:
-        is_the_agents = self._is_in_own_step() and not any(scope.run.policy.is_asking for scope in self.chain)
+        is_the_agents = self._is_in_own_step() and not any(is_in_condition(scope.run.policy) for scope in self.chain)
         return is_the_agents and _internals.is_for_a_reply(_internals.unwrapped(self._seat.participant), options)
 
     def yields_to_last_call(self, *, is_own: bool) -> bool:
         policy = self.run.policy
         if not is_own:
-            return not self._is_in_own_step() or any(run.bars_others() for run in (policy, *policy.outer_runs()))
+            states = (run.state for run in (policy, *policy.parents.live()) if run.state.owes_answer)
+            return not self._is_in_own_step() or not all(state.may_send(Role.NESTED) for state in states)
         # The answer is to be the run's last message, so it waits for other branches and their usage.
         others = (turn for turn in self.run.turns if turn is not self and isinstance(turn, Turn))
         is_early = bool(self.run.unreported_usage) or not all(turn._is_over for turn in others)
         # Claude's thinking cannot go on from a tool's result, until the end of the turn has mended that.
         is_stuck = not self._is_last and _internals.thinks_with_claude(_internals.unwrapped(self._seat.participant))
-        return policy.has_begun_last_call or is_early or is_stuck
+        return policy.steerer.has_sent_last_call or is_early or is_stuck
 
-    def hurry(self) -> None:
+    def cancel_tools(self) -> None:
         if self.is_calling or self.made_last_call or self._is_last or self._is_over or self._reply is not None:
             return
         if _internals.inner_team_of(_internals.unwrapped(self._seat.participant)) is None:
             self.cut()
             return
         for inner in list(self.inner_runs):  # a SocietyOfMindAgent answers from what its team has said so far
-            inner.policy.heed(self.run.policy)
+            inner.policy.parents.stop_if_parent_stopped(self.run.policy)
             inner.policy.cut()
 
     async def take(self) -> None:
@@ -126,7 +130,7 @@ class Turn(_scope.Scope):
         workers, inner = self.run.workers, self._team_run
         has_answered = isinstance(self._reply, Response) and is_answer(self._reply.chat_message)
         if self.made_last_call:
-            self.run.policy.conclude_wrap_up(is_answered=has_answered)
+            self.run.policy.steerer.settle(is_answered=has_answered)
         if inner is not None and inner.workers.paths:
             workers.add(*([self._seat, *path] for path in inner.workers.paths))
         elif has_answered or (inner is not None and inner.workers.has_begun):
@@ -152,7 +156,7 @@ class Turn(_scope.Scope):
         if self.storing is None:
             return False
         is_answer_due = self.is_storing_answer and _internals.may_store_slowly(self._seat.participant)
-        return is_answer_due or any(scope.run.policy.error for scope in self.chain)
+        return is_answer_due or any(scope.run.policy.state.error for scope in self.chain)
 
     def _end(self) -> None:
         if not self._ended.done():
@@ -238,11 +242,11 @@ class Turn(_scope.Scope):
 
     def _listen(self, chunk: ModelClientStreamingChunkEvent) -> None:
         policy = self.run.policy
-        if self.streams_from_client or self.ran_inner_team or policy.flights:  # the conditions have had it
-            policy.stir()
+        if self.streams_from_client or self.ran_inner_team or policy.meter.attempts:  # the conditions have had it
+            policy.note_activity()
         else:
             call = self._own_streams.get(chunk.source) or self._own_streams.setdefault(chunk.source, Call())
-            policy.add_chunk(call, chunk.content, source=chunk.source)
+            add_chunk(policy, call, chunk.content, source=chunk.source)
 
     async def _accept(self, reply: Response | TaskResult) -> None:
         if isinstance(reply, Response):
@@ -282,7 +286,7 @@ class Turn(_scope.Scope):
             return self.is_cut
         await self.run.observe(event)
         if message.models_usage is not None:
-            await policy.heed_outer_runs()
+            await policy.parents.ask_about_spend()
         if policy.reason_to_end is None or self._reply is not None or self._seat.replies_at_once:
             return False
         # A turn whose model calls we see may go on to its next one, so that it can still reply from a tool's result.
@@ -296,7 +300,7 @@ class Turn(_scope.Scope):
         outer = [scope.run.policy for scope in self.live(outer_only=True) if isinstance(scope, Turn)]
         self.tools.verdicts.update({call.id: deque() for call in request.content})
         for call in request.content:
-            has_room = self.run.policy.may_start_tool(call.name, request.source, heard_by=outer)
+            has_room = self.run.policy.parents.admit_tool(call.name, request.source, heard_by=outer)
             self.tools.verdicts[call.id].append(has_room)
 
     def _log_tools(self, message: Message) -> None:
@@ -312,7 +316,7 @@ class Turn(_scope.Scope):
 
     def tool_finished(self, call_id: str, name: str, content: str, is_error: bool) -> None:
         if self._cancelled is None:
-            self.run.policy.stir()
+            self.run.policy.note_activity()
             result = FunctionExecutionResult(call_id=call_id, name=name, content=content, is_error=is_error)
             self.tools.results[call_id] = result
 

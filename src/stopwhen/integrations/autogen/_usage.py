@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from ..._compat import Message, RequestUsage
 from ..._ledger._calls import Call
 from ..._ledger._usage import cleaned
-from ..._run._life_cycle import LifeCycle
+from ..._run._live_run import LiveRun
 from ..._run._responses import without_usage
 
 
@@ -25,14 +25,14 @@ class Metered:
         return event
 
 
-async def counted_once(run: LifeCycle, message: Message, metered: list[Metered]) -> Message:
+async def counted_once(run: LiveRun, message: Message, metered: list[Metered]) -> Message:
     """Settle what came from clients that we could not find. Gives the message for the mid-turn lane."""
     if message.models_usage is None:
         return message
     is_at_client = any(one.unreported is message.models_usage for one in metered)
-    call = run.call_behind(message, message.models_usage, on_wire=not is_at_client)
+    call = run.meter.call_behind(message, message.models_usage, in_http=not is_at_client)
     if call.counted_by:  # by the wire, or by a run inside this one
-        return await run.settle(message, call)
+        return await report_call(run, message, call)
     metered[:] = [one for one in metered if one.unreported is not None]
     # An agent that has not passed on a call's own usage has copied it, or added up that of its calls.
     same = [one for one in metered if one.unreported is message.models_usage]
@@ -45,7 +45,14 @@ async def counted_once(run: LifeCycle, message: Message, metered: list[Metered])
     if rest is None:
         return without_usage(message)
     call.attach(message)
-    return await run.settle(message.model_copy(update={"models_usage": cleaned(rest)}), call)
+    return await report_call(run, message.model_copy(update={"models_usage": cleaned(rest)}), call)
+
+
+async def report_call(run: LiveRun, message: Message, call: Call) -> Message:
+    """Count the usage on `message` in the run and those around it. Gives the message for the mid-turn conditions."""
+    run.meter.report(message, call)
+    await run.parents.tell_of_usage()
+    return without_usage(message)
 
 
 def _minus(usage: RequestUsage, other: RequestUsage) -> RequestUsage | None:

@@ -2,8 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from contextlib import contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse, ToolCallRequest
@@ -18,6 +17,9 @@ from ..._policy._compile import compile_tree
 from ..._run._coverage import warn_of_late_limits
 from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED
+from ..._run._span import Span
+from ..._run._state import Role
+from ..._run._streams import is_watched
 from ..._validate import condition as checked
 from ._internals import Invocation, require_langgraph, value_at
 from ._replies import ReplyWatcher
@@ -45,12 +47,12 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
     ) -> ModelResponse[Any]:
-        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
-        if not await agent.may_call_model(invocation, request, blocking=False):
+        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy, blocking=False)
+        if not await agent.may_call_model(invocation, request):
             return agent.no_response()
         watcher = ReplyWatcher(agent.run)
         try:
-            with agent.run.model_call() as span, watcher.watching(span.call):
+            with agent.run.model_call(Role.OWN) as span, watcher.watching(span.call):
                 response = await handler(steered(request, agent.run, span.call))
         except Exception as error:
             if not await agent.was_cut_off(error, watcher):
@@ -61,12 +63,12 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     def wrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], ModelResponse[Any]]
     ) -> ModelResponse[Any]:
-        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
-        if not agent.run.wait(agent.may_call_model(invocation, request, blocking=True)):
+        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy, blocking=True)
+        if not agent.run.wait(agent.may_call_model(invocation, request)):
             return agent.no_response()
         watcher = ReplyWatcher(agent.run)
         try:
-            with agent.run.model_call(cuttable=False) as span, watcher.watching(span.call):
+            with agent.run.model_call(Role.OWN, cuttable=False) as span, watcher.watching(span.call):
                 response = handler(steered(request, agent.run, span.call))
         except Exception as error:
             if not agent.run.wait(agent.was_cut_off(error, watcher)):
@@ -77,8 +79,8 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[_ToolResult]]
     ) -> _ToolResult:
-        agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy)
-        call_id = await agent.before_tool(invocation, request, blocking=False)
+        agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy, blocking=False)
+        call_id = await agent.before_tool(invocation, request)
         try:
             if agent.has_room_for(invocation, request.tool_call):
                 with agent.run.tool_call(call_id):
@@ -95,8 +97,8 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     def wrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], _ToolResult]
     ) -> _ToolResult:
-        agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy)
-        call_id = agent.run.wait(agent.before_tool(invocation, request, blocking=True))
+        agent = _AgentRun.of(invocation := Invocation(request.runtime.config), id(self), self._policy, blocking=True)
+        call_id = agent.run.wait(agent.before_tool(invocation, request))
         try:
             if agent.run.wait(agent.may_call_tool(invocation, request.tool_call)):
                 with agent.run.tool_call(call_id, cuttable=False):
@@ -104,7 +106,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
             else:
                 result = agent.refuse(invocation, request)
         except Interrupted:
-            if not (agent.run.is_ending or agent.run.closed):
+            if not (agent.run.is_ending or agent.run.state.is_closed):
                 raise
             result = agent.refuse(invocation, request)
         agent.from_workers.append((call_id, result))
@@ -119,19 +121,19 @@ class _Metering(TerminationMiddleware):
         return TerminationMiddleware.__name__
 
     async def abefore_agent(self, state: Any, runtime: Any) -> None:
-        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
+        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy, blocking=False)
         invocation.hide_node()
-        await agent.join(invocation, blocking=False, begins=False)
+        await agent.join(invocation, begins=False)
 
     def before_agent(self, state: Any, runtime: Any) -> None:
-        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy)
+        agent = _AgentRun.of(invocation := Invocation(get_config()), id(self), self._policy, blocking=True)
         invocation.hide_node()
-        agent.run.wait(agent.join(invocation, blocking=True, begins=False))
+        agent.run.wait(agent.join(invocation, begins=False))
 
 
 class _AgentRun(GraphRun):
-    def __init__(self, policy: AnyCondition, key: str) -> None:
-        super().__init__(policy, key)
+    def __init__(self, policy: AnyCondition, key: str, *, blocking: bool) -> None:
+        super().__init__(policy, key, blocking=blocking)
         #: Results of this step's synchronous tools. They wait for the caller's thread, where plain conditions belong.
         self.from_workers: list[tuple[str, _ToolResult]] = []
         #: `after_model` hooks would act on calls that have been answered, for example by asking to approve them.
@@ -164,13 +166,12 @@ class _AgentRun(GraphRun):
             invocation.divert_agent(invocation.towards_model(), at_once=True)
         self._skips_after_model = False
 
-    @contextmanager
-    def around(self, invocation: Invocation, node: str) -> Iterator[None]:
-        """A hook may prepare the last call or check its answer, and need a model for that."""
-        serves = self.run.may_be_steered and node.endswith((".before_model", ".after_model", ".after_agent"))
-        is_cuttable = self.cuts_hooks and node.endswith(".before_model")
-        with self.run.work(cuttable=is_cuttable), self.run.serving_answer() if serves else nullcontext():
-            yield
+    def around(self, invocation: Invocation, node: str) -> Span:
+        """Give the span of a node. A hook may need a model to prepare the last call or to check its answer."""
+        is_hook = node.endswith((".before_model", ".after_model", ".after_agent"))
+        return self.run.work(
+            Role.HOOK if is_hook else None, cuttable=self.cuts_hooks and node.endswith(".before_model")
+        )
 
     def way_out(self, invocation: Invocation, node: str) -> str | None:
         if node.endswith(".after_agent"):
@@ -183,11 +184,11 @@ class _AgentRun(GraphRun):
     async def catch_up(self, messages: Sequence[Any]) -> None:
         while self.from_workers:
             await self.after_tool(*self.from_workers.pop(0))
-        if self.run.unanswered:  # other middleware can answer a call in the tool's place
+        if self.run.turns.unanswered:  # other middleware can answer a call in the tool's place
             await self.add_results(last_response(messages)[1])
 
-    async def may_call_model(self, invocation: Invocation, request: ModelRequest[Any], *, blocking: bool) -> bool:
-        await self.join(invocation, blocking=blocking)
+    async def may_call_model(self, invocation: Invocation, request: ModelRequest[Any]) -> bool:
+        await self.join(invocation)
         await self.catch_up(request.state["messages"])
         return await self.run.may_continue()
 
@@ -196,7 +197,7 @@ class _AgentRun(GraphRun):
             await self.run.may_call_model()
         elif not isinstance(error, Interrupted):
             return False
-        self.give_up_answer()
+        self.run.give_up_answer()
         return self.run.stopped
 
     def no_response(self, kept: Sequence[AIMessage] = ()) -> ModelResponse[Any]:
@@ -215,26 +216,26 @@ class _AgentRun(GraphRun):
         # LangChain answers a call of the `response_format` tool itself, and does not mark a failure as one.
         await self.add_results(response.result, failed=response.structured_response is None)
         is_typed, (reply, _) = response.structured_response is not None, last_response(response.result)
-        is_last = self.run.is_last(call)
+        is_last = self.run.steerer.is_last(call)
         if is_last and (request.response_format is not None or reply is None or STOPPED in reply.response_metadata):
-            self.run.conclude_wrap_up(is_answered=is_typed)
+            self.run.steerer.settle(is_answered=is_typed)
         elif is_typed or (reply is not None and not reply.tool_calls):
-            self.give_up_answer()  # it has just given one
-        if self.run.unanswered and (self.is_cut() or self.run.is_hurried or (is_last and not is_typed)):
+            self.run.give_up_answer()  # it has just given one
+        if self.run.turns.unanswered and (self.is_cut() or self.run.state.is_urgent or (is_last and not is_typed)):
             # Answered here, so that an interrupt and its resumption cannot run them after all.
             self._skips_after_model = True
             return ModelResponse([*response.result, *await self.refuse_unanswered()], response.structured_response)
         return response
 
-    async def before_tool(self, invocation: Invocation, request: ToolCallRequest, *, blocking: bool) -> str:
-        await self.join(invocation, blocking=blocking)
+    async def before_tool(self, invocation: Invocation, request: ToolCallRequest) -> str:
+        await self.join(invocation)
         self.expect(request.tool_call["id"], request.tool_call["name"])
-        if self.run.watches_streams:  # for a subagent without a policy. The tool gets this very config.
+        if is_watched(self.run):  # for a subagent without a policy. The tool gets this very config.
             request.runtime.config.update(ReplyWatcher(self.run).added_to(request.runtime.config))
         return request.tool_call["id"] or ""
 
     async def may_call_tool(self, invocation: Invocation, call: ToolCall) -> bool:
-        return not (self.is_cut() or self.run.is_hurried) and self.has_room_for(invocation, call)
+        return not (self.is_cut() or self.run.state.is_urgent) and self.has_room_for(invocation, call)
 
     def has_room_for(self, invocation: Invocation, call: ToolCall) -> bool:
         """The first task of a step asks for all of them, so that the response's order decides, and not a race."""
@@ -242,7 +243,7 @@ class _AgentRun(GraphRun):
             response, _ = last_response(messages := invocation.committed(self.key))
             if not self._room_by_task:
                 # Calls that finished before a pause have no result in the state yet.
-                waiting = {*(one.id for one in self.run.unanswered), *self.left_open}
+                waiting = {*(one.id for one in self.run.turns.unanswered), *self.left_open}
                 for one in open_calls(messages):
                     if (one["id"] or "") in waiting:
                         self._room_by_id.setdefault(one["id"], []).append(self.may_start(response, one))
@@ -264,7 +265,9 @@ class _AgentRun(GraphRun):
                 messages += convert_to_messages(update) if isinstance(update, list) else [update]
                 targets = [part.goto] if isinstance(part.goto, str | Send) else part.goto
                 if part.graph == Command.PARENT and targets:
-                    self.run.hand_off(call_id, targets[0].node if isinstance(targets[0], Send) else str(targets[0]))
+                    self.run.turns.hand_off(
+                        call_id, targets[0].node if isinstance(targets[0], Send) else str(targets[0])
+                    )
             else:
                 messages.append(part)
         # A command may carry the whole history, in which an id can recur.

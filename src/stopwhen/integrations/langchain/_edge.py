@@ -18,6 +18,7 @@ from ..._compat import AnyCondition, TextMessage
 from ..._run._driven import DrivenRun
 from ..._run._responses import INTERRUPTED, NOT_RUN
 from ..._run._span import Span, finders
+from ..._run._state import Kind
 from ..._validate import condition as checked
 from ._internals import Invocation, as_router, attached_here, is_state_update, require_langgraph, value_at, write
 from ._replies import ReplyWatcher
@@ -57,16 +58,16 @@ class _Edge(Runnable[Any, Any]):
     def invoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         if is_state_update(config or {}):
             return self._on_stop if self._ends_update(input, config or {}) else self._route(input, config)
-        edges = self._run(invocation := Invocation(config or {}))
-        if not edges.run.wait(edges.may_pass(invocation, input, blocking=True)):
+        edges = self._run(invocation := Invocation(config or {}), blocking=True)
+        if not edges.run.wait(edges.may_pass(invocation, input)):
             return self._on_stop
         return edges.run.wait(edges.within_caps(invocation, input, self, self._route(input, config), self._on_stop))
 
     async def ainvoke(self, input: Any, config: RunnableConfig | None = None, **kwargs: Any) -> Any:
         if is_state_update(config or {}):
             return self._on_stop if self._ends_update(input, config or {}) else await self._aroute(input, config)
-        edges = self._run(invocation := Invocation(config or {}))
-        if not await edges.may_pass(invocation, input, blocking=False):
+        edges = self._run(invocation := Invocation(config or {}), blocking=False)
+        if not await edges.may_pass(invocation, input):
             return self._on_stop
         return await edges.within_caps(invocation, input, self, await self._aroute(input, config), self._on_stop)
 
@@ -85,8 +86,8 @@ class _Edge(Runnable[Any, Any]):
             write(config, self._key, answers)
         return bool(answers)
 
-    def _run(self, invocation: Invocation) -> _EdgeRun:
-        edges = _EdgeRun.of(invocation, (id(self._policy), self._key), self._policy, self._key)
+    def _run(self, invocation: Invocation, *, blocking: bool) -> _EdgeRun:
+        edges = _EdgeRun.of(invocation, (id(self._policy), self._key), self._policy, self._key, blocking=blocking)
         edges.on_stop = self._on_stop
         return edges
 
@@ -95,10 +96,10 @@ class _EdgeRun(GraphRun):
     """An edge sees its node's messages before they are committed, when they may not have their final ids."""
 
     after_refusal = INTERRUPTED  # the node may have been running tools
+    kind = Kind.EDGE
 
-    def __init__(self, policy: AnyCondition, key: str) -> None:
-        super().__init__(policy, key)
-        self.run.steers_itself = False  # an edge sees no model call, so the wire does that
+    def __init__(self, policy: AnyCondition, key: str, *, blocking: bool) -> None:
+        super().__init__(policy, key, blocking=blocking)
         #: The step in which each node's edge first let a wrap-up pass.
         self._passed_owing: dict[str, int] = {}
         #: The run's tokens at the latest edge, if that let a note pass.
@@ -122,7 +123,7 @@ class _EdgeRun(GraphRun):
         given = [] if invocation.is_resumed else convert_to_messages(invocation.given(self.key))
         if given and invocation.node != START:
             history = history[: _end_of(given[-1], history)]
-        self._had_stopped = self.run.stopped and not self.run.is_spent()
+        self._had_stopped = self.run.stopped and not self.run.state.is_spent
         self._known = {_identity(history, index): message for index, message in enumerate(history)}
         if invocation.is_resumed:
             self._expect_unanswered(convert_to_messages(history))
@@ -142,21 +143,21 @@ class _EdgeRun(GraphRun):
 
     def is_refusal(self, error: Exception) -> bool:
         """The wire takes a last call for answered before its node has parsed the reply."""
-        is_in_last_call = self.run.has_begun_last_call and not self._has_left
+        is_in_last_call = self.run.steerer.has_sent_last_call and not self._has_left
         if is_in_last_call and isinstance(error, OutputParserException | ValidationError):
-            self.run.conclude_wrap_up(is_answered=False)
+            self.run.steerer.settle(is_answered=False)
             return True
         return super().is_refusal(error)
 
     def around(self, invocation: Invocation, node: str) -> Span:
         """The wire steers no tool's call. Any node may be running tools, as long as calls are open."""
-        is_tool = self.run.may_be_steered and bool(open_calls(invocation.committed(self.key)))
-        return self.run.work(cuttable=False, is_tool=is_tool)
+        is_tool = self.run.steerer.may_steer and bool(open_calls(invocation.committed(self.key)))
+        return self.run.work(is_tool=is_tool)
 
     def way_out(self, invocation: Invocation, node: str) -> str | Send | None:
         if self.run.is_wrapping_up and invocation.is_tool_node(node, self.key) and not self._has_skipped_tools:
             return self._past_tools(node)
-        self.give_up_answer()
+        self.run.give_up_answer()
         had_left, self._has_left = self._has_left, True
         return None if had_left or node == self.on_stop else self.on_stop
 
@@ -193,24 +194,24 @@ class _EdgeRun(GraphRun):
             else:
                 await self._add(message)
 
-    async def may_pass(self, invocation: Invocation, state: object, *, blocking: bool) -> bool:
+    async def may_pass(self, invocation: Invocation, state: object) -> bool:
         if not isinstance(messages := value_at(state, self.key), list):
             raise ValueError(
                 f"The state has no list of messages at {self.key!r}, so the policy would see nothing. "
                 "Pass their key as `messages_key`."
             )
-        await self.join(invocation, blocking=blocking)
+        await self.join(invocation)
         await self.catch_up(invocation.committed(self.key))
         if invocation.task not in self._tasks:
             self._tasks.add(invocation.task)
             for message in convert_to_messages(self._unknown(messages)):
                 self._early[_mark(message)] += 1
                 await self._add(message)
-        if self.run.unanswered:
-            if not (self._responded_after_stop or self.is_cut() or self.run.has_begun_last_call):
+        if self.run.turns.unanswered:
+            if not (self._responded_after_stop or self.is_cut() or self.run.steerer.has_sent_last_call):
                 return True
         elif await self.run.may_continue() and not self._waits_in_vain(invocation):
-            self._usage_at_note = self.run.usage if self.run.has_notes else None
+            self._usage_at_note = self.run.meter.usage if self.run.steerer.has_notes else None
             return True
         await self._leave(invocation, messages)
         return False
@@ -224,7 +225,7 @@ class _EdgeRun(GraphRun):
     async def _leave(self, invocation: Invocation, messages: Sequence[Any]) -> None:
         self._had_stopped = self._has_left = True
         answers: list[BaseMessage] = [*await self.refuse_unanswered()]
-        self.give_up_answer()
+        self.run.give_up_answer()
         if self.owes_notice and self.on_stop == END and (answers or not _ends_with_answer(messages)):
             answers += self.notice()
         self._write(invocation, answers)
@@ -240,7 +241,7 @@ class _EdgeRun(GraphRun):
         if route == END and self.run.is_wrapping_up:  # it has just given its answer
             await self._leave(invocation, messages)
             return on_stop
-        if not self.run.unanswered or route == END:
+        if not self.run.turns.unanswered or route == END:
             return route
         if messages and not isinstance(messages[-1], BaseMessage):  # a plain reducer converts nothing
             messages = convert_to_messages(messages)
@@ -257,19 +258,23 @@ class _EdgeRun(GraphRun):
             await self.add_results(answers)
             # It is checkpointed, so it holds after a pause.
             return Send(node, admitted) if admitted else self._past_tools(node)
-        self.run.end_at_tool_cap(refused[0]["name"], (response and response.name) or "assistant")
+        for cap in self.run.parents.tool_caps(refused[0]["name"], (response and response.name) or "assistant"):
+            if cap.is_full:
+                cap.end("The last response's calls would not all fit, so none was run.")
         await self._leave(invocation, messages)
         return on_stop
 
     def _check_steering(self) -> None:
         """It should have taken what was due at the edge before it."""
-        missed_last_call = bool(self._passed_owing) and self.run.is_wrapping_up and not self.run.has_begun_last_call
-        if missed_last_call or (self.run.has_notes and self._usage_at_note == self.run.usage):
-            self.run.warn_that_it_cannot_steer(
+        missed_last_call = (
+            bool(self._passed_owing) and self.run.is_wrapping_up and not self.run.steerer.has_sent_last_call
+        )
+        if missed_last_call or (self.run.steerer.has_notes and self._usage_at_note == self.run.meter.usage):
+            self.run.steerer.warn_that_it_cannot(
                 "an edge steers only its nodes' calls in HTTP. Use TerminationMiddleware."
             )
         if missed_last_call:
-            self.give_up_answer()
+            self.run.give_up_answer()
 
     async def _add(self, message: BaseMessage) -> None:
         if isinstance(message, ToolMessage):
@@ -280,13 +285,13 @@ class _EdgeRun(GraphRun):
             self._admitted.clear()
             self._check_steering()
             had_stopped, is_stopped_now = self._had_stopped, self.run.stopped
-            if self.run.unanswered:  # the graph went on without answering them
+            if self.run.turns.unanswered:  # the graph went on without answering them
                 await self.run.may_continue()
             self._responded_after_stop = had_stopped or (self.run.stopped and not is_stopped_now)
             stop = self.run.last_stop if self._has_left else None
             await self.add_response(message, None)
             if stop is not None and not stop.wrapped_up:  # a later node's message may be taken for a lost last reply
-                self.run.conclude_wrap_up(is_answered=False)
+                self.run.steerer.settle(is_answered=False)
         elif isinstance(message, HumanMessage):
             await self.run.add_task(TextMessage(source=message.name or "user", content=str(message.text)))
         self._had_stopped = self.run.stopped

@@ -20,8 +20,9 @@ from ..._ledger._calls import Call
 from ..._policy._chunks import Kind
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._refusal import Refusal, refusal, refusal_behind
+from ..._run._refusal import Refusal, refusal_behind
 from ..._run._responses import CUT
+from ..._run._streams import add_chunk, wants_chunks
 
 _child_config = Variable(var_child_runnable_config)
 #: By the type of an event's delta: its kind, and the key of its text.
@@ -55,7 +56,7 @@ class ReplyWatcher(BaseCallbackHandler):
     ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self, run: DrivenRun) -> None:
-        self._run, self._feeds = run, run.watches_streams
+        self._run, self._feeds = run, wants_chunks(run)
         self._call: Call | None = None
         self._open: dict[UUID, _Reply] = {}
         #: The latest that is meant for the user.
@@ -91,7 +92,7 @@ class ReplyWatcher(BaseCallbackHandler):
             return []
         text = "".join(reply.texts)
         # The wire's text of a stream ends with the chunk that a condition objected to.
-        if not (text or any(run.is_cut_by_stream for run in (self._run, *self._run.outer_runs()))):
+        if not (text or any(run.state.is_cut_by_stream for run in (self._run, *self._run.parents.live()))):
             text = reply.cut_text or ""
         streamed_as = reply.id_of_events or (reply.last_chunk.id if reply.last_chunk else None)
         message = AIMessage(text, id=streamed_as, name=reply.name, response_metadata={CUT: "true"})
@@ -100,7 +101,7 @@ class ReplyWatcher(BaseCallbackHandler):
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **about: Any) -> None:
         if self._error is not None:  # no retry, also of a model that the wire cannot refuse
             raise self._error
-        reply = self._open[run_id] = _Reply((about.get("metadata") or {}).get("lc_agent_name"), self._run.usage)
+        reply = self._open[run_id] = _Reply((about.get("metadata") or {}).get("lc_agent_name"), self._run.meter.usage)
         if TAG_NOSTREAM not in (about.get("tags") or ()):
             self._shown = reply
             if self._call is not None:
@@ -114,8 +115,8 @@ class ReplyWatcher(BaseCallbackHandler):
         if (reply := self._open.pop(run_id, None)) and self._run.has_refused(error):
             self._error = refusal_behind(error, self._run.refusal)
             reply.cut_text = self._error.cut_text if self._error else None
-            if error is self._run.excused:  # a last call that has failed is not repeated
-                self._error = self._run.refusal = refusal(self._run.last_stop, started=True)
+            if error is self._run.steerer.failure:  # a last call that has failed is not repeated
+                self._error = self._run.refuse(started=True)
 
     def on_llm_new_token(self, token: Any, *, run_id: UUID, chunk: Any = None, **about: Any) -> None:
         reply, message = self._open.get(run_id), getattr(chunk, "message", None)
@@ -123,8 +124,10 @@ class ReplyWatcher(BaseCallbackHandler):
             return
         content = token if message is None else message.content
         text = content if isinstance(content, str) else "" if message is None else str(message.text)
-        if self._feeds and not self._is_on_wire(reply):
+        if self._feeds and not self._is_in_http(reply):
             if message is not None:
+                if usage := getattr(message, "usage_metadata", None):
+                    add_chunk(self._run, reply.call, "", source=reply.name, input_tokens=usage["input_tokens"])
                 self._feed(reply, reasoning_of(message) or "", "thinking")
                 for piece in getattr(message, "tool_call_chunks", ()):
                     self._feed(reply, piece["args"] or "", "tool_arguments")
@@ -139,22 +142,22 @@ class ReplyWatcher(BaseCallbackHandler):
             reply.id_of_events, reply.has_events = event.get("id") or None, not reply.texts
         elif reply.has_events and (delta := event.get("delta")) and delta.get("type") in _DELTAS:
             kind, key = _DELTAS[delta["type"]]
-            if self._feeds and not self._is_on_wire(reply):
+            if self._feeds and not self._is_in_http(reply):
                 self._feed(reply, delta[key], kind)
             if kind == "text":
                 reply.texts.append(delta[key])
 
-    def _is_on_wire(self, reply: _Reply) -> bool:
+    def _is_in_http(self, reply: _Reply) -> bool:
         """Without a driver's call, only the run's traffic tells: some is under way, or has ended since the start."""
         if reply.call is None:
             reply.call, run = Call(), self._run
-            has_traffic = bool(run.flights) or run.usage != reply.usage_before
-            reply.call.was_tried = has_traffic if self._call is None else self._call.was_tried
-        return reply.call.was_tried
+            has_traffic = bool(run.meter.attempts) or run.meter.usage != reply.usage_before
+            reply.call.is_in_http = has_traffic if self._call is None else self._call.is_in_http
+        return reply.call.is_in_http
 
     def _feed(self, reply: _Reply, text: str, kind: Kind) -> None:
         if text:
-            self._run.add_chunk(reply.call, text, kind, reply.name)
+            add_chunk(self._run, reply.call, text, kind, reply.name)
 
 
 # LangChain logs whatever a handler raises, and a cut is no fault.

@@ -9,13 +9,13 @@ from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, T
 from langchain_core.messages import SystemMessage
 
 from ..._ledger._calls import Call
-from ..._run._acting import Steering
 from ..._run._driven import DrivenRun
+from ..._run._steering import Steering
 from ._internals import kind_of_model, prefers_provider_strategy
 
 
 def steered(request: ModelRequest[Any], run: DrivenRun, call: Call | None) -> ModelRequest[Any]:
-    steering = run.steer(call, _output_tools(request) if run.may_be_steered else ())
+    steering = run.steerer.steer(call, _output_tools(request) if run.steerer.may_steer else ())
     if not steering:
         return request
     if isinstance(request, _SteeredRequest):  # by another policy

@@ -21,6 +21,8 @@ from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import CUT, NOT_RUN, stopped_subagent, with_attachments
 from ..._run._span import current
+from ..._run._state import Kind
+from ..._run._streams import is_watched
 from ._internals import Invocation, Write
 from ._replies import reasoning_of
 
@@ -33,9 +35,10 @@ class GraphRun:
 
     #: The result of a tool call that is open when a refusal ends a node.
     after_refusal = NOT_RUN
+    kind = Kind.DRIVER
 
-    def __init__(self, policy: AnyCondition, key: str) -> None:
-        self.run, self.key = DrivenRun(policy), key
+    def __init__(self, policy: AnyCondition, key: str, *, blocking: bool) -> None:
+        self.run, self.key, self._is_blocking = DrivenRun(policy, self.kind, blocking=blocking), key, blocking
         #: The names, by id, of calls whose arguments could not be parsed. No tool runs for them, but they need answers.
         self.invalid: dict[str, str] = {}
         #: Who made the calls of an earlier run, which a resumed run answers.
@@ -52,17 +55,20 @@ class GraphRun:
         self._starting = asyncio.Lock()
 
     @classmethod
-    def of(cls, invocation: Invocation, owner: Hashable, policy: AnyCondition, key: str = "messages") -> Self:
-        found: Self = invocation.attached.get(owner) or invocation.attached.setdefault(owner, cls(policy, key))
+    def of(
+        cls, invocation: Invocation, owner: Hashable, policy: AnyCondition, key: str = "messages", *, blocking: bool
+    ) -> Self:
+        runs = invocation.attached
+        found: Self = runs.get(owner) or runs.setdefault(owner, cls(policy, key, blocking=blocking))
         return found
 
-    async def join(self, invocation: Invocation, *, blocking: bool, begins: bool = True) -> None:
+    async def join(self, invocation: Invocation, *, begins: bool = True) -> None:
         """Every hook does this first. Unless it `begins`, the input is left for a later one to report."""
         async with self._starting:
             try:
                 if not self._started:
                     self._started = True
-                    await self._start(invocation, blocking)
+                    await self._start(invocation)
                 if begins and not (self.has_begun or self._start_error):
                     self.has_begun = True
                     response, _ = last_response(invocation.committed(self.key))
@@ -74,35 +80,35 @@ class GraphRun:
         if self._start_error is not None:  # at every hook and at the end, since retrying middleware may swallow it
             raise self._start_error
 
-    async def _start(self, invocation: Invocation, blocking: bool) -> None:
-        if blocking:
+    async def _start(self, invocation: Invocation) -> None:
+        if self._is_blocking:
             invocation.exit_stack.push(lambda _, error, __: self.run.wait(self._close(invocation, error)))
         else:
             invocation.exit_stack.push_async_exit(lambda _, error, __: self._close(invocation, error))
         # Of several policies on one graph, the first to start sees the caller's span.
         first, span = next(iter(invocation.attached.values())), current.get()
-        in_other_framework = (lambda: bool(self.run.outer_runs())) if span is not None and span.is_tool else None
+        in_other_framework = (lambda: bool(self.run.parents.live())) if span is not None and span.is_tool else None
         self._parent_waits = invocation.waiting_tool() or (in_other_framework if first is self else first._parent_waits)
-        await self.run.start(blocking=blocking, inside=[outer.run for outer in invocation.attached_further_out()])
-        invocation.finish_stream_if(lambda: self.run.error is not None)
-        self.cuts_hooks = not blocking and invocation.towards_model() != "model"
+        await self.run.start(inside=[outer.run for outer in invocation.attached_further_out()])
+        invocation.finish_stream_if(lambda: self.run.state.error is not None)
+        self.cuts_hooks = not self._is_blocking and invocation.towards_model() != "model"
         if (
             self.cuts_hooks
-            or self.run.is_metered
-            or self.run.watches_streams
-            or self.run.outer_runs()
-            or self.run.audience
+            or self.run.watches_http
+            or is_watched(self.run)
+            or self.run.parents.live()
+            or self.run.parents.audience
         ):
             invocation.around_tasks(lambda node: self.around(invocation, node), self)
         if invocation.is_resumed:
-            await self._resume(invocation, blocking)
+            await self._resume(invocation)
 
     @property
     def owes_notice(self) -> bool:
         stop = self.run.last_stop
         if stop is None or stop.wrapped_up or self._parent_waits is None:
             return False
-        return self._parent_waits() and not any(outer.stopped for outer in self.run.outer_runs())
+        return self._parent_waits() and not any(outer.stopped for outer in self.run.parents.live())
 
     def notice(self, kept: Sequence[AIMessage] = ()) -> list[AIMessage]:
         """For a subagent without an answer. Its caller reads only the last message, so that repeats what was `kept`."""
@@ -147,9 +153,9 @@ class GraphRun:
         """Where to go from a node that a refusal has ended."""
         raise NotImplementedError
 
-    async def _resume(self, invocation: Invocation, blocking: bool) -> None:
+    async def _resume(self, invocation: Invocation) -> None:
         states: dict[str, str] = {}
-        async with contextlib.aclosing(invocation.kept_since_input(blocking=blocking)) as checkpoints:
+        async with contextlib.aclosing(invocation.kept_since_input(blocking=self._is_blocking)) as checkpoints:
             async for kept in checkpoints:
                 # A checkpoint has several if the same step has paused again, or the graph has several policies.
                 for pause in sorted(kept, key=lambda pause: pause["number"], reverse=True):
@@ -159,7 +165,7 @@ class GraphRun:
                         self._left_open = []
                         return  # a new message from the user is a new run
                     states = {**pause["states"], **states}
-                if self.run.can_resume(states):
+                if self.run.pauses.own_key(states) is not None:
                     break
         await self.run.resume(states)
 
@@ -173,7 +179,7 @@ class GraphRun:
 
     async def _pause(self, invocation: Invocation) -> None:
         states: dict[str, str] = {}
-        about = {"number": self._pauses + 1, "open": [call.id for call in self.run.unanswered]}
+        about = {"number": self._pauses + 1, "open": [call.id for call in self.run.turns.unanswered]}
         await self.run.pause(states)
         invocation.keep_with_checkpoint({**about, "said": self._latest_said(invocation), "states": states})
 
@@ -205,19 +211,13 @@ class GraphRun:
                 await self.catch_up(invocation.committed(self.key))
                 if is_paused:
                     await self._pause(invocation)
-                # After a handoff, a block's last call is the next agent's to make.
-                self.run.may_answer = not isinstance(error, ParentCommand)
                 failed = False
         finally:
-            await self.run.close(failed=failed)
-
-    def give_up_answer(self) -> None:
-        """Make a wrap-up that is due a plain stop."""
-        if self.run.is_wrapping_up:
-            self.run.conclude_wrap_up(is_answered=False)
+            # After a handoff, a block's last call is the next agent's to make.
+            await self.run.close(failed=failed, leaves_answer=isinstance(error, ParentCommand))
 
     def is_cut(self) -> bool:
-        return self.run.closed or self.run.is_cut()  # sibling tasks can outlive an invocation that failed
+        return self.run.state.is_closed or self.run.is_cut()  # sibling tasks can outlive an invocation that failed
 
     async def add_input(self, messages: Sequence[BaseMessage]) -> None:
         """Whatever precedes the last human message is history."""
@@ -230,9 +230,9 @@ class GraphRun:
         self._has_responded = True
         details, usage = message.response_metadata, _usage_of(message)
         if call is None:
-            call = self.run.call_behind(message, usage, made_inside=False)
+            call = self.run.meter.call_behind(message, usage, made_inside=False)
         elif call.reported_to:  # a run further in may have taken it for another, such as that of a middleware's agent
-            call = self.run.call_behind(message, usage)
+            call = self.run.meter.call_behind(message, usage)
         call.attach(message)
         # That is how LangChain marks a hit of its cache. What was kept of a cut reply is no call of its own.
         call.is_free = dict(message.usage_metadata or {}).get("total_cost") == 0 or (CUT in details and not usage)
@@ -264,7 +264,7 @@ class GraphRun:
         self.invalid = {call["id"]: call["name"] or "" for call in message.invalid_tool_calls if call["id"]}
 
     def expect(self, call_id: str | None, name: str | None) -> None:
-        self.run.expect(call_id or "", name or "", source=self.earlier_source)
+        self.run.turns.expect(call_id or "", name or "", self.earlier_source)
 
     async def add_results(self, messages: Iterable[object], *, failed: bool = False) -> None:
         for message in messages:
@@ -273,7 +273,7 @@ class GraphRun:
                 await self.run.add_tool_result(message.tool_call_id, _result_text(message), is_error=is_error)
 
     async def refuse_unanswered(self) -> list[ToolMessage]:
-        names, self.invalid = {call.id: call.name for call in self.run.unanswered} | self.invalid, {}
+        names, self.invalid = {call.id: call.name for call in self.run.turns.unanswered} | self.invalid, {}
         refusals = [ToolMessage(NOT_RUN, tool_call_id=key, name=name, status="error") for key, name in names.items()]
         await self.add_results(refusals)
         return refusals

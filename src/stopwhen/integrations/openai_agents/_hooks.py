@@ -39,10 +39,13 @@ from ..._run._interrupt import Interrupted
 from ..._run._refusal import refusal_behind
 from ..._run._responses import NOT_RUN
 from ..._run._span import runs_around
+from ..._run._state import Role
 from . import _internals as internals
-from ._items import Turn, as_text, field, model_name, result_text, task_of, usage_of
+from ._items import ResponseTurn, as_text, field, model_name, result_text, task_of, usage_of
 from ._reply import Reply, cut_message
 from ._subagents import tool_span
+
+_CANNOT_REFUSE = "cannot refuse a computer call, so the run ends once this response's calls have run."
 
 
 class Stopped(AgentsException):
@@ -62,7 +65,7 @@ class _InnerUsage(Usage):
         self.total.add(other)
         self.calls.append(other)
         for run in runs_around():
-            run.stir()
+            run.note_activity()
 
 
 class _ToolCall:
@@ -95,7 +98,7 @@ class Hooks(internals.TurnWatcher):
         self._own: RunHooks[Any] = RunHooks() if own is None else own
         self._task_text, self.run = task_of(input), DrivenRun(policy, on_cut=self._on_cut)
         #: Around the SDK's whole loop, which has no hook around a call.
-        self.span = self.run.work(cuttable=False)
+        self.span = self.run.work()
         self.config, self.session = options.get("run_config"), options.get("session")
         self.input_guardrails = [*agent.input_guardrails, *(field(self.config, "input_guardrails") or ())]
         self._paused = internals.paused_states(input) if isinstance(input, RunState) else {}
@@ -108,7 +111,7 @@ class Hooks(internals.TurnWatcher):
         self._in_tools: dict[str, _ToolCall] = {}
         self.stream: RunResultStreaming | None = None
         #: The latest response, until the next model call.
-        self.turn: Turn | None = None
+        self.turn: ResponseTurn | None = None
         #: The answers to the calls of `turn`, once it is cut.
         self.answers: list[RunItem] = []
         #: The text of a reply that was cut, or of a `turn` that cannot be kept whole.
@@ -117,7 +120,7 @@ class Hooks(internals.TurnWatcher):
         self.pause: internals.Pause | None = None
         if isinstance(input, RunState) and input.get_interruptions():
             pause = self.pause = internals.Pause(input)
-            turn = self.turn = Turn(pause.agent, pause.response)
+            turn = self.turn = ResponseTurn(pause.agent, pause.response)
             turn.leave_out_answered(pause.items)
             turn.started = {call_id for call_id in turn.local if internals.has_begun(pause.context, call_id)}
 
@@ -128,7 +131,7 @@ class Hooks(internals.TurnWatcher):
             await self.run.add_task(self._task_text)
             if self.turn is not None:
                 for call_id in self._continued():  # the blocks around it have counted them already
-                    self.run.may_start_tool(self.turn.name_of(call_id), self.turn.agent.name, heard_by=None)
+                    self.run.may_start_tool(self.turn.name_of(call_id), self.turn.agent.name, alone=True)
             if self._may_not_resume():
                 self._cut()
         finally:
@@ -138,12 +141,12 @@ class Hooks(internals.TurnWatcher):
         """Show the policy the end of a turn that was cut, and what unfinished inner agents have spent."""
         await self._leave_tools(self.turn if self.was_cut else None)
 
-    async def _leave_tools(self, cut: Turn | None) -> None:
+    async def _leave_tools(self, cut: ResponseTurn | None) -> None:
         unfinished, self._in_tools = self._in_tools, {}
         for running in unfinished.values():
             await self._count(running.inner)
         if cut is not None:
-            for call in self.run.unanswered:
+            for call in self.run.turns.unanswered:
                 _, result, failed = cut.outcome(call.id)
                 await self.run.add_tool_result(call.id, result_text(result), is_error=failed)
 
@@ -168,35 +171,36 @@ class Hooks(internals.TurnWatcher):
     async def around_tools(self, tools: Callable[[], Awaitable[Any]], go_on: Callable[[list[RunItem]], Any]) -> Any:
         """A cut under a wrap-up ends the turn, and not the run."""
         turn = self.turn
-        if turn is None or not (turn.local or turn.approvals) or not self.run.has_wrap_up:
+        if turn is None or not (turn.local or turn.approvals) or not self.run.steerer.has_wrap_up:
             return await tools()
         await self._started.wait()
         try:
-            with self.run.work(is_tool=True):
+            with self.run.work(cuttable=True, is_tool=True):
                 outcome = await tools()
-                if self.run.is_hurried and internals.is_pause(outcome):
+                if self.run.state.is_urgent and internals.is_pause(outcome):
                     raise Interrupted
                 return outcome
         except Interrupted:
             if not self.run.is_ending:
                 raise
         if self.run.stopped or not (answers := turn.answers(keep_results=True)):
-            self.run.conclude_wrap_up(is_answered=False)
             self._give_up()
             raise Stopped
         for call_id in turn.local.keys() - turn.finished.keys():
-            self.run.expect(call_id, turn.name_of(call_id), source=turn.agent.name)
+            self.run.turns.expect(call_id, turn.name_of(call_id), turn.agent.name)
         self.turn = self.pause = None
         await self._leave_tools(turn)
         self._end_stream_if_stopped()
         return go_on(answers)
 
     def steered(self, settings: ModelSettings) -> ModelSettings:
-        return settings if self._reply is None else self.request.steer(self.run.steer(self._reply.call), settings)
+        return (
+            settings if self._reply is None else self.request.steer(self.run.steerer.steer(self._reply.call), settings)
+        )
 
-    def serving_answer(self) -> AbstractContextManager[None]:
+    def in_hook(self) -> AbstractContextManager[object]:
         is_own = not (self._in_tools or self._continued())  # or it may be an inner agent's
-        return self.run.serving_answer() if is_own and self.run.has_wrap_up else nullcontext()
+        return self.run.work(Role.HOOK) if is_own and self.run.steerer.has_wrap_up else nullcontext()
 
     async def get_response(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
         return await (attempt() if self._reply is None else self._reply.get(attempt))
@@ -213,10 +217,12 @@ class Hooks(internals.TurnWatcher):
         if self.run.may_start_tool(name, turn.agent.name):
             return True
         if isinstance(tool, ComputerTool):  # only a screenshot can answer it
-            self.run.warn_at_tool_cap(name, turn.agent.name, "a computer call")
+            for cap in self.run.parents.tool_caps(name, turn.agent.name):
+                if cap.is_full:
+                    cap.warn_once("computer", _CANNOT_REFUSE)
             return True
         turn.finished[call_id] = (tool, NOT_RUN, True)
-        self.run.expect(call_id, name, source=turn.agent.name)
+        self.run.turns.expect(call_id, name, turn.agent.name)
         await self.run.add_tool_result(call_id, NOT_RUN, is_error=True)
         self._end_stream_if_stopped()
         return False
@@ -227,7 +233,7 @@ class Hooks(internals.TurnWatcher):
     async def around_compaction(self, compact: Callable[[], Awaitable[None]]) -> None:
         """A stop only skips it. The turn has been stored and may hold the answer, and the SDK undoes a cut."""
         try:
-            with self.run.work():
+            with self.run.work(cuttable=True):
                 await compact()
         except Interrupted:
             if not self.run.is_ending:
@@ -236,11 +242,10 @@ class Hooks(internals.TurnWatcher):
     def is_refusal(self, error: BaseException | None) -> bool:
         """Whether that is the stop refusing or cutting a model call, or a failed last call. If so, the turn is over."""
         is_no_answer = isinstance(error, ModelBehaviorError | ModelRefusalError) and not self._has_output
-        if not (is_no_answer and self.run.has_begun_last_call):
+        if not (is_no_answer and self.run.steerer.has_sent_last_call):
             is_users = self._reply is None or isinstance(error, InputGuardrailTripwireTriggered)
             if not (self._is_refused(error) if is_users else self.run.has_refused(error)):
                 return False
-        self.run.conclude_wrap_up(is_answered=False)
         if not self.was_cut:
             self._give_up_turn()
         return True
@@ -263,7 +268,7 @@ class Hooks(internals.TurnWatcher):
             raise Stopped from None
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
-        if self.turn is not None and self.pause is None and self.run.stopped and not self.run.unanswered:
+        if self.turn is not None and self.pause is None and self.run.stopped and not self.run.turns.unanswered:
             raise Stopped
         await self._own.on_agent_start(context, agent)
 
@@ -282,7 +287,7 @@ class Hooks(internals.TurnWatcher):
         if self.stream is not None and self.session is not None:
             await internals.save_input(self.stream, self.session)
         # No hook tells of a call that was refused or had no tool. Its answer is in this request.
-        for call in self.run.unanswered:
+        for call in self.run.turns.unanswered:
             answers = (item for item in reversed(input_items) if field(item, "call_id") == call.id)
             output = field(next(answers, None), "output")
             await self.run.add_tool_result(call.id, as_text(output or ""), is_error=True)
@@ -298,7 +303,7 @@ class Hooks(internals.TurnWatcher):
             raise Stopped
         if isinstance(context.usage, _InnerUsage):  # this run was given an inner agent's context, and reports itself
             context.usage.calls = [usage for usage in context.usage.calls if usage is not response.usage]
-        turn = self.turn = Turn(agent, response)
+        turn = self.turn = ResponseTurn(agent, response)
         await self._own.on_llm_end(context, agent, response)
         await self.run.add_response(
             turn.text,
@@ -309,11 +314,9 @@ class Hooks(internals.TurnWatcher):
             thought=turn.thought,
             call=self.span.call,
         )
-        self.span.call = None
         for call_id, content, failed in turn.hosted:
             await self.run.add_tool_result(call_id, content, is_error=failed)
-        if (turn.local or turn.approvals) and (self.run.is_cut() or self.run.has_begun_last_call):
-            self.run.conclude_wrap_up(is_answered=False)
+        if (turn.local or turn.approvals) and (self.run.is_cut() or self.run.steerer.has_sent_last_call):
             self._give_up_turn()
             raise Stopped
         self._end_stream_if_stopped()
@@ -333,13 +336,15 @@ class Hooks(internals.TurnWatcher):
     async def _wait_for_cut_if_barred(self) -> None:
         if self.run.is_cut():
             self._cut()
-        elif not self.run.is_hurried or self.turn is None:
+        elif not self.run.state.is_urgent or self.turn is None:
             return
         await asyncio.Event().wait()  # an exception would make the SDK save a part of the turn
 
     async def on_tool_end(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object) -> None:
         call_id = self._call_id(context, tool)
-        if not (self.was_cut or self.run.closed) and (call_id in self._in_tools or call_id in self._continued()):
+        if not (self.was_cut or self.run.state.is_closed) and (
+            call_id in self._in_tools or call_id in self._continued()
+        ):
             call = self._in_tools.pop(call_id, None)
             failed = call is not None and call.failed(result)
             if self.turn is not None and call_id in self.turn.local:
@@ -347,7 +352,7 @@ class Hooks(internals.TurnWatcher):
             if call is not None and call.inner is not None:
                 context.usage = call.inner.total
                 await self._count(call.inner)
-            self.run.expect(call_id, tool.name, source=agent.name)
+            self.run.turns.expect(call_id, tool.name, agent.name)
             await self.run.add_tool_result(call_id, result_text(result), is_error=failed)
             self._end_stream_if_stopped()
         await self._own.on_tool_end(context, agent, tool, result)
@@ -360,7 +365,7 @@ class Hooks(internals.TurnWatcher):
             await self.run.add_messages([HandoffMessage(source=from_agent.name, target=to_agent.name, content=content)])
         else:
             # Only now is it certain: a handoff can fail.
-            self.run.hand_off(None, to_agent.name)
+            self.run.turns.hand_off(None, to_agent.name)
             if (call_id := self.turn.handoff_call()) is not None:
                 await self.run.add_tool_result(call_id, json.dumps({"assistant": to_agent.name}))
         self._end_stream_if_stopped()
@@ -389,20 +394,20 @@ class Hooks(internals.TurnWatcher):
             for usage in inner.calls:
                 spent = usage_of(usage)
                 await self.run.add_usage(
-                    spent, model=inner.model, source=inner.source, call=self.run.seen_on_wire(spent)
+                    spent, model=inner.model, source=inner.source, call=self.run.meter.seen_in_http(spent)
                 )
 
     def _end_stream_if_stopped(self) -> None:
         """Before the SDK counts another turn against `max_turns`."""
-        if (stream := self.stream) is None or not self.run.is_ending or self.run.unanswered:
+        if (stream := self.stream) is None or not self.run.is_ending or self.run.turns.unanswered:
             return
         if self.run.is_wrapping_up and stream.max_turns is not None and stream.current_turn >= stream.max_turns:
-            self.run.conclude_wrap_up(is_answered=False)
+            self.run.give_up_answer()
         if self.run.stopped:
             stream.cancel("after_turn")
 
     def _on_cut(self) -> None:
-        if self._reply and self.run.is_cut_by_stream and self._reply.task is asyncio.current_task():
+        if self._reply and self.run.state.is_cut_by_stream and self._reply.task is asyncio.current_task():
             return  # its chunk is about to raise, and a cancellation would break off the stream's closing
         if self._reply or (self._in_tools and self.turn is not None) or self._continued():
             self._cut()
@@ -418,6 +423,7 @@ class Hooks(internals.TurnWatcher):
                 internals.cancel_input_guardrails(self.stream)
 
     def _give_up_turn(self) -> None:
+        self.run.steerer.settle(is_answered=False)
         self.was_cut, said = True, self.turn or self._reply
         if self.turn is not None:
             agent = self.turn.agent

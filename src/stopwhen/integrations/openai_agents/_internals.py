@@ -105,7 +105,7 @@ class TurnWatcher(agents.RunHooks[Any]):
         """Just before a model call, after `on_llm_start`."""
         raise NotImplementedError
 
-    def serving_answer(self) -> contextlib.AbstractContextManager[None]:
+    def in_hook(self) -> contextlib.AbstractContextManager[object]:
         raise NotImplementedError
 
     async def get_response(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
@@ -161,7 +161,7 @@ def _seams() -> list[tuple[object, str, Callable[[_Step], _Step]]]:
         (agents.run, "resolve_interrupted_turn", lambda step: _watched(_watched_tools(step))),
         (run_loop, "resolve_interrupted_turn", _watched_tools),
         (turn_resolution, "execute_tools_and_side_effects", _watched_tools),
-        (Agent, "get_system_prompt", _serving_answer),
+        (Agent, "get_system_prompt", _as_hook),
         (run_loop, "maybe_filter_model_input", _noting_input),
         (run_loop, "get_model_settings", _noting_tools),
         (run_loop, "model_settings_with_prompt_cache_key", _steered),
@@ -189,17 +189,17 @@ def _own_hooks() -> TurnWatcher | None:
     return hooks if hooks is not None and hooks.task is asyncio.current_task() else None
 
 
-def _serving_answer(step: _Step) -> _Step:
-    async def serving(*arguments: Any, **given: Any) -> Any:
+def _as_hook(step: _Step) -> _Step:
+    async def in_hook(*arguments: Any, **given: Any) -> Any:
         hooks = _nearest_hooks()
-        with contextlib.nullcontext() if hooks is None else hooks.serving_answer():
+        with contextlib.nullcontext() if hooks is None else hooks.in_hook():
             return await step(*arguments, **given)
 
-    return serving
+    return in_hook
 
 
 def _noting_input(step: _Step) -> _Step:
-    filtered = _serving_answer(step)
+    filtered = _as_hook(step)
 
     async def noting(**given: Any) -> Any:
         if (hooks := _own_hooks()) is None:
@@ -335,7 +335,7 @@ def _watched_compaction(step: _Step) -> _Step:
 
 
 def _watched_guardrail(step: _Step) -> _Step:
-    check = _serving_answer(step)
+    check = _as_hook(step)
 
     async def watched(*arguments: Any, **given: Any) -> Any:
         try:

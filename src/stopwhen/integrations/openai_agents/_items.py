@@ -120,7 +120,7 @@ def _call(item: object, kind: str) -> FunctionCall:
     return FunctionCall(field(item, "call_id") or field(item, "id") or "", arguments, name)
 
 
-class Turn:
+class ResponseTurn:
     """One model response, and what its tools have given so far."""
 
     def __init__(self, agent: Agent[Any], response: ModelResponse) -> None:

@@ -15,6 +15,7 @@ from ..._policy._chunks import Kind
 from ..._run._driven import DrivenRun
 from ..._run._responses import CUT
 from ..._run._span import Span
+from ..._run._streams import add_chunk, wants_chunks
 from . import _internals as internals
 from ._items import field
 
@@ -69,8 +70,7 @@ class Reply:
     def _begin(self) -> None:
         """With `ModelSettings.timeout`, each attempt has a task of its own."""
         self.task = asyncio.current_task()
-        self._span.expect_call(self.task, self.agent.name)
-        self._span.call = self.call
+        self._span.expect_call(self.task, self.agent.name, self.call)
 
     def _end_if_refused(self, error: Exception) -> None:
         if self._run.has_refused(error):
@@ -93,13 +93,13 @@ class Reply:
 
     async def stream(self, attempt: Callable[[], AsyncIterator[Any]]) -> AsyncIterator[Any]:
         self._begin()
-        events, is_watched = attempt(), self._run.watches_streams
+        events, is_watched = attempt(), wants_chunks(self._run)
         try:
             async for event in events:
                 name = getattr(event, "type", "")
                 if kind := _KINDS.get(name):
                     if is_watched:
-                        self._run.add_chunk(self.call, event.delta, kind, self.agent.name)
+                        add_chunk(self._run, self.call, event.delta, kind, self.agent.name)
                     if kind == "text":
                         self._streamed.append(event.delta)
                 elif name in ("response.completed", "response.incomplete") and self.call.cut_text is not None:
@@ -107,8 +107,8 @@ class Reply:
                     if name == "response.incomplete":
                         yield ResponseCompletedEvent.model_construct(**{**vars(event), "type": "response.completed"})
                         return
-                elif is_watched and not self.call.was_tried:
-                    self._run.stir()
+                elif is_watched and not self.call.is_in_http:
+                    self._run.note_activity()
                 yield event
         except Exception as error:
             self._end_if_refused(error)

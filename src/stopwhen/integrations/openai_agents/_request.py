@@ -7,7 +7,7 @@ import dataclasses
 from agents import ModelSettings
 from agents.run import ModelInputData
 
-from ..._run._acting import Steering
+from ..._run._steering import Steering
 
 
 @dataclasses.dataclass

@@ -24,7 +24,7 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
             task = asyncio.ensure_future(Runner.run(agent, input, **_with_hooks(options, hooks)))
         error = await _error_of(task)
         if isinstance(error, Stopped | MaxTurnsExceeded) and error.run_data is not None and hooks.run.is_ending:
-            hooks.run.conclude_wrap_up(is_answered=False)
+            hooks.run.give_up_answer()
             result = hooks.result_so_far(error.run_data)
         else:
             result = task.result()
@@ -111,8 +111,8 @@ async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input:
             await internals.add_items(result, [*turn.response_items(), *hooks.answers], session)
         else:
             await internals.add_items(result, hooks.cut_reply, session)
-    if result.final_output is None and (hooks.was_cut or hooks.run.has_begun_last_call):
-        hooks.run.conclude_wrap_up(is_answered=False)
+    if result.final_output is None and (hooks.was_cut or hooks.run.steerer.has_sent_last_call):
+        hooks.run.steerer.settle(is_answered=False)
     states: dict[str, str] = {}
     if result.interruptions or (result.final_output is None and not hooks.run.stopped):
         await hooks.run.pause(states)

@@ -15,6 +15,8 @@ from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import NOT_RUN, stopped_subagent
 from ..._run._span import Span
+from ..._run._state import Role
+from ..._run._streams import add_chunk, is_watched, wants_chunks
 from ..._validate import condition as checked
 from ..._warn import warn
 from .._extras import requires
@@ -133,13 +135,13 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
                 result = await handler()
             failed = False
             if self._output or isinstance(result.output, Stopped):  # also if another policy has ended the run
-                self._run.conclude_wrap_up(is_answered=False)
+                self._run.steerer.settle(is_answered=False)
             return result
         finally:
             try:
                 await self._run.close(failed=failed)
             finally:
-                if self._run.error is not None and self._latest is not None:
+                if self._run.state.error is not None and self._latest is not None:
                     state.keep_request(self._latest, self._reporter.missing_results(self._latest.messages))
 
     async def wrap_model_request(
@@ -156,13 +158,12 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         # Asked again here, as any time may pass between the steps of `iter`.
         if await self._run.may_continue():
             try:
-                with self._run.model_call(self._source, wide=True) as span, self._serving():
+                with self._run.model_call(Role.HOOK, self._source) as span:  # other capabilities' hooks are in it
                     self._call, self._opening = span.call, span if request_context.streaming else None
                     return await handler(request_context)
             except Interrupted:
                 if not self._run.is_ending:
                     raise
-                self._run.conclude_wrap_up(is_answered=False)
         self._cut = True
         response = self._marked(ModelResponse([], model_name=request_context.model.model_name, state="interrupted"))
         if response.parts:
@@ -177,7 +178,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
     ) -> ModelRequestContext:
         if self._call is not None:
             steer(self._run, self._call, request_context)
-        elif self._run.has_begun_last_call:  # another capability has rejected the answer, and wants a second
+        elif self._run.steerer.has_sent_last_call:  # another capability has rejected the answer, and wants a second
             raise Interrupted(str(self._run.last_stop))
         return request_context
 
@@ -202,7 +203,9 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
     ) -> AsyncIterable[AgentStreamEvent]:
         opening, self._opening = self._opening, None
         if opening is None or self._cut:
-            return _until_rejected(stream) if self._run.has_begun_last_call and not self._in_model_step else stream
+            return (
+                _until_rejected(stream) if self._run.steerer.has_sent_last_call and not self._in_model_step else stream
+            )
         return self._until_cut(ctx, aiter(stream), opening)
 
     async def _until_cut(
@@ -212,15 +215,15 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         opening.stop_cutting()
         call = opening.call
         assert call is not None
-        heard = Call() if self._run.watches_streams else None  # the agent's other policies share the real one
+        heard = Call() if wants_chunks(self._run) else None  # the agent's other policies share the real one
         latest, ends_in_text = None, False
         while True:
-            reading = self._run.work(cuttable=not self._answered)
-            reading.call, reading.source = call, opening.source  # the first read may send the request
+            reading = self._run.work(Role.HOOK, cuttable=not self._answered)
+            reading.expect_call(None, self._source, call)  # the first read may send the request
             try:
                 with reading:
                     event = await anext(events)
-                if heard is not None and not call.was_tried:
+                if heard is not None and not call.is_in_http:
                     self._listen(heard, event)
             except StopAsyncIteration:
                 if call.cut_text is not None and not self._answered:
@@ -228,7 +231,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
                 break
             except Exception as error:
                 is_stop = isinstance(error, Interrupted) and self._run.is_ending  # and not another policy's
-                if not (is_stop or (self._run.is_last(call) and self._run.has_refused(error))):
+                if not (is_stop or (self._run.steerer.is_last(call) and self._run.has_refused(error))):
                     raise
                 self._cut = not self._answered
                 break
@@ -243,7 +246,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
     def _listen(self, call: Call, event: AgentStreamEvent) -> None:
         text, kind = piece_of(event)
         try:
-            self._run.add_chunk(call, text, kind, self._source)
+            add_chunk(self._run, call, text, kind, self._source)
         except Interrupted:
             self._withheld = text if kind == "text" else ""
             raise
@@ -304,14 +307,14 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             return self._output_of_stop(ctx)
         self._in_output_hook = True
         try:
-            with self._run.work(cuttable=False), self._serving():  # an output function or a validator may call a model
+            with self._run.work(Role.HOOK):  # an output function or a validator may call a model
                 return await handler(output)
         except Interrupted:
             if not self._run.is_ending:
                 raise
         except (ModelRetry, ToolRetryError, ValidationError) as error:
             is_cut_short = self._is_cut_short and not isinstance(error, ValidationError)
-            if not (is_cut_short or (self._run.has_begun_last_call and not ctx.partial_output)):
+            if not (is_cut_short or (self._run.steerer.has_sent_last_call and not ctx.partial_output)):
                 raise
         finally:
             self._in_output_hook = False
@@ -332,7 +335,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         handler: Callable[[Any], Awaitable[dict[str, Any]]],
     ) -> dict[str, Any]:
         try:
-            with self._run.work(cuttable=False):
+            with self._run.work():
                 return await handler(args)
         except Interrupted:
             if not self._run.is_ending:
@@ -346,17 +349,13 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         node: AgentNode[Any],
         handler: Callable[[AgentNode[Any]], Awaitable[NodeResult[Any]]],
     ) -> NodeResult[Any]:
-        has_tools = isinstance(node, CallToolsNode)
-        with self._run.work(cuttable=False), contextlib.nullcontext() if has_tools else self._serving():
+        with self._run.work(Role.NESTED if isinstance(node, CallToolsNode) else Role.HOOK):
             return await handler(node)
-
-    def _serving(self) -> contextlib.AbstractContextManager[None]:
-        return self._run.serving_answer() if self._run.has_wrap_up else contextlib.nullcontext()
 
     async def _unless_refused(self, empty: object, work: Callable[[], Awaitable[Any]]) -> Any:
         """An error would reach the reader of a stream."""
         try:
-            with self._run.work(cuttable=False), self._serving():
+            with self._run.work(Role.HOOK):
                 return await work()
         except Interrupted:
             if self._in_output_hook or not self._run.is_ending:
@@ -367,7 +366,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         self, ctx: RunContext[Any], *, node: AgentNode[Any], error: Exception
     ) -> NodeResult[Any]:
         if not (self._cut and isinstance(error, Interrupted)):
-            is_no_answer = self._run.has_begun_last_call and isinstance(error, UnexpectedModelBehavior)
+            is_no_answer = self._run.steerer.has_sent_last_call and isinstance(error, UnexpectedModelBehavior)
             if not (is_no_answer or self._run.has_refused(error)):
                 raise error
             if not isinstance(node, UserPromptNode):
@@ -386,9 +385,9 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             elif isinstance(result, CallToolsNode) and not answered:  # another capability stood in for the model
                 await self._reporter.response(result.model_response)
         elif isinstance(node, UserPromptNode):
-            if self._run.is_metered:
+            if self._run.watches_http:
                 state.wrap_unhooked(ctx, self._unless_refused)
-            if self._run.watches_streams:
+            if is_watched(self._run):
                 state.wrap_deferred_handlers(ctx, self._run.waiting_for_person)
             await self._reporter.task(ctx.prompt, result.request if isinstance(result, ModelRequestNode) else None)
             return result  # `ctx.messages` is stale here, so a stop is left to `wrap_model_request`
@@ -423,15 +422,15 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
 
     def _accept(self, final: FinalResult[Any]) -> None:
         self._run.accept_output(final.tool_call_id)
-        if self._run.has_begun_last_call:  # an image is an answer too
-            self._run.conclude_wrap_up(is_answered=not self._output)
+        if self._run.steerer.has_sent_last_call:  # an image is an answer too
+            self._run.steerer.settle(is_answered=not self._output)
 
     def _refuse_deferred_calls(self, result: NodeResult[Any]) -> ModelRequest | None:
         """After a cut, a veto or a last call, no call is left for the caller to approve or run."""
         run, requests = self._run, result.data.output if isinstance(result, End) else None
         if not isinstance(requests, DeferredToolRequests):
             return None
-        if not (run.is_cut() or run.is_hurried or run.has_begun_last_call):
+        if run.may_run_tools():
             return None
         parts = [failure(call, NOT_RUN) for call in requests.approvals]
         parts += [failure(call, run.unfinished_result(call.tool_call_id)) for call in requests.calls]
@@ -452,9 +451,10 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         return ModelRequestNode(refusals)
 
     def _output_of_stop(self, ctx: RunContext[Any]) -> object:
-        self._run.conclude_wrap_up(is_answered=False)
-        if self._run.error is not None:
-            raise self._run.error  # the history is whole by now, and `run_stream` must not hand over a made-up output
+        self._run.steerer.settle(is_answered=False)
+        if self._run.state.error is not None:
+            # The history is whole by now, and `run_stream` must not hand over a made-up output.
+            raise self._run.state.error
         if not self._output:  # several hooks may ask, and the user's function is called once
             stop = self._run.last_stop
             assert stop is not None
@@ -467,7 +467,8 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
                         "not of its output_type. Say what a stopped run gives: "
                         "TerminationCapability(policy, stopped_output=lambda stop: ...)."
                     )
-                is_news = self._is_in_a_tool and all(run.last_stop is not stop for run in self._run.outer_runs())
+                is_own = all(run.last_stop is not stop for run in self._run.parents.live())
+                is_news = self._is_in_a_tool and is_own
                 self._output.append(Stopped(stopped_subagent(stop.reason) if is_news else stop.reason))
         return self._output[0]
 

@@ -54,11 +54,13 @@ class _OnceCut:
     """True only from the cut on, so that any other cancel waits for a thread as it would without a policy."""
 
     def __init__(self, run: DrivenRun, before: object) -> None:
-        self._runs = weakref.WeakSet([run, *run.outer_runs()])  # tasks keep their context
+        self._runs = weakref.WeakSet([run, *run.parents.live()])  # tasks keep their context
         self._before = before
 
     def __bool__(self) -> bool:
-        return bool(self._before) or any(run.cancels_work for run in self._runs)
+        return bool(self._before) or any(
+            (run.stopped and run.state.is_cut) or run.state.is_urgent for run in self._runs
+        )
 
 
 def leaving_threads_at_cut(run: DrivenRun) -> AbstractContextManager[None]:

@@ -133,14 +133,14 @@ class Reporter:
         usage = pydantic_ais_usage(vars(response.usage), vars(response))
         if response.state in ("incomplete", "interrupted") and not (usage.prompt_tokens or usage.completion_tokens):
             # Usage comes last in a stream, so here its absence is no reason for a spend limit to warn.
-            if call is not None and call.flight is not None:  # the wire has an estimate
+            if call is not None and call.attempt is not None:  # the wire has an estimate
                 await self._run.add_usage(usage, model=response.model_name, source=self._source, call=call)
             if response.text:
                 await self._run.add_messages([TextMessage(source=self._source, content=response.text)])
             return
-        if self._run.unanswered:  # another capability rejected the previous response, so they will get no results
+        if self._run.turns.unanswered:  # another capability rejected the previous response, so they will get no results
             await self._run.may_continue()
-        call = call or self._run.call_behind(response, usage, made_inside=False)
+        call = call or self._run.meter.call_behind(response, usage, made_inside=False)
         call.attach(response)
         self._answers = {}
         await self._run.add_response(
@@ -159,7 +159,7 @@ class Reporter:
         for part in parts:
             if isinstance(part, ToolReturnPart):
                 attached = (getattr(item, "data", item) for item in (*part.files, *extra))
-                self._run.expect(part.tool_call_id, part.tool_name, source=self._source)
+                self._run.turns.expect(part.tool_call_id, part.tool_name, self._source)
                 await self._result(part, with_attachments(part.model_response_str(wrap_if_error=False), attached))
 
     async def _result(self, part: ToolReturnPart, text: str) -> None:

@@ -14,8 +14,8 @@ from ..._run._driven import DrivenRun
 def steer(run: DrivenRun, call: Call, request: ModelRequestContext) -> None:
     parameters = request.model_request_parameters
     if request.attempt > 1:  # a fallback model is told the same
-        run.give_back(call)
-    steering = run.steer(call, [tool.name for tool in parameters.output_tools])
+        run.steerer.give_back(call)
+    steering = run.steerer.steer(call, [tool.name for tool in parameters.output_tools])
     if not steering:
         return
     parts = parameters.instruction_parts or []

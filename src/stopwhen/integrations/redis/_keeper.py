@@ -5,18 +5,17 @@ from __future__ import annotations
 import asyncio
 import contextlib
 import contextvars
-import os
 import time
 from collections.abc import Callable
 from typing import Any
 
-from ..._run._bridge import _shared_loop
+from ..._run._bridge import shared_loop
 from ._link import Link
 
 
 def loop_for(link: Link) -> asyncio.AbstractEventLoop:
     """One that runs no user's code, as no run has its depth. A client with no twin can only use its own."""
-    return _shared_loop(os.getpid(), -1) if link.can_have_twins else asyncio.get_running_loop()
+    return shared_loop(-1) if link.can_have_twins else asyncio.get_running_loop()
 
 
 class Keeper:

@@ -299,7 +299,7 @@ async def test_a_synchronous_call_on_the_loop_of_an_asynchronous_block_is_capped
 
 @pytest.mark.parametrize("through_a_worker", [False, True])
 async def test_if_that_keeps_a_condition_waiting_it_says_so_and_does_not_hang(ask, through_a_worker, monkeypatch):
-    monkeypatch.setattr("stopwhen._run._shared._SILENT_SECONDS", 0.1)
+    monkeypatch.setattr("stopwhen._run._stepping._SILENT_SECONDS", 0.1)
     with pytest.warns(sw.StopwhenWarning, match="Use plain `with`") as caught, ThreadPoolExecutor(1) as pool:
         async with sw.stop_when(Awaited() | sw.TokenUsageTermination(400)) as handle:
             until_stopped((lambda: pool.submit(ask).result()) if through_a_worker else ask)
@@ -316,8 +316,8 @@ async def test_a_judges_own_calls_are_counted_and_not_judged(ask, ask_async, ser
         async with sw.stop_when(sw.TokenUsageTermination(500) | judge) as handle:
             while True:
                 await ask_async()
-    assert ["Judge" in request for request in server.served] == [False, True, False, True, False]
-    assert handle.usage.total_tokens == 500
+    assert ["Judge" in request for request in server.served] == [False, True] * 3  # each paid reply is judged
+    assert handle.usage.total_tokens == 600
 
 
 def test_a_conditions_error_keeps_the_reply_refuses_the_next_call_and_leaves_the_block(ask, server):

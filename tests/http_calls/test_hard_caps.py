@@ -368,7 +368,7 @@ async def test_without_an_integration_a_broken_reply_and_a_tool_cap_warn():
 def test_no_family_has_more_output_than_we_reserve_for_it():
     from importlib import import_module
 
-    from stopwhen._wire._models import _ASSUMED_MAXIMUM, Model
+    from stopwhen._http._models import _ASSUMED_MAXIMUM, Model
 
     listed = {
         name: profile.get("max_output_tokens") or 0

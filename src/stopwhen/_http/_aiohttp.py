@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from .._run._bridge import running_loop
 from ._edits import is_signed
 from ._exchange import Exchange, SendAgain, sending
+from ._response import ResponseReader
 from ._watchers import may_be_watched
 from .apis import may_be_model_call
 
@@ -24,15 +25,15 @@ _NO_PROTOCOL = SimpleNamespace(
 def patch(aiohttp: Any) -> None:
     send, write = aiohttp.ClientSession._request, aiohttp.ClientRequest.send
 
-    class Reader(aiohttp.StreamReader):  # type: ignore[misc]
+    class Content(aiohttp.StreamReader):  # type: ignore[misc]
         """Stands in for a response's `content`. Every way of reading that waits in `_wait`."""
 
-        def __init__(self, response: Any, exchange: Exchange) -> None:
-            self._inner, self._exchange = response.content, exchange
+        def __init__(self, response: Any, reader: ResponseReader) -> None:
+            self._inner, self._reader = response.content, reader
             super().__init__(_NO_PROTOCOL, self._inner.get_read_buffer_limits()[0])
-            self._chunks = exchange.relay_async(aiter(self._inner.iter_any()))
+            self._chunks = reader.relay_async(aiter(self._inner.iter_any()))
             self._close = response.connection.close if response.connection else lambda: None
-            exchange.hang_up_on_loop(self._close)
+            reader.connection.close_on_loop(self._close)
 
         async def _wait(self, name: str) -> None:
             try:
@@ -45,12 +46,12 @@ def patch(aiohttp: Any) -> None:
 
         def set_exception(self, error: BaseException, *cause: Any) -> None:
             """The response does this when it is closed."""
-            self._exchange.abandon()
+            self._reader.abandon()
             self._inner.set_exception(error, *cause)
             super().set_exception(error, *cause)
 
         def __del__(self) -> None:
-            self._exchange.abandon()
+            self._reader.abandon()
 
     @functools.wraps(send)
     async def watched(session: Any, method: str, str_or_url: Any, **options: Any) -> Any:
@@ -73,8 +74,8 @@ def patch(aiohttp: Any) -> None:
                     break
                 if not exchange.edits.back_off(await response.read()):
                     break
-        if exchange.is_served(response.status):
-            response.content = Reader(response, exchange)
+        if reader := exchange.receive(response.status):
+            response.content = Content(response, reader)
         return response
 
     @functools.wraps(write)

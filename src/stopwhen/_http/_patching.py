@@ -2,19 +2,17 @@
 
 from __future__ import annotations
 
-import functools
-import os
 import sys
 import threading
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from importlib.machinery import ModuleSpec
 from types import ModuleType
 from typing import Any
 
+from .._run._span import follows_threads
+from .._run._threads import follow_into_pools, may_patch
 from .._warn import warn
 from . import _aiohttp, _botocore, _httpx
-from ._watchers import CONTEXT, Watchers, may_be_watched
 
 _SEAMS: dict[str, Callable[[Any], None]] = {
     "httpx": _httpx.patch,
@@ -30,14 +28,14 @@ _patched: dict[str, ModuleType] = {}
 
 
 def install() -> bool:
-    """False if the user has forbidden it."""
-    if os.environ.get("STOPWHEN_PATCH", "").strip().lower() in ("0", "false", "no", "off"):
+    """Put the hooks in, and say whether the user allows that."""
+    if not may_patch():
         return False
     if len(_patched) < len(_SEAMS) or _ON_IMPORT not in sys.meta_path:
         with _lock:
             if _ON_IMPORT not in sys.meta_path:
                 sys.meta_path.insert(0, _ON_IMPORT)
-                _carry_context_into_executors()
+                follow_into_pools(follows_threads)
         for name in _SEAMS:
             if name not in _patched and sys.modules.get(name) is not None:
                 __import__(name)  # waits for another thread that is importing it
@@ -87,26 +85,3 @@ class _PatchingLoader:
 
 
 _ON_IMPORT = _OnImport()
-
-
-@functools.cache
-def _carry_context_into_executors() -> None:
-    """Only our own variables. Python gives a pool's threads none of the caller's."""
-    original: Callable[..., Future[Any]] = ThreadPoolExecutor.submit
-
-    @functools.wraps(original)
-    def submit(self: ThreadPoolExecutor, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        if may_be_watched() and Watchers.here(None) is not None:
-            function = functools.partial(_in_context, [variable.get() for variable in CONTEXT], function)
-        return original(self, function, *args, **kwargs)
-
-    ThreadPoolExecutor.submit = submit  # type: ignore[method-assign, assignment]
-
-
-def _in_context(values: list[Any], function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    tokens = [variable.set(value) for variable, value in zip(CONTEXT, values, strict=True)]
-    try:
-        return function(*args, **kwargs)
-    finally:
-        for variable, token in zip(CONTEXT, tokens, strict=True):
-            variable.reset(token)

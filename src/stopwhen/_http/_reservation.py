@@ -18,8 +18,9 @@ from .._ledger._pricing import Pricing
 from .._ledger._usage import bill_of, billed, detailed, is_estimated
 from .._run._bridge import Loop, on_shared_loop, running_loop, shared_loop
 from .._run._caps import SpendCap
-from .._run._life_cycle import LifeCycle
+from .._run._live_run import LiveRun
 from .._run._responses import usage_event
+from .._run._state import Phase
 from ._edits import Edits
 from ._models import model_at
 from ._output_limit import OutputLimit
@@ -30,7 +31,7 @@ _FIRST_WAIT, _LONGEST_WAIT = 0.002, 0.05
 #: A stream that nobody has read for this long may be waiting for the call that waits for it.
 UNREAD_SECONDS = 1.0
 _holding: weakref.WeakValueDictionary[int, Reservation] = weakref.WeakValueDictionary()
-_Cap = tuple[LifeCycle, SpendCap]
+_Cap = tuple[LiveRun, SpendCap]
 
 _CUT_SHORT = "The last reply was cut short to fit."
 _NO_LIMIT = "cannot lower the output limit of {}, so one reply may pass it. Set that limit yourself."
@@ -53,7 +54,7 @@ class Reservation:
 
     def starts_wrap_up(self, is_last: bool) -> bool:
         """Whether a cap has just fired, since after this call it might have no room for a last one."""
-        caps = [] if is_last else [(run, cap) for run, cap in self._caps if run.may_yet_wrap_up(cap.leaf)]
+        caps = [] if is_last else [(run, cap) for run, cap in self._caps if _may_yet_wrap_up(run, cap)]
         for run, cap in caps:
             growth = self._guess.tokens - self._guess.known if self._guess.known else 0
             if not cap.has_room_to_go_on(self._need(cap), growth):
@@ -63,7 +64,7 @@ class Reservation:
         return False
 
     async def make(self, loop: Loop) -> None:
-        """Wait for room. If there will be none, a run stops, and its caller refuses the call."""
+        """Wait for room. If there will be none, stop the run and raise `Interrupted`."""
         needs = [(run, cap, self._need(cap)) for run, cap in self._caps]
         self._loop, self._caller = loop, threading.get_ident() if loop is None else id(asyncio.current_task())
         for attempt in itertools.count():
@@ -73,14 +74,14 @@ class Reservation:
             self.release()  # or two calls could each hold what the other waits for
             seconds = min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** min(attempt, 10))
             time.sleep(seconds) if loop is None else await asyncio.sleep(seconds)
-            self._watchers.refuse_if_spent_or_cut()
+            self._watchers.refuse_if_barred_or_cut()
         if self._tightest and self._output and not (self._edits.are_allowed and self._limit.lower_to(self._output)):
             self._warn("limit", _NO_LIMIT.format("this API's calls" if self._edits.are_allowed else "a signed request"))
 
     def _may_wait(self) -> bool:
         """Not if room is held by a call that cannot end before this one."""
         for run in self._watchers.runs:
-            run.collect()
+            run.meter.collect()
         blocked, long_ago = running_loop() if self._loop is None else None, time.monotonic() - UNREAD_SECONDS
         for other in (other for reference in _holding.valuerefs() if (other := reference())):
             if blocked is not None and other._loop is blocked:
@@ -90,7 +91,7 @@ class Reservation:
                 return False
         return True
 
-    async def _try(self, needs: list[tuple[LifeCycle, SpendCap, Need]], loop: Loop, *, is_patient: bool) -> bool:
+    async def _try(self, needs: list[tuple[LiveRun, SpendCap, Need]], loop: Loop, *, is_patient: bool) -> bool:
         self._output, self._tightest = self._limit.most, None
         held: set[Hashable] = set()
         for run, cap, need in needs:
@@ -117,7 +118,8 @@ class Reservation:
                     f"The next call, of about {need.input} input tokens, would not fit{beside}, so it was not sent.",
                 )
                 run.heed_caps()
-                break
+                self.release()
+                raise self._watchers.refusal(started=False, by=run)  # also in a role that a stop lets through
         return True
 
     def _need(self, cap: SpendCap) -> Need:
@@ -176,17 +178,18 @@ class Reservation:
         """Raises `Interrupted` if what is left was too little for the provider."""
         if self._limit.is_too_low and self._tightest is not None:
             _end(*self._tightest, "The provider would not answer the next call within what was left.")
-            self.stop_its_run()
-            self._watchers.refuse_if_spent()
+            raise self._watchers.refusal(started=False, by=self.stop_its_run())
 
     @property
     def is_dear_to_leave(self) -> bool:
         """Whether that would use up a cap."""
         return self.runs_on_if_left and self._tightest is not None
 
-    def stop_its_run(self) -> None:
+    def stop_its_run(self) -> LiveRun:
         assert self._tightest is not None
-        self._tightest[0].heed_caps()
+        run, _ = self._tightest
+        run.heed_caps()
+        return run
 
     def warn_of_broken_reply(self) -> None:
         self._warn(
@@ -206,13 +209,18 @@ class Reservation:
             hold.release()
 
 
-def _end(run: LifeCycle, cap: SpendCap, why: str) -> None:
+def _end(run: LiveRun, cap: SpendCap, why: str) -> None:
     cap.end(why)
-    if run.last_call is not None and cap.leaf.record is not None:  # it has given its reason already
-        run.last_call.remark = why
+    if cap.leaf.record is not None:  # it has given its reason already
+        run.state.add_remark(why)
 
 
-async def _where_its_client_lives(pending: Awaitable[Hold | None], run: LifeCycle, loop: Loop) -> Hold | None:
+def _may_yet_wrap_up(run: LiveRun, cap: SpendCap) -> bool:
+    is_early = run.state.can_wrap_up and run.state.phase is Phase.RUNNING
+    return is_early and bool(run.plan.wrap_ups) and run.plan.wrap_up_over(cap.leaf) is not None
+
+
+async def _where_its_client_lives(pending: Awaitable[Hold | None], run: LiveRun, loop: Loop) -> Hold | None:
     """The run's own loop may be waiting for this caller."""
 
     async def reserve() -> Hold | None:
@@ -220,6 +228,6 @@ async def _where_its_client_lives(pending: Awaitable[Hold | None], run: LifeCycl
 
     if loop is None:
         return on_shared_loop(reserve())
-    if loop is run._loop:
+    if loop is run.loop or (run.loop is None and loop is run.stepper.home()):
         return await pending
     return await asyncio.wrap_future(asyncio.run_coroutine_threadsafe(reserve(), shared_loop()))

@@ -11,25 +11,22 @@ from .._compat import AnyCondition
 from .._ledger._ledger import enclosing
 from .._ledger._totals import Totals, Usage
 from .._policy._compile import compile_tree
+from .._policy._handles import entered
 from .._policy._progress import Progress
 from .._policy._saved import Saved
 from .._policy._saving import require_shape
-from .._run._block import BlockRun
+from .._run._block import Block
 from .._run._bridge import Loop, inline, running_loop
 from .._run._coverage import warn_of_late_limits
-from .._run._handle import RunHandle, entered
-from .._run._lanes import Lanes
-from .._run._life_cycle import LifeCycle
-from .._run._refusal import refusal as refusal_for
+from .._run._handle import RunHandle
 from .._run._refusal import refusal_behind
 from .._warn import warn
 from ._conversations import Conversations
-from ._patching import install
 from ._watchers import blocks
 
 
 def stop_when(policy: AnyCondition, *, resume: Mapping[str, Any] | None = None) -> BlockHandle:
-    """For `with` or `async with`: a fresh copy of `policy` sees, refuses and cuts the block's model calls.
+    """Give a `with` or `async with` block whose model calls a fresh copy of `policy` sees, refuses and cuts.
 
     It goes on from `resume`, which is what an earlier block's `save_state()` gave.
     """
@@ -46,22 +43,22 @@ class BlockHandle(RunHandle):
         self._policy, self._saved = policy, None if resume is None else Saved.from_json(resume)
         if self._saved is not None:
             require_shape(compile_tree(policy), self._saved.nodes)
-        self._run: BlockRun | None = None
+        self._block: Block | None = None
 
     @property
     def usage(self) -> Usage:
-        """Of the block's calls so far."""
-        return Totals(None).read(()) if self._run is None else self._run.totals
+        """What the block's calls have spent so far."""
+        return Totals(None).read(()) if self._block is None else self._block.usage()
 
     def progress(self) -> Progress | None:
-        """That of the block's policy. None before the block."""
-        return None if self._run is None else self._run.progress()
+        """Give the progress of the block's policy, or None before the block."""
+        return None if self._block is None else self._block.progress()
 
     def save_state(self) -> dict[str, Any]:
-        """The policy's state and the usage as JSON data, for `stop_when(policy, resume=...)`."""
-        if self._run is None:
+        """Give the policy's state and the usage as JSON data, for `stop_when(policy, resume=...)`."""
+        if self._block is None:
             raise RuntimeError("There is no state before the block. Call save_state() inside it or after it.")
-        saved = self._run.save()
+        saved = self._block.save()
         self._conversations.save(saved)
         return saved.as_json()
 
@@ -80,48 +77,56 @@ class BlockHandle(RunHandle):
         await self._close(running_loop(), error, traceback)
 
     async def _open(self, loop: Loop) -> None:
-        if self._run is not None:
+        if self._block is not None:
             raise RuntimeError("What stop_when(policy) gives is for one block. Call it again for the next.")
-        run = self._run = BlockRun(self._policy, loop, self._wake_runs)
-        run.is_metered = install()
+        block = self._block = self._runs.block = Block(self._policy, loop, self._runs.wake)
+        self._conversations = Conversations(block)
+        self._leave_ended_blocks()
         super().__enter__()
-        self._conversations = Conversations(run)
         try:
-            await run.take(run.start(), loop)
             if self._saved is not None:
                 self._conversations.resume(self._saved)
-                await run.take(run.resume(self._saved), loop)
+            await block.start(self._saved, loop)
         except BaseException:
             super().__exit__()
-            await run.take(run.close(failed=True), loop)
+            await block.close(loop, failed=True)
             raise
-        self._audience = run
-        self._span = run.work(cuttable=False).__enter__()
-        if run.is_metered:
+        self._span = block.run.work().__enter__()
+        if block.run.watches_http:
             blocks.set((*blocks.get(), self._conversations))
-            enclosing.set(run._ledger)
+            enclosing.set(block.run.meter.ledger)
+
+    def _leave_ended_blocks(self) -> None:
+        """Drop the blocks that the context has inherited and that have ended. None of them binds a new block."""
+        if ended := [handle for handle in entered.get() if handle.block and handle.block.run.state.is_closed]:
+            entered.set(tuple(handle for handle in entered.get() if handle not in ended))
+            blocks.set(tuple(turns for turns in blocks.get() if not turns.block.run.state.is_closed))
+
+    def _leave_context(self) -> bool:
+        """Take the block out of the context, and say whether that is the one in which it began."""
+        is_in_its_context = self._runs in entered.get() and blocks.get()[-1:] in ((), (self._conversations,))
+        if self._runs in entered.get():
+            self._span.leave()
+            blocks.set(outer := tuple(turns for turns in blocks.get() if turns is not self._conversations))
+            enclosing.set(outer[-1].block.run.meter.ledger if outer else None)
+        super().__exit__()
+        return is_in_its_context
 
     async def _close(self, loop: Loop, error: BaseException | None, traceback: TracebackType | None) -> None:
-        run = self._run
-        assert run is not None
-        is_in_its_context = self in entered.get() and blocks.get()[-1:] in ((), (self._conversations,))
-        if self in entered.get():
-            self._span.leave()
-            blocks.set(tuple(block for block in blocks.get() if block is not self._conversations))
-            enclosing.set(blocks.get()[-1].run._ledger if blocks.get() else None)
-        super().__exit__()
+        assert self._block is not None
+        block, run, is_in_its_context = self._block, self._block.run, self._leave_context()
         refusal = error and refusal_behind(error, run.refusal, traceback)
-        has_failed_last_call = refusal is None and run.last_call is not None and run.last_call.call is None
-        if has_failed_last_call and run.has_refused(error):
-            refusal = refusal_for(run.last_stop, started=True)
+        has_failed_last_call = refusal is None and run.state.last_call is None and run.has_refused(error)
+        if has_failed_last_call:
+            refusal = run.refuse(started=True)
         failed = True
         try:
-            run.collect()
+            run.meter.collect()
             if isinstance(error, Exception | None):  # the state is whole after the user's error too
                 await self._conversations.end_all(loop)
             failed = error is not None and refusal is None
         finally:
-            await run.take(run.close(failed=failed), loop)
+            await block.close(loop, failed=failed)
         if refusal is not None and refusal is not error:
             raise refusal from (error if has_failed_last_call else None)
         if error is None and not is_in_its_context:
@@ -131,30 +136,14 @@ class BlockHandle(RunHandle):
                 "block around the code that reads the generator, or in an async generator that one task reads.",
                 stacklevel=4,
             )
-        elif error is None and run.limits_spend and not (run.stopped or run.has_calls):
-            _warn_of_no_calls(run)
-
-    def _bear_on(self, run: Lanes, *, within_turn: bool) -> None:
-        super()._bear_on(run, within_turn=within_turn)
-        block = self._run
-        if block is None or block is run or (block.closed and not block.bars_leftovers):
-            return
-        if within_turn:
-            block.is_cut()  # its alarm may not have rung yet
-        if block.error is not None:
-            run._fail(block.error)
-        elif block.last_stop is not None:
-            run._stop_with(block.last_stop)
-            if block.was_cut:
-                run.cut()
-        elif block.is_hurried and isinstance(run, LifeCycle) and block in run.answers_for():
-            run.hurry()
+        elif error is None and run.evaluator.limits_spend and not (run.stopped or block.has_calls):
+            _warn_of_no_calls(watches_http=run.watches_http)
 
 
-def _warn_of_no_calls(run: BlockRun) -> None:
+def _warn_of_no_calls(*, watches_http: bool) -> None:
     cause = (
         "Calls from a bare thread, or over gRPC, WebSockets or another HTTP library, are not seen"
-        if run.is_metered
+        if watches_http
         else "With STOPWHEN_PATCH=0 it sees only what integrations report"
     )
     warn(

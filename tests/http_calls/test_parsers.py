@@ -9,9 +9,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stopwhen._wire._framing import Body
-from stopwhen._wire._metering import usage_of
-from stopwhen._wire.apis import recognised
+from stopwhen._http._framing import Body
+from stopwhen._http._metering import usage_of
+from stopwhen._http.apis import recognised
 from support.wire_server import Reply, Request, call, rendered, think
 
 PATHS = {
@@ -147,6 +147,6 @@ def test_memory_grows_only_by_a_streams_text(hides_usage):
     tracemalloc.start()
     for _ in range(20_000):
         body.feed(chunk)
-    ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/stopwhen/_wire/*")])
+    ours = tracemalloc.take_snapshot().filter_traces([tracemalloc.Filter(True, "*/stopwhen/_http/*")])
     tracemalloc.stop()
     assert 20_000 < sum(trace.size for trace in ours.traces) < 1.5 * 20_000 * len("word ")

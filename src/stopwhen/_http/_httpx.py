@@ -12,6 +12,7 @@ from typing import Any
 from .._run._bridge import Loop, inline, running_loop
 from ._edits import is_signed
 from ._exchange import Exchange, SendAgain, sending
+from ._response import ResponseReader
 from ._watchers import may_be_watched
 from .apis import may_be_model_call
 
@@ -37,12 +38,12 @@ def patch(httpx: Any) -> None:
             while exchange.edits.may_be_at_fault(response.status_code) and exchange.edits.back_off(response.read()):
                 response = send(client, _edited(request, exchange))
         response.request = request
-        if not exchange.is_served(response.status_code):
+        if (reader := exchange.receive(response.status_code)) is None:
             return response
         if response.is_closed:  # a mock's, which has been read already
-            response._content = b"".join(exchange.relay(iter([response.content])))
+            response._content = b"".join(reader.relay(iter([response.content])))
         else:
-            response.stream = stream(response, exchange)
+            response.stream = stream(response, reader)
         return response
 
     @functools.wraps(send_async)
@@ -63,12 +64,12 @@ def patch(httpx: Any) -> None:
                     break
                 response = await send_async(client, _edited(request, exchange))
         response.request = request
-        if not exchange.is_served(response.status_code):
+        if (reader := exchange.receive(response.status_code)) is None:
             return response
         if response.is_closed:
-            response._content = b"".join([chunk async for chunk in exchange.relay_async(response.aiter_bytes())])
+            response._content = b"".join([chunk async for chunk in reader.relay_async(response.aiter_bytes())])
         else:
-            response.stream = async_stream(response, exchange)
+            response.stream = async_stream(response, reader)
         return response
 
     httpx.Client._send_single_request, httpx.AsyncClient._send_single_request = watched, watched_async
@@ -98,13 +99,13 @@ def _edited(request: Any, exchange: Exchange) -> Any:
 
 
 class _Watched:
-    def __init__(self, response: Any, exchange: Exchange) -> None:
-        self._raw, self._exchange = response.stream, exchange
+    def __init__(self, response: Any, reader: ResponseReader) -> None:
+        self._raw, self._reader = response.stream, reader
         self._decoder: Callable[..., Any] | None = None
         kind: Callable[..., Any] = type(response)
         if encoding := response.headers.pop("content-encoding", None):  # the caller gets plain bytes too
             self._decoder = functools.partial(kind, 200, headers={"content-encoding": encoding})
-        if encoding or exchange.edits.usage.is_ours:
+        if encoding or reader.hides_usage:
             response.headers.pop("content-length", None)
 
     @property
@@ -112,31 +113,31 @@ class _Watched:
         return getattr(self._raw, "elapsed", None)
 
     def __del__(self) -> None:
-        self._exchange.abandon()
+        self._reader.abandon()
 
 
 class _Stream(_Watched):
     def __iter__(self) -> Iterator[bytes]:
         chunks = iter(self._raw)
-        return self._exchange.relay(self._decoder(content=chunks).iter_bytes() if self._decoder else chunks)
+        return self._reader.relay(self._decoder(content=chunks).iter_bytes() if self._decoder else chunks)
 
     def close(self) -> None:
-        self._exchange.abandon()
+        self._reader.abandon()
         self._raw.close()
 
 
 class _AsyncStream(_Watched):
-    def __init__(self, response: Any, exchange: Exchange) -> None:
-        super().__init__(response, exchange)
+    def __init__(self, response: Any, reader: ResponseReader) -> None:
+        super().__init__(response, reader)
         raw = self._raw
-        exchange.hang_up_on_loop(lambda: asyncio.ensure_future(raw.aclose()))
+        reader.connection.close_on_loop(lambda: asyncio.ensure_future(raw.aclose()))
 
     def __aiter__(self) -> AsyncIterator[bytes]:
         chunks = aiter(self._raw)
-        return self._exchange.relay_async(self._decoder(content=chunks).aiter_bytes() if self._decoder else chunks)
+        return self._reader.relay_async(self._decoder(content=chunks).aiter_bytes() if self._decoder else chunks)
 
     async def aclose(self) -> None:
-        self._exchange.abandon()
+        self._reader.abandon()
         await self._raw.aclose()
 
 

@@ -14,9 +14,8 @@ from typing import Any
 
 from .._compat import FunctionCall, RequestUsage
 from .._policy._saved import Saved, SavedTurn
-from .._run._block import BlockRun
-from .._run._bridge import Loop
-from .._run._lanes import drained
+from .._run._block import Block
+from .._run._bridge import Loop, drained
 from .._run._responses import Response, tool_result
 from .._unique import unique_id
 from .apis import Asked, Reading, Result, as_text
@@ -41,7 +40,7 @@ class Conversation:
 
 
 @dataclass(eq=False)
-class Turn:
+class OpenTurn:
     response: Response
     conversation: Conversation
     #: For each call without a result: its id, or its name if the provider gave none.
@@ -63,15 +62,15 @@ class Line:
 
 
 class Conversations:
-    def __init__(self, run: BlockRun) -> None:
-        self.run = run
+    def __init__(self, block: Block) -> None:
+        self.block = block
         #: Responses that have begun, and those that have ended and that the block has yet to hear of.
         self.begun: deque[Line] = deque()
         self.untold: deque[tuple[Line, Reading, Callable[[], RequestUsage]]] = deque()
         self._lock = threading.RLock()
-        self._open: dict[Turn, None] = {}
+        self._open: dict[OpenTurn, None] = {}
         self._left_open: list[SavedTurn] = []
-        self._waiting: dict[str, list[tuple[Turn, FunctionCall]]] = {}
+        self._waiting: dict[str, list[tuple[OpenTurn, FunctionCall]]] = {}
         #: Some servers use the same ids again.
         self._answered: dict[str, None] = {}
         #: By a checksum of their opening, and by the id of their latest response.
@@ -81,7 +80,7 @@ class Conversations:
     def awaits_results(self) -> bool:
         return bool(self._waiting)
 
-    def begin(self, reading: Reading) -> tuple[Conversation, list[Turn]]:
+    def begin(self, reading: Reading) -> tuple[Conversation, list[OpenTurn]]:
         """The conversation of a request, and the turns that its tool results complete."""
         with self._lock:
             answered = self._answer(reading) if self._waiting else []
@@ -93,7 +92,7 @@ class Conversations:
             return conversation, list(map(self._close, ended))
 
     def _conversation_of(self, reading: Reading) -> Conversation:
-        if not self.run.tells_conversations_apart:
+        if not self.block.tells_conversations_apart:
             return Conversation("")
         mark = reading.follows() or f"{zlib.crc32(ascii(reading.opening()).encode()):08x}"
         known = self._known.pop(mark, None)
@@ -102,7 +101,7 @@ class Conversations:
         _remember(self._known, mark, conversation)
         return conversation
 
-    def _answer(self, reading: Reading) -> list[Turn]:
+    def _answer(self, reading: Reading) -> list[OpenTurn]:
         results: list[tuple[Result, bool]] = []
         asked: dict[str | None, list[Asked]] = defaultdict(list)
         for item in itertools.islice(reading.history(), _DEPTH + 2 * len(self._waiting)):
@@ -123,10 +122,10 @@ class Conversations:
         key = next((key for key in (item.id, item.name and f" {item.name}") if key in self._waiting), None)
         return key or (f" {item.name}" if not item.id and self._calls_of(item.name) else None)
 
-    def _calls_of(self, name: str | None) -> list[tuple[Turn, FunctionCall]]:
+    def _calls_of(self, name: str | None) -> list[tuple[OpenTurn, FunctionCall]]:
         return [one for waiting in self._waiting.values() for one in waiting if one[1].name == name]
 
-    def _give(self, result: Result, asked: Asked | None, *, must_match: bool) -> Turn | None:
+    def _give(self, result: Result, asked: Asked | None, *, must_match: bool) -> OpenTurn | None:
         if (key := self._key(result)) is None:
             return None
         candidates = self._waiting.get(key) or self._calls_of(result.name)
@@ -146,39 +145,41 @@ class Conversations:
         turn.response.results.append(tool_result(call, result.text(), result.failed))
         return turn
 
-    def _forget(self, key: str, turn: Turn, call: FunctionCall) -> None:
+    def _forget(self, key: str, turn: OpenTurn, call: FunctionCall) -> None:
         self._waiting[key] = [one for one in self._waiting[key] if one[1] is not call]
         if not self._waiting[key]:
             del self._waiting[key]
 
-    def _close(self, turn: Turn) -> Turn:
+    def _close(self, turn: OpenTurn) -> OpenTurn:
         del self._open[turn]
         for key, call in zip(turn.keys, turn.response.unanswered, strict=True):
             self._forget(key, turn, call)
         return turn
 
-    async def end(self, turns: list[Turn], loop: Loop) -> None:
+    async def end(self, turns: list[OpenTurn], loop: Loop) -> None:
         for turn in turns:
             response, name = turn.response, turn.conversation.name
             if turn.is_restored and not turn.has_ended:
                 response.opening()
             ending = response.ending()
             if turn.has_ended:
-                await self.run.hear_turn(ending[:-1], ending[:-1], name, loop)
+                await self.block.hear_turn(ending[:-1], ending[:-1], name, loop)
             else:
-                await self.run.hear_results(response, ending, name, loop)
+                await self.block.hear_results(response, ending, name, loop)
 
     async def tell_untold(self, loop: Loop) -> None:
         for line, reading, usage in drained(self.untold):
-            self.run.collect()
+            self.block.run.meter.collect()
             await self._tell(line, reading, usage(), loop)
 
-    async def count_begun(self, loop: Loop) -> None:
-        """Before another call is sent, since a stream may be dropped without a word."""
+    async def catch_up(self, loop: Loop) -> None:
+        """Tell the block of every earlier response, and count those that have begun, which may be dropped unread."""
+        if self.untold:
+            await self.tell_untold(loop)
         for line in drained(self.begun):
             if not line.is_counted:
                 line.is_counted = True
-                await self.run.count_reply(line.source, loop)
+                await self.block.count_reply(line.source, loop)
 
     async def end_all(self, loop: Loop) -> None:
         await self.tell_untold(loop)
@@ -188,7 +189,7 @@ class Conversations:
         await self.end([turn for turn in turns if turn.response.results or not turn.has_ended], loop)
 
     def _saved_turns(self, *, ending: bool) -> list[SavedTurn]:
-        def saved(turn: Turn) -> SavedTurn:
+        def saved(turn: OpenTurn) -> SavedTurn:
             response, usage = turn.response, turn.response.usage
             return SavedTurn(
                 conversation=turn.conversation.name,
@@ -214,9 +215,9 @@ class Conversations:
             usage = RequestUsage(*own.tokens) if own.tokens else None
             response = Response("assistant", "", calls, usage, own.model, None, None, unanswered=list(calls))
             conversation = self._known.setdefault(own.conversation, Conversation(own.conversation, is_busy=False))
-            self._expect(Turn(response, conversation, [key for key, _, _ in own.calls], own.has_ended, True))
+            self._expect(OpenTurn(response, conversation, [key for key, _, _ in own.calls], own.has_ended, True))
 
-    def _expect(self, turn: Turn) -> None:
+    def _expect(self, turn: OpenTurn) -> None:
         self._open[turn] = None
         for key, call in zip(turn.keys, turn.response.calls, strict=True):
             self._waiting.setdefault(key, []).append((turn, call))
@@ -224,21 +225,21 @@ class Conversations:
     async def _tell(self, line: Line, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
         """Report a response. One that was left unfinished has its text so far, and no tool calls."""
         tools = list(reading.tools.values()) if reading.is_finished else []
-        for cap in (cap for tool in tools for cap in self.run.caps.on_tool(tool.name, line.source)):
+        for cap in (cap for tool in tools for cap in self.block.run.meter.caps.on_tool(tool.name, line.source)):
             if not line.is_integrated:
                 cap.warn_once("tools", _NO_TOOL_GATE)
         calls = [FunctionCall(tool.id or unique_id(), str(tool.arguments) or "{}", tool.name) for tool in tools]
         response = Response(line.source, str(reading.text), calls, usage, reading.model, str(reading.thought), None)
         response.opening()
         conversation, response.is_counted, line.is_counted = line.conversation, line.is_counted, True
-        turn = Turn(response, conversation, [tool.id or f" {tool.name}" for tool in tools])
+        turn = OpenTurn(response, conversation, [tool.id or f" {tool.name}" for tool in tools])
         with self._lock:
             conversation.is_busy = bool(calls)
             if reading.id is not None and conversation.name:
                 _remember(self._known, reading.id, conversation)
             if calls and not reading.asks_for_typed_answer():
                 self._expect(turn)
-        await self.run.hear_response(response, conversation.name, loop)
+        await self.block.hear_response(response, conversation.name, loop)
         if calls and reading.asks_for_typed_answer():
             response.output, conversation.is_busy = calls[0].arguments, False
             await self.end([turn], loop)

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 
 from .._run._bridge import inline
 from ._exchange import Exchange, SendAgain, sending
+from ._response import ResponseReader
 from ._watchers import may_be_watched
 from .apis import may_be_model_call
 
@@ -33,15 +34,15 @@ def patch(httpsession: Any) -> None:
             response = send(session, _edited(request, exchange))
             while exchange.edits.may_be_at_fault(response.status_code) and exchange.edits.back_off(response.content):
                 response = send(session, _edited(request, exchange))
-        if not exchange.is_served(response.status_code):
+        if (reader := exchange.receive(response.status_code)) is None:
             return response
         if request.url.endswith("-stream"):
-            response.raw = _Events(response.raw, exchange)
+            response.raw = _Events(response.raw, reader)
         elif request.stream_output:  # `invoke_model` leaves its body for the caller to read
-            content = b"".join(exchange.relay(response.raw.stream()))
+            content = b"".join(reader.relay(response.raw.stream()))
             response.raw = import_module("urllib3").HTTPResponse(io.BytesIO(content), preload_content=False)
         else:
-            b"".join(exchange.relay(iter([response.content])))
+            b"".join(reader.relay(iter([response.content])))
         return response
 
     @functools.wraps(write)
@@ -103,23 +104,23 @@ def _exchange_for(request: Any) -> Exchange | None:
 class _Events:
     """Stands in for the urllib3 response under an event stream."""
 
-    def __init__(self, raw: Any, exchange: Exchange) -> None:
-        self._raw, self._exchange = raw, exchange
+    def __init__(self, raw: Any, reader: ResponseReader) -> None:
+        self._raw, self._reader = raw, reader
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._raw, name)
 
     def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
         try:
-            yield from self._exchange.relay(self._raw.stream(*args, **kwargs))
+            yield from self._reader.relay(self._raw.stream(*args, **kwargs))
         finally:
-            if self._exchange.was_cut:
+            if self._reader.connection.was_cut:
                 self._raw.close()
                 self._raw.release_conn()
 
     def close(self) -> None:
-        self._exchange.abandon()
+        self._reader.abandon()
         self._raw.close()
 
     def __del__(self) -> None:
-        self._exchange.abandon()
+        self._reader.abandon()

@@ -1,0 +1,242 @@
+"""One try at a model call in HTTP, as its runs count it and cut it.
+
+A call that a driver has opened is counted when the driver reports it, so that a stop which it causes cannot cut off its
+own reply. Any other is counted before its caller gets the end of it. One that ends early is only queued, because the
+garbage collector may be what ends it, and is counted before the next call.
+"""
+
+from __future__ import annotations
+
+import asyncio
+import contextlib
+import time
+from collections import deque
+from collections.abc import Hashable
+from types import TracebackType
+
+from .._compat import Message, RequestUsage
+from .._ledger._calls import Call, Figures
+from .._ledger._ledger import written
+from .._ledger._usage import is_estimated
+from .._run._bridge import Loop, drained, shared_loop
+from .._run._live_run import LiveRun
+from .._run._meter import Meter
+from .._run._refusal import Refusal
+from .._run._responses import usage_event
+from .._run._streams import Stream
+from ._connection import Connection
+from ._conversations import Conversations, Line
+from ._edits import Edits
+from ._metering import usage_of
+from ._reservation import UNREAD_SECONDS, Reservation
+from ._steering import RequestSteerer
+from ._watchers import Watchers
+from .apis import Reading
+from .apis._reading import Text
+
+_TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutError", "TimeoutError")
+
+
+class SendAgain(Exception):
+    """The seam is to start anew with the same request, which has become a run's last call."""
+
+
+class HttpAttempt:
+    """`with attempt:` goes around each wait for the provider. It raises `Interrupted` once the attempt is cut."""
+
+    def __init__(self, reading: Reading, watchers: Watchers, url: str, loop: Loop, *, may_edit: bool) -> None:
+        self.reading, self.watchers, self.url, self.connection = reading, watchers, url, Connection(loop)
+        needs_usage = any(run.meter.needs_usage for run in watchers.runs)
+        self.edits = Edits(reading, url, are_allowed=may_edit, needs_usage=needs_usage)
+        self.steerer = RequestSteerer(reading, watchers, self.edits)
+        self.reservation: Reservation | None = None
+        #: Its place in each block that learns from it what was said.
+        self.lines: list[tuple[Conversations, Line]] = []
+        #: The conditions that read its stream, and how much of the text its caller got if one of them has cut it.
+        self.stream: Stream | None = None
+        self.shown: int | None = None
+        self.is_over = self.is_answered = self.is_unreadable = self._is_hurried = False
+
+        #: Each attempt at a driver's call is billed apart, so it has an identity of its own.
+        self.call = watchers.call if watchers.drivers_call is None else Call()
+        self.earlier = watchers.call.attempt
+        self._uncounted = deque(watchers.runs)
+        #: The runs that ended before it did, each with what it was charged.
+        self._charged_early: deque[tuple[LiveRun, Message]] = deque()
+        self._usage: RequestUsage | None = None
+        self._source: str | None = None
+
+    def begin(self) -> None:
+        """Let its runs count it and cut it. Raises `Interrupted` if one of them refuses it."""
+        for run in self.watchers.runs:
+            run.meter.attempts.add(self)  # before the last look, so that no cut falls between the two
+        self.watchers.refuse_if_barred()
+        self.call.attempt = self.watchers.call.attempt = self
+        self.watchers.call.is_in_http = True
+
+    # Waiting and cutting.
+
+    def __enter__(self) -> None:
+        if self.connection.was_cut:
+            raise self.interruption()
+        if self.reservation is not None:
+            self.reservation.unread_since = None
+        if not self.is_answered or self.watchers.may_be_cut:
+            self.connection.begin_wait()
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        if self.reservation is not None:
+            self.reservation.unread_since = time.monotonic()
+        was_cancelled_by_us = self.connection.end_wait(error, traceback)
+        if error is None or isinstance(error, SendAgain):
+            return
+        is_from_the_cut = self.connection.was_cut and (was_cancelled_by_us or isinstance(error, Exception))
+        if is_from_the_cut and not isinstance(error, Refusal):
+            raise self.interruption() from None
+        # A provider goes on working for a caller that has lost patience.
+        gave_up = not isinstance(error, Exception) or type(error).__name__ in _TIMEOUTS_AFTER_SENDING
+        self.abandon() if self.is_answered or gave_up else self.drop()
+
+    def cut(self) -> None:
+        self.connection.cut()
+
+    def hurry(self) -> None:
+        run = self.steerer.run
+        if self.reservation is not None and self.reservation.is_dear_to_leave:
+            return
+        if run is not None and self.edits.are_allowed and run.is_wrapping_up and not self.steerer.is_last:
+            with self.connection.lock:
+                if not (self.is_answered or self.connection.was_cut):
+                    self._is_hurried = True
+                    self.connection.cut()
+
+    def resend_if_hurried(self) -> None:
+        """Raise `SendAgain` if the answer has come on a connection that is being closed for the last call."""
+        if self._is_hurried:
+            raise self.interruption()
+
+    def interruption(self, by: LiveRun | None = None) -> Exception:
+        """End the attempt, and give the error for its caller."""
+        self.abandon()
+        if self._is_hurried:
+            return SendAgain()
+        error = self.watchers.refusal(started=True, by=by or (self.stream.stopped if self.stream else None))
+        error.cut_text = str(Text(self.reading.text[: self.shown]))
+        if self.watchers.drivers_call is not None:
+            self.watchers.drivers_call.cut_text = error.cut_text
+        return error
+
+    # Its three ends.
+
+    def drop(self) -> None:
+        """End it at no cost."""
+        self._end()
+        self._uncounted.clear()
+        self._release()
+        self.steerer.note_failure()
+        for run in self.watchers.runs:
+            run.meter.attempts.discard(self)
+        for _, line in self.lines:
+            line.conversation.is_busy, line.is_counted = False, True
+        self.call.attempt, self.watchers.call.attempt = None, self.earlier
+
+    def abandon(self) -> None:
+        """End it early. This may be the garbage collector's call, so the runs count it when they next look."""
+        if not self.is_over and self._end():
+            self._queue()
+            if self._charged_early or (self.reservation and not self._uncounted):
+                shared_loop().call_soon_threadsafe(self._charge_the_rest)
+            if self.reservation is not None:  # other runs wait for that, and its own may not look for long
+                shared_loop().call_soon_threadsafe(shared_loop().call_later, UNREAD_SECONDS, self.count)
+
+    def finish(self) -> bool:
+        """End it with its whole response. Gives False if it had ended already."""
+        if not self._end():
+            return False
+        self._queue()
+        self._charge_the_rest()
+        return True
+
+    def _end(self) -> bool:
+        self.is_over = True
+        return self.connection.end()
+
+    def _queue(self) -> None:
+        reading = self.reading
+        if reading.has_error and not (reading.usage or reading.text or reading.tools):
+            self.drop()
+            return
+        for turns, line in self.lines:
+            if self.is_answered:
+                turns.untold.append((line, reading, self.usage))
+            else:
+                line.conversation.is_busy = False
+        driver = self.watchers.driver
+        for run in self._uncounted if driver is None or driver.state.is_closed else [driver]:
+            run.meter.ended_attempts.append(self)
+
+    def _release(self) -> None:
+        if self.reservation is not None and self.is_over and not (self._uncounted or self._charged_early):
+            self.reservation.release()
+
+    # Counting.
+
+    @property
+    def source(self) -> str:
+        return self._source or self.watchers.source
+
+    def usage(self) -> RequestUsage:
+        """Give its usage so far."""
+        if self._usage is not None and self.is_over:
+            return self._usage
+        usage = usage_of(self.reading, self.url)
+        if self.reservation is not None and self.is_over and not self.is_answered:
+            usage = self.reservation.at_most(usage)
+        self._usage = usage if self.is_over else None
+        return usage
+
+    def event(self) -> Message:
+        usage = self.usage()
+        self.call.attach(usage)
+        self.call.figures = Figures(usage.prompt_tokens, usage.completion_tokens, is_estimated(usage))
+        return usage_event(self.source, usage, self.reading.model)
+
+    def count(self) -> None:
+        event = None
+        for run in (runs := drained(self._uncounted)):
+            run.meter.attempts.discard(self)
+            self._count_in(run, event := event or self.event())
+        self.call.attempt = None
+        if runs:
+            self._release()
+
+    def count_so_far(self, meter: Meter) -> None:
+        for run in [run for run in list(self._uncounted) if run.meter is meter]:
+            with contextlib.suppress(ValueError):  # another thread has just counted it
+                self._uncounted.remove(run)
+                self._count_in(run, event := self.event())
+                if run.plan.shares:
+                    self._charged_early.append((run, event))
+                self._release()
+        if self.is_over and not self._uncounted:
+            self.call.attempt = None
+
+    def _count_in(self, run: LiveRun, event: Message) -> None:
+        self.call.is_narrated = bool(self.lines)
+        run.meter.count(event, self.call, is_unclaimed=self.watchers.drivers_call is None)
+
+    def _charge_the_rest(self) -> None:
+        paid: set[Hashable] = set()
+        for run, event in drained(self._charged_early):
+            home = run.stepper.home()
+            for write in run.meter.ledger.charge_difference(event, self.event(), paid):
+                asyncio.run_coroutine_threadsafe(written(write), shared_loop() if home.is_closed() else home)
+        self._release()
+
+    def reported(self, message: Message) -> Call:
+        self.abandon()
+        self._source = message.source
+        if self._usage is None and message.models_usage is not None and (self.is_answered or not self.reservation):
+            is_whole = self.reading.is_finished or self.is_unreadable
+            self._usage = usage_of(self.reading, self.url, message, is_whole=is_whole)
+        return self.call

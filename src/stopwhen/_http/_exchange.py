@@ -1,0 +1,134 @@
+"""Admit one request: ask its runs, add what they have to say, and fit it under their hard caps.
+
+A seam uses it so, and starts anew at `SendAgain`:
+
+    await exchange.admit()
+    with exchange.sending_it():
+        response = send(exchange.edits.body())
+    reader = exchange.receive(response.status)
+"""
+
+from __future__ import annotations
+
+import contextlib
+import socket
+from collections.abc import Callable, Iterator
+
+from .._context import Variable, new_variable
+from .._run._bridge import Loop
+from .._run._refusal import Refusal
+from ._attempt import HttpAttempt
+from ._attempt import SendAgain as SendAgain
+from ._conversations import Line, OpenTurn
+from ._reservation import Reservation
+from ._response import ResponseReader
+from ._watchers import Watchers
+from .apis import recognised
+
+#: The call whose request is being sent. A library further down, such as aiohttp under httpx, leaves it alone.
+sending: Variable[Exchange | None] = new_variable("stopwhen_sending", default=None)
+
+
+class Exchange:
+    def __init__(self, attempt: HttpAttempt) -> None:
+        self._attempt, self._watchers, self._loop = attempt, attempt.watchers, attempt.connection.loop
+        self.edits = attempt.edits
+        self._is_sent = False
+
+    @staticmethod
+    def of(url: str, path: str, body: object, loop: Loop, may_edit: Callable[[], bool]) -> Exchange | None:
+        """Give None if it is no model call, or no run wants to know. `url` has no query, which may hold a key."""
+        if not isinstance(body, bytes | str) or sending.get() is not None or not (watchers := Watchers.here(loop)):
+            return None
+        reading = recognised(path, body)
+        return Exchange(HttpAttempt(reading, watchers, url, loop, may_edit=may_edit())) if reading else None
+
+    async def admit(self) -> None:
+        """Raise `Interrupted` if the call may not be sent."""
+        attempt, watchers = self._attempt, self._watchers
+        try:
+            if attempt.earlier is not None and attempt.earlier.is_over:
+                attempt.earlier.count()
+            await self._tell_blocks()
+            for run in watchers.runs:
+                if run.evaluator.stream_readers:
+                    run.note_activity(in_parents=False)
+                if watchers.drivers_call is None or watchers.call.is_in_http:  # or its driver has just asked
+                    await run.ask_about_spend(self._loop)
+            self._steer()
+            if any(run.meter.caps for run in watchers.runs):
+                await self._reserve()
+                self._steer()  # it may have waited
+            attempt.begin()
+        except BaseException:
+            attempt.drop()
+            raise
+
+    async def _tell_blocks(self) -> None:
+        """Tell the blocks of earlier responses, and of the tool results in this request."""
+        attempt, watchers = self._attempt, self._watchers
+        for turns in watchers.blocks:
+            turns.block.note_caller()
+        for turns in watchers.audience:
+            await turns.catch_up(self._loop)
+            line, ended = Line(source=attempt.source, is_integrated=watchers.is_integrated), list[OpenTurn]()
+            try:
+                line.conversation, ended = turns.begin(attempt.reading)
+            except Exception as error:
+                watchers.warn_of_parser(attempt.reading, error)
+            attempt.lines.append((turns, line))
+            if ended:
+                await turns.end(ended, self._loop)
+
+    def _steer(self) -> None:
+        try:
+            self._attempt.steerer.steer()
+        except (AttributeError, LookupError, TypeError) as error:
+            self._watchers.warn_of_parser(self._attempt.reading, error)
+
+    async def _reserve(self) -> None:
+        attempt, watchers = self._attempt, self._watchers
+        caps = [(run, cap) for run in watchers.runs for cap in run.meter.caps.on_spend(attempt.source)]
+        if not caps:
+            return
+        watchers.refuse_if_barred()
+        attempt.reservation = Reservation(caps, attempt.reading, attempt.url, watchers, self.edits)
+        if attempt.reservation.starts_wrap_up(attempt.steerer.is_last):
+            self._steer()
+            watchers.refuse_if_barred()
+            attempt.reservation = Reservation(caps, attempt.reading, attempt.url, watchers, self.edits)
+        await attempt.reservation.make(self._loop)
+
+    @contextlib.contextmanager
+    def sending_it(self) -> Iterator[None]:
+        with sending.holding(self):
+            with self._attempt:
+                yield
+            self._attempt.resend_if_hurried()
+
+    def begin_sending(self) -> None:
+        """Ask the runs once more as the first byte goes out, since the call may have waited for a connection."""
+        if not self._is_sent:
+            self._is_sent = True
+            try:
+                if self._attempt.steerer.has_become_last:
+                    raise SendAgain
+                self._watchers.refuse_if_barred()
+            except (Refusal, SendAgain):
+                self._attempt.drop()
+                raise
+
+    def is_on(self, sock: socket.socket) -> None:
+        self._attempt.connection.is_on(sock)
+
+    def receive(self, status: int) -> ResponseReader | None:
+        """Give the reader for the response's body, or None if the provider has refused the call, at no cost."""
+        attempt = self._attempt
+        attempt.is_answered = 200 <= status < 300
+        self.edits.usage.note_answer(status)
+        if attempt.is_answered:
+            return ResponseReader(attempt)
+        attempt.drop()
+        if attempt.reservation is not None:
+            attempt.reservation.note_rejection()
+        return None

@@ -1,0 +1,135 @@
+"""Read a response as its caller does: show its stream to the conditions, and count the call at its end."""
+
+from __future__ import annotations
+
+from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
+
+from .._run._bridge import inline
+from .._run._interrupt import excuse_chunk_task
+from .._run._refusal import Refusal
+from .._run._streams import Stream
+from ._attempt import HttpAttempt
+from ._framing import Body, by_event, by_event_async
+from ._metering import usage_of
+
+
+class ResponseReader:
+    """A seam passes the body through `relay` or `relay_async`, and calls `abandon` if its caller leaves it."""
+
+    def __init__(self, attempt: HttpAttempt) -> None:
+        self._attempt, self._reading, self.connection = attempt, attempt.reading, attempt.connection
+        self.abandon = attempt.abandon
+        #: Whether the caller is kept from a report of usage that it has not asked for.
+        self.hides_usage = attempt.edits.usage.is_ours
+        self._body = Body(self._reading, hides_usage=self.hides_usage)
+        runs = attempt.watchers.runs
+        if any(run.evaluator.stream_readers for run in runs) and (stream := Stream(runs, attempt.source)):
+            attempt.stream = stream
+            self._reading.listen(stream.hear)
+        for turns, line in attempt.lines:
+            turns.begun.append(line)
+        if attempt.reservation is not None:
+            attempt.reservation.note_success()
+        #: Whether it may have to be ended in the middle of a burst of events, which are then passed on one by one.
+        self._is_by_event = attempt.stream is not None or attempt.reservation is not None
+
+    def relay(self, chunks: Iterator[bytes]) -> Generator[bytes]:
+        attempt = self._attempt
+        chunks = by_event(chunks) if self._is_by_event else chunks
+        try:
+            while not attempt.is_over:
+                with attempt:
+                    chunk = next(chunks, None)
+                passed = self._read(chunk)
+                if chunk is None or self._reading.is_closed:
+                    inline(self._finish())
+                if passed:
+                    yield passed
+            if rest := self._rest():
+                yield rest
+            yield from chunks
+        finally:
+            attempt.abandon()
+
+    async def relay_async(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        attempt = self._attempt
+        chunks = by_event_async(chunks) if self._is_by_event else chunks
+        try:
+            while not attempt.is_over:
+                with attempt:
+                    chunk = await anext(chunks, None)
+                passed = self._read(chunk)
+                if chunk is None or self._reading.is_closed:
+                    await self._finish()
+                if passed:
+                    yield passed
+            if rest := self._rest():
+                yield rest
+            async for rest in chunks:
+                yield rest
+        except Refusal:
+            excuse_chunk_task()
+            raise
+        finally:
+            attempt.abandon()
+            if isinstance(chunks, AsyncGenerator):
+                await chunks.aclose()
+
+    def _read(self, chunk: bytes | None) -> bytes:
+        """Take a piece of the body, or None at its end, and give what the caller gets of it."""
+        attempt, shown = self._attempt, len(self._reading.text)
+        if chunk is None and self.connection.was_cut:  # to a reader, a socket that was shut down looks like the end
+            raise attempt.interruption()
+        passed = self._parse(chunk)
+        if attempt.stream is not None and attempt.stream.stopped is not None:
+            attempt.shown = shown
+            self.connection.cut()
+            raise attempt.interruption()
+        # The rest of an unusable reply is still read, for its usage.
+        return b"" if attempt.reservation and self._reading.is_at_limit and self._is_unusable() else passed
+
+    def _parse(self, chunk: bytes | None) -> bytes:
+        if self._attempt.is_unreadable:
+            return chunk or b""
+        try:
+            return self._body.end() if chunk is None else self._body.feed(chunk)
+        except Exception as error:
+            self._attempt.is_unreadable = True
+            self._attempt.watchers.warn_of_parser(self._reading, error)
+            return self._body.rest(chunk or b"")
+
+    def _rest(self) -> bytes:
+        if self.connection.was_cut:
+            raise self._attempt.interruption()
+        return b"" if self._attempt.is_unreadable else self._body.rest()
+
+    def _is_unusable(self) -> bool:
+        """Say whether our output limit has broken a tool call or a typed answer, which a driver gets as a refusal."""
+        limit = self._attempt.edits.limit
+        is_ours = limit is not None and limit.ours is not None
+        return is_ours and self._attempt.watchers.is_integrated and not self._reading.is_plain_text()
+
+    async def _finish(self) -> None:
+        attempt, watchers, loop = self._attempt, self._attempt.watchers, self.connection.loop
+        if not attempt.finish():
+            return
+        if attempt.reservation is not None and attempt.reservation.note_usage(usage_of(self._reading, attempt.url)):
+            self._note_cut_short()
+        if watchers.drivers_call is None:
+            attempt.count()
+            for turns, _ in attempt.lines:
+                await turns.tell_untold(loop)
+            for run in watchers.runs:
+                if run.meter.pending_usage:
+                    await run.ask_about_spend(loop)
+            attempt.steerer.note_reply()
+
+    def _note_cut_short(self) -> None:
+        attempt = self._attempt
+        assert attempt.reservation is not None
+        attempt.call.cut_text = attempt.watchers.call.cut_text = str(self._reading.text)
+        if self._is_unusable():
+            attempt.count()
+            raise attempt.interruption(by=attempt.reservation.stop_its_run())
+        if not self._reading.is_plain_text():
+            attempt.reservation.warn_of_broken_reply()

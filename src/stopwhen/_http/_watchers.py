@@ -1,0 +1,133 @@
+"""The runs that a model call is made in, and whether they let it be sent."""
+
+from __future__ import annotations
+
+from .._context import Variable, new_variable
+from .._ledger._calls import Call
+from .._ledger._ledger import enclosing
+from .._run._bridge import Loop
+from .._run._live_run import LiveRun
+from .._run._refusal import Refusal
+from .._run._span import current, finders, role_in, runs_around
+from .._run._state import Kind, Phase, Role
+from .._run._threads import CONTEXT
+from .._warn import warn
+from ._conversations import Conversations
+from .apis import Reading
+
+#: The `stop_when` blocks that the running code was started in, outermost first.
+blocks: Variable[tuple[Conversations, ...]] = new_variable("stopwhen_blocks", default=())
+CONTEXT.update({blocks: (), enclosing: None})
+
+
+def may_be_watched() -> bool:
+    """Say whether the running code may be part of a run. This is all that a request outside any pays for."""
+    return current.get() is not None or bool(finders and runs_around())
+
+
+class Watchers:
+    def __init__(self, chain: list[LiveRun], runs: list[LiveRun], leftover_of: list[LiveRun], loop: Loop) -> None:
+        #: All the live runs around the call, innermost first, and those of them that count it.
+        self._chain, self.runs = chain, runs
+        #: The blocks that have ended, and still refuse the work that they left running.
+        self._leftover_of = leftover_of
+        self.blocks = [turns for turns in blocks.get() if not turns.block.run.state.is_closed]
+        span = current.get()
+        #: Whether a run that has no task of its own to cancel may cut the call.
+        self.may_be_cut = any(run.loop is None for run in runs)
+        self._is_a_conditions = span is not None and bool(span.asking)
+        #: The driver's call that this one is an attempt at, if any, and that driver's run.
+        self.drivers_call = None if span is None else span.open_call(loop)
+        self.driver = span.run if span is not None and self.drivers_call else None
+        #: The call, whether a driver has opened it or not.
+        self.call = self.drivers_call or Call()
+        #: The run whose tool makes the call, if any.
+        self._tools_owner = span.run if span is not None and span.is_tool else None
+        self._source = self.speaker() if span is None or self.drivers_call is None else span.source
+        is_told = self._is_a_conditions or (span is not None and self.drivers_call is not None and span.narrates)
+        #: The blocks that learn from HTTP what was said.
+        self.audience = [] if is_told else self.blocks
+
+    @staticmethod
+    def here(loop: Loop) -> Watchers | None:
+        """Give the watchers of the running code's calls, or None if no run wants to know of them."""
+        around = dict.fromkeys(run for near in runs_around() for run in (near, *near.parents.runs))
+        chain = [run for run in around if not run.state.is_closed]
+        counting = dict.fromkeys(run for near in chain if near.watches_http for run in (near, *near.parents.runs))
+        ended = (turns.block for turns in blocks.get() if turns.block.run.state.is_closed)
+        leftover_of = [block.run for block in ended if block.binds_caller()]
+        if counting or leftover_of:
+            return Watchers(chain, [run for run in counting if not run.state.is_closed], leftover_of, loop)
+        return None
+
+    def speaker(self) -> str:
+        if not self._chain:
+            return "assistant"
+        meter = self._chain[0].meter
+        return (meter.find_speaker and meter.find_speaker()) or meter.speaker
+
+    @property
+    def source(self) -> str:
+        """The agent whose call it is."""
+        return self._source or self.speaker()
+
+    @property
+    def is_integrated(self) -> bool:
+        """Whether the nearest run has a driver, which ends it gracefully at a refusal."""
+        return bool(self._chain) and self._chain[0].kind in (Kind.DRIVER, Kind.EDGE)
+
+    def steered_run(self) -> LiveRun | None:
+        """Give the run whose agent makes the call. None for a call such as a tool's or a condition's."""
+        if self.drivers_call is not None:
+            return self.driver if self.drivers_call.output_tools is not None else None
+        nearest = next((run for run in self._chain if run.kind is not Kind.REPORTED), None)
+        is_aside = nearest is self._tools_owner or self._is_a_conditions
+        return None if nearest is None or nearest.kind is Kind.DRIVER or is_aside else nearest
+
+    def _may_send_in(self, run: LiveRun) -> bool:
+        if run.state.phase is Phase.RUNNING:
+            return True
+        role = Role.OWN if run.state.last_call is self.call else role_in(run)
+        if role is Role.OWN and self.drivers_call is None and run.state.last_call is not self.call:
+            role = Role.HOOK  # it is made in the span of the agent's call, beside that call
+        return run.state.may_send(role, self.call)
+
+    def _refusing(self) -> LiveRun | None:
+        for run in self.runs:
+            if not self._may_send_in(run):
+                return run
+        return self._leftover_of[0] if self._leftover_of else None
+
+    def refuse_if_barred(self) -> None:
+        if self._refusing() is not None:
+            raise self.refusal(started=False)
+
+    def refuse_if_barred_or_cut(self) -> None:
+        """Also look at the clocks, for a call that waits where no timer may reach it."""
+        if cut := next((run for run in self._chain if run.is_cut() and run.stopped), None):
+            raise self.refusal(started=False, by=cut)
+        self.refuse_if_barred()
+
+    def refusal(self, *, started: bool, by: LiveRun | None = None) -> Refusal:
+        """Make the error. The runs inside the one that refuses are stopped first, so that they end gracefully."""
+        cut = (run for run in reversed(self.runs) if run.state.is_cut and run.stopped)
+        refusing = by or next(cut, None) or self._refusing()
+        assert refusing is not None
+        if refusing.steerer.doubts_answer:
+            refusing.settle(is_answered=False)
+        error = refusing.refuse(started=started)
+        for run in self._chain:
+            if refusing in run.parents.runs or refusing.state.is_closed:
+                run.parents.take_refusal(refusing, error)
+        return error
+
+    def warn_of_parser(self, reading: Reading, error: Exception) -> None:
+        """Warn once in each run. Only the error's class is named, since its text may quote a prompt."""
+        if self.runs and not any(run.meter.has_unread_call for run in self.runs):
+            for run in self.runs:
+                run.meter.has_unread_call = True
+            warn(
+                f"A call of the {reading.title} API could not be read ({type(error).__name__}). It went through, but "
+                "conditions may miss what it said, and its tokens may be an estimate. Upgrade stopwhen, and check "
+                "that the server follows that API."
+            )

@@ -1,0 +1,146 @@
+"""What a run's model calls are told: the notes of nudges, and a wrap-up's instruction to answer.
+
+A run also speaks for the `stop_when` blocks around it. It passes on their notes, and the outermost run in a block makes
+that block's last call.
+"""
+
+from __future__ import annotations
+
+import logging
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+from .._ledger._calls import Call
+from .._policy._node import Node
+from .._policy._plan import Plan
+from .._policy._record import StopRecord
+from .._warn import warn
+from ._state import RunState
+
+
+@dataclass(frozen=True)
+class Steering:
+    """What to change in one model call. `text` is an instruction for this call alone, and no part of the history."""
+
+    text: str = ""
+    #: If so, the model may use no tool but its output tool.
+    is_last: bool = False
+
+    def __bool__(self) -> bool:
+        return bool(self.text)
+
+
+class Steered(Protocol):
+    """What a steerer needs of its run, and of a block's."""
+
+    state: RunState
+    plan: Plan
+    steerer: Steerer
+    conversation: str
+
+    def settle(self, *, is_answered: bool) -> None: ...
+
+
+class Steerer:
+    def __init__(self, run: Steered) -> None:
+        self._run = run
+        #: The runs of the blocks around it, and of those, the ones whose last call it makes.
+        self.blocks: Sequence[Steered] = ()
+        self.answered_blocks: Sequence[Steered] = ()
+        #: The error of a last call that has failed.
+        self.failure: BaseException | None = None
+        #: Whether its last call chose among tools. If another call follows, that was not the output tool.
+        self.doubts_answer = False
+        self._has_warned = False
+
+    def _answered(self) -> list[Steered]:
+        return [self._run, *(block for block in self.answered_blocks if not block.state.is_closed)]
+
+    def _noted(self) -> list[Steered]:
+        return [self._run, *(block for block in self.blocks if not block.state.is_closed)]
+
+    @property
+    def may_steer(self) -> bool:
+        """Whether `steer` can ever have anything to say."""
+        return bool(self._run.plan.steers or self.blocks)
+
+    @property
+    def has_wrap_up(self) -> bool:
+        """Whether the run may ever have to make a last call."""
+        return any(run.plan.wrap_ups for run in self._answered())
+
+    @property
+    def has_notes(self) -> bool:
+        """Whether a nudge of its own policy is due."""
+        return any(action.due and action.traits.note for action in self._run.plan.actions)
+
+    @property
+    def owed(self) -> StopRecord | None:
+        """The stop that waits for this run's last call, if one does."""
+        if not (self.answered_blocks or self._run.state.owes_answer) or self._run.state.stopped:
+            return None
+        return next((run.state.record for run in self._answered() if run.state.owes_answer), None)
+
+    @property
+    def has_sent_last_call(self) -> bool:
+        if not self.answered_blocks:
+            return self._run.state.has_sent_last_call
+        return any(run.state.has_sent_last_call for run in self._answered())
+
+    def is_last(self, call: Call | None) -> bool:
+        return call is not None and self.has_sent_last_call and any(r.state.last_call is call for r in self._answered())
+
+    def has_steering(self, call: Call) -> bool:
+        """Say whether `steer` would have anything for that call."""
+        return self.may_steer and (
+            any(run.steerer.has_notes for run in self._noted())
+            or any(run.state.wants_last_call(call) for run in self._answered())
+        )
+
+    def steer(self, call: Call | None, output_tools: Collection[str] = (), *, is_own: bool = True) -> Steering:
+        """Give what the agent's next model call is to be told. A selector's or a sub-agent's call is not steered.
+
+        Unless it `is_own`, the call is an inner team's, which takes notes but is never made the last in HTTP.
+        """
+        assert call is not None
+        call.output_tools = output_tools
+        if not self.may_steer:
+            return Steering()
+        call.steered_in += (self._run.conversation,) if is_own else ()
+        notes = self.take_notes()
+        call.notes += tuple(notes)
+        instructions = [text for run in self._answered() if (text := run.state.take_last_call(call))]
+        texts = dict.fromkeys([*(action.traits.note or "" for action, _ in notes), *instructions])
+        return Steering("\n\n".join(texts), bool(instructions))
+
+    def take_notes(self) -> list[tuple[Node, StopRecord]]:
+        nudges = (action for run in self._noted() for action in run.plan.actions if action.traits.note)
+        return [(action, record) for action in nudges for record in action.take_due()]
+
+    def give_back(self, call: Call) -> None:
+        """Keep what a call was told for the next one, because it never reached the model."""
+        for action, record in call.notes:
+            action.due.append(record)
+        call.notes = ()
+        for run in self._answered():
+            run.state.give_back(call)
+
+    def settle(self, *, is_answered: bool) -> None:
+        """End the wrap-ups that this run answers for, or correct whether they got their answer."""
+        runs = [run for run in self._answered() if run.state.has_wrapped_up]
+        is_answered = is_answered and self.has_sent_last_call
+        for run in dict.fromkeys([*reversed(runs), self._run] if runs else []):
+            run.settle(is_answered=is_answered)
+
+    def excuse(self, error: Exception) -> None:
+        """End the wrap-up without an answer, because its last call has failed."""
+        logging.getLogger("stopwhen").warning("The last call of a wrap_up() has failed (%s).", type(error).__name__)
+        self.settle(is_answered=False)
+        self.failure = error
+
+    def warn_that_it_cannot(self, why: str, *, for_blocks: bool = True) -> None:
+        for run in self._noted() if for_blocks else [self._run]:
+            if run.plan.steers and not run.steerer._has_warned:
+                run.steerer._has_warned = True
+                warn(f"A wrap_up() is a plain stop here, and a nudge() does nothing, because {why}")
