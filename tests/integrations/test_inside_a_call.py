@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import warnings
 
 import pytest
 
@@ -9,7 +10,7 @@ import stopwhen as sw
 from support import eventually
 from support.billed import FRAMEWORKS, marks_for, on_server
 from support.metered_server import MeteredServer, essay
-from support.wire_server import Pieces, Reply, call, think
+from support.wire_server import Pieces, Reply, WireServer, call, think
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
 NOT_RUN = "Error: the run was stopped, so this tool call was not run."
@@ -154,3 +155,35 @@ async def test_a_stream_that_stalls_is_idle_and_its_text_is_kept(name, api, mode
         agent.policy.check_again()
         assert (await running).texts[-1:] == await agent.cut_texts() == ["The first half"]
         assert agent.handle.last_stop.reason == "Nothing happened for 30 seconds"
+
+
+@chats
+@pytest.mark.parametrize("by", ["deadline", "handle"])
+async def test_a_hung_call_is_cut_in_every_mode(name, api, mode, by, clock):
+    if (name, mode.startswith("sync")) == ("langgraph", False):
+        pytest.skip("an edge cuts no node that is awaited")
+    server = WireServer(Reply("Late.", hang_after=0))
+    async with agent_on(server, name, api, mode, deadline := sw.TimeoutTermination(60)) as agent:
+        run = asyncio.ensure_future(agent.run("Hello."))
+        await eventually(server.hanging.is_set)
+        if by == "handle":
+            agent.handle.stop()
+        else:
+            clock.now += 61
+            deadline.check_again()
+        assert "Hello." in (await run).texts
+        await eventually(server.client_left.is_set)
+        assert agent.handle.last_stop.reason.startswith("Timeout" if by == "deadline" else "External")
+
+
+@chat_streams
+async def test_a_stream_that_is_cut_is_charged_also_where_http_does_not_show_it(name, api, mode, monkeypatch):
+    monkeypatch.setenv("STOPWHEN_PATCH", "0")
+    budget = sw.Budget(10**6)
+    policy = sw.LoopTermination() | sw.BudgetTermination(budget)
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", sw.StopwhenWarning)  # that the cut reply has no usage
+        async with agent_on(WireServer(CHANT), name, api, mode, policy) as agent:
+            await agent.run("Write.")
+            seen = len((await agent.cut_texts())[0])
+    assert seen / 5 < (await budget.status()).tokens < seen

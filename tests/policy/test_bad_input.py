@@ -86,3 +86,10 @@ async def test_odd_usage_is_counted_in_whole_tokens_and_refunds_nothing(reported
     assert await policy([say(tokens=(reported, 40))]) is None
     assert [child.used for child in policy.progress().children] == [counted + 40] * 3
     assert type((await budget.status()).tokens) is int
+
+
+async def test_a_batch_may_be_an_iterator_and_must_hold_messages():
+    assert await (sw.MaxMessageTermination(9) | sw.TextMentionTermination("x"))(iter([say("x")]))
+    for batch in ("hello", ["hello"], [{"role": "user", "content": "hi"}]):
+        with pytest.raises(TypeError, match="must be a"):
+            await sw.MaxMessageTermination(1)(batch)

@@ -165,3 +165,21 @@ async def test_a_condition_on_autogens_base_class_shares_its_arguments_too():
     twin = (sw.MaxMessageTermination(9) | Theirs(account)).fresh()
     account["credit"] = 0
     assert await twin.check([say()]) == "No credit"
+
+
+async def test_a_lambda_and_a_helper_with_a_lock_belong_to_the_copy():
+    class Tally:
+        def __init__(self):
+            self.lock, self.count = threading.Lock(), 0
+
+    class Two(sw.TerminationCondition):
+        def __init__(self):
+            self.tally, self.is_over = Tally(), lambda: self.tally.count >= 2
+
+        def check(self, messages):
+            self.tally.count += len(messages)
+            return "two" if self.is_over() else None
+
+    original = Two()
+    for twin in (original.fresh(), original.fresh()):
+        assert [await twin.check([say()]) for _ in range(2)] == [None, "two"]

@@ -62,7 +62,7 @@ def patch(aiohttp: Any) -> None:
 
     async def exchanged(session: Any, method: str, str_or_url: Any, options: dict[str, Any], exchange: Exchange) -> Any:
         await exchange.admit()
-        with exchange.sending_it():
+        with exchange:
             while True:
                 try:
                     response = await send(session, method, str_or_url, **_edited(options, exchange))

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from .apis import Json, OpenAIChat, Reading
+from .apis import Json, Reading
 
 REJECTIONS = (400, 422)
 _MOST_REMEMBERED = 1024
@@ -18,8 +18,7 @@ class UsageRequest:
         self._reading, self._url = reading, url
         self._was_rejected = False
         #: Whether the request that is on its way asks only because we made it.
-        self.is_ours = is_wanted and isinstance(reading, OpenAIChat) and reading.lacks_usage()
-        self.is_ours = self.is_ours and self._place() not in _rejecting
+        self.is_ours = is_wanted and self._place() not in _rejecting
         if self.is_ours and self._place() in _suspected and _suspected.pop(self._place(), None) == self._messages():
             self.back_off()  # this is the caller's own second try
 

@@ -11,7 +11,7 @@ import asyncio
 import contextlib
 import time
 from collections import deque
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from types import TracebackType
 
 from .._compat import Message, RequestUsage
@@ -44,10 +44,12 @@ class SendAgain(Exception):
 class HttpAttempt:
     """`with attempt:` goes around each wait for the provider. It raises `Interrupted` once the attempt is cut."""
 
-    def __init__(self, reading: Reading, watchers: Watchers, url: str, loop: Loop, *, may_edit: bool) -> None:
+    def __init__(
+        self, reading: Reading, watchers: Watchers, url: str, loop: Loop, *, may_edit: Callable[[], bool]
+    ) -> None:
         self.reading, self.watchers, self.url, self.connection = reading, watchers, url, Connection(loop)
         needs_usage = any(run.meter.needs_usage for run in watchers.runs)
-        self.edits = Edits(reading, url, are_allowed=may_edit, needs_usage=needs_usage)
+        self.edits = Edits(reading, url, may_edit=may_edit, needs_usage=needs_usage)
         self.steerer = RequestSteerer(reading, watchers, self.edits)
         self.reservation: Reservation | None = None
         #: Its place in each block that learns from it what was said.
@@ -154,7 +156,8 @@ class HttpAttempt:
         if not self._end():
             return False
         self._queue()
-        self._charge_the_rest()
+        if self._charged_early or self.reservation:
+            self._charge_the_rest()
         return True
 
     def _end(self) -> bool:

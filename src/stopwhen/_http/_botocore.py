@@ -30,7 +30,7 @@ def patch(httpsession: Any) -> None:
 
     def exchanged(session: Any, request: Any, exchange: Exchange) -> Any:
         inline(exchange.admit())
-        with exchange.sending_it():
+        with exchange:
             response = send(session, _edited(request, exchange))
             while exchange.edits.may_be_at_fault(response.status_code) and exchange.edits.back_off(response.content):
                 response = send(session, _edited(request, exchange))

@@ -17,7 +17,7 @@ class Connection:
         self.loop = loop
         self.was_cut = self._is_over = False
         self.lock = threading.RLock()
-        self._interrupter = Interrupter()
+        self._interrupter = None if loop is None else Interrupter()
         self._wait: Interruptible | None = None
         self._hang_up: Callable[[], object] | None = None
 
@@ -25,7 +25,8 @@ class Connection:
         with self.lock:
             if not (self._is_over or self.was_cut):
                 self.was_cut = True
-                self._interrupter.interrupt()
+                if self._interrupter is not None:
+                    self._interrupter.interrupt()
                 if self._hang_up is not None:
                     with contextlib.suppress(OSError, RuntimeError):  # the socket or the loop has closed
                         self._hang_up()
@@ -53,7 +54,7 @@ class Connection:
 
     def begin_wait(self) -> None:
         """Have a cut cancel the running task, until `end_wait`."""
-        if self.loop is not None:
+        if self._interrupter is not None:
             self._wait = self._interrupter.block().__enter__()
 
     def end_wait(self, error: BaseException | None, traceback: TracebackType | None) -> bool:

@@ -174,8 +174,7 @@ class Conversations:
 
     async def catch_up(self, loop: Loop) -> None:
         """Tell the block of every earlier response, and count those that have begun, which may be dropped unread."""
-        if self.untold:
-            await self.tell_untold(loop)
+        await self.tell_untold(loop)
         for line in drained(self.begun):
             if not line.is_counted:
                 line.is_counted = True
@@ -225,13 +224,15 @@ class Conversations:
     async def _tell(self, line: Line, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
         """Report a response. One that was left unfinished has its text so far, and no tool calls."""
         tools = list(reading.tools.values()) if reading.is_finished else []
-        for cap in (cap for tool in tools for cap in self.block.run.meter.caps.on_tool(tool.name, line.source)):
-            if not line.is_integrated:
+        for tool in () if line.is_integrated else tools:
+            for cap in self.block.run.meter.caps.on_tool(tool.name, line.source):
                 cap.warn_once("tools", _NO_TOOL_GATE)
         calls = [FunctionCall(tool.id or unique_id(), str(tool.arguments) or "{}", tool.name) for tool in tools]
         response = Response(line.source, str(reading.text), calls, usage, reading.model, str(reading.thought), None)
         response.opening()
         conversation, response.is_counted, line.is_counted = line.conversation, line.is_counted, True
+        with contextlib.suppress(ValueError):
+            self.begun.remove(line)
         turn = OpenTurn(response, conversation, [tool.id or f" {tool.name}" for tool in tools])
         with self._lock:
             conversation.is_busy = bool(calls)

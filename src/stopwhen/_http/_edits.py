@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
+import functools
 import json
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 
 from ._asking_for_usage import REJECTIONS, UsageRequest
 from ._output_limit import OutputLimit
-from .apis import Reading
+from .apis import OpenAIChat, Reading
 
 _SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
 
@@ -22,12 +23,17 @@ def is_signed(headers: Iterable[tuple[str, str]]) -> bool:
 class Edits:
     """A seam sends `body()`, and does so again after `back_off`, as long as an edit `may_be_at_fault`."""
 
-    def __init__(self, reading: Reading, url: str, *, are_allowed: bool, needs_usage: bool) -> None:
-        self._reading, self.are_allowed = reading, are_allowed
-        self.usage = UsageRequest(reading, url, is_wanted=are_allowed and needs_usage)
+    def __init__(self, reading: Reading, url: str, *, may_edit: Callable[[], bool], needs_usage: bool) -> None:
+        self._reading, self._may_edit = reading, may_edit
+        lacks_usage = needs_usage and isinstance(reading, OpenAIChat) and reading.lacks_usage()
+        self.usage = UsageRequest(reading, url, is_wanted=lacks_usage and self.are_allowed)
         self.limit: OutputLimit | None = None
         #: With the notes and the ban on tools that we have added.
         self.request = reading.request
+
+    @functools.cached_property
+    def are_allowed(self) -> bool:
+        return self._may_edit()
 
     def body(self) -> bytes | None:
         """None for the request as it is."""

@@ -3,16 +3,16 @@
 A seam uses it so, and starts anew at `SendAgain`:
 
     await exchange.admit()
-    with exchange.sending_it():
+    with exchange:
         response = send(exchange.edits.body())
     reader = exchange.receive(response.status)
 """
 
 from __future__ import annotations
 
-import contextlib
 import socket
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
+from types import TracebackType
 
 from .._context import Variable, new_variable
 from .._run._bridge import Loop
@@ -41,7 +41,7 @@ class Exchange:
         if not isinstance(body, bytes | str) or sending.get() is not None or not (watchers := Watchers.here(loop)):
             return None
         reading = recognised(path, body)
-        return Exchange(HttpAttempt(reading, watchers, url, loop, may_edit=may_edit())) if reading else None
+        return Exchange(HttpAttempt(reading, watchers, url, loop, may_edit=may_edit)) if reading else None
 
     async def admit(self) -> None:
         """Raise `Interrupted` if the call may not be sent."""
@@ -70,8 +70,10 @@ class Exchange:
         for turns in watchers.blocks:
             turns.block.note_caller()
         for turns in watchers.audience:
-            await turns.catch_up(self._loop)
-            line, ended = Line(source=attempt.source, is_integrated=watchers.is_integrated), list[OpenTurn]()
+            if turns.untold or turns.begun:
+                await turns.catch_up(self._loop)
+            ended: list[OpenTurn]
+            line, ended = Line(source=attempt.source, is_integrated=watchers.is_integrated), []
             try:
                 line.conversation, ended = turns.begin(attempt.reading)
             except Exception as error:
@@ -99,11 +101,14 @@ class Exchange:
             attempt.reservation = Reservation(caps, attempt.reading, attempt.url, watchers, self.edits)
         await attempt.reservation.make(self._loop)
 
-    @contextlib.contextmanager
-    def sending_it(self) -> Iterator[None]:
-        with sending.holding(self):
-            with self._attempt:
-                yield
+    def __enter__(self) -> None:
+        self._attempt.__enter__()
+        self._token = sending.set(self)
+
+    def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
+        sending.reset(self._token)
+        self._attempt.__exit__(kind, error, traceback)
+        if error is None:
             self._attempt.resend_if_hurried()
 
     def begin_sending(self) -> None:

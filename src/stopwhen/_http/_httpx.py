@@ -33,7 +33,7 @@ def patch(httpx: Any) -> None:
 
     def exchanged(client: Any, request: Any, exchange: Exchange) -> Any:
         inline(exchange.admit())
-        with exchange.sending_it():
+        with exchange:
             response = send(client, _edited(request, exchange))
             while exchange.edits.may_be_at_fault(response.status_code) and exchange.edits.back_off(response.read()):
                 response = send(client, _edited(request, exchange))
@@ -57,7 +57,7 @@ def patch(httpx: Any) -> None:
 
     async def exchanged_async(client: Any, request: Any, exchange: Exchange) -> Any:
         await exchange.admit()
-        with exchange.sending_it():
+        with exchange:
             response = await send_async(client, _edited(request, exchange))
             while exchange.edits.may_be_at_fault(response.status_code):
                 if not exchange.edits.back_off(await response.aread()):
@@ -83,9 +83,9 @@ def _is_candidate(request: Any) -> bool:
 
 
 def _exchange_for(request: Any, body: bytes, loop: Loop) -> Exchange | None:
-    url = request.url
-    address = f"{url.scheme}://{url.netloc.decode()}{url.path}"
-    return Exchange.of(address, url.path, body, loop, lambda: not is_signed(request.headers.items()))
+    url, path = request.url, request.url.path
+    address = f"{url.scheme}://{url.netloc.decode()}{path}"
+    return Exchange.of(address, path, body, loop, lambda: not is_signed(request.headers.items()))
 
 
 def _edited(request: Any, exchange: Exchange) -> Any:
@@ -100,10 +100,12 @@ def _edited(request: Any, exchange: Exchange) -> Any:
 
 class _Watched:
     def __init__(self, response: Any, reader: ResponseReader) -> None:
-        self._raw, self._reader = response.stream, reader
+        self._raw = response.stream
+        self._reader: ResponseReader | None = reader
         self._decoder: Callable[..., Any] | None = None
         kind: Callable[..., Any] = type(response)
-        if encoding := response.headers.pop("content-encoding", None):  # the caller gets plain bytes too
+        if encoding := "content-encoding" in response.headers and response.headers.pop("content-encoding"):
+            # The caller gets plain bytes too.
             self._decoder = functools.partial(kind, 200, headers={"content-encoding": encoding})
         if encoding or reader.hides_usage:
             response.headers.pop("content-length", None)
@@ -112,17 +114,24 @@ class _Watched:
     def elapsed(self) -> object:
         return getattr(self._raw, "elapsed", None)
 
-    def __del__(self) -> None:
-        self._reader.abandon()
+    def _let_go(self) -> None:
+        """End the call, and drop it: a response is in a cycle, and would keep its runs until the next collection."""
+        reader, self._reader = self._reader, None
+        if reader is not None:
+            reader.abandon()
+
+    __del__ = _let_go
 
 
 class _Stream(_Watched):
     def __iter__(self) -> Iterator[bytes]:
-        chunks = iter(self._raw)
+        chunks: Iterator[bytes] = iter(self._raw)
+        if self._reader is None:
+            return chunks
         return self._reader.relay(self._decoder(content=chunks).iter_bytes() if self._decoder else chunks)
 
     def close(self) -> None:
-        self._reader.abandon()
+        self._let_go()
         self._raw.close()
 
 
@@ -133,11 +142,13 @@ class _AsyncStream(_Watched):
         reader.connection.close_on_loop(lambda: asyncio.ensure_future(raw.aclose()))
 
     def __aiter__(self) -> AsyncIterator[bytes]:
-        chunks = aiter(self._raw)
+        chunks: AsyncIterator[bytes] = aiter(self._raw)
+        if self._reader is None:
+            return chunks
         return self._reader.relay_async(self._decoder(content=chunks).aiter_bytes() if self._decoder else chunks)
 
     async def aclose(self) -> None:
-        self._reader.abandon()
+        self._let_go()
         await self._raw.aclose()
 
 

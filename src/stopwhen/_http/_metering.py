@@ -9,6 +9,8 @@ from .._ledger._estimate import tokens_in_request, tokens_in_text
 from .._ledger._usage import Bill, bill_of, cleaned, detailed
 from .apis import Reading
 
+_NO_BILL = Bill()
+
 
 def usage_of(reading: Reading, url: str, report: Message | None = None, *, is_whole: bool = False) -> RequestUsage:
     """`report` is what the framework has reported. It may know the provider behind an address that we do not."""
@@ -20,7 +22,7 @@ def usage_of(reading: Reading, url: str, report: Message | None = None, *, is_wh
     is_counted = bool(prompt) and completion is not None and reading.is_finished
     if not is_counted and told is not None and is_whole and cleaned(told).prompt_tokens:
         return cleaned(told)
-    framework, requested = (told and bill_of(told)) or Bill(), reading.request.get("model")
+    framework, requested = (told and bill_of(told)) or _NO_BILL, reading.request.get("model")
     details: dict[str, Any] = {
         "units": units,
         "context": {"service_tier": reading.tier, "speed": reading.usage.get("speed") if prompt else None},

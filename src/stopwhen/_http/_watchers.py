@@ -51,13 +51,16 @@ class Watchers:
     @staticmethod
     def here(loop: Loop) -> Watchers | None:
         """Give the watchers of the running code's calls, or None if no run wants to know of them."""
-        around = dict.fromkeys(run for near in runs_around() for run in (near, *near.parents.runs))
-        chain = [run for run in around if not run.state.is_closed]
-        counting = dict.fromkeys(run for near in chain if near.watches_http for run in (near, *near.parents.runs))
-        ended = (turns.block for turns in blocks.get() if turns.block.run.state.is_closed)
-        leftover_of = [block.run for block in ended if block.binds_caller()]
+        chain: list[LiveRun] = []
+        counting: list[LiveRun] = []
+        for near in runs_around():
+            chain += [run for run in (near, *near.parents.runs) if not (run.state.is_closed or run in chain)]
+        for near in chain:
+            if near.watches_http and near not in counting:
+                counting += [run for run in chain if run not in counting and (run is near or run in near.parents.runs)]
+        leftover_of = [turns.block.run for turns in blocks.get() if turns.block.holds_leftover_work()]
         if counting or leftover_of:
-            return Watchers(chain, [run for run in counting if not run.state.is_closed], leftover_of, loop)
+            return Watchers(chain, counting, leftover_of, loop)
         return None
 
     def speaker(self) -> str:

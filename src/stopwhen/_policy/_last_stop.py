@@ -7,7 +7,6 @@ record. Any other reader gets the latest run's, unless an earlier one might be t
 from __future__ import annotations
 
 import asyncio
-import contextlib
 import threading
 from dataclasses import dataclass
 from typing import Any
@@ -65,9 +64,8 @@ class RunHistory:
 
 
 def current_task() -> asyncio.Task[Any] | None:
-    with contextlib.suppress(RuntimeError):  # no event loop is running
-        return asyncio.current_task()
-    return None
+    loop = asyncio._get_running_loop()
+    return None if loop is None else asyncio.current_task(loop)
 
 
 def tasks_waiting_for(future: asyncio.Future[Any] | None) -> list[asyncio.Task[Any]]:

@@ -26,7 +26,7 @@ from ..conditions import (
 )
 from ._bridge import Loop
 from ._live_run import LiveRun
-from ._responses import Response, without_usage
+from ._responses import Response
 from ._state import Kind
 from ._stepping import SharedStepper
 
@@ -85,7 +85,8 @@ class Block:
         self._final_state = self._take_state()
 
     def note_caller(self) -> None:
-        self._callers.add(current_task() or threading.current_thread())
+        if (caller := current_task() or threading.current_thread()) not in self._callers:
+            self._callers.add(caller)
 
     def binds_caller(self) -> bool:
         """Say whether the block still has a say in the running code, which has its context.
@@ -102,6 +103,9 @@ class Block:
         if not self._is_in_a_task or (current_task() is None and threading.current_thread() in callers):
             return True
         return any(isinstance(caller, asyncio.Task) and not caller.done() for caller in callers)
+
+    def holds_leftover_work(self) -> bool:
+        return self.run.state.is_closed and self.binds_caller()
 
     @property
     def has_calls(self) -> bool:
@@ -138,12 +142,12 @@ class Block:
         await self._hear(self.run.end_turn([*response.events, *ending], ending, uncounted), speaker, loop)
 
     async def hear_events(self, events: Sequence[Message], speaker: str, loop: Loop, *, may_veto: bool) -> None:
-        await self._hear(self.run.observe(_bare(events), may_veto=may_veto), speaker, loop)
+        await self._hear(self.run.observe(events, may_veto=may_veto), speaker, loop)
 
     async def hear_turn(
         self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: str, loop: Loop
     ) -> None:
-        await self._hear(self.run.end_turn(batch, _bare(unobserved)), speaker, loop)
+        await self._hear(self.run.end_turn(batch, unobserved), speaker, loop)
 
     async def _hear(self, step: Coroutine[Any, Any, None], speaker: str, loop: Loop) -> None:
         if not self.tells_conversations_apart:
@@ -167,9 +171,9 @@ class Block:
         events = response.events
         if not response.calls:
             uncounted = dict.fromkeys(self._counters, events[:-1]) if response.is_counted else {}
-            await self.run.end_turn(events, _bare(events), uncounted)
+            await self.run.end_turn(events, events, uncounted)
             return
-        await self.run.observe(_bare(events), may_veto=True)
+        await self.run.observe(events, may_veto=True)
         if self._counters:
             reply = [] if response.is_counted else [TextMessage(content="", source=response.source)]
             await self._count([*events, *reply])
@@ -177,7 +181,3 @@ class Block:
 
 def _is_stock(leaf: Node, kind: type | tuple[type, ...]) -> bool:
     return leaf.has_stock_rule and isinstance(leaf.condition, kind)
-
-
-def _bare(events: Sequence[Message]) -> list[Message]:
-    return list(map(without_usage, events))

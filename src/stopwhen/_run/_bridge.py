@@ -65,13 +65,17 @@ def is_shared_loop() -> bool:
 def shared_loop(depth: int | None = None) -> asyncio.AbstractEventLoop:
     depth = depth_here() if depth is None else depth
     if depth not in _loops:
-        loop = contextvars.Context().run(asyncio.new_event_loop)  # it would keep its first caller's context for good
-        if _loops.setdefault(depth, loop) is loop:
-            _depths[loop] = depth + 1
-            _start_thread(lambda: _serve(loop))
-        else:
-            loop.close()
+        created: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
+        _start_thread(lambda: _serve(depth, created))
+        return _result_of(created)
     return _loops[depth]
+
+
+def _result_of(future: concurrent.futures.Future[_Result]) -> _Result:
+    """Wait in short spells, since gevent takes an endless wait for another thread for a deadlock."""
+    while not concurrent.futures.wait([future], timeout=1).done:
+        pass
+    return future.result()
 
 
 def _start_thread(function: Callable[[], None]) -> None:
@@ -81,7 +85,14 @@ def _start_thread(function: Callable[[], None]) -> None:
         threading.Thread(target=function, name="stopwhen", daemon=True).start()
 
 
-def _serve(loop: asyncio.AbstractEventLoop) -> None:
+def _serve(depth: int, created: concurrent.futures.Future[asyncio.AbstractEventLoop]) -> None:
+    """Create the loop for that depth and run it, unless another thread has just done so."""
+    loop = contextvars.Context().run(asyncio.new_event_loop)  # it would keep its first caller's context for good
+    if _loops.setdefault(depth, loop) is loop:
+        _depths[loop] = depth + 1
+    else:
+        loop.close()
+    created.set_result(_loops[depth])
     while not loop.is_closed():
         with contextlib.suppress(KeyboardInterrupt, SystemExit):  # from a task that a condition started
             loop.run_forever()
@@ -92,7 +103,7 @@ def on_shared_loop(work: Coroutine[Any, Any, _Result]) -> _Result:
     future: concurrent.futures.Future[tuple[_Result, BaseException | None]]
     future = asyncio.run_coroutine_threadsafe(outcome_of(work), shared_loop())
     try:
-        result, error = future.result()
+        result, error = _result_of(future)
     finally:
         future.cancel()  # after Ctrl+C
     if error is not None:
@@ -102,7 +113,7 @@ def on_shared_loop(work: Coroutine[Any, Any, _Result]) -> _Result:
 
 def drained(queue: deque[_Result]) -> list[_Result]:
     """Empty a queue that other threads may add to and take from, and give what it held."""
-    taken = []
+    taken: list[_Result] = []
     while queue:
         try:
             taken.append(queue.popleft())

@@ -28,7 +28,7 @@ from .._ledger._calls import Call
 from ._bridge import inline
 from ._live_run import LiveRun
 from ._pauses import Pauses
-from ._responses import INTERRUPTED, NOT_RUN, Response, usage_event, without_usage
+from ._responses import INTERRUPTED, NOT_RUN, Response, usage_event
 from ._span import Span
 from ._state import Kind
 from ._stepping import SharedStepper
@@ -105,7 +105,7 @@ class DrivenRun(LiveRun):
         if task is not None:
             message = TextMessage(source="user", content=task) if isinstance(task, str) else task
             self.meter.note_task(text_of(message))
-            await self._judge_turn([message], [without_usage(message)])
+            await self._judge_turn([message], [message])
 
     async def add_response(
         self,
@@ -120,7 +120,7 @@ class DrivenRun(LiveRun):
         call: Call | None = None,
     ) -> None:
         """Report the response to `call`. Its turn ends when each of its tool calls has a result."""
-        if earlier := await self._take_earlier_results():
+        if self.turns.has_loose_events and (earlier := await self._take_earlier_results()):
             self.turns.add_strays(earlier)
             await self.observe(earlier)
         # Zero rather than None, so that a token or cost limit warns that it is blind.
@@ -133,9 +133,9 @@ class DrivenRun(LiveRun):
             self.turns.open(response)
         for block in self.parents.audience if response.is_shared else ():
             await block.hear_response(response, self.conversation, self.loop)
-        await self.parents.tell_of_usage()
-        unobserved = [*events[:-1], without_usage(events[-1])]
-        await (self.observe(unobserved, may_veto=True) if tool_calls else self._judge_turn(events, unobserved))
+        if self.parents.runs:
+            await self.parents.tell_of_usage()
+        await (self.observe(events, may_veto=True) if tool_calls else self._judge_turn(events, events))
         if self.steerer.is_last(call):
             self.steerer.settle(is_answered=bool(text) and not tool_calls)
 
@@ -157,11 +157,10 @@ class DrivenRun(LiveRun):
         calls = [self.meter.call_behind(message, message.models_usage) for message in billed]
         for message, call in zip(billed, calls, strict=True):
             self.meter.report(message, call)
-        unobserved = list(map(without_usage, messages))
         if self._may_narrate(*calls):
-            await self.parents.share_turn(messages, unobserved)
+            await self.parents.share_turn(messages, messages)
         await self.parents.tell_of_usage()
-        await self._judge_turn(messages, unobserved)
+        await self._judge_turn(messages, messages)
 
     def may_start_tool(
         self,
@@ -209,7 +208,7 @@ class DrivenRun(LiveRun):
         return self._narrates
 
     async def _take_earlier_results(self) -> list[Message]:
-        events = self.turns.take_earlier_results() if self.turns.has_loose_events else []
+        events = self.turns.take_earlier_results()
         if events and self._narrates:
             await self.parents.share_turn(events, events)
         return events

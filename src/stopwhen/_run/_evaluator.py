@@ -21,6 +21,7 @@ from .._policy._record import ALREADY_TERMINATED, StopRecord, Verdict, resolved
 from .._policy._saved import SavedNode
 from .._policy._saving import restore
 from ._bridge import drained
+from ._responses import without_usage
 from ._state import RunState
 
 Asks = Sequence[tuple[Node, Sequence[Message]]]
@@ -59,6 +60,7 @@ class Evaluator:
         self.stream_readers = [leaf for leaf in leaves if leaf.traits.watches_activity or checks_chunks(leaf.condition)]
         #: The deadlines and buttons.
         self.cutters = [leaf for leaf in leaves if leaf.traits.cuts and leaf.mid_turn]
+        self._spend_limits = set(filter(_is_stock_spend_limit, leaves))
         self._runs_users_code = any(not leaf.has_stock_rule or leaf.traits.calls_users_code for leaf in leaves)
 
         self._pending_usage = pending_usage
@@ -130,7 +132,7 @@ class Evaluator:
         earlier = state.record
         # A gentle stop lets the tools run, but must not silence what forbids them.
         vetoes = self._unfired_vetoes() if may_veto and state.stopped else None
-        await self.ask(self._with_usage([(leaf, events) for leaf in (*leaves, *(vetoes or ()))]), within_turn=True)
+        await self.ask(self._mid_turn_asks([*leaves, *(vetoes or ())], events), within_turn=True)
         if may_veto and (state.record is not earlier if vetoes is None else any(leaf.record for leaf in vetoes)):
             state.veto()
             self._host.react()
@@ -140,12 +142,13 @@ class Evaluator:
     ) -> None:
         """Show a whole turn to the per-turn conditions, and what they have not seen of it to the mid-turn ones.
 
-        A leaf in `special` gets that batch instead.
+        A per-turn leaf in `special` gets that batch instead.
         """
         waiting, self._starting_next_turn = self._starting_next_turn, set()
-        leaves = (leaf for leaf in self.listening() if leaf not in waiting)
-        asks = [(leaf, special.get(leaf, unobserved if leaf.mid_turn else batch)) for leaf in leaves]
-        await self.ask(self._with_usage(asks), within_turn=False)
+        leaves = self.listening()
+        asks = [(leaf, special.get(leaf, batch)) for leaf in leaves if not (leaf.mid_turn or leaf in waiting)]
+        asks += self._mid_turn_asks([leaf for leaf in leaves if leaf.mid_turn], unobserved)
+        await self.ask(asks, within_turn=False)
 
     async def ask_before_call(self, *, within_turn: bool, only_spend: bool = False) -> None:
         """Ask the conditions that can fire without a message, such as a deadline or a shared budget."""
@@ -167,19 +170,17 @@ class Evaluator:
     def _unfired_vetoes(self) -> list[Node]:
         return [leaf for leaf in self.plan.decisive() if _may_veto(leaf) and leaf.record is None]
 
-    def _with_usage(self, asks: Asks) -> Asks:
-        """Put the pending usage before each mid-turn leaf's batch."""
-        if not (self._pending_usage or self._postponed_usage):
-            return asks
-        postponed, new = drained(self._postponed_usage), drained(self._pending_usage)
+    def _mid_turn_asks(self, leaves: list[Node], events: Sequence[Message]) -> Asks:
+        """Give each mid-turn leaf its batch: the pending usage, and then the events without the usage on them."""
+        postponed, usage = drained(self._postponed_usage), drained(self._pending_usage)
+        for_others = [*postponed, *usage, *(map(without_usage, events) if self._runs_users_code else events)]
+        for_limits = usage + [event for event in events if event.models_usage is None]
+        asks = [(leaf, for_limits if leaf in self._spend_limits else for_others) for leaf in leaves]
         # A user's condition that keeps accounts gets the last calls too, once the run can spend no more.
-        if self._state.stopped and (self._state.is_cut or any(map(_has_fired_on_spend, self.plan.leaves))):
-            asked = {leaf for leaf, _ in asks}
-            asks = [*asks, *((leaf, ()) for leaf in self._unfired_vetoes() if leaf not in asked)]
-        return [
-            (leaf, [*(() if _is_stock_spend_limit(leaf) else postponed), *new, *batch] if leaf.mid_turn else batch)
-            for leaf, batch in asks
-        ]
+        is_over = self._state.stopped and (self._state.is_cut or any(map(_has_fired_on_spend, self.plan.leaves)))
+        if is_over and (usage or postponed):
+            asks += [(leaf, [*postponed, *usage]) for leaf in self._unfired_vetoes() if leaf not in leaves]
+        return asks
 
     async def ask(self, asks: Asks, *, within_turn: bool) -> None:
         """Give each leaf its batch, and settle the answers. A condition's error goes to the host."""

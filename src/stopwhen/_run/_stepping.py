@@ -101,8 +101,9 @@ class SharedStepper:
         waiting: _Future | None = None
         try:
             while True:
-                while not self.lock.acquire(blocking=loop is None):
-                    await asyncio.sleep(_RETRY_SECONDS)
+                while not self.lock.acquire(timeout=_SILENT_SECONDS if loop is None else 0):
+                    if loop is not None:
+                        await asyncio.sleep(_RETRY_SECONDS)
                 try:
                     waiting = step.send(None)
                 except StopIteration as done:

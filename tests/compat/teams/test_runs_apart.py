@@ -38,7 +38,7 @@ async def test_an_approval_in_a_run_that_failed_approves_nothing_later(kind):
     policy = approved_and_signed()
     with pytest.raises(Exception, match="down"):
         await build_team(kind, [agent("a", OSError("down")), agent("b")], policy).run(task="APPROVE")
-    team = build_team(kind, [agent(name, "SIGNED") for name in "ab"], policy)  # AutoGen's failed team cannot go on
+    team = build_team(kind, [agent(name, "SIGNED") for name in "ab"], policy)
     assert (await team.run(task="Again.")).stop_reason.startswith("Maximum number of messages 6")
 
 
@@ -149,3 +149,29 @@ async def test_a_press_from_outside_stops_every_team_in_progress_and_an_idle_tea
         long_ago.setattr("stopwhen.conditions._external.monotonic", lambda: -1e9)
         button.set()
     assert len((await teams[0].run(task="go")).messages) == 1
+
+
+async def test_a_handle_stops_its_own_team_at_the_next_check_and_has_each_record():
+    policy, handle = sw.MaxMessageTermination(6), sw.RunHandle()
+
+    async def press(messages):
+        assert handle.progress().used == 1
+        handle.stop()
+        return "kept"
+
+    async def request(own, *steps):
+        with own:
+            return await one_agent(policy, *steps).run(task="go")
+
+    mine, other = await asyncio.gather(request(handle, press), request(others := sw.RunHandle(), slowly))
+    assert (mine.stop_reason, mine.messages[-1].content, handle.last_stop.reason) == (PRESSED, "kept", PRESSED)
+    assert len(other.messages) == 6 and policy in others.last_stop and others.stops == [others.last_stop]
+
+
+@needs_autogen_07
+@pytest.mark.parametrize("kind", ["round_robin", "selector", "swarm"])
+async def test_a_team_goes_on_after_its_own_run_has_failed(kind):
+    team = build_team(kind, [agent("a", OSError("down"), "ok"), agent("b")], sw.MaxMessageTermination(5))
+    with pytest.raises(Exception, match="down"):
+        await team.run(task="go")
+    assert len((await team.run(task="go")).messages) == 5
