@@ -91,7 +91,7 @@ class ClusterLines:
 
 class _NodeLine(Line):
     def __init__(self, client: RedisCluster, name: str, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(loop, client.get_encoder().encoding)
+        super().__init__(loop)
         self._client, self._name = client, name
         self._was_cut = False
 
@@ -119,10 +119,8 @@ class _NodeLine(Line):
         if was_cut and self.seems_hung:
             # We gave up before redis-py did, so it has not looked for a replica that took over.
             await self._client.nodes_manager.initialize(last_failed_node_name=self._name)
-        batch, pipeline, sent_at = self._batch(), self._client.pipeline(), self._loop.time()
-        for request in batch:
-            command, script = self._naming(request.script)
-            pipeline.execute_command(command.decode(), script, *request.arguments)
+        batch, sent_at = self._batch(), self._loop.time()
+        pipeline = self._queue(batch, self._client.pipeline())
         replies = await pipeline.execute(raise_on_error=False, allow_redirections=self._name == _FOLLOWING)
         fit = True
         for request, reply in zip(batch, replies, strict=True):

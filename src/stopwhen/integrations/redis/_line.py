@@ -1,4 +1,7 @@
-"""Send the scripts of all the runs on a client in batches, in order, over one connection at a time."""
+"""Send the scripts of all the runs on a client in order, one of redis-py's pipelines at a time.
+
+A call of its own for each script would exhaust the client's pool under load, and so pass a healthy server off as down.
+"""
 
 from __future__ import annotations
 
@@ -6,14 +9,13 @@ import asyncio
 import contextvars
 import functools
 import hashlib
-import inspect
 import itertools
 import math
 import re
+import weakref
 from abc import ABC, abstractmethod
 from dataclasses import dataclass
 from typing import Any
-from weakref import WeakKeyDictionary
 
 from redis import exceptions
 from redis.asyncio import Redis
@@ -42,7 +44,7 @@ _REFUSALS = {
     "MISCONF": "it cannot write to its disk",
 }
 
-_lines: WeakKeyDictionary[Redis, PoolLine] = WeakKeyDictionary()
+_lines: weakref.WeakKeyDictionary[Redis, PoolLine] = weakref.WeakKeyDictionary()
 
 
 def in_our_words(said: str, otherwise: str) -> str:
@@ -53,7 +55,7 @@ def in_our_words(said: str, otherwise: str) -> str:
 @dataclass(eq=False, slots=True)
 class _Request:
     script: str
-    arguments: list[bytes]
+    arguments: list[str]
     timeout: float
     since: float
     reply: asyncio.Future[Any]
@@ -66,8 +68,8 @@ class Line(ABC):
     Only silence uses up that time. A wait behind requests that are being answered does not.
     """
 
-    def __init__(self, loop: asyncio.AbstractEventLoop, encoding: str) -> None:
-        self._loop, self._encoding = loop, encoding
+    def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
+        self._loop = loop
         self._requests: dict[_Request, None] = {}
         self._loaded: set[str] = set()
         self._sender: asyncio.Task[None] | None = None
@@ -90,8 +92,7 @@ class Line(ABC):
 
     async def run(self, script: str, arguments: tuple[Any, ...], timeout: float, *, see_through: bool) -> Any:
         """With `see_through`, the script stays on its way when the caller is cancelled."""
-        encoded = [str(argument).encode(self._encoding) for argument in arguments]
-        request = _Request(script, encoded, timeout, self._waited, self._loop.create_future())
+        request = _Request(script, list(map(str, arguments)), timeout, self._waited, self._loop.create_future())
         self._requests[request] = None
         if self._sender is None or self._sender.done():  # it serves every run, so it takes the context of none
             self._sender = contextvars.Context().run(self._loop.create_task, self._send_all())
@@ -131,12 +132,13 @@ class Line(ABC):
     def _batch(self) -> list[_Request]:
         return list(itertools.islice(self._requests, _MAX_BATCH))
 
-    def _naming(self, script: str) -> tuple[bytes, bytes]:
-        """The start of the command that runs it."""
-        if script in self._loaded:
-            return b"EVALSHA", _digest(script)
-        self._loaded.add(script)
-        return b"EVAL", script.encode()
+    def _queue(self, batch: list[_Request], pipeline: Any) -> Any:
+        for request in batch:
+            is_loaded = request.script in self._loaded
+            command = ("EVALSHA", _digest(request.script)) if is_loaded else ("EVAL", request.script)
+            pipeline.execute_command(*command, *request.arguments)
+            self._loaded.add(request.script)
+        return pipeline
 
     def _take(self, request: _Request, reply: Any, sent_at: float) -> bool:
         """Gives False if the server has turned the request away."""
@@ -192,41 +194,20 @@ class PoolLine(Line):
     def of(client: Redis) -> PoolLine:
         loop, line = asyncio.get_running_loop(), _lines.get(client)
         if line is None or line._loop is not loop:
-            line = _lines[client] = PoolLine(client.connection_pool, loop)
+            line = _lines[client] = PoolLine(client, loop)
         return line
 
-    def __init__(self, pool: Any, loop: asyncio.AbstractEventLoop) -> None:
-        super().__init__(loop, pool.get_encoder().encoding)
-        self._pool = pool
-        # redis-py needs a command's name before 5.3, and warns of one from then on.
-        name = inspect.signature(pool.get_connection).parameters.get("command_name")
-        self._command_name = ("EVALSHA",) if name is not None and name.default is name.empty else ()
+    def __init__(self, client: Redis, loop: asyncio.AbstractEventLoop) -> None:
+        super().__init__(loop)
+        self._client: Redis = weakref.proxy(client)  # or its entry above would keep it alive
 
     async def _exchange(self) -> bool:
-        connection, fit = await self._pool.get_connection(*self._command_name), False
-        try:
-            batch, sent_at = self._batch(), self._loop.time()
-            await connection.send_packed_command(b"".join(map(self._command, batch)))
-            all_taken = True
-            for request in batch:
-                try:
-                    reply = await connection.read_response()
-                except exceptions.ResponseError as error:
-                    reply = error
-                all_taken &= self._take(request, reply, sent_at)
-            fit = all_taken
-            return fit
-        finally:
-            try:
-                if not fit:
-                    await connection.disconnect(nowait=True)
-            finally:
-                await self._pool.release(connection)
-
-    def _command(self, request: _Request) -> bytes:
-        """In Redis's wire format. redis-py's packer is a measurable part of a check's cost."""
-        parts = [*self._naming(request.script), *request.arguments]
-        return b"*%d\r\n%b" % (len(parts), b"".join([b"$%d\r\n%b\r\n" % (len(part), part) for part in parts]))
+        batch, sent_at = self._batch(), self._loop.time()
+        replies = await self._queue(batch, self._client.pipeline(transaction=False)).execute(raise_on_error=False)
+        taken = [self._take(request, reply, sent_at) for request, reply in zip(batch, replies, strict=True)]
+        if not all(taken):  # the address may lead to another server by now
+            await self._client.connection_pool.disconnect(inuse_connections=False)
+        return all(taken)
 
 
 def _unavailable(problem: str) -> Unavailable:
@@ -234,5 +215,5 @@ def _unavailable(problem: str) -> Unavailable:
 
 
 @functools.cache
-def _digest(script: str) -> bytes:
-    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest().encode()
+def _digest(script: str) -> str:
+    return hashlib.sha1(script.encode(), usedforsecurity=False).hexdigest()
