@@ -27,6 +27,7 @@ bench: .venv/ready redis
 	.venv/bin/python -m benchmarks.streams
 	.venv/bin/python -m benchmarks.frameworks
 	.venv/bin/python -m benchmarks.http_calls
+	.venv/bin/python -m benchmarks.against_release $(RELEASED)
 	.venv/bin/python -m benchmarks.redis_budgets
 	.venv/bin/python -m benchmarks.estimates
 

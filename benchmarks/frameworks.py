@@ -59,7 +59,7 @@ async def main():
             ours = statistics.median(ours - empty for _, empty, ours in times)
             print(
                 f"{kind.__name__}, {messages} earlier messages: {bare * 1e6:.0f} µs a step, {empty * 1e6:+.0f} µs with "
-                f"hooks that do nothing, and {ours * 1e6:+.0f} µs more with a policy (target 150)"
+                f"hooks that do nothing, and {ours * 1e6:+.0f} µs more with a policy"
             )
 
 

@@ -49,25 +49,25 @@ def added(body, reply, calls):
     return statistics.median(bare for bare, _ in rounds), statistics.median(ours - bare for bare, ours in rounds)
 
 
-def show(what, figures, target, per=1):
+def show(what, figures, per=1):
     bare, extra = (figure * 1e6 / per for figure in figures)
-    print(f"{what}: {extra:+.1f} µs on httpx's own {bare:.1f} µs, {1 + extra / bare:.2f}x (target {target} µs)")
+    print(f"{what}: {extra:+.1f} µs on httpx's own {bare:.1f} µs, {1 + extra / bare:.2f}x")
 
 
 def main():
     small, long = Reply("It is raining."), Reply(*[f"word {number} " for number in range(CHUNKS // 2)])
     with sw.stop_when(policy()):
-        show("a small call inside a block", added(BODY, small, 200), 100)
+        show("a small call inside a block", added(BODY, small, 200))
         asking = {**BODY, "stream": True, "stream_options": {"include_usage": True}}
-        show("a chunk", added(asking, long, 1), 10, CHUNKS)
-        show("a chunk of a stream whose usage we hide", added({**BODY, "stream": True}, long, 1), 10, CHUNKS)
+        show("a chunk", added(asking, long, 1), CHUNKS)
+        show("a chunk of a stream whose usage we hide", added({**BODY, "stream": True}, long, 1), CHUNKS)
     patient = sw.LoopTermination(30)  # each round sends the same request, which is a loop
     for watcher in (Watching(), patient, sw.IdleTermination(600)):
         with sw.stop_when(policy() | watcher):
-            show(f"a chunk, also for {watcher!r}", added(asking, long, 1), "10 more", CHUNKS)
+            show(f"a chunk, also for {watcher!r}", added(asking, long, 1), CHUNKS)
     with sw.stop_when(sw.TokenUsageTermination(10**12, hard=True)):
-        show("a small call under a hard cap", added(BODY, small, 200), "-")
-    show("a request outside a block", added(BODY, small, 1000), 5)
+        show("a small call under a hard cap", added(BODY, small, 200))
+    show("a request outside a block", added(BODY, small, 1000))
 
 
 if __name__ == "__main__":

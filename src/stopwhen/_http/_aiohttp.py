@@ -45,7 +45,7 @@ def patch(aiohttp: Any) -> None:
             self.feed_eof() if chunk is None else self.feed_data(chunk)
 
         def set_exception(self, error: BaseException, *cause: Any) -> None:
-            """The response does this when it is closed."""
+            """End the call, as the response asks when it is closed."""
             self._reader.abandon()
             self._inner.set_exception(error, *cause)
             super().set_exception(error, *cause)

@@ -31,7 +31,7 @@ class UsageRequest:
         self.is_ours, self._was_rejected = False, True
 
     def note_answer(self, status: int) -> None:
-        """Only an answer to the second try shows what the cause was."""
+        """Remember a server that rejects the option. Only an answer to the second try shows that this was the cause."""
         if status in REJECTIONS and self._reading.request.get("stream_options"):
             if len(_suspected) < _MOST_REMEMBERED:
                 _suspected[self._place()] = self._messages()

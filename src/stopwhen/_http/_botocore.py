@@ -57,7 +57,7 @@ def patch(httpsession: Any) -> None:
 
 
 def patch_signing(endpoint: Any) -> None:
-    """A request that is changed must be signed anew."""
+    """Let each request be made again with another body, because a changed request must be signed anew."""
     create = endpoint.Endpoint.create_request
 
     @functools.wraps(create)
@@ -74,7 +74,7 @@ def patch_signing(endpoint: Any) -> None:
 
 
 def _may_edit(request: Any) -> bool:
-    """Not if a `before-send` handler has replaced the body."""
+    """Say whether the request can be signed anew. It cannot if a `before-send` handler has replaced its body."""
     return hasattr(request, "_stopwhen_remake") and request._stopwhen_remake[0] is request.body
 
 

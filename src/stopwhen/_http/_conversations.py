@@ -81,7 +81,7 @@ class Conversations:
         return bool(self._waiting)
 
     def begin(self, reading: Reading) -> tuple[Conversation, list[OpenTurn]]:
-        """The conversation of a request, and the turns that its tool results complete."""
+        """Give the conversation of a request, and the turns that its tool results complete."""
         with self._lock:
             answered = self._answer(reading) if self._waiting else []
             conversation = answered[0].conversation if answered else self._conversation_of(reading)

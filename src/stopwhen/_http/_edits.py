@@ -14,7 +14,7 @@ _SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
 
 
 def is_signed(headers: Iterable[tuple[str, str]]) -> bool:
-    """Whether a change to the body would make the request invalid."""
+    """Say whether a change to the body would make the request invalid."""
     lowered = {name.lower(): value for name, value in headers}
     scheme = lowered.get("authorization", "bearer").partition(" ")[0].lower()
     return scheme not in ("bearer", "basic") or any(sign in name for name in lowered for sign in _SIGNS_OF_A_SIGNATURE)
@@ -36,7 +36,7 @@ class Edits:
         return self._may_edit()
 
     def body(self) -> bytes | None:
-        """None for the request as it is."""
+        """Give the edited body, or None if the request is to go as it is."""
         request = self.usage.applied(self.request)
         if self.limit is not None:
             request = self.limit.applied(request)
@@ -46,7 +46,7 @@ class Edits:
         return status in REJECTIONS and (self.usage.is_ours or (self.limit is not None and self.limit.ours is not None))
 
     def back_off(self, error: bytes) -> bool:
-        """False if the error is the caller's own."""
+        """Undo the edit that the provider has rejected. Gives False if the error is the caller's own."""
         text = error.decode(errors="replace")
         if self.limit is not None and (self.limit.is_named_in(text) or not self.usage.is_ours):
             return self.limit.back_off(text)

@@ -22,7 +22,10 @@ def _events_in(chunk: bytes) -> list[bytes]:
 
 
 def by_event(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """So that conditions keep pace with the reader, and a cut takes no earlier event of the same burst along."""
+    """Split a stream into its events.
+
+    So conditions keep pace with the reader, and a cut takes no earlier event of the same burst along.
+    """
     return (event for chunk in chunks for event in _events_in(chunk))
 
 
@@ -52,7 +55,7 @@ class Body:
         self._ready = bytearray()
 
     def feed(self, chunk: bytes) -> bytes:
-        """Gives the bytes for the caller."""
+        """Parse a piece of the body, and give the bytes for the caller."""
         self._kind = self._kind or chunk.lstrip(b"\xef\xbb\xbf \t\r\n")[:1]
         if self._kind == b"\0":  # the length of a frame
             self._feed_aws(chunk)
@@ -80,7 +83,7 @@ class Body:
         return self.rest()
 
     def rest(self, chunk: bytes = b"") -> bytes:
-        """What the caller is owed if parsing ends here. `chunk` was the last to be fed."""
+        """Give what the caller is owed if parsing ends here. `chunk` was the last to be fed."""
         rest, self._ready, self._buffer = self._ready + self._buffer, bytearray(), bytearray()
         return bytes(rest) if self._hides_usage else chunk
 

@@ -76,7 +76,7 @@ def patch(httpx: Any) -> None:
 
 
 def _is_candidate(request: Any) -> bool:
-    """A body that is no JSON may be an upload, which must not be read into memory."""
+    """Say whether the request may be a model call. A body that is no JSON may be an upload, and is not read."""
     return may_be_model_call(request.method, request.url.path) and (
         hasattr(request, "_content") or "json" in request.headers.get("content-type", "")
     )

@@ -13,7 +13,7 @@ _NO_BILL = Bill()
 
 
 def usage_of(reading: Reading, url: str, report: Message | None = None, *, is_whole: bool = False) -> RequestUsage:
-    """`report` is what the framework has reported. It may know the provider behind an address that we do not."""
+    """Give a call's usage. The framework's `report` may know the provider behind an address that we do not."""
     told = None if report is None else report.models_usage
     try:
         (prompt, completion), units = reading.tokens(), reading.units()

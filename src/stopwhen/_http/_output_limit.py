@@ -47,7 +47,7 @@ class OutputLimit:
         return next(keys, None)
 
     def lower_to(self, output: int) -> bool:
-        """False if the request has no place for a limit."""
+        """Lower the request's output limit. Gives False if it has no place for one."""
         if self._users or self._key():
             self.ours = output // self._choices
         return self.ours is not None
@@ -66,7 +66,7 @@ class OutputLimit:
         return self.ours is not None and ("token" in error.lower() or str(self.ours) in error)
 
     def back_off(self, error: str) -> bool:
-        """Whether to send the request again. The limit goes only if the provider says that it is the cause."""
+        """Say whether to send the request again. The limit goes only if the provider says that it is the cause."""
         error = error.lower()
         self.is_too_low = self.ours is not None and bool(_TOO_LOW.search(error))
         if self.ours is None or self._users or self.is_too_low:  # a user's own is never rejected for being lowered
@@ -82,7 +82,9 @@ class OutputLimit:
         return True
 
     def note_success(self) -> bool:
-        """Only now is it known what the cause was. False if the reply has no limit that keeps it within the cap."""
+        """Remember what the provider had rejected, and say whether the reply has a limit that keeps it within
+        the cap.
+        """
         if self._rejection is None or not _is_too_high(self._rejection[1]):
             self._model.rejected_keys.update(self._tried)
             return self._rejection is None

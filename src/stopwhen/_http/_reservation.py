@@ -53,7 +53,7 @@ class Reservation:
         self.unread_since: float | None = None
 
     def starts_wrap_up(self, is_last: bool) -> bool:
-        """Whether a cap has just fired, since after this call it might have no room for a last one."""
+        """Fire a cap that might have no room for a last call after this one, and say whether one has fired."""
         caps = [] if is_last else [(run, cap) for run, cap in self._caps if _may_yet_wrap_up(run, cap)]
         for run, cap in caps:
             growth = self._guess.tokens - self._guess.known if self._guess.known else 0
@@ -79,7 +79,7 @@ class Reservation:
             self._warn("limit", _NO_LIMIT.format("this API's calls" if self._edits.are_allowed else "a signed request"))
 
     def _may_wait(self) -> bool:
-        """Not if room is held by a call that cannot end before this one."""
+        """Say whether waiting can free room. It cannot if the room is held by a call that is waiting for this one."""
         for run in self._watchers.runs:
             run.meter.collect()
         blocked, long_ago = running_loop() if self._loop is None else None, time.monotonic() - UNREAD_SECONDS
@@ -138,7 +138,7 @@ class Reservation:
         return dataclasses.replace(need, input_usd=input_usd, usd_per_output=(whole - input_usd) / need.most)
 
     def _cost(self, pricing: Pricing, output: int) -> Decimal:
-        """At the dearest rate that the request allows."""
+        """Price the call with that much output, at the dearest rate that the request allows."""
         request, tokens, model = self._reading.request, self._guess.tokens, self._reading.model
         units = dict.fromkeys(self._reading.dearest_input(), tokens)
         usage = detailed(tokens, output, units=units, context=request, url=self._url, requested=model)
@@ -149,7 +149,7 @@ class Reservation:
             self._warn("limit", _NO_LIMIT.format("this server's calls"))
 
     def note_usage(self, usage: RequestUsage) -> bool:
-        """Of a whole reply. Says whether a cap has cut it short, which ends that cap's run."""
+        """Learn from a whole reply, and say whether a cap has cut it short, which ends that cap's run."""
         reading, model = self._reading, self._model
         model.reported_name = reading.model
         if not is_estimated(usage):
@@ -165,7 +165,10 @@ class Reservation:
         return reading.is_at_limit
 
     def at_most(self, estimate: RequestUsage) -> RequestUsage:
-        """For a call that was left before its answer. Unless that is streamed, the provider writes it to the end."""
+        """Give the usage of a call that was left before its answer.
+
+        Unless that is streamed, the provider finishes it.
+        """
         if not self.runs_on_if_left:
             return estimate
         return billed(max(estimate.prompt_tokens, self._guess.tokens), self._output, bill_of(estimate))
@@ -175,7 +178,7 @@ class Reservation:
         return not (self._reading.request.get("stream") or "stream" in self._url.rpartition("/")[2].lower())
 
     def note_rejection(self) -> None:
-        """Raises `Interrupted` if what is left was too little for the provider."""
+        """Raise `Interrupted` if the provider has rejected the call because what was left was too little."""
         if self._limit.is_too_low and self._tightest is not None:
             _end(*self._tightest, "The provider would not answer the next call within what was left.")
             raise self._watchers.refusal(started=False, by=self.stop_its_run())
@@ -221,7 +224,7 @@ def _may_yet_wrap_up(run: LiveRun, cap: SpendCap) -> bool:
 
 
 async def _where_its_client_lives(pending: Awaitable[Hold | None], run: LiveRun, loop: Loop) -> Hold | None:
-    """The run's own loop may be waiting for this caller."""
+    """Await a reservation on a loop that its Redis client can use. The run's own may be waiting for this caller."""
 
     async def reserve() -> Hold | None:
         return await pending

@@ -50,7 +50,7 @@ class Payer:
         self.receipt: BudgetStatus | Awaitable[BudgetStatus] | None = None
 
     def priced(self) -> Pricing:
-        """A limit in dollars may have been added later."""
+        """Give the prices, which are the listed ones if a limit in dollars has been added later."""
         self.pricing = self.pricing or Pricing(None, None, None)
         return self.pricing
 
@@ -79,7 +79,7 @@ class Payer:
             raise
 
     def read(self) -> BudgetStatus | Awaitable[BudgetStatus]:
-        """A remote account writes and reads in one round trip."""
+        """Give the account's status after the latest charge. A remote account writes and reads in one round trip."""
         receipt, self.receipt = self.receipt, None
         return self.account._charge(0, Decimal(0)) if receipt is None else receipt
 
@@ -140,7 +140,7 @@ class Ledger:
         return call
 
     def charge_difference(self, charged: Message, final: Message, paid: set[Hashable]) -> list[Awaitable[BudgetStatus]]:
-        """What an estimate left out. Gives the writes that have yet to be awaited."""
+        """Charge what an estimate left out, and give the writes that have yet to be awaited."""
         writes = []
         for share in self.shares:
             account = share.payer.account._identity()

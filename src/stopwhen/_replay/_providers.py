@@ -1,4 +1,4 @@
-"""OpenAI's and Anthropic's message lists, read by the parsers of the wire."""
+"""OpenAI's and Anthropic's message lists, read by the HTTP parsers."""
 
 from __future__ import annotations
 

@@ -41,7 +41,7 @@ _AFTERMATH = (ToolCallExecutionEvent, ToolCallSummaryMessage, CodeExecutionEvent
 
 
 def calls_before(message: Message) -> list[Message]:
-    """The model calls since the message before, as usage events."""
+    """Give the model calls since the message before, as usage events."""
     own: list[Message] = [] if message.models_usage is None else [as_usage_event(message, Call())]
     return own if (noted := _call_notes.noted(message, _call_notes.BEFORE)) is None else noted
 
@@ -127,7 +127,7 @@ class Rehearsal:
             self._ledger.enter(event, Call())
 
     async def _play_whole(self, batch: list[int]) -> None:
-        """A plain team's condition gets only what the messages themselves report."""
+        """Show a batch as a plain team does, with only the usage that its messages report."""
         messages = list(map(self._move_to, batch))
         self.kept = batch[-1]
         self.calls += (call for message in messages for call in (*calls_before(message), *calls_after(message)))
@@ -167,5 +167,5 @@ class Rehearsal:
 
 
 def _heard(events: list[Message]) -> list[Message]:
-    """A usage event has been counted as a call."""
+    """Leave out the usage events, which have been counted as calls."""
     return [event for event in events if not isinstance(event, ModelUsageEvent)]

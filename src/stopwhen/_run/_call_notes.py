@@ -31,7 +31,7 @@ def _as_json(event: Message) -> dict[str, Any]:
 
 
 def noted(message: Message, key: str) -> list[Message] | None:
-    """As usage events. None if there is no such note."""
+    """Give the calls that are noted under `key` as usage events, or None if there is no such note."""
     if (text := getattr(message, "metadata", {}).get(key)) is None:
         return None
     try:

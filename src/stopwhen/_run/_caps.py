@@ -35,7 +35,7 @@ class Cap:
         self.condition: Any = leaf.condition
 
     def end(self, why: str) -> None:
-        """Its condition fires at its next check."""
+        """Have the cap's condition fire at its next check, with `why` in its reason."""
         self.condition.no_room = why
 
     def warn_once(self, topic: str, text: str) -> None:
@@ -80,7 +80,10 @@ class SpendCap(Cap):
         return Limits(status.max_total_token, status.max_usd), Amount(status.tokens, 0, status.usd)
 
     def has_room_to_go_on(self, need: Need, growth: int) -> bool:
-        """For this call, and for a last one after it. Steps are taken to be like those so far."""
+        """Say whether there is room for this call and a last one after it.
+
+        Steps are taken to be like those so far.
+        """
         limits, spent = self._standing()
         whole = Need(0, 0, 10**9, usd_per_output=need.usd_per_output).output_within(limits, Amount())
         answer = max(need.least, min(need.most, _ANSWER_TOKENS, int(whole * _ANSWER_SHARE)))
@@ -130,7 +133,10 @@ class Caps:
         return bool(self._leaves)
 
     def _in_force(self, kind: Callable[[Node], Cap], source: str, *, meters: bool) -> list[Any]:
-        """Each begins with its condition's count when it is first needed, which is after a resumed state is in."""
+        """List the caps that could stop the run for that source.
+
+        Each begins with its condition's count when it is first needed, which is after a resumed state is in.
+        """
         decisive = self._plan.decisive(so_far=True)
         leaves = (
             leaf

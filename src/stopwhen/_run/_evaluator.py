@@ -336,5 +336,5 @@ def _has_fired_on_spend(leaf: Node) -> bool:
 
 
 def _may_veto(leaf: Node) -> bool:
-    """None of our own mid-turn rules fires on a tool request. A `FunctionalTermination` may be given `mid_turn`."""
+    """Say whether the leaf might fire on a tool request. None of our own mid-turn rules does."""
     return leaf.mid_turn and not (leaf.has_stock_rule and getattr(type(leaf.condition), "mid_turn", False))

@@ -22,7 +22,10 @@ class Interrupted(Exception):
 
 
 def excuse_chunk_task() -> None:
-    """A client may read each chunk in a task, whose error nobody takes once the same cut has cancelled its caller."""
+    """Keep asyncio from logging the error of a task that reads one chunk.
+
+    Nobody takes that error once the same cut has cancelled the task's caller.
+    """
     task = asyncio.current_task()
     if task is not None and type(task.get_coro()).__name__ == "async_generator_asend":
         task.add_done_callback(lambda ended: ended.cancelled() or ended.exception())

@@ -53,7 +53,7 @@ class Run:
         return ended_by_policy
 
     def _going_on(self) -> DrivenRun:
-        """The caller has the reply in hand, so a condition's error is raised at once."""
+        """Give the live run. A condition's error is raised at once, since the caller has the reply in hand."""
         if self._run is None or self._run.state.is_closed:
             raise RuntimeError("The run is not going on. Use it inside `async with Run(policy) as run:`.")
         if self._run.state.error is not None:
@@ -73,7 +73,7 @@ class Run:
         return self._going_on().progress()
 
     async def may_continue(self) -> bool:
-        """Whether another model call may start."""
+        """Say whether another model call may start."""
         await self._going_on().may_continue()
         return not self._going_on().stopped
 

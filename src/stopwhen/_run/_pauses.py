@@ -21,7 +21,7 @@ class Pauses:
         self.latest: Mapping[str, str] | None = None
 
     def _key(self) -> tuple[str, str]:
-        """Of its shape, and of its limits, which tell two policies of one shape apart."""
+        """Give checksums of the policy's shape and of its limits, which tell two policies of one shape apart."""
         shape, limits = shape_of(self._plan.nodes), [limit and float(limit) for limit in self._limits]
         return f"{zlib.crc32(json.dumps(shape).encode()):08x}", f"{zlib.crc32(json.dumps(limits).encode()):08x}"
 
@@ -39,7 +39,10 @@ class Pauses:
             warn(f"The run is pausing, and a condition will start again when it resumes. {problems[0]}")
 
     def load(self, states: Mapping[str, str]) -> Saved | None:
-        """A run that a person has waited on is not failed for a state that does not fit."""
+        """Give this policy's state among `states`, or None.
+
+        One that does not fit only warns, so that a run which a person has waited on does not fail.
+        """
         if not states:
             return None
         try:

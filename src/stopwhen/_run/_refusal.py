@@ -27,7 +27,7 @@ class Refusal(Interrupted):
 
 
 def refusal(stop: StopRecord | None, *, started: bool) -> Refusal:
-    """Without a `stop`, a condition has raised an error."""
+    """Make the error for a refused or cut call. Without a `stop`, a condition has raised an error."""
     bases = (getattr(sys.modules.get(module), name, None) for module, name in _SDK_ERRORS.items())
     error = _kind(*filter(None, bases))("A condition failed, so the run was stopped" if stop is None else stop.reason)
     error.started, error.last_stop = started, stop
@@ -42,7 +42,7 @@ def _kind(*bases: type) -> type[Refusal]:
 def refusal_behind(
     error: BaseException, latest: Refusal | None, caught_at: TracebackType | None = None
 ) -> Refusal | None:
-    """The refusal that `error` is, or that libraries have wrapped in it. None if it is the user's own error.
+    """Give the refusal that `error` is, or that libraries have wrapped in it. None if it is the user's own error.
 
     A library's wrapper gives the refusal as its cause, or quotes it. What the user's code raises may do the same, so
     only the place where it was raised tells them apart. That code is not installed, or is in the package `caught_at`.

@@ -32,7 +32,7 @@ INTERRUPTED = "Error: the run was stopped before this tool call finished. It may
 
 
 def stopped_subagent(reason: str) -> str:
-    """What an agent that was stopped tells the one whose tool it is."""
+    """Give the text that an agent which was stopped returns to the agent whose tool it is."""
     return f"The agent was stopped before it finished: {reason}"
 
 
@@ -41,13 +41,13 @@ def tool_result(call: FunctionCall, content: str, is_error: bool) -> FunctionExe
 
 
 def _envelope(source: str, usage: RequestUsage | None = None, model: str | None = None) -> dict[str, Any]:
-    """A message's own defaults (a UUID, a deep copy of `{}`) cost more than all of a check."""
+    """Give a message's common fields. Their defaults (a UUID, a deep copy of `{}`) cost more than a whole check."""
     metadata = {} if model is None else {"model": model}
     return {"id": unique_id(), "source": source, "models_usage": usage and cleaned(usage), "metadata": metadata}
 
 
 def with_attachments(text: str, attachments: Iterable[object]) -> str:
-    """A tool's result, with a line for each image or file in it that changes when its data does."""
+    """Give a tool's result with a line for each image or file in it, which changes when that data does."""
     data = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in attachments)
     return "\n".join(filter(None, [text, *(f"[attachment {zlib.crc32(item):08x}]" for item in data)]))
 
@@ -60,7 +60,7 @@ def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsa
 
 
 def as_usage_event(message: Message, call: Call) -> ModelUsageEvent:
-    """With a usage object of its own, by which a copy of it is known for the same call."""
+    """Make the event for a message's usage. A copy of the event is known for the same call by its usage object."""
     assert message.models_usage is not None
     told = cleaned(message.models_usage)
     usage = billed(told.prompt_tokens, told.completion_tokens, bill_of(told))
@@ -83,17 +83,17 @@ class Response:
     handoff_to: str | None
     #: The arguments of the output tool's call, once they are accepted as the run's answer.
     output: str | None = None
-    #: Whether the blocks around its run get it from that run, and not from the wire or another run.
+    #: Whether the blocks around its run get it from that run, and not from the HTTP layer or another run.
     is_shared: bool = False
     #: Whether a block has counted it as a message before it was whole.
     is_counted: bool = False
-    #: The events so far, as the per-turn lane will get them.
+    #: The events so far, as the per-turn conditions will get them.
     events: list[Message] = field(default_factory=list)
     results: list[FunctionExecutionResult] = field(default_factory=list)
     unanswered: list[FunctionCall] = field(default_factory=list)
 
     def opening(self) -> list[Message]:
-        """Its thought, and then the message with its usage: the tool request, or the whole reply."""
+        """Give the response's first events: its thought, and then its tool request or whole reply, with its usage."""
         self.unanswered = list(self.calls)
         if self.thought:
             self.events.append(ThoughtEvent(content=self.thought, **_envelope(self.source)))
@@ -104,7 +104,7 @@ class Response:
         return self.events
 
     def ending(self) -> list[Message]:
-        """The tool results, and the one chat message that the response counts as."""
+        """Give the response's last events: the tool results, and the one chat message that it counts as."""
         fields = _envelope(self.source)
         if self.output is not None:
             fields["metadata"]["output"] = self.output

@@ -169,7 +169,10 @@ class SharedStepper:
         self.home().call_soon_threadsafe(function)
 
     def when_free(self, function: Callable[[], object], *, retry: bool = False) -> None:
-        """The shared loop serves every run, so it never waits for a condition that holds the lock. It may `retry`."""
+        """Call a function that changes the run, unless another thread is taking a step.
+
+        The shared loop serves every run, so it never waits for the lock. With `retry` it tries again a moment later.
+        """
         if self.lock.acquire(blocking=False):
             try:
                 function()

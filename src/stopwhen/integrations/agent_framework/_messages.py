@@ -43,7 +43,7 @@ def contents_of(messages: Iterable[Message], *kinds: str) -> Iterator[Content]:
 
 
 def new_input(messages: Sequence[Message]) -> Sequence[Message]:
-    """What follows the last reply. A caller without a session passes the earlier history too."""
+    """Give the messages after the last reply. A caller without a session passes the earlier history too."""
     start = len(messages)
     while start and messages[start - 1].role != "assistant":
         start -= 1
@@ -51,7 +51,7 @@ def new_input(messages: Sequence[Message]) -> Sequence[Message]:
 
 
 def task_of(messages: Iterable[Message]) -> str | None:
-    """The user's text, or None if the input only answers tool calls."""
+    """Give the user's text, or None if the input only answers tool calls."""
     texts = [
         message.text
         for message in messages
@@ -61,13 +61,13 @@ def task_of(messages: Iterable[Message]) -> str | None:
 
 
 def answered_calls(messages: Sequence[Message]) -> set[str]:
-    """The ids of the calls that `messages` approve, reject or give the result of."""
+    """Give the ids of the calls that `messages` approve, reject or give the result of."""
     ids = {(content.function_call or content).call_id for content in contents_of(messages, *_ANSWERS)}
     return {call_id for call_id in ids if call_id}
 
 
 def is_local_call(content: Content) -> bool:
-    """False for a tool that the provider runs itself."""
+    """Say whether the content calls a tool here, and not one that the provider runs itself."""
     return content.type == "function_call" and not content.informational_only
 
 
@@ -90,7 +90,7 @@ def text_of(messages: Iterable[Message], kind: str = "text") -> str:
 
 
 def chunk_of(content: Content) -> tuple[str, Kind]:
-    """The text is empty for any other kind of content."""
+    """Give a streamed content's text and kind. The text is empty for content that conditions do not read."""
     if content.type == "function_call":
         return _as_text(content.arguments or ""), "tool_arguments"
     if content.type == "text_reasoning":
@@ -104,7 +104,7 @@ def result_text(result: Content) -> str:
 
 
 def usage_of(details: UsageDetails | None, raw: object = None) -> RequestUsage:
-    """`raw` is the SDK's response or its events, which have details that the framework drops."""
+    """Give a response's usage. `raw` is the SDK's response or its events, with details that the framework drops."""
     counts: Mapping[str, Any] = details or {}
     units = {unit: counts.get(key) for unit, key in _UNITS.items()}
     totals = [counts.get(f"{kind}_token_count") for kind in ("input", "output", "total")]
@@ -127,7 +127,7 @@ def _read(raw: object) -> Reading | None:
 
 
 def latest_results(messages: Sequence[Message], call_ids: Iterable[str]) -> list[tuple[Content, str]]:
-    """The results of these calls, each with its tool's name. Reads back only as far as the calls themselves."""
+    """Give the results of these calls, each with its tool's name. Reads back only as far as the calls themselves."""
     wanted = set(call_ids)
     results: dict[str, Content] = {}
     names: dict[str, str] = {}

@@ -14,7 +14,7 @@ from ..._run._steering import Steering
 
 @contextlib.contextmanager
 def steered(context: ChatContext, steering: Steering) -> Iterator[None]:
-    """On a copy, because the tool loop uses its options for every call."""
+    """Steer the call in this block through a copy of its options, which the tool loop uses for every call."""
     if not steering:
         yield
         return

@@ -68,7 +68,7 @@ async def start_run(
     ending: contextlib.AsyncExitStack,
     context: AgentContext | None = None,
 ) -> DrivenRun:
-    """`ending` closes it. Middleware that gives an early answer is no failure."""
+    """Start a run that `ending` closes. Middleware that gives an early answer is no failure."""
     run = DrivenRun(policy)
     await run.start()
     ending.push_async_exit(lambda _, error, __: run.close(failed=not isinstance(error, MiddlewareTermination | None)))
@@ -129,7 +129,7 @@ class AgentTurn(Transient, ChatMiddleware):
         usage_only: bool = False,
         has_parent: bool = False,
     ) -> None:
-        """`answers` are an earlier run's calls that the input answers. `handoffs` maps tool names to targets."""
+        """Begin a turn. Its input `answers` those calls of an earlier run, and `handoffs` maps tools to targets."""
         # The client caches its last middleware, so holding `context` would keep an abandoned stream alive.
         self._agent = cast("Agent[Any]", context.agent)
         self._run, self._handoffs, self._usage_only = run, handoffs or {}, usage_only
@@ -160,13 +160,13 @@ class AgentTurn(Transient, ChatMiddleware):
         return self._refused is not None or self._cut_tool or self._was_thrown_out
 
     def _ends_at_refusal(self) -> bool:
-        """Whether an `Interrupted` outside a tool is this run's doing. No last call can follow it."""
+        """Give up any last call, and say whether an `Interrupted` outside a tool is this run's doing."""
         if not self._usage_only:
             self._run.give_up_answer()
         return self._run.is_ending
 
     async def take(self, context: AgentContext, call_next: Next, ending: contextlib.AsyncExitStack) -> None:
-        """The body of an agent middleware. A streamed turn goes on after this returns, and takes `ending` along."""
+        """Run the turn, as an agent middleware. A streamed one goes on after this returns, and takes `ending` along."""
         original = context.client_kwargs
         hooks: list[object] = [*original.get("middleware", ()), self]
         if isinstance(self._agent.client, FunctionInvocationLayer):
@@ -223,7 +223,9 @@ class AgentTurn(Transient, ChatMiddleware):
         return ResponseStream(updates(), finalizer=lambda _: final or inner.get_final_response())
 
     async def _salvage(self) -> AgentResponse[Any]:
-        """The stop has refused a model call of other middleware or a context provider, which ends the agent's run."""
+        """Make a response of the turn so far, after the stop has refused a middleware's or a context
+        provider's call.
+        """
         self._was_thrown_out = True
         results = [
             Content.from_function_result(call.call_id or "", id=call.id, result=self._results[call.call_id])
@@ -368,9 +370,8 @@ class AgentTurn(Transient, ChatMiddleware):
         if _was_cut_short(span.call):
             mark(response.messages)
         self._messages += response.messages
-        is_needed = self._run.evaluator.limits_spend and not (
-            span.call and span.call.attempt
-        )  # or the wire has read it
+        is_read_in_http = span.call is not None and span.call.attempt is not None
+        is_needed = self._run.evaluator.limits_spend and not is_read_in_http
         usage = usage_of(response.usage_details, response.raw_representation if is_needed else None)
         model = response.model or (context.options or {}).get("model")
         if self._usage_only:
@@ -390,7 +391,10 @@ class AgentTurn(Transient, ChatMiddleware):
             self._run.give_up_answer()
 
     def _skip_tools(self, context: ChatContext, response: ChatResponse[Any]) -> list[Content]:
-        """After a cut, a veto or a last call, answer the calls here. The tool loop would put some up for approval."""
+        """Answer a response's calls after a cut, a veto or a last call.
+
+        The tool loop would put some up for approval.
+        """
         if not (self._run.is_cut() or self._run.steerer.has_sent_last_call):
             if self._run.state.is_urgent:
                 ask_nobody(context)
@@ -400,7 +404,7 @@ class AgentTurn(Transient, ChatMiddleware):
         return answers
 
     async def _report_results(self, messages: Sequence[Message]) -> None:
-        """From the messages, because function middleware misses unknown tools and what other middleware answers."""
+        """Report the tool results in the messages. Function middleware misses unknown tools and others' answers."""
         awaited, self._answers = {*self._answers, *(call.id for call in self._run.turns.unanswered)}, set()
         results = latest_results(messages, awaited) if awaited and not self._usage_only else []
         if results:
@@ -442,7 +446,7 @@ class AgentTurn(Transient, ChatMiddleware):
         raise MiddlewareTermination(result=_failure(text, call_id, context.metadata.get("function_call_occurrence_id")))
 
     async def _before_handoff(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        """The workflow's own middleware may answer a handoff before `around_tool` sees it."""
+        """Refuse a handoff that has no room, since the workflow's own middleware may answer it before `around_tool`."""
         is_refused = context.function.name in self._handoffs and not self._may_start(context)
         await (self.around_tool(context, call_next) if is_refused else call_next())
 
@@ -518,7 +522,7 @@ def _asks_user(response: ChatResponse[Any]) -> bool:
 
 
 def _is_valid(response: AgentResponse[Any]) -> bool:
-    """The framework parses a `response_format` only when the value is read."""
+    """Say whether the response fits its `response_format`, which is parsed only when the value is read."""
     try:
         _ = response.value
     except ValueError:
@@ -531,7 +535,7 @@ def _was_cut_short(call: Call | None) -> bool:
 
 
 def _unstreamed(call: Call | None, streamed: str = "") -> list[ChatResponseUpdate]:
-    """The rest of the text that the wire has read of a reply that was cut."""
+    """Give the text of a cut reply that HTTP has shown and the framework has not streamed."""
     text = (call and call.cut_text) or ""
     if not (text.startswith(streamed) and (rest := text[len(streamed) :]).strip()):
         return []

@@ -128,7 +128,7 @@ class Watcher:
         return ResponseStream(events(), finalizer=lambda _: inner.get_final_response())
 
     async def _cancel_pending_requests(self, *arguments: Any, **options: Any) -> WorkflowRunResult:
-        """It resumes the agents without going through `run`."""
+        """Cancel the requests under the policy, because that resumes the agents without going through `run`."""
         return await self._to_the_end(self._cancel_requests(*arguments, **options), [], cancels=True)
 
     async def _to_the_end(
@@ -255,7 +255,7 @@ class _WatchedAgent:
 
 
 def _messages_in(value: object) -> list[Message]:
-    """The messages in a workflow's input, or in responses to its requests."""
+    """Give the messages in a workflow's input, or in responses to its requests."""
     if isinstance(value, Message):
         return [value]
     if isinstance(value, str | Content):

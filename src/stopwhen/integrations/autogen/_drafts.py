@@ -10,11 +10,11 @@ class Drafts:
     def __init__(self) -> None:
         #: By source, the chunks that no message has taken up yet.
         self._chunks: dict[str, list[ModelClientStreamingChunkEvent]] = {}
-        #: By source, the text of a reply that the wire or a hard cap has cut short.
+        #: By source, the text of a reply that the HTTP layer or a hard cap has cut short.
         self.cut_short: dict[str, str] = {}
 
     def note(self, message: Message) -> None:
-        """It is about to be shown."""
+        """Take note of a message that is about to be shown."""
         source = message.source
         if type(message) is ModelClientStreamingChunkEvent:
             self._chunks.setdefault(source, []).append(message)
@@ -31,7 +31,7 @@ class Drafts:
         return "".join(chunk.content for chunk in self._chunks.get(source, ())) or self.cut_short.get(source, "")
 
     def as_messages(self) -> list[TextMessage]:
-        """Without those that are blank, which providers reject."""
+        """Give the drafts as messages, without those that are blank, which providers reject."""
         messages = []
         for source in {**self._chunks, **self.cut_short}:
             if (text := self._text(source)).strip():

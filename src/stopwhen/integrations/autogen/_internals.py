@@ -101,7 +101,7 @@ def _require_private_names() -> None:
 
 @functools.lru_cache(maxsize=256)
 def _extension_of(kind: type) -> str | None:
-    """The class of autogen_ext in the table that this one extends."""
+    """Give the class of autogen_ext in the table that this one extends."""
     for base in kind.__mro__:
         if base.__name__ in PRIVATE_NAMES and base.__module__.startswith("autogen_ext."):
             require_private_names("autogen-ext", _TESTED, {base: PRIVATE_NAMES[base.__name__]})
@@ -132,7 +132,7 @@ def participants_of(team: BaseGroupChat) -> Sequence[ChatAgent | Team]:
 
 
 def manager_parts(team: BaseGroupChat) -> list[object]:
-    """What the manager may make model calls through."""
+    """List the objects through which the manager may make model calls."""
     return [getattr(team, name, None) for name in ("_model_client", "_selector_func", "_candidate_func")]
 
 
@@ -157,7 +157,7 @@ def inner_team_of(agent: object) -> Team | None:
 
 
 def is_stock(agent: object) -> bool:
-    """Whether the agent starts its tools only through workbenches, tools and executors, as AutoGen's own do."""
+    """Say whether the agent starts its tools only through workbenches, tools and executors, as AutoGen's own do."""
     return type(agent) in (AssistantAgent, CodeExecutorAgent)
 
 
@@ -166,14 +166,16 @@ def runs_code(agent: object) -> bool:
 
 
 def is_for_a_reply(agent: object, options: dict[str, Any]) -> bool:
-    """Whether a call with these options is the agent's own, and not that of its context or memory, or about a retry."""
+    """Say whether a call with these options is the agent's own, and not its context's, its memory's or
+    about a retry.
+    """
     if isinstance(agent, AssistantAgent):
         return "json_output" in options and ("tools" in options or "tool_choice" in options)
     return not (isinstance(agent, CodeExecutorAgent) and options.get("json_output"))
 
 
 def asks_a_person_in(agent: object) -> tuple[str, bool] | None:
-    """The name of the function in which the agent waits for a person, and whether that is awaited."""
+    """Give the name of the function in which the agent waits for a person, and whether that is awaited."""
     if isinstance(agent, CodeExecutorAgent) and agent._approval_func is not None:
         return "_approval_func", agent._approval_func_is_async
     return ("_get_input", True) if isinstance(agent, UserProxyAgent) else None
@@ -204,7 +206,7 @@ def runner_name(tool: TaskRunnerTool) -> str:
 
 
 async def stored_messages(context: ChatCompletionContext) -> Sequence[LLMMessage]:
-    """`get_messages()` may trim, so it is only for contexts with storage of their own."""
+    """Give all that a context holds. `get_messages()` may trim, so it is only for those with storage of their own."""
     return getattr(context, "_messages", None) or await context.get_messages()
 
 
@@ -215,7 +217,7 @@ def unwrapped(agent: Any) -> Any:
 
 
 def own_context(agent: Any) -> ChatCompletionContext | None:
-    """Where an agent keeps the messages that it is sent, as soon as it is sent them."""
+    """Give the context in which an agent keeps the messages that it is sent, as soon as it is sent them."""
     agent = unwrapped(agent)
     if isinstance(agent, SocietyOfMindAgent):
         return None
@@ -223,7 +225,7 @@ def own_context(agent: Any) -> ChatCompletionContext | None:
 
 
 def may_store_slowly(agent: Any) -> bool:
-    """Whether it is an AssistantAgent whose context stores messages in its own way, as in a database."""
+    """Say whether it is an AssistantAgent whose context stores messages in its own way, as in a database."""
     context = own_context(agent) if isinstance(unwrapped(agent), AssistantAgent) else None
     return context is not None and type(context).add_message is not ChatCompletionContext.add_message
 
@@ -246,7 +248,7 @@ def model_name(client: object, options: dict[str, Any]) -> str | None:
 
 
 def as_team_error(error: BaseException) -> BaseException:
-    """The error that a plain team gives its caller."""
+    """Give the error that a plain team would raise to its caller."""
     if isinstance(error, EXITS):
         return error
     wrapped = RuntimeError(str(SerializableException.from_exception(cast(Exception, error))))
@@ -348,7 +350,7 @@ class Harness:
         return await self._driver.verdict(batch, is_task=self._handling_task)
 
     async def reset(self) -> None:
-        """The driver resets the real condition, however the run ends."""
+        """Do nothing: the driver resets the real condition, however the run ends."""
 
     async def attach(self) -> None:
         team = self._team

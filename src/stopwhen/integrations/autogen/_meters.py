@@ -79,7 +79,7 @@ def _in_a_run(metered: Callable[..., Any]) -> Wrapper:
 async def _each_with(
     scope: Scope, variable: Variable[Any], value: Any, stream: _Stream, span: AbstractContextManager[Any]
 ) -> _Stream:
-    """A generator shares its consumer's context, so the variable is set for one step at a time."""
+    """Read a stream with a variable set for each step, since a generator shares its consumer's context."""
     async with aclosing(stream):
         while True:
             with scope.cuttable(), span, variable.holding(value):
@@ -119,7 +119,7 @@ def _is_cache(client: object) -> bool:
 
 
 async def _keep_out_of_caches(scope: Scope, clients: list[object]) -> None:
-    """A cache would serve a reply that a hard cap has cut short to later runs, as if it were whole."""
+    """Refuse a reply that a hard cap has cut short, which a cache would serve to later runs as if it were whole."""
     span, policy = current.get(), scope.run.policy
     is_short = span is not None and span.call is not None and span.call.cut_text is not None
     if is_short and any(map(_is_cache, clients)) and not await policy.may_call_model():

@@ -153,7 +153,7 @@ class Scope:
         self.chain: tuple[Scope, ...] = (self, *(run.parent.live() if run.parent else ()))
 
     def live(self, *, outer_only: bool = False) -> Iterator[Scope]:
-        """The chain, without the runs that this work has outlived."""
+        """Yield the chain of scopes, without the runs that this work has outlived."""
         return (scope for scope in self.chain[outer_only:] if not scope.run.over)
 
     def owns(self, task: asyncio.Task[Any] | None) -> bool:
@@ -164,11 +164,11 @@ class Scope:
         return False
 
     def is_own_call(self, options: dict[str, Any]) -> bool:
-        """Whether the running code's model call, with these options, is for the reply of this turn's agent."""
+        """Say whether the running code's model call, with these options, is for the reply of this turn's agent."""
         return False
 
     def yields_to_last_call(self, *, is_own: bool) -> bool:
-        """Whether a wrap-up ends this scope, rather than let the running code call a model."""
+        """Say whether a wrap-up ends this scope, rather than let the running code call a model."""
         return True
 
     def cancel_tools(self) -> None:
@@ -186,7 +186,7 @@ class Scope:
 
     @contextmanager
     def cuttable(self) -> Iterator[None]:
-        """The current task is cancelled if this scope is cut during the block."""
+        """Have the current task cancelled if this scope is cut during the block."""
         try:
             with self.run.policy.work(cuttable=True, is_tool=True):  # a last call does not wait for a selector
                 yield
@@ -209,7 +209,7 @@ class Scope:
 
     @contextmanager
     def in_flight(self, *, is_tool: bool = False) -> Iterator[None]:
-        """A model or tool call, which a gentle stop lets finish."""
+        """Mark a model or tool call, which a gentle stop lets finish."""
         step = Step(self)
         for scope in self.chain:
             scope._in_flight.add(step)
@@ -232,7 +232,7 @@ class Scope:
             self._waiting_for_quiet.pop().set()
 
     def _stopping_scope(self, inside: Sequence[Step], *, is_own: bool) -> Scope | None:
-        """The outermost one that has to end with this work."""
+        """Give the outermost scope that has to end with this work."""
         found = None
         for scope in self.live():
             yields = scope is self and self.run.policy.is_wrapping_up and self.yields_to_last_call(is_own=is_own)
@@ -281,7 +281,7 @@ class Scope:
 
     @asynccontextmanager
     async def ending_at_a_refusal(self) -> AsyncIterator[None]:
-        """A stop may come between `before_model_call` and the request, or between its retries."""
+        """End the turn if a stop refuses its call after `before_model_call`, as between its retries."""
         try:
             yield
         except Interrupted:
@@ -290,7 +290,7 @@ class Scope:
             raise
 
     async def before_tool_call(self, call_id: str | None) -> None:
-        """A gentle stop lets the tool start. A cut does not, nor one that is still on its way."""
+        """Cancel a tool that a cut bars, also one that is still on its way. A gentle stop lets the tool start."""
         self.response_stored()
         if call_id is not None:
             self.tools.started.setdefault(call_id, False)
@@ -327,10 +327,10 @@ class Scope:
         return await counted_once(next(self.live(), self).run.policy, message, self.metered)
 
     def reply_was_cut(self, text: str) -> None:
-        """The running model call has that much of a reply."""
+        """Keep that much of the running model call's reply."""
 
     async def notice(self, message: Message) -> None:
-        """An inner agent or team has produced a message, which may reach this scope's stream later."""
+        """Take note of an inner agent's or team's message, which may reach this scope's stream later."""
 
     def tool_finished(self, call_id: str, name: str, content: str, is_error: bool) -> None:
         """Note a result, in case the turn is cut before the agent gets it."""

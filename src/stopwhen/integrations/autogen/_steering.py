@@ -27,7 +27,7 @@ def steered(
 
 
 def _with_instruction(messages: Sequence[LLMMessage], text: str) -> list[LLMMessage]:
-    """It joins the first system messages, wherever they are, since some clients reject a second one."""
+    """Add the text to the first system messages, wherever they are, since some clients reject a second one."""
     edited = list(messages)
     for index, message in enumerate(edited):
         following = edited[index + 1] if index + 1 < len(edited) else None

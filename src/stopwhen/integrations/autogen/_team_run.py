@@ -247,7 +247,7 @@ class TeamRun(_scope.ScopedRun):
             self._add(messages, event)
 
     async def _wrap_up(self, messages: list[Message]) -> None:
-        """The team has come to rest before the last call, so the agent that was working gets one more turn."""
+        """Give the agent that was working one more turn, because the team has come to rest before the last call."""
         if not (self.is_cut or self.policy.steerer.has_sent_last_call) and (path := self.workers.latest()):
             agent = path[-1].participant
             if (context := _internals.own_context(agent)) is not None:

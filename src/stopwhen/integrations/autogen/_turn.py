@@ -144,7 +144,7 @@ class Turn(_scope.Scope):
         self._ended.get_loop().call_soon(self._cancel_first)
 
     def _cancel_first(self) -> None:
-        """With many runs on one deadline, all their calls are cancelled before any of them tidies up."""
+        """Cancel now and tidy up later, so that the calls of many runs on one deadline are all cancelled first."""
         if self._is_over:  # only its background jobs are left
             self._cancel_tasks()
         elif self._cancelled is None and self._reply is None and not self._must_store_response():
@@ -152,7 +152,7 @@ class Turn(_scope.Scope):
         self._ended.get_loop().call_soon(self._end)
 
     def _must_store_response(self) -> bool:
-        """It is paid for. Nobody waits for a deadline after a condition's error, and an answer needs only storing."""
+        """Say whether a cut waits for a paid response to be stored: an answer, or any after a condition's error."""
         if self.storing is None:
             return False
         is_answer_due = self.is_storing_answer and _internals.may_store_slowly(self._seat.participant)
@@ -197,7 +197,7 @@ class Turn(_scope.Scope):
             self._end()
 
     def _is_about_cut_text(self, error: BaseException) -> bool:
-        """Whether the agent has failed to parse a reply that a hard cap cut short."""
+        """Say whether the agent has failed to parse a reply that a hard cap cut short."""
         return isinstance(error, ValueError) and bool(self._drafts.cut_short) and self.run.is_ending
 
     def reply_was_cut(self, text: str) -> None:
@@ -270,7 +270,7 @@ class Turn(_scope.Scope):
             await self._observe(message, await self.counted_once(message))
 
     async def _observe(self, message: Message, event: Message, *, is_past: bool = False) -> bool:
-        """Show a message to the mid-turn lane as `event`, and say whether the turn ends here."""
+        """Show a message to the mid-turn conditions as `event`, and say whether the turn ends here."""
         self._seen[id(message)] = message
         self._log_tools(message)
         policy = self.run.policy
@@ -296,7 +296,7 @@ class Turn(_scope.Scope):
         return True
 
     def _ask_caps(self, request: ToolCallRequestEvent) -> None:
-        """Here the calls are in the response's order, and they are just those whose results will be counted."""
+        """Ask the hard caps about a response's calls in their order. These are the calls whose results will count."""
         outer = [scope.run.policy for scope in self.live(outer_only=True) if isinstance(scope, Turn)]
         self.tools.verdicts.update({call.id: deque() for call in request.content})
         for call in request.content:
@@ -408,7 +408,7 @@ class Turn(_scope.Scope):
             await remember(helper, reply)
 
     async def _messages_taken(self, context: ChatCompletionContext) -> int:
-        """How many of its inbox the agent has stored, which it does one by one."""
+        """Count how many of its inbox the agent has stored, which it does one by one."""
         inbox = self._seat.inbox()
         if self.makes_model_calls or not inbox:
             return len(inbox)
@@ -419,7 +419,7 @@ class Turn(_scope.Scope):
 
 
 def _mark_refusals(event: ToolCallExecutionEvent) -> bool:
-    """A tool that is called without a workbench, as a handoff is, cannot say that its result is an error."""
+    """Mark refused calls as errors. A tool that is called without a workbench, as a handoff is, cannot do that."""
     refused = [result for result in event.content if result.content == NOT_RUN and not result.is_error]
     for result in refused:
         result.is_error = True

@@ -26,12 +26,12 @@ class Metered:
 
 
 async def counted_once(run: LiveRun, message: Message, metered: list[Metered]) -> Message:
-    """Settle what came from clients that we could not find. Gives the message for the mid-turn lane."""
+    """Settle what came from clients that we could not find. Gives the message for the mid-turn conditions."""
     if message.models_usage is None:
         return message
     is_at_client = any(one.unreported is message.models_usage for one in metered)
     call = run.meter.call_behind(message, message.models_usage, in_http=not is_at_client)
-    if call.counted_by:  # by the wire, or by a run inside this one
+    if call.counted_by:  # by the HTTP layer, or by a run inside this one
         return await report_call(run, message, call)
     metered[:] = [one for one in metered if one.unreported is not None]
     # An agent that has not passed on a call's own usage has copied it, or added up that of its calls.

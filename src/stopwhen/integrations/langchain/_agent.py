@@ -201,7 +201,10 @@ class _AgentRun(GraphRun):
         return self.run.stopped
 
     def no_response(self, kept: Sequence[AIMessage] = ()) -> ModelResponse[Any]:
-        """What is `kept` of a reply passes the `after_model` hooks, which may be guardrails."""
+        """Stand in for a response.
+
+        What is `kept` of a reply passes the `after_model` hooks, which may be guardrails.
+        """
         self._skips_after_model, self.invalid = not kept, {}
         return ModelResponse(result=[*kept, *self.notice(kept)])
 
@@ -238,7 +241,10 @@ class _AgentRun(GraphRun):
         return not (self.is_cut() or self.run.state.is_urgent) and self.has_room_for(invocation, call)
 
     def has_room_for(self, invocation: Invocation, call: ToolCall) -> bool:
-        """The first task of a step asks for all of them, so that the response's order decides, and not a race."""
+        """Say whether the hard caps let a call run.
+
+        A step's first task asks for all, so the response's order decides.
+        """
         if invocation.task not in self._room_by_task:
             response, _ = last_response(messages := invocation.committed(self.key))
             if not self._room_by_task:

@@ -32,7 +32,7 @@ def unless_stopped(
     on_stop: str = END,
     messages_key: str = "messages",
 ) -> Runnable[Any, Any]:
-    """A path for `add_conditional_edges`: to `on_stop` once `policy` has fired, or else to `then`.
+    """Give a path for `add_conditional_edges`: to `on_stop` once `policy` has fired, or else to `then`.
 
     `then` is a node's name or a routing function. A graph's edges that have the same policy object share one run.
     """
@@ -78,7 +78,9 @@ class _Edge(Runnable[Any, Any]):
         return self._then if isinstance(self._then, str) else await self._then.ainvoke(state, config)
 
     def _ends_update(self, state: Any, config: RunnableConfig) -> bool:
-        """`update_state` drops the choice of calls that a hard cap has made, and a tool node would run them all."""
+        """Refuse the open calls after an `update_state` that has dropped a hard cap's choice, and say whether
+        it had.
+        """
         if not isinstance(messages := value_at(state, self._key), list):
             return False
         is_capped = any(isinstance(one, ToolMessage) and one.content == NOT_RUN for one in last_response(messages)[1])
@@ -115,7 +117,7 @@ class _EdgeRun(GraphRun):
         #: The open calls that the hard caps have room for. Several edges may see one.
         self._admitted: set[str | None] = set()
         self._responded_after_stop = False
-        #: As of the last message or edge. The wire may stop the run on a response that no edge has seen yet.
+        #: As of the last message or edge. The HTTP layer may stop the run on a response that no edge has seen yet.
         self._had_stopped = False
 
     async def begin(self, invocation: Invocation) -> None:
@@ -142,7 +144,7 @@ class _EdgeRun(GraphRun):
         return watcher.added_to(config), watcher.kept
 
     def is_refusal(self, error: Exception) -> bool:
-        """The wire takes a last call for answered before its node has parsed the reply."""
+        """Also take a last reply that its node cannot parse for a refusal. HTTP has taken it for an answer."""
         is_in_last_call = self.run.steerer.has_sent_last_call and not self._has_left
         if is_in_last_call and isinstance(error, OutputParserException | ValidationError):
             self.run.steerer.settle(is_answered=False)
@@ -150,7 +152,7 @@ class _EdgeRun(GraphRun):
         return super().is_refusal(error)
 
     def around(self, invocation: Invocation, node: str) -> Span:
-        """The wire steers no tool's call. Any node may be running tools, as long as calls are open."""
+        """Give a node's span. While calls are open any node may be running tools, whose model calls are not steered."""
         is_tool = self.run.steerer.may_steer and bool(open_calls(invocation.committed(self.key)))
         return self.run.work(is_tool=is_tool)
 
@@ -167,7 +169,7 @@ class _EdgeRun(GraphRun):
         return Send(node, {self.key: [AIMessage("")]})
 
     def _expect_unanswered(self, history: Sequence[BaseMessage]) -> None:
-        """The calls that the graph paused before, as for an approval."""
+        """Expect results for the calls that the graph paused before, as for an approval."""
         response, after = last_response(history)
         if response is not None:
             self.note_invalid_calls(response)
@@ -217,7 +219,7 @@ class _EdgeRun(GraphRun):
         return False
 
     def _waits_in_vain(self, invocation: Invocation) -> bool:
-        """Whether the graph has come full circle without the last call."""
+        """Say whether the graph has come full circle without the last call."""
         if not self.run.is_wrapping_up:
             return False
         return self._passed_owing.setdefault(str(invocation.node), invocation.step) != invocation.step
@@ -236,7 +238,7 @@ class _EdgeRun(GraphRun):
             invocation.write(self.key, answers)
 
     async def within_caps(self, invocation: Invocation, state: object, path: object, route: Any, on_stop: str) -> Any:
-        """`route`, if the hard caps have room for every open call. Only a `ToolNode` can be given some of them."""
+        """Give `route` if the hard caps have room for every open call. Only a `ToolNode` can be given some of them."""
         messages = value_at(state, self.key)
         if route == END and self.run.is_wrapping_up:  # it has just given its answer
             await self._leave(invocation, messages)
@@ -265,7 +267,7 @@ class _EdgeRun(GraphRun):
         return on_stop
 
     def _check_steering(self) -> None:
-        """It should have taken what was due at the edge before it."""
+        """Warn if the latest model call has not taken the note or the wrap-up that was due at the edge before it."""
         missed_last_call = (
             bool(self._passed_owing) and self.run.is_wrapping_up and not self.run.steerer.has_sent_last_call
         )
@@ -298,7 +300,7 @@ class _EdgeRun(GraphRun):
 
 
 def _edge_runs() -> Iterator[DrivenRun]:
-    """Those of the graphs whose nodes the running code is in. An edge has no hook around a node."""
+    """Yield the runs of the graphs whose nodes the running code is in. An edge has no hook around a node."""
     return (found.run for found in attached_here() if isinstance(found, _EdgeRun))
 
 
@@ -320,7 +322,7 @@ def _mark(message: BaseMessage) -> Hashable:
 
 
 def _end_of(last_given: BaseMessage, messages: Sequence[Any]) -> int:
-    """Where the input ends in `messages`."""
+    """Find where the input ends in `messages`."""
     for end in range(len(messages), 0, -1):
         (message,) = convert_to_messages(messages[end - 1 : end])
         if message.id == last_given.id if last_given.id else _mark(message) == _mark(last_given):

@@ -45,7 +45,7 @@ class _Reply:
     last_chunk: BaseMessage | None = None
     has_events: bool = False
     id_of_events: str | None = None
-    #: What the wire has of it, if that has cut it.
+    #: What the HTTP layer has of it, if that has cut it.
     cut_text: str | None = None
 
 
@@ -65,7 +65,7 @@ class ReplyWatcher(BaseCallbackHandler):
         self._has_answer = False
 
     def added_to(self, config: RunnableConfig) -> RunnableConfig:
-        """First, to hear a chunk before the user does, and in place of a watcher further out."""
+        """Add this watcher to a config: first, to hear a chunk before the user does, and in place of any other."""
         given = config.get("callbacks")
         manager = given.copy() if isinstance(given, BaseCallbackManager) else CallbackManager.configure(given)
         for handlers in (manager.handlers, manager.inheritable_handlers):
@@ -74,7 +74,7 @@ class ReplyWatcher(BaseCallbackHandler):
 
     @contextmanager
     def watching(self, call: Call | None) -> Iterator[None]:
-        """Around the driver's model `call`."""
+        """Watch the replies within the driver's model `call`."""
         self._call = call
         with _child_config.holding(self.added_to(_child_config.get() or {})):
             yield
@@ -87,11 +87,11 @@ class ReplyWatcher(BaseCallbackHandler):
         return self._call is not None and self._call.cut_text is not None
 
     def kept(self) -> list[AIMessage]:
-        """Only text: providers refuse a blank message, unsigned thinking and half a tool call."""
+        """Give the text of a cut reply. Providers refuse a blank message, unsigned thinking and half a tool call."""
         if (reply := self._shown) is None:
             return []
         text = "".join(reply.texts)
-        # The wire's text of a stream ends with the chunk that a condition objected to.
+        # The HTTP layer's text of a stream ends with the chunk that a condition objected to.
         if not (text or any(run.state.is_cut_by_stream for run in (self._run, *self._run.parents.live()))):
             text = reply.cut_text or ""
         streamed_as = reply.id_of_events or (reply.last_chunk.id if reply.last_chunk else None)
@@ -99,7 +99,7 @@ class ReplyWatcher(BaseCallbackHandler):
         return [message] if text.strip() else []
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **about: Any) -> None:
-        if self._error is not None:  # no retry, also of a model that the wire cannot refuse
+        if self._error is not None:  # no retry, also of a model that the HTTP layer cannot refuse
             raise self._error
         reply = self._open[run_id] = _Reply((about.get("metadata") or {}).get("lc_agent_name"), self._run.meter.usage)
         if TAG_NOSTREAM not in (about.get("tags") or ()):
@@ -148,7 +148,7 @@ class ReplyWatcher(BaseCallbackHandler):
                 reply.texts.append(delta[key])
 
     def _is_in_http(self, reply: _Reply) -> bool:
-        """Without a driver's call, only the run's traffic tells: some is under way, or has ended since the start."""
+        """Say whether HTTP shows the reply. Without a driver's call, that is so if the run has had traffic since."""
         if reply.call is None:
             reply.call, run = Call(), self._run
             has_traffic = bool(run.meter.attempts) or run.meter.usage != reply.usage_before

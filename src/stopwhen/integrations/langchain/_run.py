@@ -63,7 +63,7 @@ class GraphRun:
         return found
 
     async def join(self, invocation: Invocation, *, begins: bool = True) -> None:
-        """Every hook does this first. Unless it `begins`, the input is left for a later one to report."""
+        """Start the run if it has not started, as every hook does first. Unless this `begins`, it reports no input."""
         async with self._starting:
             try:
                 if not self._started:
@@ -111,7 +111,7 @@ class GraphRun:
         return self._parent_waits() and not any(outer.stopped for outer in self.run.parents.live())
 
     def notice(self, kept: Sequence[AIMessage] = ()) -> list[AIMessage]:
-        """For a subagent without an answer. Its caller reads only the last message, so that repeats what was `kept`."""
+        """Give the last message of a subagent without an answer. Its caller reads only that, so it repeats `kept`."""
         if not self.owes_notice:
             return []
         self._parent_waits = None
@@ -122,7 +122,7 @@ class GraphRun:
         return config, list
 
     def around(self, invocation: Invocation, node: str) -> contextlib.AbstractContextManager[object]:
-        """The block that a node runs in."""
+        """Give the block that a node runs in."""
         raise NotImplementedError
 
     def is_refusal(self, error: Exception) -> bool:
@@ -131,7 +131,7 @@ class GraphRun:
     def mend(
         self, invocation: Invocation, node: str, written: Sequence[Write], kept: Sequence[Any]
     ) -> tuple[list[Write], str | Send | None]:
-        """A refusal has ended `node`. Answer the calls that are open, whose tools made it, or keep the cut replies."""
+        """Give the writes and the route for a node that a refusal has ended: answers to open calls, or cut replies."""
         messages = list(invocation.committed(self.key))
         for key, value in written:
             messages += (value if isinstance(value, list) else [value]) if key == self.key else []
@@ -150,7 +150,7 @@ class GraphRun:
         return [(self.key, added)] if added else [], target
 
     def way_out(self, invocation: Invocation, node: str) -> str | Send | None:
-        """Where to go from a node that a refusal has ended."""
+        """Say where to go from a node that a refusal has ended."""
         raise NotImplementedError
 
     async def _resume(self, invocation: Invocation) -> None:
@@ -170,7 +170,7 @@ class GraphRun:
         await self.run.resume(states)
 
     async def _add_answers_given_meanwhile(self, invocation: Invocation) -> None:
-        """As by `update_state`, which passes no hook."""
+        """Report the tool results that were added during a pause, as by `update_state`, which passes no hook."""
         _, after = last_response(invocation.committed(self.key))
         answers = [one for one in after if isinstance(one, ToolMessage) and one.tool_call_id in self._left_open]
         for answer in answers:
@@ -225,7 +225,7 @@ class GraphRun:
         await self.run.add_task(str(said[-1].text) if said else "")
 
     async def add_response(self, message: AIMessage, call: Call | None) -> None:
-        """Without a `call`, no hook saw it made."""
+        """Report a response. Without a `call`, no hook saw it made."""
         self.note_invalid_calls(message)
         self._has_responded = True
         details, usage = message.response_metadata, _usage_of(message)
@@ -291,7 +291,7 @@ def _result_text(message: ToolMessage) -> str:
 
 
 def last_response(messages: Sequence[BaseMessage]) -> tuple[AIMessage | None, Sequence[BaseMessage]]:
-    """And the messages after it."""
+    """Give the last response, and the messages after it."""
     for index in reversed(range(len(messages))):
         if isinstance(response := messages[index], AIMessage):
             return response, messages[index + 1 :]
@@ -299,7 +299,7 @@ def last_response(messages: Sequence[BaseMessage]) -> tuple[AIMessage | None, Se
 
 
 def open_calls(messages: Sequence[BaseMessage]) -> list[ToolCall]:
-    """Those of the last response that have no result."""
+    """List the calls of the last response that have no result."""
     response, after = last_response(messages)
     answered = {getattr(message, "tool_call_id", None) for message in after}
     return [call for call in response.tool_calls if call["id"] not in answered] if response else []

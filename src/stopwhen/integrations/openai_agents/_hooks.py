@@ -169,7 +169,7 @@ class Hooks(internals.TurnWatcher):
             self.task = None
 
     async def around_tools(self, tools: Callable[[], Awaitable[Any]], go_on: Callable[[list[RunItem]], Any]) -> Any:
-        """A cut under a wrap-up ends the turn, and not the run."""
+        """Run a response's tools. Under a wrap-up, a cut of them ends the turn and not the run."""
         turn = self.turn
         if turn is None or not (turn.local or turn.approvals) or not self.run.steerer.has_wrap_up:
             return await tools()
@@ -231,7 +231,7 @@ class Hooks(internals.TurnWatcher):
         return self.run.waiting_for_person()
 
     async def around_compaction(self, compact: Callable[[], Awaitable[None]]) -> None:
-        """A stop only skips it. The turn has been stored and may hold the answer, and the SDK undoes a cut."""
+        """Compact the session, unless a stop skips that. The turn has been stored, and the SDK undoes a cut."""
         try:
             with self.run.work(cuttable=True):
                 await compact()
@@ -240,7 +240,7 @@ class Hooks(internals.TurnWatcher):
                 raise
 
     def is_refusal(self, error: BaseException | None) -> bool:
-        """Whether that is the stop refusing or cutting a model call, or a failed last call. If so, the turn is over."""
+        """Say whether the error is a refused or cut model call, or a failed last call. If so, end the turn."""
         is_no_answer = isinstance(error, ModelBehaviorError | ModelRefusalError) and not self._has_output
         if not (is_no_answer and self.run.steerer.has_sent_last_call):
             is_users = self._reply is None or isinstance(error, InputGuardrailTripwireTriggered)
@@ -251,11 +251,11 @@ class Hooks(internals.TurnWatcher):
         return True
 
     def _is_refused(self, error: BaseException | None) -> bool:
-        """For an error of the user's code, which a last call does not excuse."""
+        """Say whether an error of the user's code is the stop's refusal. A last call excuses no other."""
         return error is not None and self.run.is_ending and refusal_behind(error, self.run.refusal) is not None
 
     def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
-        """A guardrail whose model call was refused has passed nothing, so the run ends without an output."""
+        """End the run without an output if a guardrail's model call was refused, since it has passed nothing."""
         if not self._is_refused(error):
             return
         if any(guardrail is own for own in self.input_guardrails):
@@ -380,13 +380,13 @@ class Hooks(internals.TurnWatcher):
         return tool.name
 
     def _continued(self) -> set[str]:
-        """The calls in flight of a resumed turn. An inner agent that paused goes on without `on_tool_start`."""
+        """Give the calls in flight of a resumed turn. An inner agent that paused goes on without `on_tool_start`."""
         if self.turn is None or self.pause is None or not self.pause.is_pending:
             return set()
         return self.turn.started - self.turn.finished.keys()
 
     def _may_not_resume(self) -> bool:
-        """No hook tells of an approved call at the provider or in an inner agent."""
+        """Say whether a cut bars the paused turn. No hook tells of an approved call at the provider or in an agent."""
         return self.pause is not None and self.pause.is_pending and self.run.is_cut()
 
     async def _count(self, inner: _InnerUsage | None) -> None:
@@ -398,7 +398,7 @@ class Hooks(internals.TurnWatcher):
                 )
 
     def _end_stream_if_stopped(self) -> None:
-        """Before the SDK counts another turn against `max_turns`."""
+        """End a stopped stream before the SDK counts another turn against `max_turns`."""
         if (stream := self.stream) is None or not self.run.is_ending or self.run.turns.unanswered:
             return
         if self.run.is_wrapping_up and stream.max_turns is not None and stream.current_turn >= stream.max_turns:

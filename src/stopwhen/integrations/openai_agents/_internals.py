@@ -98,11 +98,11 @@ class TurnWatcher(agents.RunHooks[Any]):
         raise NotImplementedError
 
     async def around_tools(self, tools: Callable[[], Awaitable[Any]], go_on: Callable[[list[RunItem]], Any]) -> Any:
-        """Around all that follows a response. `go_on` ends the turn with those answers to its calls."""
+        """Run all that follows a response. `go_on` ends the turn with those answers to its calls."""
         raise NotImplementedError
 
     def steered(self, settings: agents.ModelSettings) -> agents.ModelSettings:
-        """Just before a model call, after `on_llm_start`."""
+        """Give the settings for the model call that follows `on_llm_start`."""
         raise NotImplementedError
 
     def in_hook(self) -> contextlib.AbstractContextManager[object]:
@@ -115,7 +115,7 @@ class TurnWatcher(agents.RunHooks[Any]):
         raise NotImplementedError
 
     async def may_start(self, call_id: str, tool: Tool | None) -> bool:
-        """For a function tool, or without `tool` a handoff."""
+        """Say whether a function tool may start, or without `tool` a handoff."""
         raise NotImplementedError
 
     def waiting_for_person(self) -> contextlib.AbstractContextManager[None]:
@@ -125,12 +125,12 @@ class TurnWatcher(agents.RunHooks[Any]):
         raise NotImplementedError
 
     def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
-        """It may raise another in its place. The guardrail may be that of a run inside this one."""
+        """Take a guardrail's error, and perhaps raise another. The guardrail may be that of a run inside this one."""
         raise NotImplementedError
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
-        """Around the start of the SDK's loop. Runs with other hooks pass straight through."""
+        """Watch the SDK loop that starts in this block. Runs with other hooks pass straight through."""
         for owner, names, wrap in _seams():
             for name in names.split():
                 if not hasattr(step := getattr(owner, name), "_stopwhen_watches"):
@@ -140,7 +140,7 @@ class TurnWatcher(agents.RunHooks[Any]):
             yield
 
     def result_so_far(self, data: agents.RunErrorDetails) -> RunResult:
-        """The finished turns."""
+        """Make a result of the finished turns."""
         state = self._state or RunState(data.context_wrapper, data.input, data.last_agent, max_turns=0)
         fields = {name: value for name, value in vars(data).items() if name != "last_agent"}
         result = RunResult(**fields, final_output=None, _last_agent=data.last_agent, max_turns=state._max_turns)
@@ -184,7 +184,7 @@ def _nearest_hooks() -> TurnWatcher | None:
 
 
 def _own_hooks() -> TurnWatcher | None:
-    """None in a run inside that one."""
+    """Give the hooks of the running task's own run, or None in a run inside that one."""
     hooks = _nearest_hooks()
     return hooks if hooks is not None and hooks.task is asyncio.current_task() else None
 
@@ -364,7 +364,7 @@ def _watched(step: _Step) -> _Step:
 
 
 def _go_on_from(result: RunResult | RunResultStreaming, state: RunState[Any], model_items: Sequence[RunItem]) -> None:
-    """For `to_input_list`, and for `to_state`, which then has no step to finish."""
+    """Set what `to_input_list` gives, and leave `to_state` no step to finish."""
     result._model_input_items = list(model_items)
     result._replay_from_model_input_items = result._model_input_items != result.new_items
     result.interruptions, result._last_processed_response = [], None
@@ -378,13 +378,13 @@ def paused_states(state: RunState[Any]) -> dict[str, str]:
 
 
 def keep_paused_states(result: RunResult | RunResultStreaming, states: Mapping[str, str]) -> None:
-    """A `RunState` has no room for others' data, but it stores this table whole, and skips agents that it lacks."""
+    """Store our states in a table that a `RunState` keeps whole. It has no other room for others' data."""
     theirs = {key: tools for key, tools in result._tool_use_tracker_snapshot.items() if not key.startswith(_OURS)}
     result._tool_use_tracker_snapshot = theirs | {_OURS + key: [text] for key, text in states.items()}
 
 
 async def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunItem], session: Session | None) -> None:
-    """The SDK's own write gives a session the run's context, and leaves out fields that its API lacks."""
+    """Add items through the SDK's own write, which gives a session the context and leaves out unknown fields."""
     result.new_items = [*result.new_items, *items]
     result._model_input_items = [*result._model_input_items, *items]
     await session_persistence.save_result_to_session(
@@ -401,7 +401,7 @@ def is_pause(outcome: SingleStepResult) -> bool:
 
 
 def has_begun(context: RunContextWrapper[Any], call_id: str) -> bool:
-    """The SDK marks a call just before `on_tool_start`."""
+    """Say whether the SDK has marked the call, which it does just before `on_tool_start`."""
     return call_id in context._tool_invocations and context._tool_invocations[call_id].executed
 
 
@@ -431,7 +431,7 @@ class Pause:
 
 
 async def save_input(result: RunResultStreaming, session: Session) -> None:
-    """A stream does this just after `on_llm_start`, where a stop would skip it and a cut could break it."""
+    """Save a stream's input now. The SDK does so after `on_llm_start`, where a stop would skip it."""
     await run_loop._persist_stream_input_if_needed(
         streamed_result=result,
         session=session,
@@ -452,18 +452,18 @@ def usage_behind(error: agents.ModelBehaviorError) -> agents.Usage:
 
 
 def raise_after_events(error: BaseException) -> None:
-    """A stream's reader would get `error` in place of the events that it has not read yet."""
+    """Have a stream raise `error` after the events that its reader has yet to read, and not in their place."""
     agents.exceptions._mark_error_to_drain_stream_events(error)
 
 
 def cancel_input_guardrails(result: RunResultStreaming) -> None:
-    """A cancelled stream would wait for them."""
+    """Cancel the input guardrails, which a cancelled stream would wait for."""
     if result._input_guardrails_task is not None:
         result._input_guardrails_task.cancel()
 
 
 def end_cut_stream(result: RunResultStreaming, ending: BaseException | None) -> None:
-    """A loop that is cancelled before its first step does not end its stream."""
+    """End the stream, which a loop that is cancelled before its first step does not do."""
     if not result.is_complete:
         result.is_complete = True
         result._event_queue.put_nowait(run_steps.QueueCompleteSentinel())
@@ -473,7 +473,7 @@ def end_cut_stream(result: RunResultStreaming, ending: BaseException | None) -> 
 
 
 def agent_behind(tool: Tool, outer_config: Any) -> tuple[Agent[Any], object] | None:
-    """The agent of `agent.as_tool()`, and its run config: its own, or else the outer run's."""
+    """Give the agent of `agent.as_tool()`, and its run config: its own, or else the outer run's."""
     if not isinstance(tool, agents.FunctionTool) or not isinstance(tool._agent_instance, Agent):
         return None
     resolve = tool._resolve_agent_tool_run_config

@@ -70,7 +70,7 @@ def result_text(result: object) -> str:
 
 
 def task_of(input: object) -> str | None:
-    """The user's latest message, if it ends the input. What comes before it is history."""
+    """Give the user's latest message, if it ends the input. What comes before it is history."""
     if isinstance(input, RunState):
         return task_of(input.pending_input) if input.pending_input else None
     if isinstance(input, str):
@@ -89,7 +89,7 @@ def _message_text(message: object) -> str:
 
 
 def model_name(agent: Agent[Any], run_config: object) -> str | None:
-    """A response does not name its model, so this is the name that the request was made with."""
+    """Give the name that the request was made with, since a response does not name its model."""
     model = field(run_config, "model") or agent.model
     if model is None:
         provider = field(run_config, "model_provider")
@@ -169,7 +169,7 @@ class ResponseTurn:
                 self.approvals.pop(field(item.raw_item, "approval_request_id"), None)
 
     def unfinished_calls_of(self, tool: Tool) -> list[str]:
-        """For a shell, patch or computer tool, in the order in which they run."""
+        """Give the open calls of a shell, patch or computer tool, in the order in which they run."""
         kind = "computer_call" if tool.name.startswith("computer") else f"{field(tool, 'type') or tool.name}_call"
         return [key for key, item in self.local.items() if key not in self.finished and field(item, "type") == kind]
 
@@ -177,7 +177,7 @@ class ResponseTurn:
         return next(call.name for call in self.calls if call.id == call_id)
 
     def handoff_call(self) -> str | None:
-        """The SDK follows the first."""
+        """Give the first handoff's call, which is the one that the SDK follows."""
         names = _handoff_names(self.agent)
         return next((call.id for call in self.calls if call.name in names), None)
 
@@ -202,7 +202,7 @@ class ResponseTurn:
         return ToolCallOutputItem(agent=self.agent, raw_item=answer, output=result)
 
     def answers(self, *, keep_results: bool) -> list[RunItem]:
-        """One for each call and each request for approval. None at all if one of them cannot be answered."""
+        """Give an answer for each call and each request for approval, or none if one of them cannot be answered."""
         items: list[RunItem] = []
         for call_id, call in self.local.items():
             tool, result, failed = self.outcome(call_id, keep_result=keep_results)

@@ -35,7 +35,7 @@ def _sends_items_as_stored(session: Session | None) -> bool:
 
 
 def cut_message(text: str, session: Session | None) -> ResponseOutputMessage:
-    """Without the provider's id, which it would refuse without the reasoning that came before."""
+    """Make the message for a cut reply. The provider would refuse its own id without the reasoning before it."""
     part = ResponseOutputText(type="output_text", text=text, annotations=[])
     own_id = f"msg_{uuid4().hex}" if _sends_items_as_stored(session) else FAKE_RESPONSES_ID
     message = ResponseOutputMessage(id=own_id, type="message", role="assistant", status="incomplete", content=[part])
@@ -44,7 +44,7 @@ def cut_message(text: str, session: Session | None) -> ResponseOutputMessage:
 
 
 def _mark(output: Iterable[Any], session: Session | None) -> None:
-    """The SDK stores `provider_data`, and takes it out of every model request."""
+    """Mark messages as cut in `provider_data`, which the SDK stores and takes out of every model request."""
     for item in () if _sends_items_as_stored(session) else output:
         if isinstance(item, ResponseOutputMessage):
             setattr(item, "provider_data", {**(field(item, "provider_data") or {}), CUT: "true"})  # noqa: B010
@@ -63,12 +63,12 @@ class Reply:
 
     @property
     def text(self) -> str:
-        """The wire holds back the last read of a reply that a cap has broken, which may have the end of its text."""
+        """The reply so far. HTTP holds back the last read of a reply that a cap has broken, so it may know more."""
         streamed, read = "".join(self._streamed), self.call.cut_text or ""
         return read if read.startswith(streamed) else streamed
 
     def _begin(self) -> None:
-        """With `ModelSettings.timeout`, each attempt has a task of its own."""
+        """Note the task of this attempt. With `ModelSettings.timeout`, each has its own."""
         self.task = asyncio.current_task()
         self._span.expect_call(self.task, self.agent.name, self.call)
 

@@ -302,7 +302,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         output: Any,
         handler: Callable[[Any], Awaitable[Any]],
     ) -> Any:
-        """`run_stream` would pass off a cut response as the output, or raise because it is not valid."""
+        """Give the stop's output for a cut response, which `run_stream` would pass off as the output or raise on."""
         if self._cut and not ctx.partial_output:
             return self._output_of_stop(ctx)
         self._in_output_hook = True
@@ -353,7 +353,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             return await handler(node)
 
     async def _unless_refused(self, empty: object, work: Callable[[], Awaitable[Any]]) -> Any:
-        """An error would reach the reader of a stream."""
+        """Give `empty` if the stop refuses the work, since an error would reach the reader of a stream."""
         try:
             with self._run.work(Role.HOOK):
                 return await work()
@@ -426,7 +426,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             self._run.steerer.settle(is_answered=not self._output)
 
     def _refuse_deferred_calls(self, result: NodeResult[Any]) -> ModelRequest | None:
-        """After a cut, a veto or a last call, no call is left for the caller to approve or run."""
+        """Answer the deferred calls after a cut, a veto or a last call, so that none is left to approve or run."""
         run, requests = self._run, result.data.output if isinstance(result, End) else None
         if not isinstance(requests, DeferredToolRequests):
             return None

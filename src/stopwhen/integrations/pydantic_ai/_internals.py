@@ -64,7 +64,7 @@ class _OnceCut:
 
 
 def leaving_threads_at_cut(run: DrivenRun) -> AbstractContextManager[None]:
-    """From 4.17, anyio holds off a task's cancel until its thread ends, unless this flag is true by then."""
+    """Let a cut leave a tool's thread behind. From 4.17, anyio holds off the cancel unless this flag is true."""
     from pydantic_ai._utils import _abandon_on_cancel  # after `check`
 
     flag = Variable[Any](_abandon_on_cancel)
@@ -79,7 +79,7 @@ def _append(ctx: RunContext[Any], message: ModelMessage) -> None:
 
 
 def keep_request(ctx: RunContext[Any], request: ModelRequest) -> None:
-    """A request joins the history only when it is sent, and this one holds the last tool results."""
+    """Add the request with the last tool results to the history, which it would join only when it is sent."""
     if request.parts:
         request.timestamp = request.timestamp or datetime.now(timezone.utc)
         _append(ctx, request)
@@ -99,14 +99,14 @@ def drop_empty_response(ctx: RunContext[Any]) -> None:
 
 
 def edit_streamed(node: ModelRequestNode[Any, Any], edit: Callable[[ModelResponse], ModelResponse]) -> None:
-    """`run_stream` takes its final response straight from the model's stream, past every hook."""
+    """Edit the final response of `run_stream`, which comes straight from the model's stream, past every hook."""
     if (stream := node._attempt_stream) is not None:
         get = stream.get
         vars(stream)["get"] = lambda: edit(get())
 
 
 def wrap_deferred_handlers(ctx: RunContext[Any], around: Callable[[], AbstractContextManager[None]]) -> None:
-    """With that hook of our own, `run_stream` would no longer end at a deferred call. The root is this run's own."""
+    """Wrap the handlers of deferred calls. With a hook of our own, `run_stream` would not end at such a call."""
     root: Any = ctx.root_capability
     handle = root.handle_deferred_tool_calls
 
@@ -118,13 +118,16 @@ def wrap_deferred_handlers(ctx: RunContext[Any], around: Callable[[], AbstractCo
 
 
 def may_output_str(ctx: RunContext[Any]) -> bool:
-    """Whether plain text is a valid output. `agent.output_type` would miss `run(output_type=...)`."""
+    """Say whether plain text is a valid output. `agent.output_type` would miss `run(output_type=...)`."""
     processor = ctx._output_submitter.deps().output_schema.text_processor  # type: ignore[union-attr]
     return type(processor).__name__ == "TextOutputProcessor"
 
 
 def wrap_unhooked(ctx: RunContext[Any], around: Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]) -> None:
-    """A stream resolves instructions, and validates its text, outside every hook. `around` gets an empty result too."""
+    """Wrap what a stream does outside every hook: resolving instructions, and validating its text.
+
+    `around` also gets the result that stands for none.
+    """
 
     def wrapped(function: Callable[..., Awaitable[Any]], empty: object) -> Callable[..., Awaitable[Any]]:
         return lambda *arguments, **options: around(empty, functools.partial(function, *arguments, **options))

@@ -43,7 +43,7 @@ _PROCESSED = "Final result processed."
 
 
 def piece_of(event: AgentStreamEvent) -> tuple[str, Kind]:
-    """What the event adds to a reply."""
+    """Give the text that the event adds to a reply, and its kind."""
     match event.delta if isinstance(event, PartDeltaEvent) else isinstance(event, PartStartEvent) and event.part:
         case TextPartDelta(content_delta=text) | TextPart(content=text):
             return text, "text"
@@ -55,7 +55,7 @@ def piece_of(event: AgentStreamEvent) -> tuple[str, Kind]:
 
 
 def marked(response: ModelResponse, *, sent: str | None = None, withheld: str = "") -> ModelResponse:
-    """A cut response, without the text that was `withheld` from its reader, or else with what the provider `sent`."""
+    """Mark a cut response. It loses the text that was `withheld` from its reader, or gains what the provider `sent`."""
     if CUT in (response.metadata or {}):
         return response
     parts = list(response.parts)
@@ -68,7 +68,7 @@ def marked(response: ModelResponse, *, sent: str | None = None, withheld: str = 
 
 
 def trimmed(response: ModelResponse, *, keep_calls: bool = False) -> ModelResponse:
-    """A cut response as a provider accepts it in a history: its text, and the whole parts that led up to it."""
+    """Trim a cut response to what a provider accepts in a history: its text, and the whole parts before that."""
     returned = {part.tool_call_id for part in response.parts if isinstance(part, NativeToolReturnPart)}
     parts: list[ModelResponsePart] = []
     keep = False
@@ -88,7 +88,7 @@ def trimmed(response: ModelResponse, *, keep_calls: bool = False) -> ModelRespon
 
 
 def trim_earlier_cut(history: Sequence[ModelMessage]) -> None:
-    """`run_stream` records a cut final response where no hook reaches it, so that falls to the next run."""
+    """Trim an earlier run's cut final response, which `run_stream` records where no hook reaches it."""
     last = next((message for message in reversed(history) if isinstance(message, ModelResponse)), None)
     if last is not None and last.state == "incomplete":
         vars(last).update(vars(trimmed(last, keep_calls=True)))
@@ -114,7 +114,7 @@ class Reporter:
         self._enqueued: set[str] = set()
 
     async def task(self, prompt: str | Sequence[UserContent] | None, request: ModelRequest | None) -> None:
-        """Without a prompt, the input is that of the request which ends the history, as UI adapters pass it."""
+        """Report the input. Without a prompt, that is in the request which ends the history, as UI adapters pass it."""
         await self._from_user([prompt] if prompt is not None else _prompts(request.parts if request else ()))
 
     async def _from_user(self, prompts: Sequence[str | Sequence[UserContent]]) -> None:
@@ -129,11 +129,11 @@ class Reporter:
                 await self._from_user(_prompts(part for message in pending.messages for part in message.parts))
 
     async def response(self, response: ModelResponse, call: Call | None = None) -> None:
-        """Without `call`, as for a second attempt, the agent's policies know one call by its response."""
+        """Report a response. Without `call`, as for a second attempt, the agent's policies know it by the response."""
         usage = pydantic_ais_usage(vars(response.usage), vars(response))
         if response.state in ("incomplete", "interrupted") and not (usage.prompt_tokens or usage.completion_tokens):
             # Usage comes last in a stream, so here its absence is no reason for a spend limit to warn.
-            if call is not None and call.attempt is not None:  # the wire has an estimate
+            if call is not None and call.attempt is not None:  # the HTTP layer has an estimate
                 await self._run.add_usage(usage, model=response.model_name, source=self._source, call=call)
             if response.text:
                 await self._run.add_messages([TextMessage(source=self._source, content=response.text)])
@@ -167,7 +167,7 @@ class Reporter:
         await self._run.add_tool_result(part.tool_call_id, text, is_error=part.outcome not in ("success", "skipped"))
 
     async def watch_tool(self, call: ToolCallPart, execution: Awaitable[Any]) -> Any:
-        """`run_stream` keeps the results of its last response out of every hook's sight, so take them as they come."""
+        """Report a tool's result as it comes. `run_stream` hides those of its last response from every hook."""
         try:
             value = await execution
         except (ModelRetry, ToolFailed, ToolRetryError, ToolFailedError) as error:
@@ -179,7 +179,7 @@ class Reporter:
         return value
 
     def missing_results(self, history: Sequence[ModelMessage]) -> ModelRequest:
-        """`run_stream` puts the results of its last response only in its result, which an error takes away."""
+        """Give the results that the history lacks. `run_stream` has the last ones only in its result."""
         last = history[-1] if history else None
         calls = last.tool_calls if isinstance(last, ModelResponse) else []
         if isinstance(last, ModelRequest) and last.state == "interrupted" and len(history) > 1:  # a tool step failed

@@ -32,7 +32,7 @@ def check_usable(prefix: str) -> None:
 
 
 def twin_of(client: RedisCluster) -> RedisCluster:
-    """A client with the same settings, and no connection in common."""
+    """Make a client with the same settings, and no connection in common."""
     nodes, settings = client.nodes_manager, client.connection_kwargs
     accepted = inspect.signature(RedisCluster.__init__).parameters
     return RedisCluster(
@@ -46,7 +46,7 @@ def twin_of(client: RedisCluster) -> RedisCluster:
 
 
 def owner_of(client: RedisCluster, key: str) -> ClusterNode | None:
-    """As far as the client knows."""
+    """Give the node that has the key, as far as the client knows."""
     try:
         return client.get_node_from_key(key)
     except exceptions.SlotNotCoveredError:
@@ -134,7 +134,7 @@ class _NodeLine(Line):
 
 
 def _may_pass(reply: object) -> bool:
-    """Whether it is an error that a failover or the end of a migration cures."""
+    """Say whether it is an error that a failover or the end of a migration cures."""
     if isinstance(reply, exceptions.ResponseError):
         return isinstance(reply, exceptions.ClusterError) or "non local key" in str(reply)
     return isinstance(reply, Exception)

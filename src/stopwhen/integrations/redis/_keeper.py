@@ -14,7 +14,7 @@ from ._link import Link
 
 
 def loop_for(link: Link) -> asyncio.AbstractEventLoop:
-    """One that runs no user's code, as no run has its depth. A client with no twin can only use its own."""
+    """Give a loop that runs no user's code, as no run has its depth. A client with no twin can only use its own."""
     return shared_loop(-1) if link.can_have_twins else asyncio.get_running_loop()
 
 

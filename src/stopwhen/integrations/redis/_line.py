@@ -48,7 +48,7 @@ _lines: weakref.WeakKeyDictionary[Redis, PoolLine] = weakref.WeakKeyDictionary()
 
 
 def in_our_words(said: str, otherwise: str) -> str:
-    """What Redis or its client says may hold a password."""
+    """Describe an error in fixed words, since what Redis or its client says may hold a password."""
     return next((words for pattern, words in _REFUSALS.items() if re.search(pattern, said)), otherwise)
 
 
@@ -91,7 +91,7 @@ class Line(ABC):
         return self._waited - self._answered_at > 0.2 + 5 * usual
 
     async def run(self, script: str, arguments: tuple[Any, ...], timeout: float, *, see_through: bool) -> Any:
-        """With `see_through`, the script stays on its way when the caller is cancelled."""
+        """Run a script. With `see_through`, it stays on its way when the caller is cancelled."""
         request = _Request(script, list(map(str, arguments)), timeout, self._waited, self._loop.create_future())
         self._requests[request] = None
         if self._sender is None or self._sender.done():  # it serves every run, so it takes the context of none
@@ -127,7 +127,7 @@ class Line(ABC):
 
     @abstractmethod
     async def _exchange(self) -> bool:
-        """One round trip. Gives whether the next may follow at once."""
+        """Make one round trip, and say whether the next may follow at once."""
 
     def _batch(self) -> list[_Request]:
         return list(itertools.islice(self._requests, _MAX_BATCH))
@@ -141,7 +141,7 @@ class Line(ABC):
         return pipeline
 
     def _take(self, request: _Request, reply: Any, sent_at: float) -> bool:
-        """Gives False if the server has turned the request away."""
+        """Take a request's reply. Gives False if the server has turned the request away."""
         if isinstance(reply, exceptions.NoScriptError):  # the server has restarted
             self._loaded.discard(request.script)
             return True
