@@ -4,8 +4,11 @@ Each side has a process of its own, and they take turns, so that both meet the s
 """
 
 import asyncio
+import cProfile
 import gc
 import os
+import pstats
+import statistics
 import subprocess
 import sys
 import tempfile
@@ -13,26 +16,33 @@ import tempfile
 from . import frameworks, http_calls
 
 BLOCK = "a call in a block"
-ROUNDS = 31
+ROUNDS = 21
 TARGET = 0.6
 
 
-async def without_and_with_a_policy(name):
+async def counted(work):
+    """Give the seconds that `work` reports, and the Python calls that it makes, which no load changes."""
+    seconds, profile = await work(), cProfile.Profile()
+    with profile:
+        await work()
+    return seconds, pstats.Stats(profile).total_calls
+
+
+async def overhead(name):
     if name == BLOCK:
         with http_calls.sw.stop_when(http_calls.policy()):
-            bare, added = http_calls.added(http_calls.BODY, http_calls.Reply("It is raining."), 13)
-        return bare, bare + added
+            return [http_calls.added(http_calls.BODY, http_calls.Reply("It is raining."), 13)[1]]
     (kind,) = (kind for kind in frameworks.installed() if kind.__name__ == name)
-    return [
-        await frameworks.seconds_per_step(kind, make, None) for make in (lambda: frameworks.EMPTY, frameworks.policy)
-    ]
+    empty = await counted(lambda: frameworks.seconds_per_step(kind, lambda: frameworks.EMPTY, None))
+    ours = await counted(lambda: frameworks.seconds_per_step(kind, frameworks.policy, None))
+    return ours[0] - empty[0], (ours[1] - empty[1]) / frameworks.STEPS
 
 
 async def serve():
     frameworks.installed()
     gc.freeze()
     for name in sys.stdin:
-        print(*await without_and_with_a_policy(name.strip()), flush=True)
+        print(*await overhead(name.strip()), flush=True)
 
 
 def start(source):
@@ -45,12 +55,6 @@ def measure(side, name):
     return list(map(float, side.stdout.readline().split()))
 
 
-def overhead(rounds):
-    """Give the microseconds between the quickest round with a policy and the quickest without."""
-    without, with_policy = map(min, zip(*rounds, strict=True))
-    return (with_policy - without) * 1e6
-
-
 def compare(release):
     with tempfile.TemporaryDirectory() as folder:
         archive = subprocess.check_output(["git", "archive", release, "src"])
@@ -58,8 +62,11 @@ def compare(release):
         with start(f"{folder}/src") as released, start("src") as current:
             for name in (BLOCK, *frameworks.DRIVERS):
                 rounds = [(measure(released, name), measure(current, name)) for _ in range(ROUNDS)]
-                then, now = map(overhead, zip(*rounds, strict=True))
-                print(f"{name}: {now:.0f} µs against {then:.0f} µs, {now / then:.2f} (target {TARGET})")
+                then, now = (
+                    list(map(statistics.median, zip(*side, strict=True))) for side in zip(*rounds, strict=True)
+                )
+                calls = f", and {now[1] / then[1]:.2f} of its Python calls" if now[1:] else ""
+                print(f"{name}: {now[0] * 1e6:.0f} µs, {now[0] / then[0]:.2f} of its time (target {TARGET}){calls}")
 
 
 if __name__ == "__main__":

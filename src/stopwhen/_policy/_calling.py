@@ -24,9 +24,8 @@ async def call(condition: Any, messages: Sequence[Message], from_override: bool 
     if "__call__" in condition._stopwhen_methods and not from_override:  # a subclass's `super().__call__()`
         return await _styles.call_inherited(condition, messages)
     state, team = condition._stopwhen, None
-    if type(messages) is not list or not state.is_checked:
+    if state.team_runs or not state.is_checked or type(messages) is not list:
         messages = _as_batch(messages)
-    if state.team_runs or not state.is_checked:
         if (team := _plain_teams.run_of_this_team(condition)) is not None:
             condition, messages = team.policy, team.billed(messages)
         _prepare(condition)
@@ -38,7 +37,7 @@ async def call(condition: Any, messages: Sequence[Message], from_override: bool 
     try:
         answer = condition._stopwhen_rule(messages)
     except (AttributeError, TypeError):
-        require_messages(messages)  # a later batch is checked only now, to keep a check fast
+        require_messages(messages)  # a later list is checked only now, to keep a check fast
         raise
     if answer is None and team is None:
         return None
