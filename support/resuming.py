@@ -29,7 +29,7 @@ POLICIES = {
     "messages": lambda: sw.MaxMessageTermination(4),
     "tokens": lambda: sw.TokenUsageTermination(max_prompt_token=170),
     "cost": lambda: sw.CostTermination(0.5, prices={"m": (1000, 1000)}),
-    "tools": lambda: sw.MaxToolCallTermination(3),
+    "tools": lambda: sw.MaxToolCallTermination(3, hard=False),
     "errors": lambda: sw.ToolErrorTermination(2, error_pattern="^Error"),
     "function": lambda: sw.FunctionCallTermination("broken"),
     "loop": sw.LoopTermination,

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from ._compat import AUTOGEN_VERSION, CAN_SUPERVISE
-from ._run._coverage import warn_of_late_limits
+from ._run._coverage import warn_of_late_limits, warn_of_unknown_names
 
 if TYPE_CHECKING:
     from autogen_agentchat.base import Team
@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 __all__ = ["supervise"]
 
 if TYPE_CHECKING or CAN_SUPERVISE:
-    from .integrations.autogen._team import SupervisedTeam
+    from .integrations.autogen._team import SupervisedTeam, names_in
 
     __all__ += ["SupervisedTeam"]
 
@@ -30,4 +30,5 @@ def supervise(team: Team) -> SupervisedTeam:
     supervised = SupervisedTeam(team)
     if supervised.policy is not None:
         warn_of_late_limits(supervised.policy)
+        warn_of_unknown_names(supervised.policy, names_in(team))
     return supervised

@@ -29,6 +29,11 @@ def unanswered(messages):
     return calls - {message.tool_call_id for message in messages if isinstance(message, ToolMessage)}
 
 
+def before_stand_in(messages):
+    """Give the messages without the one that ends a stopped agent's run in place of an answer."""
+    return messages[:-1] if "stopwhen_stopped" in messages[-1].response_metadata else messages
+
+
 class Scripted(BaseChatModel):
     script: Any
     #: The arguments of each tool's calls, by name.

@@ -128,7 +128,11 @@ class Contract:
 
     @pytest.mark.parametrize(
         "cap",
-        [sw.MaxMessageTermination(5), sw.TokenUsageTermination(500), sw.MaxToolCallTermination(4, "search")],
+        [
+            sw.MaxMessageTermination(5),
+            sw.TokenUsageTermination(500),
+            sw.MaxToolCallTermination(4, "search", hard=False),
+        ],
         ids=["calls", "tokens", "tools"],
     )
     def test_a_cap_holds(self, team, cap):

@@ -354,14 +354,11 @@ async def test_raising_the_cap_lets_a_resumed_run_go_on_under_it():
     assert 800 < server.tokens + again.tokens <= 900
 
 
-async def test_without_an_integration_a_broken_reply_and_a_tool_cap_warn():
+async def test_without_an_integration_a_broken_reply_warns():
     server = MeteredServer(call("search", query=str(essay(900))))
     with pytest.warns(sw.StopwhenWarning, match="your framework may raise"):
         async with capped(tokens(500), server) as sdk:
             await chat(sdk)
-    with pytest.warns(sw.StopwhenWarning, match="cannot keep a tool from running"):
-        async with capped(sw.MaxToolCallTermination(2, hard=True), MeteredServer(call("search"))) as sdk:
-            await sdk.work("Go")
 
 
 @needs("langchain_openai", "langchain_google_genai", "langchain_aws")

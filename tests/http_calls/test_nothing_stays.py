@@ -141,43 +141,39 @@ async def test_a_later_request_that_inherits_a_stopped_blocks_context_is_free(sd
         async with sw.Run(sw.MaxMessageTermination(5), "Hi") as run:
             assert await run.may_continue()
 
-    inherited = await asyncio.create_task(stopped_request(sdk))
+    inherited = await stopped_request(sdk)
+    await asyncio.sleep(0.01)  # the next request arrives
     await inherited.run(asyncio.create_task, later_request())
     assert server.calls == 2
 
 
-async def test_leftover_work_stays_refused_but_a_new_block_is_free(sdk, server):
-    async def new_block():
-        async with sw.stop_when(sw.MaxMessageTermination(5)):
-            await sdk.ask("Hi")
+@pytest.mark.parametrize("how", ["itself", "in tasks of its own", "in a thread", "in a new block"])
+async def test_a_job_stays_refused_after_its_request_has_ended_but_not_in_a_new_block(sdk, server, how):
+    request_has_ended, blocking = asyncio.Event(), Chat(server)
 
-    inherited = await stopped_request(sdk)
-    with pytest.raises(sw.Interrupted):
-        await inherited.run(asyncio.create_task, sdk.ask("Hi"))
-    await inherited.run(asyncio.create_task, new_block())
-    assert server.calls == 2
-
-
-async def test_the_other_branches_of_a_gather_stay_refused_after_their_request_has_ended(sdk, server):
-    request_has_ended, branches = asyncio.Event(), []
-
-    async def branch(waits):
-        await sdk.ask("Hi")
-        await (request_has_ended.wait() if waits else asyncio.sleep(0))
-        while True:
-            await sdk.ask("Hi")
+    async def job():
+        await request_has_ended.wait()
+        if how == "in a new block":
+            async with sw.stop_when(sw.MaxMessageTermination(5)):
+                return await sdk.ask("Hi")
+        if how == "in a thread":
+            return await asyncio.to_thread(blocking.ask_sync, "Hi")
+        return await (sdk.ask("Hi") if how == "itself" else asyncio.create_task(sdk.ask("Hi")))
 
     async def request():
         with contextlib.suppress(sw.Interrupted):
-            async with sw.stop_when(sw.MaxMessageTermination(4)):
-                branches.extend(asyncio.create_task(branch(waits)) for waits in (True, False))
-                await asyncio.gather(*branches)
+            async with sw.stop_when(sw.MaxMessageTermination(1)):
+                started = asyncio.create_task(job())
+                while True:
+                    await sdk.ask("Hi")
+        return [started]
 
-    await asyncio.create_task(request())
+    (started,) = await asyncio.create_task(request())
+    await asyncio.sleep(0.01)
     request_has_ended.set()
-    with pytest.raises(sw.Interrupted):
-        await branches[0]
-    assert server.calls == 4
+    with blocking.client, contextlib.nullcontext() if how == "in a new block" else pytest.raises(sw.Interrupted):
+        await started
+    assert server.calls == 1 + (how == "in a new block")
 
 
 class Awaits(sw.TerminationCondition):

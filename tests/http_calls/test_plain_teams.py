@@ -111,3 +111,15 @@ asyncio.run(RoundRobinGroupChat([UserProxyAgent("a", input_func=str)], terminati
 sys.exit("stopwhen._http" in sys.modules)
 """
     assert subprocess.run([sys.executable, "-c", program]).returncode == 0
+
+
+async def test_a_reply_from_autogens_cache_is_free(server, client):
+    from autogen_ext.models.cache import ChatCompletionCache
+
+    cache, budget = ChatCompletionCache(client), sw.Budget(10**6)
+    policy = sw.BudgetTermination(budget) | LIMITS["cost"](9)
+    for _ in range(3):
+        await RoundRobinGroupChat([AssistantAgent("a", cache)], termination_condition=policy, max_turns=1).run(
+            task="go"
+        )
+    assert (await budget.status()).tokens == server.tokens == 100

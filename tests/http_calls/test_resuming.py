@@ -234,9 +234,11 @@ class Counting(sw.TerminationCondition):
         return "three" if self.count >= 3 else None
 
 
-class Resetting(Stateless):
-    def reset(self):
-        pass
+class Quoting(sw.TerminationCondition):
+    latest = ""
+
+    def check(self, messages):
+        self.latest = repr(messages)
 
 
 class Saving(Counting):
@@ -290,10 +292,16 @@ def test_custom_conditions_go_on(request_under, server, make):
     assert server.calls == 3 and handle.last_stop is not None
 
 
-@pytest.mark.parametrize("kind", [Counting, Resetting])
-def test_one_that_keeps_state_without_the_pair_is_an_error_and_harms_no_block(request_under, server, kind):
-    with pytest.raises(TypeError, match=f"{kind.__name__} keeps state .*save_state.*load_state"):
-        request_under(kind())
+def test_plain_attributes_are_saved_without_the_pair(request_under, server):
+    _, saved = request_under(Counting())
+    handle, _ = request_under(Counting(), saved, calls=9)
+    unbroken, _ = request_under(Counting(), calls=9)
+    assert handle.last_stop.reason == "three" and handle.usage.calls == unbroken.usage.calls
+
+
+def test_other_state_without_the_pair_is_an_error_and_harms_no_block(request_under, server):
+    with pytest.raises(TypeError, match=r"Quoting keeps state .*save_state.*load_state"):
+        request_under(Quoting())
     assert server.calls == 1
 
 

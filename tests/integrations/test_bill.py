@@ -288,10 +288,10 @@ async def test_the_node_that_starts_an_agents_meter_is_not_in_its_updates(name):
 
 @pytest.mark.parametrize("name", [case("pydantic_ai")])
 @pytest.mark.parametrize("reader", ["stream_output", "stream_text"])
-async def test_a_validator_of_partial_output_is_refused_without_an_error(name, reader):
+async def test_a_validator_is_refused_for_partial_output_without_an_error_and_checks_the_whole(name, reader):
     async with billed(name, "stream", "Done", place="output validator", budget=sw.Budget(100)) as agent:
         async with agent.agent.run_stream("Hello") as result:
             async for _ in getattr(result, reader)(debounce_by=None):
                 pass
         assert result.all_messages()[-1].text == "Done"
-        assert (agent.server.calls, await spent(agent)) == (2, 200)
+        assert (agent.server.calls, await spent(agent)) == (4, 400)

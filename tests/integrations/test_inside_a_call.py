@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import threading
+import time
 import warnings
 
 import pytest
@@ -187,3 +189,39 @@ async def test_a_stream_that_is_cut_is_charged_also_where_http_does_not_show_it(
             await agent.run("Write.")
             seen = len((await agent.cut_texts())[0])
     assert seen / 5 < (await budget.status()).tokens < seen
+
+
+@chats
+async def test_a_tools_thread_makes_no_call_after_a_cut(name, api, mode):
+    if name == "langgraph":
+        pytest.skip("an edge cuts no node")
+    server = WireServer(call("work"), Reply("Late.", hang_after=0), "Too late.")
+    async with agent_on(server, name, api, mode, sw.TokenUsageTermination(10**6), place="def tool") as agent:
+        ask, has_ended = agent.ask_sync, threading.Event()
+
+        def ask_again_after_any_error(place):
+            for _ in range(2):
+                with contextlib.suppress(sw.Interrupted):
+                    ask(place)
+                time.sleep(0.05)
+            has_ended.set()
+
+        agent.ask_sync = ask_again_after_any_error
+        run = asyncio.ensure_future(agent.run("Work."))
+        await eventually(server.hanging.is_set)
+        agent.handle.stop()
+        await run
+        await eventually(has_ended.is_set)
+        assert len(server.requests) == 2
+
+
+@chats
+async def test_a_tools_hung_call_gives_way_to_the_last_call(name, api, mode):
+    if name == "langgraph":
+        pytest.skip("an edge cuts no node")
+    server, button = WireServer(call("work"), Reply("Late.", hang_after=0), "The answer."), sw.ExternalTermination()
+    async with agent_on(server, name, api, mode, button.wrap_up(), place="def tool") as agent:
+        run = asyncio.ensure_future(agent.run("Work."))
+        await eventually(server.hanging.is_set)
+        button.set()
+        assert (await run).texts[-1] == "The answer." and agent.handle.last_stop.wrapped_up

@@ -45,6 +45,14 @@ class Payments(sw.TerminationCondition):
         self.seen = 0
 
 
+class Collector(sw.TerminationCondition):
+    def __init__(self):
+        self.seen = []
+
+    def check(self, messages):
+        self.seen += messages
+
+
 class SavedPayments(Payments):
     def save_state(self):
         return {"seen": self.seen}
@@ -63,8 +71,9 @@ class SavedPayments(Payments):
         (lambda: sw.TextMentionTermination("First") & sw.MaxToolCallTermination(1).times(3), 3),
         (sw.LoopTermination, 4),
         (SavedPayments, 3),
+        (Payments, 3),
     ],
-    ids=["tools", "messages", "tokens", "cost", "and", "loop", "custom"],
+    ids=["tools", "messages", "tokens", "cost", "and", "loop", "custom", "custom without the pair"],
 )
 async def test_it_stops_where_an_unbroken_run_does(way, make, calls):
     clerk = Clerk(way, Reply("First of all.", [Call("pay")]), Call("pay"))
@@ -113,9 +122,9 @@ async def test_a_new_message_from_the_user_is_a_new_run(way):
 
 async def test_what_cannot_go_on_says_so(way):
     clerk = Clerk(way)
-    with pytest.warns(sw.StopwhenWarning, match="Payments keeps state .*save_state") as caught:
-        await clerk.go(Payments() | sw.MaxMessageTermination(9), "Pay.")
-    assert len(caught) == 1
+    with pytest.warns(sw.StopwhenWarning, match="Collector keeps state .*save_state") as caught:
+        await clerk.go(Collector() | sw.MaxMessageTermination(9), "Pay.")
+    assert sum(warning.category is sw.StopwhenWarning for warning in caught) == 1
     with pytest.warns(sw.StopwhenWarning, match="limits start again.*another shape"):
         await clerk.go(sw.MaxMessageTermination(9))
     assert clerk.paid == 1

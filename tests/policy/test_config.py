@@ -30,7 +30,7 @@ def leaf(name, provider="autogen_agentchat.conditions", **config):
 
 @pytest.mark.parametrize("expression", STORED)
 def test_configs_stored_by_earlier_releases_open_whole(expression):
-    assert repr(load(STORED[expression])) == expression
+    assert repr(load(STORED[expression])) == repr(eval(expression, {**vars(sw), "inf": float("inf")}))
 
 
 async def test_autogens_configs_load_as_our_classes():

@@ -27,7 +27,7 @@ def work_blocking(policy):
     run.wait(run.start())
     while made < 9 and run.wait(run.may_continue()):
         made += 1
-        run.wait(run.add_response("hi", usage=CALL, model="m"))
+        run.wait(run.add_response("hi", usage=CALL, model="m", call=None))
     run.wait(run.close())
     return made, run.last_stop
 

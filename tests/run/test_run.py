@@ -106,7 +106,7 @@ def test_from_synchronous_code(style):
     run = DrivenRun(style() | sw.TimeoutTermination(60), blocking=True)
     run.wait(run.start())
     assert run.wait(run.may_continue())
-    run.wait(run.add_response("stop"))
+    run.wait(run.add_response("stop", call=None))
     assert not run.wait(run.may_continue())
     run.wait(run.close())
 

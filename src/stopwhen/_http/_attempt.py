@@ -57,6 +57,7 @@ class HttpAttempt:
         #: The conditions that read its stream, and how much of the text its caller got if one of them has cut it.
         self.stream: Stream | None = None
         self.shown: int | None = None
+        self.is_blocking = loop is None
         self.is_over = self.is_answered = self.is_unreadable = self._is_hurried = False
 
         #: Each attempt at a driver's call is billed apart, so it has an identity of its own.
@@ -104,6 +105,8 @@ class HttpAttempt:
 
     def hurry(self) -> None:
         run = self.steerer.run
+        if self.is_blocking and self.watchers.is_in_urgent_tool():
+            self.connection.cut()
         if self.reservation is not None and self.reservation.is_dear_to_leave:
             return
         if run is not None and self.edits.are_allowed and run.is_wrapping_up and not self.steerer.is_last:

@@ -25,10 +25,6 @@ _REMEMBERED = 1024
 _MOST_SAVED = 64
 #: How far back a request is searched. Frameworks put messages after a handoff's result.
 _DEPTH = 32
-_NO_TOOL_GATE = (
-    "cannot keep a tool from running without an integration, so parallel calls may pass it. Add your framework's "
-    "integration, or turn parallel tool calls off."
-)
 
 
 @dataclass(eq=False)
@@ -58,7 +54,6 @@ class Line:
     source: str = "assistant"
     #: Whether the conditions that count messages have had it already.
     is_counted: bool = False
-    is_integrated: bool = False
 
 
 class Conversations:
@@ -224,9 +219,6 @@ class Conversations:
     async def _tell(self, line: Line, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
         """Report a response. One that was left unfinished has its text so far, and no tool calls."""
         tools = list(reading.tools.values()) if reading.is_finished else []
-        for tool in () if line.is_integrated else tools:
-            for cap in self.block.run.meter.caps.on_tool(tool.name, line.source):
-                cap.warn_once("tools", _NO_TOOL_GATE)
         calls = [FunctionCall(tool.id or unique_id(), str(tool.arguments) or "{}", tool.name) for tool in tools]
         response = Response(line.source, str(reading.text), calls, usage, reading.model, str(reading.thought), None)
         response.opening()

@@ -16,7 +16,8 @@ from types import TracebackType
 
 from .._context import Variable, new_variable
 from .._run._bridge import Loop
-from .._run._refusal import Refusal
+from .._run._refusal import Refusal, refusal
+from .._run._span import cut_behind_thread
 from ._attempt import HttpAttempt
 from ._attempt import SendAgain as SendAgain
 from ._conversations import Line, OpenTurn
@@ -38,10 +39,14 @@ class Exchange:
     @staticmethod
     def of(url: str, path: str, body: object, loop: Loop, may_edit: Callable[[], bool]) -> Exchange | None:
         """Give None if it is no model call, or no run wants to know. `url` has no query, which may hold a key."""
-        if not isinstance(body, bytes | str) or sending.get() is not None or not (watchers := Watchers.here(loop)):
+        if not isinstance(body, bytes | str) or sending.get() is not None:
             return None
-        reading = recognised(path, body)
-        return Exchange(HttpAttempt(reading, watchers, url, loop, may_edit=may_edit)) if reading else None
+        watchers, stop = Watchers.here(loop), cut_behind_thread() if loop is None else None
+        if not (watchers or stop) or not (reading := recognised(path, body)):
+            return None
+        if stop or not watchers:
+            raise refusal(stop, started=False)
+        return Exchange(HttpAttempt(reading, watchers, url, loop, may_edit=may_edit))
 
     async def admit(self) -> None:
         """Raise `Interrupted` if the call may not be sent."""
@@ -67,13 +72,11 @@ class Exchange:
     async def _tell_blocks(self) -> None:
         """Tell the blocks of earlier responses, and of the tool results in this request."""
         attempt, watchers = self._attempt, self._watchers
-        for turns in watchers.blocks:
-            turns.block.note_caller()
         for turns in watchers.audience:
             if turns.untold or turns.begun:
                 await turns.catch_up(self._loop)
             ended: list[OpenTurn]
-            line, ended = Line(source=attempt.source, is_integrated=watchers.is_integrated), []
+            line, ended = Line(source=attempt.source), []
             try:
                 line.conversation, ended = turns.begin(attempt.reading)
             except Exception as error:

@@ -21,7 +21,9 @@ def usage_of(reading: Reading, url: str, report: Message | None = None, *, is_wh
         prompt, completion, units = None, None, {}
     is_counted = bool(prompt) and completion is not None and reading.is_finished
     if not is_counted and told is not None and is_whole and cleaned(told).prompt_tokens:
-        return cleaned(told)
+        if cleaned(told).completion_tokens:
+            return cleaned(told)
+        prompt = cleaned(told).prompt_tokens
     framework, requested = (told and bill_of(told)) or _NO_BILL, reading.request.get("model")
     details: dict[str, Any] = {
         "units": units,

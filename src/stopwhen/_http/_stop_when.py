@@ -19,7 +19,7 @@ from .._run._block import Block
 from .._run._bridge import Loop, inline, running_loop
 from .._run._coverage import warn_of_late_limits
 from .._run._handle import RunHandle
-from .._run._refusal import refusal_behind
+from .._run._refusal import is_from_a_library, refusal_behind
 from .._warn import warn
 from ._conversations import Conversations
 from ._watchers import blocks
@@ -79,7 +79,7 @@ class BlockHandle(RunHandle):
     async def _open(self, loop: Loop) -> None:
         if self._block is not None:
             raise RuntimeError("What stop_when(policy) gives is for one block. Call it again for the next.")
-        block = self._block = self._runs.block = Block(self._policy, loop, self._runs.wake)
+        block = self._block = self._runs.block = Block(self._policy, loop, self._runs)
         self._conversations = Conversations(block)
         self._leave_ended_blocks()
         super().__enter__()
@@ -116,8 +116,12 @@ class BlockHandle(RunHandle):
         assert self._block is not None
         block, run, is_in_its_context = self._block, self._block.run, self._leave_context()
         refusal = error and refusal_behind(error, run.refusal, traceback)
-        has_failed_last_call = refusal is None and run.state.last_call is None and run.has_refused(error)
-        if has_failed_last_call:
+        # A last call has failed, or a framework has failed on what a run that the stop ended has returned.
+        is_consequence = refusal is None and (
+            (run.state.last_call is None and run.has_refused(error))
+            or (run.has_ended_inner_run and error is not None and is_from_a_library(error, traceback))
+        )
+        if is_consequence:
             refusal = run.refuse(started=True)
         failed = True
         try:
@@ -128,7 +132,7 @@ class BlockHandle(RunHandle):
         finally:
             await block.close(loop, failed=failed)
         if refusal is not None and refusal is not error:
-            raise refusal from (error if has_failed_last_call else None)
+            raise refusal from (error if is_consequence else None)
         if error is None and not is_in_its_context:
             warn(
                 "The stop_when block ended in another context than it began in, as in a generator that takes turns "

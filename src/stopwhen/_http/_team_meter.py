@@ -21,6 +21,8 @@ from .._run._live_run import LiveRun
 from .._run._state import Kind
 from ..conditions import StopMessageTermination
 
+_HTTP_CLIENTS = ("autogen_ext.models.openai", "autogen_ext.models.anthropic")
+
 
 class TeamMeter:
     """It counts the calls of the task in which it is made, and of the tasks which that one starts."""
@@ -48,10 +50,20 @@ class TeamMeter:
         for message in () if is_task else messages:
             if (usage := message.models_usage) is not None:
                 carrier = message if call_behind(message) else usage  # a team around this one may have seen the client
-                meter.report(message, meter.call_behind(carrier, usage, made_inside=False))
+                call = meter.call_behind(carrier, usage, made_inside=False)
+                call.is_free = not call.counted_by and self._has_cache_before_http(message.source)
+                meter.report(message, call)
         meter.collect()
         meter.pending_usage.clear()
         return BilledBatch(messages, meter.take_log() or [])
+
+    def _has_cache_before_http(self, name: str) -> bool:
+        """Say whether a reply of that agent which HTTP has not shown can only have come from its cache."""
+        members = () if self._deliveries is None else list(self._deliveries.runtime._instantiated_agents.items())
+        agents = (getattr(member, "_agent", None) for key, member in members if key.key == self.team_id)
+        client = next((getattr(one, "_model_client", None) for one in agents if getattr(one, "name", "") == name), None)
+        behind = type(client.client).__module__ if type(client).__name__ == "ChatCompletionCache" and client else ""
+        return self.run.watches_http and behind.startswith(_HTTP_CLIENTS)
 
     def close(self) -> list[asyncio.Future[Any]]:
         """Charge the budgets for the calls since the last check. Gives the writes that are on their way."""
@@ -69,19 +81,19 @@ class _Deliveries:
     """Stands in for one runtime's `_process_publish`, and delivers each team's messages inside its meters' runs."""
 
     def __init__(self, runtime: Any) -> None:
-        self._runtime, self.meters = runtime, list[TeamMeter]()
+        self.runtime, self.meters = runtime, list[TeamMeter]()
 
     async def __call__(self, envelope: Any) -> None:
         with contextlib.ExitStack() as spans:
             for meter in self.meters:
                 if meter.team_id == envelope.topic_id.source:
                     spans.enter_context(meter.run.work())
-            await type(self._runtime)._process_publish(self._runtime, envelope)
+            await type(self.runtime)._process_publish(self.runtime, envelope)
 
     def remove(self, meter: TeamMeter) -> None:
         self.meters.remove(meter)
         if not self.meters:
-            del self._runtime._process_publish
+            del self.runtime._process_publish
 
 
 def _running_agent() -> str | None:

@@ -32,7 +32,7 @@ class Watchers:
         #: The blocks that have ended, and still refuse the work that they left running.
         self._leftover_of = leftover_of
         self.blocks = [turns for turns in blocks.get() if not turns.block.run.state.is_closed]
-        span = current.get()
+        span = self._span = current.get()
         #: Whether a run that has no task of its own to cancel may cut the call.
         self.may_be_cut = any(run.loop is None for run in runs)
         self._is_a_conditions = span is not None and bool(span.asking)
@@ -79,6 +79,12 @@ class Watchers:
         """Whether the nearest run has a driver, which ends it gracefully at a refusal."""
         return bool(self._chain) and self._chain[0].kind in (Kind.DRIVER, Kind.EDGE)
 
+    def is_in_urgent_tool(self) -> bool:
+        """Say whether the call is nested work of a driver's run that has time only for its last call."""
+        roles = {} if self._span is None else self._span.roles
+        nested = (ref() for ref, role in roles.items() if role is Role.NESTED)
+        return any(run and run.kind is Kind.DRIVER and run.state.is_urgent and run is not self.driver for run in nested)
+
     def steered_run(self) -> LiveRun | None:
         """Give the run whose agent makes the call. None for a call such as a tool's or a condition's."""
         if self.drivers_call is not None:
@@ -107,7 +113,7 @@ class Watchers:
 
     def refuse_if_barred_or_cut(self) -> None:
         """Also look at the clocks, for a call that waits where no timer may reach it."""
-        if cut := next((run for run in self._chain if run.is_cut() and run.stopped), None):
+        if cut := next((run for run in self._chain if run.check_cut() and run.stopped), None):
             raise self.refusal(started=False, by=cut)
         self.refuse_if_barred()
 

@@ -27,6 +27,7 @@ class HttpAttempt(Protocol):
     """One try at a call, as HTTP shows it. `_http/_attempt.py` has the class."""
 
     is_over: bool
+    is_blocking: bool
 
     def event(self) -> Message:
         """Give its usage so far."""

@@ -89,6 +89,10 @@ class Claim:
         """Whether the run asks that condition itself, and not through a user's composite."""
         return any(node.condition is condition for node in self.plan.nodes)
 
+    def is_decisive(self, condition: AnyCondition) -> bool:
+        """Say whether that condition's firing is enough to stop the run."""
+        return any(leaf.condition is condition for leaf in self.plan.decisive(so_far=True))
+
     def release(self) -> None:
         with family_lock:
             tasks = tasks_waiting_for(self._caller()) if self._outcomes else []

@@ -1,17 +1,18 @@
-"""What a user's condition keeps of a run: through its `save_state` and `load_state`, or where we cannot reach it."""
+"""What a user's condition keeps of a run: what its `save_state` gives, or else its plain attributes."""
 
 from __future__ import annotations
 
 import inspect
 import itertools
 import json
+import math
 from collections import deque
 from typing import Any
 
 from .._compat import autogen_name
 from .._validate import shown
 from ._copy import is_shared, own_attributes, passed_objects
-from ._styles import builtin_of, overrides_of
+from ._styles import builtin_of
 from ._tree import is_ours
 
 _AUTOGENS_COUNTERS = {"MaxMessageTermination", "TokenUsageTermination", "TimeoutTermination"}
@@ -88,20 +89,24 @@ def _outline(root: object, passed: set[int]) -> object:
     return found
 
 
-def unsavable(condition: object, at_start: dict[str, object], *, has_fired: bool) -> TypeError | None:
-    """Give the error for a condition that keeps state and lacks the two methods, or None if it keeps none.
+def changed_attributes(condition: object, at_start: dict[str, object]) -> dict[str, Any]:
+    attributes = own_attributes(condition)
+    return {name: attributes[name] for name, now in outline(condition).items() if now != at_start.get(name)}
 
-    A `reset` beside a `check` says that it keeps state. AutoGen's form needs a `reset` anyway, so that is judged by
-    what has changed, apart from a flag that says that it has fired.
-    """
-    name, overrides = type(condition).__name__, overrides_of(condition)
+
+def is_plain(value: object) -> bool:
+    """Say whether a value is a number, a flag, None or a list of those. Text may quote the conversation, and is not."""
+    if type(value) is list:
+        return all(map(is_plain, value))
+    return value is None or type(value) in (bool, int) or (type(value) is float and math.isfinite(value))
+
+
+def unsavable(condition: object, changed: dict[str, Any]) -> TypeError | None:
+    """Give the error for a condition whose `changed` attributes are not all plain, or None."""
+    name = type(condition).__name__
     if autogen_name(type(condition)) in _AUTOGENS_COUNTERS:
         return TypeError(f"The state of AutoGen's own {name} cannot be saved. Import {name} from stopwhen.conditions.")
-    now = outline(condition)
-    changed = any(
-        value != at_start.get(key) and not (has_fired and isinstance(value, bool)) for key, value in now.items()
-    )
-    if not (changed or ("reset" in overrides and "check" in overrides and "terminated" not in overrides)):
+    if all(map(is_plain, changed.values())):
         return None
     return TypeError(
         f"{name} keeps state that cannot be saved. Give it `save_state(self)`, which returns JSON data, and "

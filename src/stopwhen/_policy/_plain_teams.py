@@ -39,10 +39,10 @@ from ._tree import below_autogens_operators, conditions_in, is_ours
 
 
 class PlainRun:
-    """One run of one plain team, under one of our conditions. Unless that `is_root`, AutoGen's composite holds it."""
+    """One run of one plain team, under one of our conditions. Unless that `decides`, AutoGen's And holds it."""
 
     def __init__(
-        self, condition: Any, team_id: str, caller: asyncio.Future[Any] | None, *, is_root: bool = True
+        self, condition: Any, team_id: str, caller: asyncio.Future[Any] | None, *, decides: bool = True
     ) -> None:
         self._team_id, self._runs = team_id, state_of(condition).team_runs
         #: The manager, and the tasks that began the run and that last as long as it does, where AutoGen drives it.
@@ -55,8 +55,10 @@ class PlainRun:
         self.last_stop: StopRecord | None = None
         #: Whether the next batch is the task.
         self.expects_task = False
-        self._is_root, self._handles = is_root, [handle for handle in entered.get() if handle.binds_caller()]
-        for handle in self._handles if is_root else ():
+        #: The run that stands for the team before its handles. Each of our conditions in AutoGen's Or has a run.
+        self.leader = self
+        self._handles = [handle for handle in entered.get() if decides and handle.binds_caller()]
+        for handle in self._handles:
             handle.attach(self, is_inner=None)
         parts = [(part, traits_of(part)) for part in conditions_in(self.policy)]
         for part, traits in parts:
@@ -76,9 +78,10 @@ class PlainRun:
         for handle in self._handles if record is None else ():
             if record is None and (record := handle.pressed(within_turn=False)) and handle.is_first_to_hear():
                 report("stop", record)
-        self.last_stop = record
-        for handle in self._handles if record is not None and self._is_root else ():
-            handle.record(self)
+        if record is not None:
+            self.leader.last_stop = record
+            for handle in self._handles:
+                handle.record(self.leader)
         return record
 
     def progress(self) -> Progress:
@@ -149,7 +152,10 @@ def _start(manager: Any, runtime: Any, envelope: Any) -> None:
     """Begin a run under the team's own condition, and not under one that a user's condition keeps inside it."""
     instance = runtime._instantiated_agents.get(manager)
     root = getattr(instance, "_termination_condition", None)
-    for condition in [] if root is None else below_autogens_operators(root):
+    if root is None:
+        return
+    deciding, leader = below_autogens_operators(root, only="|"), None
+    for condition in below_autogens_operators(root):
         if _styles.is_foreign(condition):
             continue
         if (earlier := state_of(condition).team_runs.get(manager.key)) is not None:
@@ -158,7 +164,8 @@ def _start(manager: Any, runtime: Any, envelope: Any) -> None:
             earlier.abandon()  # on a runtime of the user's own, which outlasts a failed run
         # After an error or a cancel, AutoGen still waits for that turn, and ends each later run after one reply.
         getattr(instance, "_active_speakers", []).clear()
-        run = PlainRun(condition, manager.key, envelope.future, is_root=condition is root)
+        run = PlainRun(condition, manager.key, envelope.future, decides=any(condition is one for one in deciding))
+        run.leader = leader = leader or run
         run.manager, run.start_task, run.expects_task = manager, current_task(), envelope.message.messages is not None
         if run.meter is not None:
             run.meter.follow(runtime)
@@ -193,7 +200,7 @@ def _problem_between_replies(condition: Any) -> str | None:
             "wrap_up() and nudge() cannot reach the model in a plain team, so a wrap_up() is a plain stop and a "
             "nudge() does nothing"
         )
-    if traits.is_hard:
+    if traits.is_hard and traits.limits_spend:
         return f"{condition!r:.200} is asked only between replies here, so it acts after the turn that passes it"
     if traits.watches_activity:
         return (

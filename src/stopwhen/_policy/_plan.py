@@ -199,7 +199,8 @@ class Plan:
         for node in reversed(self.nodes):
             if node in over and node not in self.actions:
                 own = over[node] or (node if node in self.wrap_ups else None)
-                over.update((child, own and over.get(child, own)) for child in node.children)
+                for child in node.children:
+                    over[child] = None if own is None else over.get(child, own)
         return over.get(leaf)
 
     def stop_before_start(self) -> StopRecord:

@@ -35,6 +35,8 @@ class SavedNode(_Part):
     #: A custom condition's own, and the nodes inside a composite that has code of its own.
     custom: Any = None
     inside: list[SavedNode] | None = None
+    #: The plain attributes that a custom condition without `save_state` has changed.
+    attributes: dict[str, Any] = {}
 
 
 class SavedUsage(_Part):

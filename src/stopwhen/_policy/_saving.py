@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 import contextlib
+import copy
 import math
 from collections.abc import Sequence
 from typing import Any
 
 from ._node import Node
-from ._own_state import has_pair, is_users, outline, save_own, unsavable
+from ._own_state import changed_attributes, has_pair, is_plain, is_users, outline, save_own, unsavable
 from ._plan import Plan, own_plan
 from ._record import ALREADY_TERMINATED, Reason, StopRecord, record_of
 from ._saved import SavedNode, SavedStop, damaged
@@ -92,7 +93,9 @@ class Saver:
             if has_pair(condition):
                 saved.custom = [save_own(condition)]
             elif leaf in self._at_start:
-                problems += filter(None, [unsavable(condition, self._at_start[leaf], has_fired=bool(leaf.record))])
+                changed = changed_attributes(condition, self._at_start[leaf])
+                saved.attributes = copy.deepcopy({name: one for name, one in changed.items() if is_plain(one)})
+                problems += filter(None, [unsavable(condition, changed)])
         except Exception as error:
             problems.append(error)
         if leaf in self._inner:
@@ -150,6 +153,8 @@ def _restore_leaf(leaf: Node, saved: SavedNode) -> None:
             damaged(f"the state of its {saved.kind} has other fields")
     if saved.custom and has_pair(condition):
         condition.load_state(saved.custom[0])
+    for name in saved.attributes.keys() & outline(condition).keys() if is_users(condition) else ():
+        object.__setattr__(condition, name, copy.deepcopy(saved.attributes[name]))
     if saved.inside is not None and isinstance(condition, Branch):
         restore(own_plan(condition), saved.inside)
     if saved.stop is None or leaf.record is not None:

@@ -47,6 +47,8 @@ class Holder(Protocol):
 
     def asks(self, condition: Any) -> bool: ...
 
+    def is_decisive(self, condition: Any) -> bool: ...
+
 
 @dataclass(slots=True, eq=False)
 class State:

@@ -49,12 +49,12 @@ def conditions_in(root: AnyCondition) -> list[AnyCondition]:
     return found
 
 
-def below_autogens_operators(root: AnyCondition) -> list[AnyCondition]:
-    """List `root`, or if it is AutoGen's own Or or And, the conditions that those call."""
+def below_autogens_operators(root: AnyCondition, only: str = "|&") -> list[AnyCondition]:
+    """List `root`, or if it is AutoGen's own Or or And, the conditions that those call, through `only` these."""
     found, pending = [], [root]
     while pending:
         condition = pending.pop()
-        if operator_of(condition) and not isinstance(condition, Branch):
+        if (operator := operator_of(condition)) and operator in only and not isinstance(condition, Branch):
             pending += reversed(operands_of(condition))
         else:
             found.append(condition)

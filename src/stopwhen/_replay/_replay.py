@@ -10,6 +10,7 @@ from typing import Any
 from .._compat import AnyCondition, Message
 from .._ledger._pricing import Pricing
 from .._ledger._totals import Totals, Usage
+from .._policy._copy import rehearsing
 from .._policy._record import StopRecord
 from .._run._bridge import inline
 from .._validate import condition as checked
@@ -103,7 +104,8 @@ def _stop_in(
     policy: AnyCondition, run: Transcript, begin: int, mid_turn: bool, pricing: Pricing | None
 ) -> Replay | None:
     rehearsal = Rehearsal(policy, run)
-    inline(rehearsal.play(mid_turn=mid_turn))
+    with rehearsing.holding(True):
+        inline(rehearsal.play(mid_turn=mid_turn))
     calls = [call for message in run.messages for call in (*calls_before(message), *calls_after(message))]
     replies = [place for message, place in zip(run.messages, run.places, strict=True) if message.source != "user"]
     if rehearsal.evaluator.limits_spend and not calls and replies:

@@ -11,7 +11,7 @@ from .._policy._notifying import notify
 from .._policy._record import StopRecord
 from .._policy._reporting import current_span, report
 from ._evaluator import Evaluator
-from ._interrupt import GRACE_SECONDS
+from ._interrupt import CLEANUP_SECONDS
 from ._meter import Meter
 from ._state import RunState
 from ._stepping import Stepper
@@ -73,5 +73,5 @@ class Announcer:
             await self._stepper.at_home(self._wait_for_callbacks())
 
     async def _wait_for_callbacks(self) -> None:
-        seconds = GRACE_SECONDS if self._state.is_cut else _SECONDS_FOR_CALLBACKS
+        seconds = CLEANUP_SECONDS if self._state.is_cut else _SECONDS_FOR_CALLBACKS
         await asyncio.wait([asyncio.wrap_future(callback) for callback in self._callbacks], timeout=seconds)

@@ -2,16 +2,12 @@
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
-import threading
-import weakref
-from collections.abc import Callable, Coroutine, Sequence
+from collections.abc import Coroutine, Sequence
 from typing import Any
 
 from .._compat import AnyCondition, Message, TextMessage
 from .._ledger._totals import Usage
-from .._policy._last_stop import current_task
 from .._policy._node import Node
 from .._policy._progress import Progress
 from .._policy._saved import Saved, SavedNode, SavedUsage
@@ -25,6 +21,8 @@ from ..conditions import (
     TokenUsageTermination,
 )
 from ._bridge import Loop
+from ._handle import HandledRuns
+from ._leftovers import Leftovers
 from ._live_run import LiveRun
 from ._responses import Response
 from ._state import Kind
@@ -35,16 +33,17 @@ _TALLIES = (MaxMessageTermination, TokenUsageTermination, CostTermination, MaxTo
 
 
 class Block:
-    """Once a block has stopped for any reason, no call starts inside it. `wake_runs` tells the runs in it of a cut."""
+    """Once a block has stopped for any reason, no call starts inside it."""
 
-    def __init__(self, policy: AnyCondition, loop: Loop, wake_runs: Callable[[], None]) -> None:
+    def __init__(self, policy: AnyCondition, loop: Loop, handle: HandledRuns) -> None:
+        self._handle = handle
         self.run = run = LiveRun(
             policy,
             Kind.BLOCK,
             users_loop=loop,
             is_tally=lambda leaf: _is_stock(leaf, _TALLIES),
-            on_urgent=wake_runs,
-            on_cut=wake_runs,
+            on_urgent=handle.wake,
+            on_cut=handle.wake,
         )
         assert isinstance(run.stepper, SharedStepper)
         self._take = run.stepper.take
@@ -55,10 +54,8 @@ class Block:
         self._final_progress: Progress | None = None
         self._final_state: tuple[list[SavedNode], list[Exception]] | None = None
         self._earlier_calls = 0
-        #: The tasks and threads that opened it or made a call in it.
-        self._callers: weakref.WeakSet[asyncio.Task[Any] | threading.Thread] = weakref.WeakSet()
-        self._is_in_a_task = current_task() is not None
-        self.note_caller()
+        #: None unless it has ended with a refusal or a cut. Other work that outlives it is a background job.
+        self._leftovers: Leftovers | None = None
 
     async def start(self, saved: Saved | None, loop: Loop) -> None:
         await self._take(self._start(saved), loop)
@@ -79,30 +76,16 @@ class Block:
         await self._take(self.run.close(failed=failed, leaves_answer=leaves_answer, before_reset=self._keep), loop)
 
     def _keep(self) -> None:
-        """Keep what the handle shows after the block, before the policy is reset."""
+        """Keep what the handle shows after the block, and note what it leaves running."""
         with contextlib.suppress(Exception):  # a user's `progress` raises when it is asked for, and not here
             self._final_progress = self.run.progress()
-        self._final_state = self._take_state()
-
-    def note_caller(self) -> None:
-        if (caller := current_task() or threading.current_thread()) not in self._callers:
-            self._callers.add(caller)
+        self._final_state, state = self._take_state(), self.run.state
+        if state.stopped and (state.is_cut or self.run.refusal is not None):
+            self._leftovers = Leftovers(self._handle)
 
     def binds_caller(self) -> bool:
-        """Say whether the block still has a say in the running code, which has its context.
-
-        After a stop, the work that it leaves running stays refused, such as the other branches of a `gather`. But a
-        server may hand its context on to a later request, so it binds only while a task that worked in it lives.
-        """
-        state = self.run.state
-        if not state.is_closed:
-            return True
-        if not (state.stopped and (state.is_cut or self.run.refusal is not None)):
-            return False  # what it leaves running is a background job, and on its own
-        callers = list(self._callers)
-        if not self._is_in_a_task or (current_task() is None and threading.current_thread() in callers):
-            return True
-        return any(isinstance(caller, asyncio.Task) and not caller.done() for caller in callers)
+        """Say whether the block has a say in the running code, which has its context."""
+        return not self.run.state.is_closed or (self._leftovers is not None and self._leftovers.include_caller())
 
     def holds_leftover_work(self) -> bool:
         return self.run.state.is_closed and self.binds_caller()

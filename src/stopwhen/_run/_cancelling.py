@@ -6,7 +6,7 @@ import asyncio
 from collections.abc import Callable, Coroutine
 from typing import Any
 
-from ._interrupt import GRACE_SECONDS, Interrupter, Interruptible
+from ._interrupt import CLEANUP_SECONDS, Interrupter, Interruptible
 
 
 class Canceller:
@@ -35,8 +35,8 @@ class Canceller:
     async def end_checks(self) -> None:
         """End the checks that background jobs are in. A charge gets a moment to land, and the job goes on."""
         if self._checks:
-            await asyncio.wait(self._checks.values(), timeout=GRACE_SECONDS)
+            await asyncio.wait(self._checks.values(), timeout=CLEANUP_SECONDS)
         if self._checks:
             for block in self._checks:
                 block.cancel_soon()
-            await asyncio.wait(self._checks.values(), timeout=GRACE_SECONDS)
+            await asyncio.wait(self._checks.values(), timeout=CLEANUP_SECONDS)

@@ -145,7 +145,7 @@ class Caps:
         )
         caps = [self._caps.get(leaf) or self._caps.setdefault(leaf, kind(leaf)) for leaf in leaves]
         for cap in caps:
-            if not cap.leaf.has_stock_rule:
+            if meters and not cap.leaf.has_stock_rule:
                 cap.warn_once("own", "has a check of its own, so it acts after the call that passes it.")
         return [cap for cap in caps if cap.leaf.has_stock_rule]
 

@@ -1,9 +1,16 @@
-"""Say which limits of a policy cannot act in mid-turn, though their names suggest it."""
+"""Warn at the start of the parts of a policy that cannot do what their names suggest."""
+
+import difflib
+from collections.abc import Collection
 
 from .._compat import AnyCondition, autogen_name
 from .._policy._compile import compile_tree
 from .._policy._composite import Composite
+from .._policy._plan import Plan
+from .._policy._styles import builtin_of, has_stock_rule
+from .._policy._tree import conditions_in
 from .._warn import warn
+from ..conditions import MaxMessageTermination, MaxToolCallTermination, StopMessageTermination, TimeoutTermination
 
 _EXPECTED_IN_MID_TURN = {"TimeoutTermination", "ExternalTermination", "TokenUsageTermination"}
 
@@ -28,3 +35,38 @@ def warn_of_late_limits(policy: AnyCondition) -> None:
                 "checked only between replies. Move time, spend and button conditions out of it with `|`.",
                 stacklevel=3,
             )
+
+
+def warn_of_idle_conditions(policy: AnyCondition, where: str, *kinds: type) -> None:
+    """Warn of each condition that waits for a message which that framework does not have."""
+    for condition in conditions_in(policy):
+        if has_stock_rule(condition) and isinstance(condition, (StopMessageTermination, *kinds)):
+            warn(f"{condition!r:.200} never fires in {where}, which has no such message. Remove it.", stacklevel=3)
+
+
+def warn_of_unknown_names(policy: AnyCondition, known: Collection[str]) -> None:
+    """Warn of each source or handoff target in the policy that is none of the `known` names."""
+    for condition in filter(builtin_of, conditions_in(policy)):
+        arguments = vars(condition)
+        for name in filter(
+            None, [*(arguments.get("_sources") or ()), arguments.get("_source"), arguments.get("_target")]
+        ):
+            if name not in known:
+                nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
+                warn(
+                    f"{condition!r:.200} names {name!r}, which is no agent of the team, so it may never fire. "
+                    f"Did you mean {nearest[0]!r}?",
+                    stacklevel=3,
+                )
+
+
+def bounds_every_run(plan: Plan) -> bool:
+    """Say whether the policy has a limit on messages, tools, spend or time that alone ends a run which goes on."""
+    for leaf in plan.decisive():
+        condition = leaf.condition
+        counts_every_tool = isinstance(condition, MaxToolCallTermination) and condition._tools is None
+        is_limit = isinstance(condition, MaxMessageTermination | TimeoutTermination) or leaf.traits.limits_spend
+        sees_all = (is_limit or counts_every_tool) and leaf.has_stock_rule and leaf.sources is None
+        if sees_all and (leaf.share is not None or condition.progress().limit is not None):
+            return True
+    return False

@@ -1,20 +1,32 @@
 """A run as a driver uses it, in the terms of a loop around a model API.
 
+    run = DrivenRun(policy)
     await run.start()
-    await run.add_task(text)
-    while await run.may_continue():
-        with run.model_call(Role.OWN) as span:
-            reply = await model(steered_by=run.steerer.steer(span.call))
-        await run.add_response(reply.text, tool_calls=reply.calls, usage=reply.usage, call=span.call)
-        for call in reply.calls:
-            if run.may_start_tool(call.name):
-                with run.tool_call(call.id):
-                    ...
-            await run.add_tool_result(call.id, result)
-    await run.close()
+    try:
+        await run.add_task(text)
+        while await run.may_continue():
+            try:
+                with run.model_call(Role.OWN) as span:
+                    reply = await model(run.steerer.steer(span.call))
+            except Interrupted:
+                break
+            await run.add_response(reply.text, tool_calls=reply.calls, usage=reply.usage, call=span.call)
+            for call in reply.calls:
+                result = None
+                if run.may_start_tool(call.name):
+                    with suppress(Interrupted), run.tool_call(call.id):
+                        result = await tool(call)
+                await run.add_tool_result(call.id, result or run.unfinished_result(call.id), is_error=not result)
+            if not reply.calls:
+                break  # that is the answer, so a wrap-up which has just come due needs no last call
+    finally:
+        await run.close()
 
-A span raises `Interrupted` when the run is cut. `pause` and `resume` carry the state across an approval. A driver may
-read `run.state`, and never writes it.
+A span raises `Interrupted` when the run is cut, and a tool's also when a deadline leaves time only for a last call. The
+driver asks before it starts anything: a span checks no role, and only HTTP refuses a call by itself. `pause` and
+`resume` carry the state across an approval. A driver may read `run.state`, and never writes it.
+
+Drivers live in `integrations/`, whose import gives runs their view of HTTP.
 """
 
 from __future__ import annotations
@@ -28,7 +40,7 @@ from .._ledger._calls import Call
 from ._bridge import inline
 from ._live_run import LiveRun
 from ._pauses import Pauses
-from ._responses import INTERRUPTED, NOT_RUN, Response, usage_event
+from ._responses import INTERRUPTED, NOT_RUN, Response, as_usage_event, usage_event
 from ._span import Span
 from ._state import Kind
 from ._stepping import SharedStepper
@@ -92,6 +104,12 @@ class DrivenRun(LiveRun):
             except Exception as error:
                 self.fail(error)
 
+    async def recount(self, turns: Sequence[Sequence[Message]]) -> None:
+        """Show the policy the turns before a pause whose state is missing. No account is charged for them again."""
+        for turn in turns:
+            self.meter.pending_usage += [as_usage_event(one, Call()) for one in turn if one.models_usage is not None]
+            await self.end_turn(turn, turn)
+
     async def may_continue(self) -> bool:
         """End the turns that are open, and say whether another model call may start."""
         if not self.turns.is_empty:
@@ -117,9 +135,12 @@ class DrivenRun(LiveRun):
         source: str = "assistant",
         thought: str | None = None,
         handoff_to: str | None = None,
-        call: Call | None = None,
+        call: Call | None,
     ) -> None:
-        """Report the response to `call`. Its turn ends when each of its tool calls has a result."""
+        """Report the response to `call`, or with None to one that no span has held.
+
+        Its turn ends when each of its tool calls has a result.
+        """
         if self.turns.has_loose_events and (earlier := await self._take_earlier_results()):
             self.turns.add_strays(earlier)
             await self.observe(earlier)

@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from types import TracebackType
+from typing import Any
 
 from .._policy._record import StopRecord
 
 #: How long cancelled code may clean up before it is cancelled again.
-GRACE_SECONDS = 0.1
+CLEANUP_SECONDS = 0.1
 
 
 class Interrupted(Exception):
@@ -19,6 +20,8 @@ class Interrupted(Exception):
     started = True
     #: Why. None if a condition has raised an error.
     last_stop: StopRecord | None = None
+    #: The history to go on from, if this error stands for the output of a typed Pydantic AI run.
+    messages: Sequence[Any] = ()
 
 
 def excuse_chunk_task() -> None:
@@ -79,7 +82,7 @@ class Interruptible:
             if not self._is_spared():
                 self._cancels += 1
                 self._task.cancel()
-            self._timer = self._task.get_loop().call_later(GRACE_SECONDS, self._cancel)
+            self._timer = self._task.get_loop().call_later(CLEANUP_SECONDS, self._cancel)
 
     def __exit__(
         self, kind: type[BaseException] | None, error: BaseException | None, traceback: TracebackType | None

@@ -94,6 +94,7 @@ class LiveRun:
         self.watches_http = self.follows_threads = False
         #: The latest refusal of a call in its work.
         self.refusal: Refusal | None = None
+        self.has_ended_inner_run = False
 
     # What a driver reads.
 
@@ -122,7 +123,7 @@ class LiveRun:
     def progress(self) -> Progress:
         return self.plan.progress()
 
-    def is_cut(self) -> bool:
+    def check_cut(self) -> bool:
         """Say whether nothing may start. This looks at the deadlines and buttons, whose timers may not have rung."""
         if not (self.state.is_closed or self.state.is_cut):
             self.stepper.when_free(self._read_clocks)
@@ -130,7 +131,7 @@ class LiveRun:
 
     def may_run_tools(self) -> bool:
         """Say whether the tools of the latest response may run: not after a cut, a veto or a last call."""
-        return not self.is_cut() and self.state.may_start_tool and not self.steerer.has_sent_last_call
+        return not self.check_cut() and self.state.may_start_tool and not self.steerer.has_sent_last_call
 
     # Its start and its end.
 
@@ -397,8 +398,9 @@ class LiveRun:
         if state.is_cut and not canceller.everything.interrupted:
             canceller.everything.interrupt()
             self._tell_driver(self._on_cut)
-            for attempt in list(self.meter.attempts) if self.loop is None and state.stopped else ():
-                attempt.cut()  # no task of the run's is waiting for it
+            for attempt in list(self.meter.attempts) if state.stopped else ():
+                if self.loop is None or attempt.is_blocking:  # then no task of the run's is waiting for it
+                    attempt.cut()
 
     def _tell_driver(self, callback: Callable[[], None] | None) -> None:
         if callback is not None and not self.state.is_closed:

@@ -109,8 +109,6 @@ class Run:
         if usage is not None:
             _check_usage(usage)
         run = self._going_on()
-        for cap in (cap for call in tool_calls for cap in run.meter.caps.on_tool(call.name, source)):
-            cap.warn_once("tools", "cannot keep your own loop from running a tool. Ask progress() before each call.")
         await run.add_response(
             text,
             tool_calls=tool_calls,

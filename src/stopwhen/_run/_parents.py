@@ -87,7 +87,7 @@ class Parents:
         for block in self._blocks:
             outer = block.run
             if within_turn:
-                outer.is_cut()  # its timer may not have rung yet
+                outer.check_cut()  # its timer may not have rung yet
             if outer.state.phase is not Phase.RUNNING and block.binds_caller():
                 self._heed_block(outer)
 
@@ -126,6 +126,7 @@ class Parents:
         if state.owes_answer and is_answering:
             return
         if is_refused or not state.may_send(Role.NESTED if role is Role.OWN else role):
+            outer.has_ended_inner_run = True
             if state.error is not None:
                 run.fail(state.error)
             elif state.record is not None:
@@ -153,7 +154,7 @@ class Parents:
 
         Those are the run's own, and unless `heard_by` is None, the blocks' and those runs'.
         """
-        if self._run.state.is_urgent or self._run.steerer.has_sent_last_call:
+        if not self._run.state.may_start_tool or self._run.steerer.has_sent_last_call:
             return False
         caps = self.tool_caps(name, source, heard_by)
         return not caps or admit_tool(caps, key, is_resumed=is_resumed)

@@ -49,7 +49,6 @@ def refusal_behind(
     """
     if latest is None:
         return None
-    own_package = caught_at and _package(extract_tb(caught_at, limit=1)[0].filename)
     reason, link, is_quoted = str(latest).partition("\n")[0], error, False
     for _ in range(_LONGEST_CHAIN):
         if isinstance(link, Refusal):
@@ -57,8 +56,7 @@ def refusal_behind(
         if hasattr(link, "subgroup"):  # an exception group, also the backport for Python 3.10
             found = [refusal_behind(part, latest, caught_at) for part in getattr(link, "exceptions")]  # noqa: B009
             return found[0] if all(found) else None
-        places = extract_tb(link.__traceback__, limit=-1)
-        if not isinstance(link, Exception) or (places and _package(places[0].filename) in (None, own_package)):
+        if not is_from_a_library(link, caught_at):
             return None
         quotes = reason in str(link).partition("\n")[0]
         is_quoted |= quotes
@@ -67,6 +65,13 @@ def refusal_behind(
             return latest if is_quoted else None  # AutoGen keeps only the text
         link = inner
     return None
+
+
+def is_from_a_library(error: BaseException, caught_at: TracebackType | None) -> bool:
+    """Say whether an exception was raised by an installed package, other than the one in which it was caught."""
+    own_package = caught_at and _package(extract_tb(caught_at, limit=1)[0].filename)
+    places = extract_tb(error.__traceback__, limit=-1)
+    return isinstance(error, Exception) and not (places and _package(places[0].filename) in (None, own_package))
 
 
 def _package(filename: str) -> str | None:

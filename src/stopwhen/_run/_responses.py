@@ -27,6 +27,8 @@ from ..conditions._tool_results import NOT_RUN as NOT_RUN
 
 #: The key in the metadata of a reply that was cut. Its value is "true".
 CUT = "stopwhen_cut"
+#: What stands where callers read the answer of a run that has none. It has no reason, which is for operators.
+NO_ANSWER = "I had to stop before I could finish."
 #: The result of a tool call that was cut.
 INTERRUPTED = "Error: the run was stopped before this tool call finished. It may or may not have taken effect."
 
@@ -49,7 +51,7 @@ def _envelope(source: str, usage: RequestUsage | None = None, model: str | None 
 def with_attachments(text: str, attachments: Iterable[object]) -> str:
     """Give a tool's result with a line for each image or file in it, which changes when that data does."""
     data = (item if isinstance(item, bytes) else str(item).encode(errors="replace") for item in attachments)
-    return "\n".join(filter(None, [text, *(f"[attachment {zlib.crc32(item):08x}]" for item in data)]))
+    return "\n".join(filter(len, [text, *(f"[attachment {zlib.crc32(item):08x}]" for item in data)]))
 
 
 def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsageEvent:

@@ -11,9 +11,11 @@ from typing import TYPE_CHECKING, TypeAlias
 
 from .._context import Variable, new_variable
 from .._ledger._calls import Call
+from .._policy._record import StopRecord
+from ._bridge import running_loop
 from ._interrupt import Interrupted, Interruptible
 from ._refusal import refusal_behind
-from ._state import Role
+from ._state import Kind, Role
 from ._threads import CONTEXT
 
 if TYPE_CHECKING:
@@ -48,6 +50,14 @@ def role_in(run: LiveRun) -> Role:
     return Role.NESTED if span is None else span.roles.get(weakref.ref(run), span.role_in_others)
 
 
+def cut_behind_thread() -> StopRecord | None:
+    """Give the stop whose cut has left the running thread behind, such as a tool's. Its run may have returned."""
+    span = current.get() if running_loop() is None else None
+    while span is not None and span.cut_by is None:
+        span = span._outer
+    return None if span is None else span.cut_by
+
+
 def is_in_condition(of: LiveRun | None = None) -> bool:
     """Say whether the running code is part of a condition of that run, or of any."""
     span = current.get()
@@ -72,6 +82,8 @@ class Span:
         self.is_spared: Callable[[], bool] = bool
         self.handles = run.handles_so_far()
         self.started = False
+        #: The stop that has cut its work.
+        self.cut_by: StopRecord | None = None
 
         #: The role of this work in its run and in those of the spans around it, and in runs further out.
         self.roles: dict[_RunRef, Role] = {}
@@ -96,7 +108,7 @@ class Span:
     def __enter__(self) -> Span:
         run = self._run()
         assert run is not None
-        if self._cuttable and (run.is_cut() or (self.is_tool and run.state.is_urgent)) and not self.is_spared():
+        if self._cuttable and (run.check_cut() or (self.is_tool and run.state.is_urgent)) and not self.is_spared():
             raise self._interrupted()
         self.started, self._outer = True, current.get()
         self._take_roles(run, self._outer)
@@ -109,9 +121,8 @@ class Span:
         """State the role in the run, and in the blocks that it answers for. A check is one in every run."""
         around = {} if outer is None else outer.roles
         is_check = self._role is Role.CHECK
-        if is_check or outer is not None:
-            self.role_in_others = Role.CHECK if is_check or outer is None else outer.role_in_others
-            self.asking = () if outer is None else outer.asking
+        self.role_in_others = Role.CHECK if is_check else Role.NESTED if outer is None else outer.role_in_others
+        self.asking = () if outer is None else outer.asking
         roles = self.roles = {self._run: self._role or around.get(self._run, Role.NESTED)}
         for ref, role in around.items():
             if ref is not self._run and (other := ref()) is not None and not other.state.is_closed:
@@ -128,15 +139,29 @@ class Span:
         if current.get() is self or (token is not None and current.reset(token)):
             current.set(self._outer)
         block, self._block, self._outer = self._block, None, None
+        run = self._run()
+        self.note_end()
         if block is not None and block.__exit__(kind, error, traceback):
             raise self._interrupted() from None
-        if (run := self._run()) is None:
+        if run is None:
             return
         if self.is_tool:
             run.note_activity()
         is_wrapped = isinstance(error, Exception) and not isinstance(error, Interrupted) and not self._is_condition
         if is_wrapped and error and run.is_ending and (refusal := refusal_behind(error, run.refusal)):
             raise refusal from None
+
+    def note_end(self) -> None:
+        """Note whether the span's work has ended in a cut, after which the threads that it leaves make no calls."""
+        run = self._run()
+        if run is not None and run.watches_http and run.kind is Kind.DRIVER and not self._is_condition:
+            self.cut_by = run.reason_to_end if run.state.is_cut or (self.is_tool and run.state.is_urgent) else None
+
+    def restate(self, role: Role) -> None:
+        """Give the rest of the span's work another role, as when the reply has come that its hooks will check."""
+        self._role = role
+        if self._token is not None and (run := self._run()) is not None:
+            self._take_roles(run, self._outer)
 
     def leave(self) -> None:
         """Leave the span, also out of turn, as two generators do that take turns in one context."""

@@ -12,8 +12,9 @@ A run only moves to the right, and may skip phases:
 - `stop` takes a stop from outside: a handle's, or an enclosing run's.
 - A stop is gentle: what is in flight finishes. A `cut` also cancels that. A deadline or a button (`alarm`), a veto of a
   tool call and a condition's error each turn a stop into a cut.
-- While a last call is owed, a deadline or a veto makes the run *urgent* instead: its tools are cancelled, and the last
-  call goes on. A deadline's grace then runs out in a cut.
+- While a last call is owed, a veto or a deadline *inside* a wrap-up makes the run *urgent* instead: its tools are
+  cancelled, and the last call goes on until the grace runs out in a cut. A deadline outside every wrap-up is a plain
+  verdict, so it cuts the last call at once.
 
 Whoever opens a model call states its `Role`, and `may_send` looks that up:
 
@@ -25,6 +26,7 @@ Whoever opens a model call states its `Role`, and `may_send` looks that up:
 | STOPPED        | refuse        | unless spent with no answer   | send   | unless spent          |
 | CUT            | refuse        | refuse                        | refuse | refuse                |
 
+Only HTTP enforces this. A run that its caller has cancelled is cut with no reason to refuse by, and refuses nothing.
 A run is *spent* once a limit on spend has had a part in ending it. A hard cap may refuse a call in any role.
 """
 
@@ -87,7 +89,7 @@ class RunState:
 
         #: False where nobody could tell the model to answer, and while a stop would be the run's starting point.
         self.can_wrap_up = False
-        #: Whether a last call has come due, and whether one has been sent.
+        #: Whether a last call has come due, and whether one has been sent that no cut has given up.
         self.has_wrapped_up = self.has_sent_last_call = False
         #: The call that is the last. None again while a failed one may be retried.
         self.last_call: object = None
@@ -126,7 +128,7 @@ class RunState:
                     return role is Role.CHECK
                 has_answer = self.record is not None and self.record.wrapped_up
                 return not self.is_spent or (role is Role.HOOK and has_answer)
-            case Phase.CUT:  # a cancelled run has no reason to refuse with, and its caller is cancelling its work
+            case Phase.CUT:
                 return not self.stopped
 
     @property
@@ -184,7 +186,7 @@ class RunState:
 
     def alarm(self, grace: float | None, now: float) -> None:
         """Act on a deadline or a button that has fired. `grace` is that of its wrap-up, if it has one."""
-        if grace is not None and (self.owes_answer or self.has_sent_last_call):
+        if grace is not None and (self.owes_answer or self.has_sent_last_call or self.grace_ends_at is not None):
             if self.grace_ends_at is None:
                 self.grace_ends_at, self.is_urgent = now + grace, True
             self.pass_time(now)

@@ -17,7 +17,7 @@ from typing import Any, TypeVar
 
 from .._warn import warn
 from ._bridge import Loop, depth_here, outcome_of, running_loop, shared_loop
-from ._interrupt import GRACE_SECONDS
+from ._interrupt import CLEANUP_SECONDS
 
 _Result = TypeVar("_Result")
 _Future = concurrent.futures.Future[tuple[Any, BaseException | None]]
@@ -191,7 +191,7 @@ class SharedStepper:
     async def catch_up(self, *, is_hurried: bool) -> None:
         """Give the steps that no caller waits for a moment to end."""
         if self._unattended:
-            await self.at_home(self._wait_for_unattended(GRACE_SECONDS if is_hurried else _SILENT_SECONDS))
+            await self.at_home(self._wait_for_unattended(CLEANUP_SECONDS if is_hurried else _SILENT_SECONDS))
 
     async def _wait_for_unattended(self, seconds: float) -> None:
         if waiting := [asyncio.wrap_future(future) for future in list(self._unattended)]:

@@ -40,6 +40,9 @@ class ToolResults:
     def from_json(data: dict[str, Any]) -> "ToolResults":
         return ToolResults({key: (name, fingerprint) for key, (name, fingerprint) in data["open"].items()})
 
+    def has_open_calls(self, source: str) -> bool:
+        return any(key.startswith(f"{source} ") for key in self.open)
+
     def of(
         self, messages: Sequence[Message], fingerprint: Callable[[str, str], int] = lambda name, arguments: 0
     ) -> list[ToolResult]:

@@ -8,12 +8,19 @@ from typing import Any
 from .. import _validate
 from .._compat import Message
 from .._policy._builtin import BuiltIn
+from .._policy._copy import rehearsing
 from .._policy._progress import Progress
 from .._policy._record import Answer, Reason
 from .._policy._reset import Done
+from .._policy._state import state_of, warn_once
 from .._policy._traits import Traits
 from ._cap import Cap
 from ._tool_results import ToolResults
+
+_WHY_PASSED = (
+    "Only supervise(team) or a framework's integration can refuse a call, and only of a tool that runs here. "
+    "Use one of those, turn parallel tool calls off, or pass hard=False."
+)
 
 
 class FunctionCallTermination(BuiltIn, module="stopwhen.conditions"):
@@ -48,13 +55,13 @@ class FunctionCallTermination(BuiltIn, module="stopwhen.conditions"):
 class MaxToolCallTermination(Cap, module="stopwhen.conditions"):
     """Stop once `max_calls` tool calls have run, counting all tools or only those in `tools`.
 
-    If it is `hard`, parallel calls past the limit are not run.
+    Parallel calls past the limit are not run, wherever that can be enforced. With `hard=False` they are.
     """
 
     #: Whether the run has refused a call for lack of room. The run sets it.
     has_refused = False
 
-    def __init__(self, max_calls: int, tools: str | Iterable[str] | None = None, *, hard: bool = False) -> None:
+    def __init__(self, max_calls: int, tools: str | Iterable[str] | None = None, *, hard: bool = True) -> None:
         self._max_calls = _validate.count("max_calls", max_calls)
         self._tools = _validate.optional_names("tools", tools)
         self._hard = _validate.flag("hard", hard)
@@ -68,15 +75,22 @@ class MaxToolCallTermination(Cap, module="stopwhen.conditions"):
         results = self.__results.of(messages)
         self.__count += sum(result.has_run and self.counts_tool(result.name) for result in results)
         # A call that was let in may go uncounted, as when its result ends with a sub-agent's `NOT_RUN`.
-        # One that is still open, as at a pause, has yet to run.
-        is_full = self.has_refused and bool(results) and not self.__results.open
+        # One of the same agent that is still open, as at a pause, has yet to run.
+        is_full = self.has_refused and any(not self.__results.has_open_calls(result.source) for result in results)
         if self.__count < self._max_calls and not (is_full or self.no_room):
             return None
+        outputs = sum("output" in getattr(message, "metadata", ()) for message in messages)  # a typed answer's call
+        if self._hard and self.__count - outputs > self._max_calls and self.__stops_a_run_alone():
+            warn_once(self, "passed", f"{self!r:.200} was passed, by {self.__count} calls. {_WHY_PASSED}")
         which = "" if self._tools is None else f" for {', '.join(map(repr, self._tools))}"
         reason = (
             f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {self.__count}"
         )
         return Reason(self.with_no_room(reason), limit=self._max_calls, observed=self.__count)
+
+    def __stops_a_run_alone(self) -> bool:
+        claim = state_of(self).claim
+        return claim is not None and claim.is_decisive(self) and not rehearsing.get()
 
     def counts_tool(self, name: str | None) -> bool:
         return self._tools is None or name in self._tools

@@ -175,3 +175,10 @@ async def test_a_team_goes_on_after_its_own_run_has_failed(kind):
     with pytest.raises(Exception, match="down"):
         await team.run(task="go")
     assert len((await team.run(task="go")).messages) == 5
+
+
+async def test_a_handle_has_the_stop_of_our_condition_in_autogens_or():
+    limit = sw.MaxMessageTermination(2)
+    with sw.RunHandle() as handle:
+        await one_agent(autogen.TextMentionTermination("never") | sw.TimeoutTermination(99) | limit).run(task="go")
+    assert limit in handle.last_stop

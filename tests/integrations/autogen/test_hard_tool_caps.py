@@ -82,7 +82,6 @@ async def test_a_handoff_past_the_cap_does_not_happen(work):
 @pytest.mark.parametrize(
     "condition",
     [
-        lambda: sw.MaxToolCallTermination(9, hard=True),
         lambda: sw.TokenUsageTermination(9000, hard=True),
         lambda: sw.CostTermination(5, model="gpt-4o", hard=True),
         lambda: sw.IdleTermination(30),

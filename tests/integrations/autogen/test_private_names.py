@@ -18,7 +18,7 @@ ATTRIBUTES = """
     _log_message _message_buffer _message_factory _messages _model_client _next_speaker_index _output_message_queue
     _parent_topic_type _participant_names _participant_topic_types _participants _previous_speaker _ready _runtime
     _selector_func _task_runner _team _team_id _termination_condition _wrapped_agent
-    _approval_func _approval_func_is_async _get_input
+    _approval_func _approval_func_is_async _get_input _handoffs
 """
 CLASSES = """
     ChatAgentContainer GraphFlowManager GroupChatAgentResponse GroupChatRequestPublish GroupChatStart

@@ -242,7 +242,9 @@ async def test_a_tool_that_may_have_started_unseen_is_not_called_not_run():
         await asyncio.wait([task])
 
 
-@pytest.mark.parametrize("limit", [lambda: sw.TokenUsageTermination(100), lambda: sw.MaxToolCallTermination(1)])
+@pytest.mark.parametrize(
+    "limit", [lambda: sw.TokenUsageTermination(100), lambda: sw.MaxToolCallTermination(1, hard=False)]
+)
 async def test_the_last_responses_tools_run_after_a_spend_or_count_stop(limit):
     bench = Bench()
     worker = agent("a", [Call("refund"), Call("refund")], tools=[bench.refund], max_tool_iterations=5)

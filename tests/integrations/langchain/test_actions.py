@@ -170,7 +170,7 @@ async def test_a_tool_call_in_the_last_reply_is_not_left_for_approval(run):
     review = mw.HumanInTheLoopMiddleware({"ping": True})
     graph, _ = agent(sw.MaxMessageTermination(1).wrap_up(), PING, after=[review], checkpointer=InMemorySaver())
     state, stop = await run(graph)
-    assert state["messages"][-1].text == NOT_RUN and "__interrupt__" not in state and not stop.wrapped_up
+    assert state["messages"][-2].text == NOT_RUN and "__interrupt__" not in state and not stop.wrapped_up
 
 
 async def test_a_hard_tool_cap_leaves_room_for_the_answer(run):

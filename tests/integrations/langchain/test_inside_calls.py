@@ -31,7 +31,7 @@ from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, interrupt
 
 from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
-from support.drivers.langchain import Scripted, run_graph, unanswered
+from support.drivers.langchain import Scripted, before_stand_in, run_graph, unanswered
 
 GO = {"messages": ["Go."]}
 THREAD = {"configurable": {"thread_id": "1"}}
@@ -136,7 +136,7 @@ async def test_thinking_and_arguments_are_watched_and_blank_text_is_not_kept(bui
     app = build(NoSecret(), Streaming(pieces=["\n", AIMessageChunk(**piece)]))
     with sw.RunHandle() as handle:
         await run_graph(app, GO, mode, THREAD)
-    assert (handle.last_stop.reason, len(stored(app))) == (f"A secret in {kind}", 1)
+    assert (handle.last_stop.reason, len(before_stand_in(stored(app)))) == (f"A secret in {kind}", 1)
 
 
 @pytest.mark.parametrize("ending", [[HANG], []])
@@ -150,16 +150,16 @@ async def test_a_button_keeps_what_was_seen_under_the_agents_name(ending):
 
 
 @streamed
-async def test_retrying_middleware_neither_calls_again_nor_replaces_the_text(mode):
+async def test_retrying_middleware_does_not_call_again_and_text_that_it_has_not_seen_is_dropped(mode):
     retry = mw.ModelRetryMiddleware(initial_delay=0, jitter=False)
     await run_graph(app := agent(NoSecret(), model := Streaming(pieces=SECRET), (), retry), GO, mode, THREAD)
-    assert (model.ways, cut(app), len(stored(app))) == (["streamed"], ["The key is sk"], 2)
+    assert (model.ways, len(before_stand_in(stored(app)))) == (["streamed"], 1)
 
 
 async def test_a_reply_that_is_hidden_from_the_user_is_watched_but_not_kept():
     with sw.RunHandle() as handle:
         await run_graph(app := agent(NoSecret(), Streaming(pieces=SECRET, tags=["nostream"])), GO, "stream", THREAD)
-    assert (handle.last_stop.reason, len(stored(app))) == ("A secret in text", 1)
+    assert (handle.last_stop.reason, len(before_stand_in(stored(app)))) == ("A secret in text", 1)
 
 
 async def test_after_model_hooks_see_the_kept_text():

@@ -18,7 +18,7 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 
 from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
 from support.drivers import Call, Model
-from support.drivers.langchain import Scripted, run_graph, unanswered
+from support.drivers.langchain import Scripted, before_stand_in, run_graph, unanswered
 
 GO = {"messages": "go"}
 pytestmark = pytest.mark.parametrize("mode", ["plain", "stream", "sync", "sync_stream"])
@@ -67,7 +67,7 @@ async def test_a_spent_outer_limit_ends_a_subagent_gracefully(mode):
     with sw.RunHandle() as handle:
         state = await run_graph(outer, GO, mode)
     assert (len(model.requests), len(inner_model.requests)) == (1, 3)
-    assert limit in handle.last_stop and state["messages"][-1].content == "pong"
+    assert limit in handle.last_stop and [one.type for one in state["messages"]] == ["human", "ai", "tool", "ai"]
 
 
 async def test_a_run_of_the_users_own_in_a_tool_is_counted(mode):
@@ -81,7 +81,7 @@ async def test_a_run_of_the_users_own_in_a_tool_is_counted(mode):
 
     delegate = StructuredTool.from_function(lambda: asyncio.run(loop()), loop, "delegate", "Ask.")
     outer, model = agent(sw.TokenUsageTermination(400), Call("delegate"), tools=[delegate])
-    assert (await run_graph(outer, GO, mode))["messages"][-1].content == "done"
+    assert (await run_graph(outer, GO, mode))["messages"][-2].content == "done"
     assert (len(model.requests), len(calls)) == (1, 3)
 
 
@@ -137,11 +137,11 @@ async def test_an_agent_in_a_node_is_inside_the_run_of_the_edges(mode, place):
     if place == "subgraph":
         node = StateGraph(MessagesState).add_node("agent", inner).add_edge(START, "agent").compile()
     elif place == "function":
-        node = lambda state: {"messages": inner.invoke(state)["messages"][-1].content}  # noqa: E731
+        node = lambda state: {"messages": inner.invoke(state)["messages"][-2].content}  # noqa: E731
     with sw.RunHandle() as handle:
         state = await run_graph(around(node, paying(budget), limit | paying(budget)), GO, mode)
     assert (len(model.requests), await spent(budget)) == (3, 300)
-    assert limit in handle.last_stop and state["messages"][-1].content == "pong"
+    assert limit in handle.last_stop and before_stand_in(state["messages"])[-1].content == "pong"
 
 
 @pytest.mark.parametrize("at_start", [True, False])

@@ -26,7 +26,7 @@ from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_openai import ChatOpenAI
 
-from support.drivers.langchain import LangChainThread, LangGraphThread, as_tool, run_graph
+from support.drivers.langchain import LangChainThread, LangGraphThread, as_tool, before_stand_in, run_graph
 
 RICH = think(), "Looking.", search(), think(), call("quick"), call("slow")
 
@@ -87,7 +87,7 @@ async def test_a_cut_at_each_event_of_a_reply(api):
             assert await asyncio.to_thread(server.hanging.wait, 60)
             await asyncio.sleep(0.01)  # for the client to read what was sent
             handle.stop()
-            task, *kept = (await running)["messages"]
+            task, *kept = before_stand_in((await running)["messages"])
             assert task.text == "go" and len(kept) <= (events is not None)
             for message in kept:
                 assert message.content and "Looking.".startswith(message.content) and not message.tool_calls

@@ -15,7 +15,7 @@ import pytest
 from pydantic import BaseModel
 
 import stopwhen as sw
-from stopwhen._run._responses import INTERRUPTED, NOT_RUN
+from stopwhen._run._responses import INTERRUPTED, NO_ANSWER, NOT_RUN
 from stopwhen.messages import BaseChatMessage, ThoughtEvent, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
 from support import NOTHING_MAY_SKIP
 
@@ -36,7 +36,7 @@ from langgraph.types import Command, interrupt
 
 from stopwhen.integrations.langchain import TerminationMiddleware, _internals, unless_stopped
 from support.drivers import Call, Model, Reply
-from support.drivers.langchain import LangChainThread, LangGraphThread, Scripted, run_graph, unanswered
+from support.drivers.langchain import LangChainThread, LangGraphThread, Scripted, before_stand_in, run_graph, unanswered
 
 GO = {"messages": "go"}
 THREAD = {"configurable": {"thread_id": "1"}}
@@ -81,7 +81,7 @@ def veto():
 
 
 def kinds(state):
-    return [message.type for message in state["messages"]]
+    return [message.type for message in before_stand_in(state["messages"])]
 
 
 @pytest.fixture(params=["plain", "stream", "sync", "sync_stream"])
@@ -94,18 +94,26 @@ def run(request):
     return run
 
 
-async def test_a_stop_adds_no_reply_state_or_step(run):
-    graph, _ = agent(sw.MaxMessageTermination(3), Call("ping"), checkpointer=InMemorySaver())
-    state, stop = await run(graph, recursion_limit=5)
-    assert stop and list(state) == ["messages"] and kinds(state) == ["human", "ai", "tool", "ai", "tool"]
-    assert graph.get_state(THREAD).next == ()
-    assert "stopwhen" not in repr(list(graph.checkpointer.list(THREAD))).lower()
+@pytest.mark.parametrize(
+    ("policy", "before"),
+    [
+        (sw.MaxMessageTermination(1), ["human"]),
+        (sw.MaxMessageTermination(3), ["human", "ai", "tool", "ai", "tool"]),
+        (veto(), ["human", "ai", "tool"]),
+    ],
+    ids=["input", "count", "veto"],
+)
+async def test_a_stop_without_an_answer_ends_on_a_neutral_marked_message(run, policy, before):
+    graph, _ = agent(policy, Call("ping"), checkpointer=InMemorySaver())
+    state, stop = await run(graph, recursion_limit=len(before) + (len(before) == 1))
+    assert stop and list(state) == ["messages"] and kinds(state) == before and graph.get_state(THREAD).next == ()
+    last = state["messages"][-1]
+    assert (last.type, last.text, last.response_metadata) == ("ai", NO_ANSWER, {"stopwhen_stopped": "true"})
 
 
-async def test_a_stop_on_the_input_adds_no_reply(run):
-    graph, _ = agent(sw.MaxMessageTermination(1), "end", tools=())
-    state, stop = await run(graph)
-    assert stop and kinds(state) == ["human"]
+async def test_a_stop_on_an_answer_adds_nothing(run):
+    state, stop = await run(agent(sw.MaxMessageTermination(2), "end")[0])
+    assert stop and [message.text for message in state["messages"]] == ["go", "end"]
 
 
 @pytest.mark.parametrize("decision", ["approve", "reject"])
@@ -140,7 +148,7 @@ async def test_a_vetoed_call_is_not_offered_for_review(run):
     review = mw.HumanInTheLoopMiddleware({"ping": True})
     graph, _ = agent(veto(), Call("ping"), after=[review], checkpointer=InMemorySaver())
     state, stop = await run(graph)
-    assert stop and state["messages"][-1].content == NOT_RUN and graph.get_state(THREAD).next == ()
+    assert stop and texts(state)[-1] == NOT_RUN and graph.get_state(THREAD).next == ()
 
 
 class Answer(BaseModel):
@@ -223,7 +231,7 @@ async def test_a_button_cuts_a_summary_and_the_history_stays_whole(mode, side):
     graph, model = agent(sw.MaxMessageTermination(9), Call("ping"), **{side: [summarise]})
     with handle:
         state = await asyncio.wait_for(run_graph(graph, GO, mode), 20)
-    assert [message.text for message in state["messages"]] == ["go", "", "pong"] and len(model.requests) == 1
+    assert texts(state) == ["go", "", "pong"] and len(model.requests) == 1
 
 
 async def test_after_agent_hooks_run_and_cannot_restart_a_stopped_run(run):
@@ -235,7 +243,7 @@ async def test_after_agent_hooks_run_and_cannot_restart_a_stopped_run(run):
         return {"jump_to": "model"}
 
     graph, model = agent(sw.MaxMessageTermination(2), Call("ping"), after=[insist])
-    assert (await run(graph))[1] and calls == [3] and len(model.requests) == 1
+    assert (await run(graph))[1] and calls == [4] and len(model.requests) == 1
 
 
 async def test_a_subagent_has_its_own_run(run):
@@ -268,7 +276,7 @@ async def test_a_cut_keeps_the_results_of_parallel_calls():
     graph, _ = agent(sw.MaxMessageTermination(9), Reply(calls=[Call("quick"), Call("hang")]), tools=[quick, hang])
     with handle:
         state = await graph.ainvoke(GO)
-    assert [(m.status, m.content) for m in state["messages"][2:]] == [("success", "quick"), ("error", INTERRUPTED)]
+    assert [(m.status, m.content) for m in state["messages"][2:4]] == [("success", "quick"), ("error", INTERRUPTED)]
 
 
 @pytest.mark.parametrize("ending", ["error", "recursion", "cancel", "abandon"])
@@ -504,7 +512,7 @@ async def test_a_resumed_calls_result_comes_from_the_agent_that_asked(run):
 
 
 def texts(state):
-    return [message.content for message in state["messages"]]
+    return [message.content for message in before_stand_in(state["messages"])]
 
 
 @pytest.fixture(params=[LangChainThread, LangGraphThread], ids=["middleware", "edges"])

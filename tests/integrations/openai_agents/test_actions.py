@@ -51,7 +51,7 @@ def told(agent):
 
 
 def after(count):
-    return sw.MaxToolCallTermination(count)
+    return sw.MaxToolCallTermination(count, hard=False)
 
 
 def pressing(button):

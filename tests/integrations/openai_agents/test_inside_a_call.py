@@ -119,13 +119,13 @@ async def model_on(server, api):
 @apis
 @pytest.mark.parametrize("output_type", [None, Answer])
 async def test_streamed_text_is_kept_but_is_no_final_output_and_any_api_accepts_it(api, output_type, session):
-    handle, checked = sw.RunHandle(), []
+    handle = sw.RunHandle()
     model = Streaming("The first ", "half ", handle.stop, "unseen")
-    agent = Agent("a", model=model, output_type=output_type, output_guardrails=[guardrail(checked)])
+    agent = Agent("a", model=model, output_type=output_type)
     with handle:
         result = TerminationRunner(sw.MaxMessageTermination(9)).run_streamed(agent, "go", session=session)
         told = [event.item async for event in result.stream_events() if event.type == "run_item_stream_event"]
-    assert (result.final_output, checked, len(told)) == (None, [], 1) and told == result.new_items
+    assert (result.final_output, len(told)) == (None, 1) and told == result.new_items
     assert cut_texts_of(result.to_input_list()) == cut_texts_of(await session.get_items()) == ["The first half "]
 
     async with model_on(server := ProviderServer("end"), api) as agent.model:
@@ -327,10 +327,9 @@ async def test_a_reply_that_a_cap_cuts_short_is_an_answer_only_as_checked_text(a
             "a", model=model, model_settings=settings, output_type=output_type, output_guardrails=[guardrail(checked)]
         )
         result, stop = await run(mode, sw.TokenUsageTermination(1400, hard=True), agent)
-    (text,) = cut_texts_of(result.to_input_list())
-    assert text and essay(5000).startswith(text) and "cut short" in stop.reason
-    assert (len(server.requests), retried) == (1, [])
-    assert (result.final_output, checked) == ((None, []) if output_type else (text, [text]))
+    assert "cut short" in stop.reason and (len(server.requests), retried) == (1, [])
+    assert cut_texts_of(result.to_input_list()) == checked == ([] if output_type else [result.final_output])
+    assert result.final_output is None if output_type else essay(5000).startswith(result.final_output)
     assert output_type or result.context_wrapper.usage.total_tokens == server.tokens
 
 
@@ -367,7 +366,7 @@ async def test_computer_calls_past_the_cap_run_and_it_says_so_once(mode, limit):
         warnings.simplefilter("always")
         _, stop = await run(mode, cap, agent)
     assert typed == list("123") and stop[cap].observed == 3
-    assert ["cannot refuse a computer call" in str(warning.message) for warning in caught] == [True] * (limit == 1)
+    assert ["was passed, by 3 calls" in str(warning.message) for warning in caught] == [True] * (limit == 1)
 
 
 @modes

@@ -224,14 +224,14 @@ async def test_a_subagent_tells_a_parent_without_a_policy_why_it_stopped(mode, w
     assert texts_of(messages)[1] == ("found" if wraps_up else stopped_subagent(helper.stop.reason))
 
 
-async def test_an_output_function_hands_on_the_plain_reason(mode):
+async def test_an_output_function_hands_on_no_reason(mode):
     helper = recorded(tools(1), [call("ping")])
 
     async def delegate(total: int) -> str:
         return await helper.run("plain")
 
     parent = Setup(None, [call("final_result", {"total": 1})], output_type=delegate)
-    assert await parent.run(mode) == helper.stop.reason
+    assert await parent.run(mode) == "I had to stop before I could finish."
 
 
 async def test_the_parents_wrap_up_stops_a_subagent_and_is_not_told_to_it(mode):

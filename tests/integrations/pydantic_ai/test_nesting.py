@@ -58,7 +58,7 @@ async def test_a_spend_limit_counts_a_run_in_a_tool_and_ends_it(mode, inner_kind
     outer, requests = agent(policies, Call("delegate"), tools=[delegate])
     output, messages = await run_in(mode, outer, "go")
     assert (len(requests), len(made)) == (1, 2) and isinstance(output, Stopped)
-    assert output.startswith("Token") and messages[-1].parts[0].content == output
+    assert "Token usage limit reached" in messages[-1].parts[0].content
 
 
 async def test_both_policies_count_a_job_that_starts_after_its_tool_has_returned():

@@ -16,7 +16,7 @@ def test_these_are_all():
         "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps",
         "pydantic_ai._agent_graph:GraphAgentDeps": "get_instructions output_schema output_validators",
         "pydantic_ai._output:OutputValidator": "validate",
-        "pydantic_ai._output:OutputSchema": "text_processor",
+        "pydantic_ai._output:OutputSchema": "allows_none text_processor",
         "pydantic_ai._output": "TextOutputProcessor",
         "pydantic_ai:ModelRequestNode": "_attempt_stream",
         "pydantic_ai.capabilities:AbstractCapability": "_has_prepare_model_request",

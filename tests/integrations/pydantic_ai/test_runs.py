@@ -14,7 +14,7 @@ import pytest
 from pydantic import BaseModel
 
 import stopwhen as sw
-from stopwhen._run._responses import INTERRUPTED, NOT_RUN
+from stopwhen._run._responses import INTERRUPTED, NO_ANSWER, NOT_RUN
 from stopwhen.messages import BaseChatMessage, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
 from support import NOTHING_MAY_SKIP, eventually
 
@@ -52,6 +52,7 @@ from stopwhen.integrations.pydantic_ai import Stopped, TerminationCapability
 from support.drivers.pydantic_ai import MODES, Scripted, parts_of, run_in, texts_of, unanswered
 
 PRESSED = "External termination requested"
+STOPPED = Stopped(NO_ANSWER)
 STREAMED = ("stream", "events", "handler", "iter_stream")
 call_ids = count()
 
@@ -121,10 +122,10 @@ def mode(request):
     return request.param
 
 
-async def test_a_stop_gives_its_reason_and_only_the_real_messages(mode):
+async def test_a_stop_gives_a_false_output_and_only_the_real_messages(mode):
     setup = Setup(sw.MaxMessageTermination(3), [call("ping")])
     output = await setup.run(mode)
-    assert isinstance(output, Stopped) and output == setup.stop.reason
+    assert isinstance(output, Stopped) and not output and output == "I had to stop before I could finish."
     assert texts_of(setup.messages) == ["go", "pong", "pong"] and len(setup.responses) == 2
     assert len({message.run_id for message in setup.messages}) == 1
     assert setup.chat == [("user", "go"), ("clerk", "pong"), ("clerk", "pong")]
@@ -149,21 +150,28 @@ async def test_other_kinds_of_input():
     assert setup.chat == [("user", "from a UI"), ("clerk", "end")]
 
 
-async def test_stream_text_of_a_stopped_run_is_the_reason():
+async def test_stream_text_of_a_stopped_run_is_neutral():
     setup = Setup(sw.MaxMessageTermination(2), [call("ping")])
     async with setup.agent.run_stream("go") as result:
         (text,) = [text async for text in result.stream_text()]
-    assert text.startswith("Maximum number of messages 2") and repr(text).startswith("Stopped('Maximum")
+    assert text == STOPPED and repr(text).startswith("Stopped('I had")
 
 
-@pytest.mark.parametrize("output_type", [Invoice, PromptedOutput(Invoice), TextOutput(length)])
-async def test_a_typed_run_warns_when_it_has_no_output(mode, output_type):
+@pytest.mark.parametrize("output_type", [bool, Invoice, PromptedOutput(Invoice), TextOutput(length)])
+async def test_a_typed_run_without_an_output_raises_with_its_messages(mode, output_type):
     setup = Setup(sw.MaxMessageTermination(2), [call("ping")])
-    with pytest.warns(sw.StopwhenWarning, match="not of its output_type.*stopped_output="):
-        assert isinstance(await setup.run(mode, output_type=output_type), Stopped)
+    with pytest.raises(sw.Interrupted, match="Maximum number of messages 2") as caught:
+        await setup.run(mode, output_type=output_type)
+    assert texts_of(caught.value.messages) == ["go", "pong"] and not unanswered(caught.value.messages)
+    assert caught.value.last_stop == setup.handle.last_stop
 
 
-async def test_a_union_with_str_needs_no_warning():
+async def test_a_typed_run_that_allows_none_gives_none(mode):
+    setup = Setup(sw.MaxMessageTermination(2), [call("ping")], output_type=Invoice | None)
+    assert await setup.run(mode) is None and setup.stop
+
+
+async def test_a_union_with_str_gives_stopped():
     setup = Setup(sw.MaxMessageTermination(2), [call("ping")], output_type=[Invoice, str])
     assert isinstance(await setup.run("plain"), Stopped)
 
@@ -255,7 +263,7 @@ async def test_of_parallel_calls_the_finished_one_is_kept(mode):
         await setup.press_and_hang()
 
     setup = Setup(None, [call("slow"), call("quick")], tools=[slow, quick], retries=0)
-    assert await setup.run(mode) == PRESSED
+    assert await setup.run(mode) == STOPPED
     returns = [(part.content, part.outcome) for part in parts_of(setup.messages, ToolReturnPart)]
     assert returns == [(INTERRUPTED, "failed"), ("done", "success")]
 
@@ -275,7 +283,7 @@ async def test_a_run_does_not_wait_for_a_tool_in_a_thread(mode, block):
         block()
 
     setup = Setup(None, [call("blocking")], tools=[blocking])
-    assert await setup.run(mode) == PRESSED and texts_of(setup.messages) == ["go", INTERRUPTED]
+    assert await setup.run(mode) == STOPPED and texts_of(setup.messages) == ["go", INTERRUPTED]
 
 
 async def test_a_last_call_does_not_wait_for_a_tool_in_a_thread(mode, block):
@@ -296,7 +304,7 @@ async def test_a_run_does_not_wait_for_a_history_processor_in_a_thread(mode, blo
         return messages
 
     setup = Setup(None, ["end"], capabilities=[ProcessHistory(blocking)])
-    assert await setup.run(mode) == PRESSED and setup.calls == 0
+    assert await setup.run(mode) == STOPPED and setup.calls == 0
 
 
 @pytest.mark.parametrize("has_policy", [False, True])
@@ -313,7 +321,7 @@ async def test_a_run_does_not_wait_for_the_thread_of_an_agent_in_its_tool(has_po
     async def ask() -> str:
         return (await helper.run("go")).output
 
-    assert await Setup(button, [call("ask")], tools=[ask]).run("plain") == PRESSED
+    assert await Setup(button, [call("ask")], tools=[ask]).run("plain") == STOPPED
 
 
 async def test_a_users_own_cancel_waits_for_a_thread_as_it_does_without_a_policy():
@@ -341,7 +349,7 @@ async def test_a_users_own_cancel_waits_for_a_thread_as_it_does_without_a_policy
 async def test_a_cut_model_call_leaves_no_response(mode, fallback):
     setup = Setup(None, [call("ping")], [lambda: setup.press_and_hang()])
     model = FallbackModel(setup.agent.model, setup.agent.model) if fallback else None
-    assert await setup.run(mode, model=model) == PRESSED
+    assert await setup.run(mode, model=model) == STOPPED
     assert len(setup.responses) == 1 and isinstance(setup.messages[-1], ModelRequest) and setup.calls == 2
 
 
@@ -351,13 +359,13 @@ async def test_a_cut_before_the_request_is_sent(mode):
             await setup.press_and_hang()
 
     setup = Setup(None, ["end"], capabilities=[Slow()])
-    assert await setup.run(mode) == PRESSED and setup.calls == 0 and setup.responses == []
+    assert await setup.run(mode) == STOPPED and setup.calls == 0 and setup.responses == []
 
 
 @pytest.mark.parametrize("mode", STREAMED)
 async def test_a_hung_stream_keeps_its_text(mode):
     setup = Setup(sw.TokenUsageTermination(999), ["So far", lambda: setup.press_and_hang()], ["end"])
-    assert await setup.run(mode) == PRESSED
+    assert await setup.run(mode) == STOPPED
     assert texts_of(setup.messages) == ["go", "So far"] and setup.messages[-1].state != "complete"
     assert await setup.run(mode, message_history=setup.messages) == "end"
 
@@ -382,7 +390,7 @@ async def test_one_of_two_policies_cuts_the_model(mode, text):
 
     for policies in ((button, sw.TokenUsageTermination(999)), (sw.TokenUsageTermination(999), button)):
         setup = Setup(policies[0], [*text, press_and_hang], capabilities=[TerminationCapability(policies[1])])
-        assert await setup.run(mode) == PRESSED and all(response.parts for response in setup.responses)
+        assert await setup.run(mode) == STOPPED and all(response.parts for response in setup.responses)
 
 
 async def test_a_model_without_usage_is_warned_of(mode, monkeypatch):
@@ -401,7 +409,7 @@ async def test_the_reader_of_a_hung_stream_gets_each_piece_once(debounce_by):
                 if (text := text + piece) == "ab":
                     handle.stop()
             output = await result.get_output()
-    assert text == "ab" and output == PRESSED == handle.last_stop.reason
+    assert text == "ab" and output == STOPPED and handle.last_stop.reason == PRESSED
 
 
 @pytest.mark.parametrize("stream", [False, True])
@@ -415,7 +423,7 @@ async def test_a_stop_between_the_steps_of_iter(stream):
                     if stream:
                         async with node.stream(run.ctx) as events:
                             assert [event async for event in events] == []
-    assert run.result.output == PRESSED and setup.calls == 0 and len(run.result.all_messages()) == 1
+    assert run.result.output == STOPPED and setup.calls == 0 and len(run.result.all_messages()) == 1
 
 
 def test_run_stream_sync():
@@ -424,7 +432,7 @@ def test_run_stream_sync():
         asyncio.set_event_loop(loop)
         try:
             with sw.RunHandle() as handle, setup.agent.run_stream_sync("go") as result:
-                assert result.get_output() == handle.last_stop.reason and setup.calls == 2
+                assert result.get_output() == STOPPED and handle.last_stop and setup.calls == 2
         finally:
             asyncio.set_event_loop(None)
 
@@ -449,13 +457,13 @@ async def test_a_tool_that_is_approved_after_a_stop_is_not_run(mode, button):
     with sw.RunHandle() as handle:
         (handle.stop if button == "handle" else condition.set)()
         output = await setup.run(mode, None, message_history=setup.messages, deferred_tool_results=answers)
-    assert output == PRESSED and not paid and texts_of(setup.messages) == ["go", NOT_RUN]
+    assert output == STOPPED and not paid and texts_of(setup.messages) == ["go", NOT_RUN]
 
 
 async def test_a_vetoed_call_is_not_put_up_for_approval(mode):
     setup, _ = with_approval(veto(), [call("pay")])
     output = await setup.run(mode)
-    assert output == (DeferredToolRequests() if mode == "stream" else setup.stop.reason)
+    assert output == (DeferredToolRequests() if mode == "stream" else STOPPED)
     assert texts_of(setup.messages) == ["go", NOT_RUN]
 
 
@@ -471,7 +479,7 @@ async def test_a_cut_leaves_no_call_deferred(mode):
         await setup.press_and_hang()
 
     setup, _ = with_approval(None, [call("slow"), call("pay"), call("launch")], tools=[slow, launch])
-    assert await setup.run(mode) == (DeferredToolRequests() if mode == "stream" else PRESSED)
+    assert await setup.run(mode) == (DeferredToolRequests() if mode == "stream" else STOPPED)
     returns = {part.tool_name: part.content for part in parts_of(setup.messages, ToolReturnPart)}
     assert returns == {"slow": INTERRUPTED, "pay": NOT_RUN, "launch": INTERRUPTED}
 
@@ -600,7 +608,7 @@ async def test_a_stop_cuts_an_agent_in_a_tool(mode):
         return (await inner.agent.run("sub")).output
 
     outer = Setup(None, [call("delegate")], tools=[delegate])
-    assert await outer.run(mode) == PRESSED and outer.calls == 1 and not unanswered(outer.messages)
+    assert await outer.run(mode) == STOPPED and outer.calls == 1 and not unanswered(outer.messages)
 
 
 async def test_a_policy_for_one_run_adds_to_the_agents(mode):
@@ -701,4 +709,4 @@ def test_it_needs_no_autogen():
         "agent = pydantic_ai.Agent('test', tools=[lambda: 'pong'], capabilities=[capability])\n"
         "print(agent.run_sync('go').output)"
     )
-    assert done.stdout.startswith("Maximum number of messages 2"), done.stderr
+    assert done.stdout.startswith(STOPPED), done.stderr

@@ -87,8 +87,8 @@ class OpenAIChat(Reading):
 
     def tokens(self) -> tuple[int | None, int | None]:
         prompt, completion = self.total("prompt_tokens"), self.total("completion_tokens")
-        if prompt is not None and (total := self.total("total_tokens")):  # xAI's reasoning shows only there
-            completion = max(completion or 0, total - prompt)
+        if prompt is not None and (total := self.total("total_tokens") or 0) > prompt:
+            completion = max(completion or 0, total - prompt)  # xAI's reasoning shows only in the total
         return prompt, completion
 
     def units(self) -> dict[str, Any]:

@@ -6,8 +6,9 @@ from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack
 
 from ..._compat import AnyCondition
-from ..._run._coverage import warn_of_late_limits
+from ..._run._coverage import warn_of_idle_conditions, warn_of_late_limits
 from ..._validate import condition as checked
+from ...conditions import HandoffTermination
 from .._extras import requires
 
 with requires("agent-framework", "agent-framework-core", "'agent-framework-orchestrations==1.4.*'"):
@@ -27,6 +28,7 @@ class TerminationMiddleware(AgentMiddleware):
         self._policy = checked("policy", policy)
         _internals.check(_internals.CORE)
         warn_of_late_limits(policy)
+        warn_of_idle_conditions(policy, "a single Agent Framework agent", HandoffTermination)
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
         check_watchable(context.agent)
@@ -50,4 +52,5 @@ def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:
     _internals.check(_internals.ORCHESTRATIONS)
     Watcher(workflow, checked("policy", policy)).install()
     warn_of_late_limits(policy)
+    warn_of_idle_conditions(policy, "Agent Framework")
     return workflow

@@ -148,8 +148,10 @@ class AgentTurn(Transient, ChatMiddleware):
         self._given_up: set[str] = set()
         self._cut_tool = self.handed_off = self._was_thrown_out = False
         self._has_parent = has_parent
-        #: Middleware and context providers may call a model on the way to the agent's answer.
-        self._role = Role.NESTED if usage_only else Role.HOOK
+        #: Middleware and context providers may call a model on the way to the agent's answer, and to check it.
+        self._span = run.work(Role.NESTED if usage_only else Role.HOOK)
+        #: The messages of the answer, from when it has come.
+        self._answer: list[Message] = []
         self.responses = 0
         #: Whether its model calls are cut, as tools are, to leave time for a last call.
         self.is_in_tool = False
@@ -178,7 +180,7 @@ class AgentTurn(Transient, ChatMiddleware):
         ending.callback(self._history.after_turn)
         early_answer = None
         try:
-            with self._run.work(self._role):
+            with self._span:
                 await call_next()
         except _Restarted:
             context.result = AgentResponse(messages=self._messages)
@@ -207,11 +209,11 @@ class AgentTurn(Transient, ChatMiddleware):
             async with ending:
                 try:
                     async with inner:
-                        span = self._run.work(self._role)
-                        while (update := await read(inner, span)) is not None:
+                        while (update := await read(inner, self._span)) is not None:
                             self._streamed.append(update)
                             yield update
-                        final = await inner.get_final_response()
+                        with self._span:
+                            final = await inner.get_final_response()
                 except _Restarted:
                     final = AgentResponse(messages=self._messages)
                 except Interrupted:
@@ -233,7 +235,8 @@ class AgentTurn(Transient, ChatMiddleware):
             else _failure(self._run.unfinished_result(call.call_id or ""), call.call_id, call.id)
             for call in open_calls(self._messages)
         ]
-        messages = [*self._messages, *([Message("tool", results)] if results else [])]
+        checked = [one for one in self._messages if not any(one is part for part in self._answer)]
+        messages = [*checked, *([Message("tool", results)] if results else [])]
         await self._history.keep_all([*self._input, *messages])
         return AgentResponse(messages=messages)
 
@@ -272,6 +275,7 @@ class AgentTurn(Transient, ChatMiddleware):
         await self._report_results(context.messages)
         if self.halted and self._refused is not context:
             raise _Restarted
+        self._take_as_answer([])
         context.messages = self._history.before_call(context.messages)
         span = self._run.model_call(
             Role.NESTED if self._usage_only else Role.OWN, self._source, narrates=not self._usage_only
@@ -298,6 +302,11 @@ class AgentTurn(Transient, ChatMiddleware):
         self._messages += self._partial_reply
         response.messages += self._partial_reply
         context.result = ResponseStream(_stream_of(said), finalizer=lambda _: response) if context.stream else response
+
+    def _take_as_answer(self, messages: list[Message]) -> None:
+        if not self._usage_only and (messages or self._answer):
+            self._answer = list(messages)
+            self._span.restate(Role.CHECK if messages else Role.HOOK)
 
     async def _may_call_model(self) -> bool:
         if self._usage_only:  # `may_continue` would end the turn of the agent that is waiting for this one
@@ -378,6 +387,7 @@ class AgentTurn(Transient, ChatMiddleware):
             await self._run.add_usage(usage, model=model, source=self._source, call=span.call)
             return
         text, calls = text_of(response.messages), calls_of(response.messages)
+        self._take_as_answer([] if calls else response.messages)
         await self._run.add_response(
             text,
             tool_calls=calls,
@@ -395,7 +405,7 @@ class AgentTurn(Transient, ChatMiddleware):
 
         The tool loop would put some up for approval.
         """
-        if not (self._run.is_cut() or self._run.steerer.has_sent_last_call):
+        if not (self._run.check_cut() or self._run.steerer.has_sent_last_call):
             if self._run.state.is_urgent:
                 ask_nobody(context)
             return []

@@ -171,7 +171,7 @@ class Watcher:
         waited = _internals.waits_for_approval(self._workflow.executors[speaker])
         if not progress.turn_was_seen and not waited and not (progress.run.stopped and not messages):
             usage = usage_of(response.usage_details if response else None)
-            await progress.run.add_response(text_of(messages), usage=usage, source=speaker)
+            await progress.run.add_response(text_of(messages), usage=usage, source=speaker, call=None)
         progress.turn_was_seen, progress.has_reply = False, True
         if not self._workflow.is_terminal_executor(speaker):
             progress.withheld += messages

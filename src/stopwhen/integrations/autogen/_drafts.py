@@ -2,8 +2,14 @@
 
 from __future__ import annotations
 
+import re
+from typing import TypeVar
+
 from ..._compat import Message, ModelClientStreamingChunkEvent, TextMessage, ThoughtEvent
 from ..._run._responses import CUT
+
+_Message = TypeVar("_Message")
+_FENCED = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 
 
 class Drafts:
@@ -39,3 +45,10 @@ class Drafts:
                 if source in self._chunks:  # by this id a UI replaces the chunks with the message
                     message.id = self._chunks[source][-1].full_message_id or message.id
         return messages
+
+
+def without_cut_code(message: _Message) -> _Message:
+    """Give a message as the other agents get it. One that was cut loses its code, which an executor would run."""
+    if not (isinstance(message, TextMessage) and CUT in message.metadata and "```" in message.content):
+        return message
+    return message.model_copy(update={"content": _FENCED.sub("[code of an unfinished reply]", message.content)})

@@ -31,6 +31,7 @@ from autogen_core.models import ChatCompletionClient, LLMMessage
 
 from ..._compat import BaseChatMessage, Message, StopMessage
 from .._extras import require_private_names
+from ._drafts import without_cut_code
 
 _TESTED = "0.7.5"
 
@@ -79,7 +80,7 @@ PRIVATE_NAMES: dict[type | str, str] = {
         _participant_names _termination_condition""",
     SelectorGroupChatManager: "_previous_speaker",
     GraphFlowManager: "_ready",
-    AssistantAgent: "_model_client",
+    AssistantAgent: "_handoffs _model_client",
     CodeExecutorAgent: "_approval_func _approval_func_is_async",
     UserProxyAgent: "_get_input",
     MessageFilterAgent: "_wrapped_agent",
@@ -129,6 +130,15 @@ def policy_of(team: BaseGroupChat) -> TerminationCondition | None:
 
 def participants_of(team: BaseGroupChat) -> Sequence[ChatAgent | Team]:
     return team._participants
+
+
+def is_pressed(button: object) -> bool:
+    """Say whether a button has a press that no run has taken, by the flag that AutoGen's own has too."""
+    return bool(getattr(button, "_setted", False))
+
+
+def handoff_targets(agent: object) -> list[str]:
+    return [handoff.target for handoff in agent._handoffs.values()] if isinstance(agent, AssistantAgent) else []
 
 
 def manager_parts(team: BaseGroupChat) -> list[object]:
@@ -297,7 +307,7 @@ class Seat:
 
     async def pass_on(self, messages: Sequence[Message]) -> None:
         """Give the others what the participant has said outside a reply. Its next reply will not repeat that."""
-        said = [message for message in messages if isinstance(message, BaseChatMessage)]
+        said = [without_cut_code(message) for message in messages if isinstance(message, BaseChatMessage)]
         for container in self._containers:
             if container is not self._container:
                 container._message_buffer.extend(said)
@@ -312,6 +322,8 @@ class Seat:
     async def hand_in(self, reply: Response | TaskResult) -> None:
         self.clear_inbox()
         name = self.participant.name
+        if isinstance(reply, Response):
+            reply = Response(chat_message=without_cut_code(reply.chat_message), inner_messages=reply.inner_messages)
         event = (
             GroupChatAgentResponse(response=reply, name=name)
             if isinstance(reply, Response)

@@ -108,7 +108,7 @@ class ScopedRun:
 
     def cut_if_due(self) -> None:
         """Do not wait for word of a button or a deadline to come through the event loop."""
-        self.policy.is_cut()
+        self.policy.check_cut()
 
     async def observe(self, event: Message, *, announces_work: bool = False) -> None:
         if self.parent is None:  # which passes on its inner teams' messages too

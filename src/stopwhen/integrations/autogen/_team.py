@@ -141,3 +141,15 @@ def _require_supervisable(team: Any, checked: set[int]) -> None:
         _internals.require_supervisable(team)
         for inner in discover(_internals.participants_of(team)).teams:
             _require_supervisable(inner, checked)
+
+
+def names_in(team: Any) -> set[str]:
+    """Give the names that a team's messages may come from or hand off to, in its inner teams too."""
+    names, teams = {"user"}, [team]
+    for known in teams:
+        reach = discover(_internals.participants_of(known))
+        names |= {_internals.manager_name(known), *(agent.name for agent in reach.agents)}
+        names.update(inner.name for inner in reach.teams)
+        names.update(target for agent in reach.agents for target in _internals.handoff_targets(agent))
+        teams += [inner for inner in reach.teams if inner not in teams]
+    return names

@@ -10,6 +10,7 @@ from typing import Any
 
 import anyio
 from autogen_agentchat.base import TaskResult
+from autogen_agentchat.messages import SelectSpeakerEvent
 from autogen_agentchat.teams import BaseGroupChat
 from autogen_core import CancellationToken
 
@@ -85,10 +86,19 @@ class TeamRun(_scope.ScopedRun):
                     break
                 if message is None:
                     break
-                yield message
+                if not (type(message) is ModelClientStreamingChunkEvent and self._is_reader_hurried()):
+                    yield message
         finally:
             await self._abandon_if_running()
         yield self._outcome()
+
+    def _is_reader_hurried(self) -> bool:
+        """Say whether a button has been pressed, after which a slow reader gets only whole messages."""
+        buttons = (leaf for leaf in self.policy.evaluator.cutters if leaf.traits.is_asked_anew)
+        stop = self.policy.last_stop
+        if stop is not None and self.is_cut and stop.source.endswith("ExternalTermination"):
+            return True
+        return self.finished and any(_internals.is_pressed(leaf.condition) for leaf in buttons)
 
     async def _abandon_if_running(self) -> None:
         if not self.finished:
@@ -145,6 +155,8 @@ class TeamRun(_scope.ScopedRun):
 
     async def take_turn(self, seat: _internals.Seat) -> None:
         try:
+            if self._is_supervised and self.policy.evaluator.may_veto:
+                await self.policy.observe([_choice_of(seat, self.manager.name)])
             await self.policy.parents.ask_about_spend()  # the agent may have no client that we can refuse
             await self.manager.refuse_if_stopping()
         except asyncio.CancelledError:
@@ -278,6 +290,10 @@ class TeamRun(_scope.ScopedRun):
             asyncio.gather(*self.stragglers, return_exceptions=True).add_done_callback(lambda _: self.patches.remove())
         else:
             self.patches.remove()
+
+
+def _choice_of(seat: _internals.Seat, manager: str) -> Message:
+    return SelectSpeakerEvent(content=[seat.participant.name], source=manager)
 
 
 def _as_inner_run(team: BaseGroupChat, original: Callable[..., _Stream], /, **options: Any) -> _Stream:

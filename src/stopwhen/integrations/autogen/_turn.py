@@ -22,7 +22,7 @@ from ..._compat import (
     ToolCallRequestEvent,
 )
 from ..._ledger._calls import Call
-from ..._run._interrupt import GRACE_SECONDS
+from ..._run._interrupt import CLEANUP_SECONDS
 from ..._run._responses import NOT_RUN
 from ..._run._span import is_in_condition
 from ..._run._state import Role
@@ -34,7 +34,7 @@ from ._discovery import Reach
 from ._drafts import Drafts
 from ._mending import CODE, remember
 
-_WAITS_FOR_CANCELLED_TASKS = (GRACE_SECONDS, GRACE_SECONDS / 2, GRACE_SECONDS / 2)
+_WAITS_FOR_CANCELLED_TASKS = (CLEANUP_SECONDS, CLEANUP_SECONDS / 2, CLEANUP_SECONDS / 2)
 _SECONDS_TO_STORE_A_RESPONSE = 1.0
 
 
@@ -116,7 +116,7 @@ class Turn(_scope.Scope):
                     [task, self.storing], timeout=_SECONDS_TO_STORE_A_RESPONSE, return_when=asyncio.FIRST_COMPLETED
                 )
             if self._reply is not None and not task.done():
-                await asyncio.wait([task], timeout=GRACE_SECONDS)  # some agents tidy up after replying
+                await asyncio.wait([task], timeout=CLEANUP_SECONDS)  # some agents tidy up after replying
             await self._wind_down()
             await self._token.close_streams()
         self._is_over, self._step.has_returned = True, not self.is_cut

@@ -14,19 +14,21 @@ from langgraph.types import Command, Send
 from ..._compat import AnyCondition
 from ..._ledger._calls import Call
 from ..._policy._compile import compile_tree
-from ..._run._coverage import warn_of_late_limits
+from ..._run._coverage import warn_of_idle_conditions, warn_of_late_limits
 from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED
 from ..._run._span import Span
 from ..._run._state import Role
 from ..._run._streams import is_watched
 from ..._validate import condition as checked
-from ._internals import Invocation, require_langgraph, value_at
+from ._internals import Invocation, is_innermost, require_langgraph, value_at
 from ._replies import ReplyWatcher
 from ._requests import steered
 from ._run import STOPPED, GraphRun, last_response, open_calls
 
 _ToolResult = ToolMessage | Command[Any]
+#: The roles of the model calls in other middleware's hooks.
+_ROLES = {"before_model": Role.HOOK, "after_model": Role.CHECK, "after_agent": Role.CHECK}
 
 
 class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -40,6 +42,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         self._policy = checked("policy", policy)
         require_langgraph()
         warn_of_late_limits(policy)
+        warn_of_idle_conditions(policy, "a LangChain agent")
         limits_spend = any(node.traits.limits_spend for node in compile_tree(policy))
         if limits_spend and type(self) is TerminationMiddleware:
             self.__class__ = _Metering  # LangChain looks for hooks on the class
@@ -57,7 +60,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         except Exception as error:
             if not await agent.was_cut_off(error, watcher):
                 raise
-            return agent.no_response(watcher.kept())
+            return agent.no_response(watcher.kept() if is_innermost(handler) else ())
         return await agent.after_model(request, response, span.call)
 
     def wrap_model_call(
@@ -73,7 +76,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         except Exception as error:
             if not agent.run.wait(agent.was_cut_off(error, watcher)):
                 raise
-            return agent.no_response(watcher.kept())
+            return agent.no_response(watcher.kept() if is_innermost(handler) else ())
         return agent.run.wait(agent.after_model(request, response, span.call))
 
     async def awrap_tool_call(
@@ -137,7 +140,7 @@ class _AgentRun(GraphRun):
         #: Results of this step's synchronous tools. They wait for the caller's thread, where plain conditions belong.
         self.from_workers: list[tuple[str, _ToolResult]] = []
         #: `after_model` hooks would act on calls that have been answered, for example by asking to approve them.
-        self._skips_after_model = False
+        self._skips_after_model = self._has_last_message = False
         #: Whether the hard caps have room for this step's tool calls: by id until a task takes one, and then by task.
         self._room_by_id: dict[str | None, list[bool]] = {}
         self._room_by_task: dict[str, bool] = {}
@@ -159,19 +162,25 @@ class _AgentRun(GraphRun):
         if self.from_workers:
             self.run.wait(self.catch_up(()))
         if self.run.stopped:
-            # A model step answers invalid calls and tells a parent of the stop, even if it calls no model.
-            target = "model" if self.invalid or self.owes_notice else invocation.agents_exit
+            # A model step answers invalid calls and gives the last message, even if it calls no model.
+            target = "model" if self.invalid or self._owes_last_message else invocation.agents_exit
             invocation.divert_agent(target, at_once=self._skips_after_model)
+            if target == "model":
+                invocation.allow_one_more_step()
         elif self._skips_after_model and self.run.is_wrapping_up:
             invocation.divert_agent(invocation.towards_model(), at_once=True)
         self._skips_after_model = False
 
     def around(self, invocation: Invocation, node: str) -> Span:
-        """Give the span of a node. A hook may need a model to prepare the last call or to check its answer."""
-        is_hook = node.endswith((".before_model", ".after_model", ".after_agent"))
-        return self.run.work(
-            Role.HOOK if is_hook else None, cuttable=self.cuts_hooks and node.endswith(".before_model")
-        )
+        """Give the span of a node. A hook may need a model to prepare a call, or to check its reply."""
+        role = _ROLES.get(node.rpartition(".")[2])
+        return self.run.work(role, cuttable=self.cuts_hooks and node.endswith(".before_model"))
+
+    def withheld(self, invocation: Invocation, node: str, messages: Sequence[Any]) -> list[AIMessage]:
+        response, after = last_response(messages)
+        if _ROLES.get(node.rpartition(".")[2]) is not Role.CHECK or response is None or after or response.tool_calls:
+            return []
+        return [self.stand_in(id=response.id)] if self.has_responded else []
 
     def way_out(self, invocation: Invocation, node: str) -> str | None:
         if node.endswith(".after_agent"):
@@ -206,7 +215,15 @@ class _AgentRun(GraphRun):
         What is `kept` of a reply passes the `after_model` hooks, which may be guardrails.
         """
         self._skips_after_model, self.invalid = not kept, {}
-        return ModelResponse(result=[*kept, *self.notice(kept)])
+        # A hook checks the last message, so nothing follows a cut text but for a parent, which reads only that.
+        last = self.notice(kept) or ([self.stand_in()] if self._owes_last_message and not kept else [])
+        self._has_last_message = self.run.stopped
+        return ModelResponse(result=[*kept, *last])
+
+    @property
+    def _owes_last_message(self) -> bool:
+        """Whether the run has stopped without an AI message at its end, which is where callers read the answer."""
+        return self.run.last_stop is not None and not self._has_last_message
 
     async def after_model(
         self, request: ModelRequest[Any], response: ModelResponse[Any], call: Call | None
@@ -220,6 +237,7 @@ class _AgentRun(GraphRun):
         await self.add_results(response.result, failed=response.structured_response is None)
         is_typed, (reply, _) = response.structured_response is not None, last_response(response.result)
         is_last = self.run.steerer.is_last(call)
+        self._has_last_message = is_typed or (reply is not None and not (reply.tool_calls or self.invalid))
         if is_last and (request.response_format is not None or reply is None or STOPPED in reply.response_metadata):
             self.run.steerer.settle(is_answered=is_typed)
         elif is_typed or (reply is not None and not reply.tool_calls):

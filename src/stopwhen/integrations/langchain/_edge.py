@@ -15,14 +15,16 @@ from langgraph.types import Send
 from pydantic import ValidationError
 
 from ..._compat import AnyCondition, TextMessage
+from ..._run._coverage import warn_of_idle_conditions
 from ..._run._driven import DrivenRun
 from ..._run._responses import INTERRUPTED, NOT_RUN
 from ..._run._span import Span, finders
 from ..._run._state import Kind
 from ..._validate import condition as checked
+from ...conditions import HandoffTermination
 from ._internals import Invocation, as_router, attached_here, is_state_update, require_langgraph, value_at, write
 from ._replies import ReplyWatcher
-from ._run import GraphRun, last_response, open_calls
+from ._run import STOPPED, GraphRun, last_response, open_calls
 
 
 def unless_stopped(
@@ -44,6 +46,7 @@ def unless_stopped(
     if not isinstance(messages_key, str) or not messages_key:
         raise TypeError(f"messages_key must be a key of the state, got {messages_key!r}. Pass one, such as 'messages'.")
     require_langgraph()
+    warn_of_idle_conditions(policy, "a graph of your own", HandoffTermination)
     if _edge_runs not in finders:
         finders.append(_edge_runs)
     return _Edge(policy, then if isinstance(then, str) else as_router(then), on_stop, messages_key)
@@ -283,7 +286,7 @@ class _EdgeRun(GraphRun):
             self.invalid.pop(message.tool_call_id, None)
             self.expect(message.tool_call_id, message.name)
             await self.add_results([message])
-        elif isinstance(message, AIMessage):
+        elif isinstance(message, AIMessage) and STOPPED not in message.response_metadata:
             self._admitted.clear()
             self._check_steering()
             had_stopped, is_stopped_now = self._had_stopped, self.run.stopped

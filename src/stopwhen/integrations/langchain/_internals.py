@@ -62,6 +62,11 @@ def prefers_provider_strategy(model: BaseChatModel, tools: list[Any]) -> bool:
     return factory._supports_provider_strategy(model, tools=tools)
 
 
+def is_innermost(handler: object) -> bool:
+    """Say whether no other `wrap_model_call` is inside the one that has this handler."""
+    return str(getattr(handler, "__name__", "")).startswith("_execute_model")
+
+
 def _is_tool_node(loop: Any, name: str | None) -> bool:
     return loop is not None and isinstance(getattr(loop.nodes.get(name), "bound", None), ToolNode)
 
@@ -297,6 +302,10 @@ class Invocation:
 
     def is_tool_node(self, name: str, key: str) -> bool:
         return _is_tool_node(self._loop, name) and self._loop.nodes[name].bound._messages_key == key
+
+    def allow_one_more_step(self) -> None:
+        """Keep a step that we add from using up `recursion_limit`."""
+        self._loop.stop = max(self._loop.stop, self._loop.step + 2)
 
     def hide_node(self) -> None:
         """Leave the running node out of the stream of updates."""

@@ -19,14 +19,14 @@ from ..._ledger._calls import Call
 from ..._ledger._reported import langchains_usage
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._responses import CUT, NOT_RUN, stopped_subagent, with_attachments
+from ..._run._responses import CUT, NO_ANSWER, NOT_RUN, stopped_subagent, with_attachments
 from ..._run._span import current
 from ..._run._state import Kind
 from ..._run._streams import is_watched
 from ._internals import Invocation, Write
 from ._replies import reasoning_of
 
-#: The key in the metadata of a stopped subagent's last message. Its value is "true".
+#: The key in the metadata of the message that stands for a stopped run's answer. Its value is "true".
 STOPPED = "stopwhen_stopped"
 
 
@@ -48,7 +48,7 @@ class GraphRun:
         self.cuts_hooks = False
         #: How often the run has paused, and the calls that were open the last time.
         self._pauses, self._left_open = 0, list[str]()
-        self._has_responded = False
+        self.has_responded = False
         #: If a tool has started it, and has not been told of a stop: whether that still waits for it.
         self._parent_waits: Callable[[], bool] | None = None
         self._start_error: Exception | None = None
@@ -118,6 +118,14 @@ class GraphRun:
         texts = [*(str(message.text) for message in kept), stopped_subagent(str(self.run.last_stop))]
         return [AIMessage("\n\n".join(texts), response_metadata={STOPPED: "true"})]
 
+    def stand_in(self, **fields: Any) -> AIMessage:
+        """Make the message that stands where the answer of a stopped run would."""
+        return AIMessage(NO_ANSWER, response_metadata={STOPPED: "true"}, **fields)
+
+    def withheld(self, invocation: Invocation, node: str, messages: Sequence[Any]) -> list[AIMessage]:
+        """Give what replaces a reply because the stop has kept `node` from checking it."""
+        return []
+
     def watch(self, config: RunnableConfig) -> tuple[RunnableConfig, Callable[[], Sequence[object]]]:
         return config, list
 
@@ -126,7 +134,9 @@ class GraphRun:
         raise NotImplementedError
 
     def is_refusal(self, error: Exception) -> bool:
-        return self.run.has_refused(error) or (isinstance(error, Interrupted) and self.cuts_hooks and self.run.is_cut())
+        return self.run.has_refused(error) or (
+            isinstance(error, Interrupted) and self.cuts_hooks and self.run.check_cut()
+        )
 
     def mend(
         self, invocation: Invocation, node: str, written: Sequence[Write], kept: Sequence[Any]
@@ -144,7 +154,7 @@ class GraphRun:
             if call["id"] and call["id"] not in answered
         ]
         self.invalid = {}
-        added: list[BaseMessage] = [*(answers or kept)]
+        added: list[BaseMessage] = [*(answers or self.withheld(invocation, node, messages) or kept)]
         if (target := self.way_out(invocation, node)) == END:
             added += self.notice(kept)
         return [(self.key, added)] if added else [], target
@@ -217,7 +227,7 @@ class GraphRun:
             await self.run.close(failed=failed, leaves_answer=isinstance(error, ParentCommand))
 
     def is_cut(self) -> bool:
-        return self.run.state.is_closed or self.run.is_cut()  # sibling tasks can outlive an invocation that failed
+        return self.run.state.is_closed or self.run.check_cut()  # sibling tasks can outlive an invocation that failed
 
     async def add_input(self, messages: Sequence[BaseMessage]) -> None:
         """Whatever precedes the last human message is history."""
@@ -227,7 +237,7 @@ class GraphRun:
     async def add_response(self, message: AIMessage, call: Call | None) -> None:
         """Report a response. Without a `call`, no hook saw it made."""
         self.note_invalid_calls(message)
-        self._has_responded = True
+        self.has_responded = True
         details, usage = message.response_metadata, _usage_of(message)
         if call is None:
             call = self.run.meter.call_behind(message, usage, made_inside=False)
@@ -258,7 +268,7 @@ class GraphRun:
     @property
     def left_open(self) -> list[str]:
         """The ids of the calls that this run has paused before or in."""
-        return [] if self._has_responded else self._left_open
+        return [] if self.has_responded else self._left_open
 
     def note_invalid_calls(self, message: AIMessage) -> None:
         self.invalid = {call["id"]: call["name"] or "" for call in message.invalid_tool_calls if call["id"]}

@@ -8,7 +8,7 @@ import warnings
 from typing import TYPE_CHECKING, TypeVar
 
 from ..._compat import AnyCondition
-from ..._run._coverage import warn_of_late_limits
+from ..._run._coverage import warn_of_idle_conditions, warn_of_late_limits
 from ..._validate import condition as checked
 from .._extras import requires
 
@@ -31,14 +31,16 @@ _Context = TypeVar("_Context")
 class TerminationRunner:
     """Runs agents as `agents.Runner` does, each run under its own copy of `policy`.
 
-    The methods take what `Runner`'s take, but `max_turns` defaults to None, so that the policy decides. A run that is
-    stopped before its answer has a `final_output` of None, and its `final_output_as` raises TypeError.
+    The methods take what `Runner`'s take. `max_turns` defaults to None if a limit on messages, tools, spend or time
+    alone stops the run. A run that is stopped before its answer has a `final_output` of None, and its
+    `final_output_as` raises TypeError.
     """
 
     def __init__(self, policy: AnyCondition) -> None:
         internals.check()
         self._policy = checked("policy", policy)
         warn_of_late_limits(self._policy)
+        warn_of_idle_conditions(policy, "the OpenAI Agents SDK")
 
     async def run(
         self,

@@ -45,8 +45,6 @@ from ._items import ResponseTurn, as_text, field, model_name, result_text, task_
 from ._reply import Reply, cut_message
 from ._subagents import tool_span
 
-_CANNOT_REFUSE = "cannot refuse a computer call, so the run ends once this response's calls have run."
-
 
 class Stopped(AgentsException):
     """Ends the SDK's loop. It never reaches the caller."""
@@ -110,6 +108,8 @@ class Hooks(internals.TurnWatcher):
         self._reply: Reply | None = None
         self._in_tools: dict[str, _ToolCall] = {}
         self.stream: RunResultStreaming | None = None
+        #: A response that the stop has kept an output guardrail from checking.
+        self.unchecked: ModelResponse | None = None
         #: The latest response, until the next model call.
         self.turn: ResponseTurn | None = None
         #: The answers to the calls of `turn`, once it is cut.
@@ -139,6 +139,7 @@ class Hooks(internals.TurnWatcher):
 
     async def finish(self) -> None:
         """Show the policy the end of a turn that was cut, and what unfinished inner agents have spent."""
+        self.span.note_end()
         await self._leave_tools(self.turn if self.was_cut else None)
 
     async def _leave_tools(self, cut: ResponseTurn | None) -> None:
@@ -198,9 +199,9 @@ class Hooks(internals.TurnWatcher):
             settings if self._reply is None else self.request.steer(self.run.steerer.steer(self._reply.call), settings)
         )
 
-    def in_hook(self) -> AbstractContextManager[object]:
+    def in_hook(self, role: Role) -> AbstractContextManager[object]:
         is_own = not (self._in_tools or self._continued())  # or it may be an inner agent's
-        return self.run.work(Role.HOOK) if is_own and self.run.steerer.has_wrap_up else nullcontext()
+        return self.run.work(role) if is_own or role is Role.CHECK else nullcontext()
 
     async def get_response(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
         return await (attempt() if self._reply is None else self._reply.get(attempt))
@@ -217,9 +218,6 @@ class Hooks(internals.TurnWatcher):
         if self.run.may_start_tool(name, turn.agent.name):
             return True
         if isinstance(tool, ComputerTool):  # only a screenshot can answer it
-            for cap in self.run.parents.tool_caps(name, turn.agent.name):
-                if cap.is_full:
-                    cap.warn_once("computer", _CANNOT_REFUSE)
             return True
         turn.finished[call_id] = (tool, NOT_RUN, True)
         self.run.turns.expect(call_id, name, turn.agent.name)
@@ -254,18 +252,19 @@ class Hooks(internals.TurnWatcher):
         """Say whether an error of the user's code is the stop's refusal. A last call excuses no other."""
         return error is not None and self.run.is_ending and refusal_behind(error, self.run.refusal) is not None
 
-    def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
+    def on_guardrail_error(self, error: Exception, guardrail: object) -> bool:
         """End the run without an output if a guardrail's model call was refused, since it has passed nothing."""
         if not self._is_refused(error):
-            return
+            return False
         if any(guardrail is own for own in self.input_guardrails):
             if self.stream is not None:  # which would raise any error of theirs to its reader
                 self._cut()
                 raise asyncio.CancelledError from None
             self.was_cut = True
             raise Stopped from None
-        if isinstance(guardrail, OutputGuardrail) and self.stream is None and self.turn and not self._in_tools:
-            raise Stopped from None
+        if isinstance(guardrail, OutputGuardrail) and self.turn and not self._in_tools:
+            self.unchecked = self.turn.response
+        return self.unchecked is not None
 
     async def on_agent_start(self, context: AgentHookContext[Any], agent: Agent[Any]) -> None:
         if self.turn is not None and self.pause is None and self.run.stopped and not self.run.turns.unanswered:
@@ -316,7 +315,7 @@ class Hooks(internals.TurnWatcher):
         )
         for call_id, content, failed in turn.hosted:
             await self.run.add_tool_result(call_id, content, is_error=failed)
-        if (turn.local or turn.approvals) and (self.run.is_cut() or self.run.steerer.has_sent_last_call):
+        if (turn.local or turn.approvals) and (self.run.check_cut() or self.run.steerer.has_sent_last_call):
             self._give_up_turn()
             raise Stopped
         self._end_stream_if_stopped()
@@ -334,7 +333,7 @@ class Hooks(internals.TurnWatcher):
             self.turn.started.add(call_id)
 
     async def _wait_for_cut_if_barred(self) -> None:
-        if self.run.is_cut():
+        if self.run.check_cut():
             self._cut()
         elif not self.run.state.is_urgent or self.turn is None:
             return
@@ -387,7 +386,7 @@ class Hooks(internals.TurnWatcher):
 
     def _may_not_resume(self) -> bool:
         """Say whether a cut bars the paused turn. No hook tells of an approved call at the provider or in an agent."""
-        return self.pause is not None and self.pause.is_pending and self.run.is_cut()
+        return self.pause is not None and self.pause.is_pending and self.run.check_cut()
 
     async def _count(self, inner: _InnerUsage | None) -> None:
         if inner is not None:
@@ -425,12 +424,12 @@ class Hooks(internals.TurnWatcher):
     def _give_up_turn(self) -> None:
         self.run.steerer.settle(is_answered=False)
         self.was_cut, said = True, self.turn or self._reply
+        is_guarded = said is not None and (said.agent.output_guardrails or field(self.config, "output_guardrails"))
         if self.turn is not None:
-            agent = self.turn.agent
             # A result that could have been the final output must not get past the output guardrails.
-            guarded = agent.output_guardrails or field(self.config, "output_guardrails")
-            self.answers = self.turn.answers(keep_results=not guarded or agent.tool_use_behavior == "run_llm_again")
-        if said is not None and said.text.strip() and not self.answers and self.pause is None:
+            could_be_output = is_guarded and self.turn.agent.tool_use_behavior != "run_llm_again"
+            self.answers = self.turn.answers(keep_results=not could_be_output)
+        if said is not None and said.text.strip() and not (self.answers or self.pause or is_guarded):
             self.cut_reply = [MessageOutputItem(agent=said.agent, raw_item=cut_message(said.text, self.session))]
         if self.stream is not None:
             internals.stream_outputs(self.stream, self.answers if self.turn else self.cut_reply)

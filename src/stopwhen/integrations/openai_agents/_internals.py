@@ -30,6 +30,7 @@ from agents.tracing.spans import NoOpSpan
 
 from ..._context import Variable, new_variable
 from ..._run._responses import NOT_RUN
+from ..._run._state import Role
 from .._extras import require_private_names
 from ._request import Request
 from ._subagents import explained, tool_span
@@ -105,7 +106,7 @@ class TurnWatcher(agents.RunHooks[Any]):
         """Give the settings for the model call that follows `on_llm_start`."""
         raise NotImplementedError
 
-    def in_hook(self) -> contextlib.AbstractContextManager[object]:
+    def in_hook(self, role: Role) -> contextlib.AbstractContextManager[object]:
         raise NotImplementedError
 
     async def get_response(self, attempt: Callable[[], Awaitable[Any]]) -> Any:
@@ -124,8 +125,8 @@ class TurnWatcher(agents.RunHooks[Any]):
     async def around_compaction(self, compact: Callable[[], Awaitable[None]]) -> None:
         raise NotImplementedError
 
-    def on_guardrail_error(self, error: Exception, guardrail: object) -> None:
-        """Take a guardrail's error, and perhaps raise another. The guardrail may be that of a run inside this one."""
+    def on_guardrail_error(self, error: Exception, guardrail: object) -> bool:
+        """Take a guardrail's error, and say whether its reply is to be withheld. It may be an inner run's guardrail."""
         raise NotImplementedError
 
     @contextlib.contextmanager
@@ -189,10 +190,10 @@ def _own_hooks() -> TurnWatcher | None:
     return hooks if hooks is not None and hooks.task is asyncio.current_task() else None
 
 
-def _as_hook(step: _Step) -> _Step:
+def _as_hook(step: _Step, role: Role = Role.HOOK) -> _Step:
     async def in_hook(*arguments: Any, **given: Any) -> Any:
         hooks = _nearest_hooks()
-        with contextlib.nullcontext() if hooks is None else hooks.in_hook():
+        with contextlib.nullcontext() if hooks is None else hooks.in_hook(role):
             return await step(*arguments, **given)
 
     return in_hook
@@ -335,16 +336,19 @@ def _watched_compaction(step: _Step) -> _Step:
 
 
 def _watched_guardrail(step: _Step) -> _Step:
-    check = _as_hook(step)
+    is_output = step.__name__ == "run_single_output_guardrail"
+    check = _as_hook(step, Role.CHECK if is_output else Role.HOOK)
 
     async def watched(*arguments: Any, **given: Any) -> Any:
         try:
             return await check(*arguments, **given)
         except Exception as error:
-            if hooks := _nearest_hooks():
-                named = inspect.signature(step).bind(*arguments, **given).arguments
-                hooks.on_guardrail_error(error, named["guardrail"])
-            raise
+            named, hooks = inspect.signature(step).bind(*arguments, **given).arguments, _nearest_hooks()
+            if hooks is None or not hooks.on_guardrail_error(error, named["guardrail"]):
+                raise
+        # Only a tripwire keeps the SDK from storing the reply.
+        tripped = agents.GuardrailFunctionOutput(None, tripwire_triggered=True)
+        return agents.OutputGuardrailResult(named["guardrail"], None, named["agent"], tripped)
 
     return watched
 
@@ -394,6 +398,18 @@ async def add_items(result: RunResult | RunResultStreaming, items: Sequence[RunI
         reasoning_item_id_policy=result._reasoning_item_id_policy,
         wrapper=result.context_wrapper,
     )
+
+
+def withhold(result: RunResult | RunResultStreaming, response: agents.ModelResponse) -> None:
+    """Take the messages of a response out of a result."""
+
+    def others(items: Sequence[RunItem]) -> list[RunItem]:
+        messages = [raw for raw in response.output if raw.type in ("message", "reasoning")]
+        return [item for item in items if item.raw_item not in messages]
+
+    result.new_items, result._model_input_items = others(result.new_items), others(result._model_input_items)
+    result.raw_responses = [other for other in result.raw_responses if other is not response]
+    result.output_guardrail_results, result.final_output = [], None
 
 
 def is_pause(outcome: SingleStepResult) -> bool:

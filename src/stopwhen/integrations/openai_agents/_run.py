@@ -7,9 +7,10 @@ import functools
 from collections.abc import Mapping, Sequence
 from typing import Any, NoReturn
 
-from agents import Agent, MaxTurnsExceeded, Runner, RunResult, RunResultStreaming, RunState
+from agents import Agent, AgentsException, MaxTurnsExceeded, Runner, RunResult, RunResultStreaming, RunState
 
 from ..._compat import AnyCondition
+from ..._run._coverage import bounds_every_run
 from . import _internals as internals
 from ._hooks import Hooks, Stopped
 from ._subagents import note_stop
@@ -23,7 +24,8 @@ async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options
             # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
             task = asyncio.ensure_future(Runner.run(agent, input, **_with_hooks(options, hooks)))
         error = await _error_of(task)
-        if isinstance(error, Stopped | MaxTurnsExceeded) and error.run_data is not None and hooks.run.is_ending:
+        is_ours = isinstance(error, Stopped | MaxTurnsExceeded) or hooks.unchecked is not None
+        if is_ours and isinstance(error, AgentsException) and error.run_data is not None and hooks.run.is_ending:
             hooks.run.give_up_answer()
             result = hooks.result_so_far(error.run_data)
         else:
@@ -49,7 +51,7 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
                 raise
             task = await sdk_loop
             ending = await _error_of(task)
-            if (task.cancelled() and hooks.was_cut) or hooks.is_refusal(ending):
+            if (task.cancelled() and hooks.was_cut) or hooks.unchecked or hooks.is_refusal(ending):
                 internals.end_cut_stream(result, ending)
             elif not isinstance(ending, Stopped):
                 task.result()
@@ -80,7 +82,8 @@ def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: M
 
 
 def _with_hooks(options: Mapping[str, Any], hooks: Hooks) -> dict[str, Any]:
-    return {"max_turns": None, **options, "hooks": hooks}
+    """Add our hooks, and lift the SDK's limit on turns only if the policy has one that takes its place."""
+    return {**({"max_turns": None} if bounds_every_run(hooks.run.plan) else {}), **options, "hooks": hooks}
 
 
 async def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
@@ -97,6 +100,8 @@ async def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
 async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input: object) -> None:
     """Put back the turn that a cut lost, in the result and the session."""
     await hooks.finish()
+    if hooks.unchecked is not None:
+        internals.withhold(result, hooks.unchecked)
     turn, pause, session = hooks.turn, hooks.pause, hooks.session
     if pause is not None and hooks.answers:
         pause.rewind(result)

@@ -10,15 +10,15 @@ from typing import TYPE_CHECKING, Any
 from ..._compat import AnyCondition
 from ..._ledger._calls import Call
 from ..._policy._record import StopRecord
-from ..._run._coverage import warn_of_late_limits
+from ..._run._coverage import warn_of_idle_conditions, warn_of_late_limits
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._responses import NOT_RUN, stopped_subagent
+from ..._run._responses import NO_ANSWER, NOT_RUN, stopped_subagent
 from ..._run._span import Span
 from ..._run._state import Role
 from ..._run._streams import add_chunk, is_watched, wants_chunks
 from ..._validate import condition as checked
-from ..._warn import warn
+from ...conditions import HandoffTermination
 from .._extras import requires
 
 with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
@@ -29,6 +29,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai.messages import (
         AgentStreamEvent,
         FinalResultEvent,
+        ModelMessage,
         ModelRequest,
         ModelResponse,
         TextPart,
@@ -41,7 +42,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_graph import End
 
     from . import _internals as state
-    from ._messages import Reporter, failure, marked, piece_of, trim_earlier_cut, trimmed
+    from ._messages import Reporter, failure, marked, piece_of, trim_earlier_cut, trimmed, withhold_last_response
     from ._pause import pause, resume
     from ._steering import steer
 
@@ -52,9 +53,15 @@ __all__ = ["TerminationCapability", "Stopped"]
 
 
 class Stopped(str):
-    """The output of a run that was stopped before it had one. Its text is the reason, or in a tool a sentence."""
+    """The output of an untyped run that was stopped before it had one. It is false, and its words are neutral.
+
+    In the tool of another agent it is the output of any run, and says why, for that agent's model.
+    """
 
     __slots__ = ()
+
+    def __bool__(self) -> bool:
+        return False
 
     def __repr__(self) -> str:
         return f"Stopped({super().__repr__()})"
@@ -63,14 +70,15 @@ class Stopped(str):
 class TerminationCapability(AbstractCapability[Any]):
     """Ends each run gracefully when its own copy of `policy` fires.
 
-    A run that is stopped before it has an output gives `Stopped`, or else `stopped_output(record)`. An agent whose
-    `output_type` has no `str` needs `stopped_output`, and warns at a stop without it.
+    A run that is stopped before it has an output gives `stopped_output(record)`. Without that it gives `Stopped` if
+    `output_type` allows text, None if it allows None, and otherwise raises `Interrupted`, which has its `messages`.
     """
 
     def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None = None) -> None:
         self._policy = checked("policy", policy)
         state.check()
         warn_of_late_limits(policy)
+        warn_of_idle_conditions(policy, "Pydantic AI", HandoffTermination)
         if stopped_output is not None and (not callable(stopped_output) or inspect.iscoroutinefunction(stopped_output)):
             raise TypeError(
                 f"stopped_output must be a plain function, got {stopped_output!r:.100}. "
@@ -108,6 +116,8 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         #: Whether the model's step has begun and not ended. Only `run_stream` calls tools in that time.
         self._in_model_step = False
         self._answered = self._cut = self._in_output_hook = False
+        #: Whether the stop has kept an output validator from checking the latest response.
+        self._is_unchecked = False
         #: Whether the latest response is a text that a hard cap has cut short.
         self._is_cut_short = False
         #: The text of the chunk at which a condition cut the stream.
@@ -137,12 +147,27 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             if self._output or isinstance(result.output, Stopped):  # also if another policy has ended the run
                 self._run.steerer.settle(is_answered=False)
             return result
+        except _NoOutput as ending:
+            failed = False
+            raise self._interrupted(ending.last_stop) from None
         finally:
             try:
                 await self._run.close(failed=failed)
             finally:
-                if self._run.state.error is not None and self._latest is not None:
-                    state.keep_request(self._latest, self._reporter.missing_results(self._latest.messages))
+                if self._run.state.error is not None:
+                    self._answer_open_calls()
+
+    def _answer_open_calls(self) -> list[ModelMessage]:
+        """Give the history, with a result for each call."""
+        if self._latest is None:
+            return []
+        state.keep_request(self._latest, self._reporter.missing_results(self._latest.messages))
+        return list(self._latest.messages)
+
+    def _interrupted(self, stop: StopRecord) -> Interrupted:
+        error = Interrupted(stop.reason)
+        error.last_stop, error.messages = stop, self._answer_open_calls()
+        return error
 
     async def wrap_model_request(
         self,
@@ -307,7 +332,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             return self._output_of_stop(ctx)
         self._in_output_hook = True
         try:
-            with self._run.work(Role.HOOK):  # an output function or a validator may call a model
+            with self._run.work(Role.HOOK):  # an output function may call a model, and so may a validator
                 return await handler(output)
         except Interrupted:
             if not self._run.is_ending:
@@ -352,12 +377,13 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         with self._run.work(Role.NESTED if isinstance(node, CallToolsNode) else Role.HOOK):
             return await handler(node)
 
-    async def _unless_refused(self, empty: object, work: Callable[[], Awaitable[Any]]) -> Any:
+    async def _unless_refused(self, role: Role, empty: object, work: Callable[[], Awaitable[Any]]) -> Any:
         """Give `empty` if the stop refuses the work, since an error would reach the reader of a stream."""
         try:
-            with self._run.work(Role.HOOK):
+            with self._run.work(role):
                 return await work()
         except Interrupted:
+            self._is_unchecked |= role is Role.CHECK and self._run.is_ending
             if self._in_output_hook or not self._run.is_ending:
                 raise
             return empty
@@ -452,25 +478,38 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
 
     def _output_of_stop(self, ctx: RunContext[Any]) -> object:
         self._run.steerer.settle(is_answered=False)
+        if self._is_unchecked:
+            withhold_last_response(ctx.messages)
         if self._run.state.error is not None:
             # The history is whole by now, and `run_stream` must not hand over a made-up output.
             raise self._run.state.error
         if not self._output:  # several hooks may ask, and the user's function is called once
             stop = self._run.last_stop
             assert stop is not None
-            if self._stopped_output is not None:
-                self._output.append(self._stopped_output(stop))
-            else:
-                if not state.may_output_str(ctx):
-                    warn(
-                        f"The run was stopped before it had an output, so its output is Stopped({stop.reason!r}) and "
-                        "not of its output_type. Say what a stopped run gives: "
-                        "TerminationCapability(policy, stopped_output=lambda stop: ...)."
-                    )
-                is_own = all(run.last_stop is not stop for run in self._run.parents.live())
-                is_news = self._is_in_a_tool and is_own
-                self._output.append(Stopped(stopped_subagent(stop.reason) if is_news else stop.reason))
+            self._output.append(self._stand_in(ctx, stop))
+        if isinstance(self._output[0], _NoOutput):
+            raise self._output[0]
         return self._output[0]
+
+    def _stand_in(self, ctx: RunContext[Any], stop: StopRecord) -> object:
+        if self._stopped_output is not None:
+            return self._stopped_output(stop)
+        if self._is_in_a_tool:
+            is_own = all(run.last_stop is not stop for run in self._run.parents.live())
+            return Stopped(stopped_subagent(stop.reason) if is_own else stop.reason)
+        if state.may_output_str(ctx):
+            return Stopped(NO_ANSWER)
+        if state.may_output_none(ctx):
+            return None
+        error = _NoOutput(stop.reason)
+        error.last_stop = stop
+        return error
+
+
+class _NoOutput(Exception):
+    """Ends a typed run that has no output. It passes this driver's own handlers, and leaves as `Interrupted`."""
+
+    last_stop: StopRecord
 
 
 async def _until_rejected(events: AsyncIterable[AgentStreamEvent]) -> AsyncIterator[AgentStreamEvent]:

@@ -15,6 +15,7 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 
 from ..._context import Variable
 from ..._run._driven import DrivenRun
+from ..._run._state import Role
 from .._extras import require_private_names
 
 PRIVATE_NAMES = {
@@ -24,7 +25,7 @@ PRIVATE_NAMES = {
     "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps",
     "pydantic_ai._agent_graph:GraphAgentDeps": "get_instructions output_schema output_validators",
     "pydantic_ai._output:OutputValidator": "validate",
-    "pydantic_ai._output:OutputSchema": "text_processor",
+    "pydantic_ai._output:OutputSchema": "allows_none text_processor",
     "pydantic_ai._output": "TextOutputProcessor",
     "pydantic_ai:ModelRequestNode": "_attempt_stream",
     "pydantic_ai.capabilities:AbstractCapability": "_has_prepare_model_request",
@@ -123,17 +124,28 @@ def may_output_str(ctx: RunContext[Any]) -> bool:
     return type(processor).__name__ == "TextOutputProcessor"
 
 
-def wrap_unhooked(ctx: RunContext[Any], around: Callable[[Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]) -> None:
+def may_output_none(ctx: RunContext[Any]) -> bool:
+    return bool(ctx._output_submitter.deps().output_schema.allows_none)  # type: ignore[union-attr]
+
+
+def wrap_unhooked(
+    ctx: RunContext[Any], around: Callable[[Role, Any, Callable[[], Awaitable[Any]]], Awaitable[Any]]
+) -> None:
     """Wrap what a stream does outside every hook: resolving instructions, and validating its text.
 
     `around` also gets the result that stands for none.
     """
 
-    def wrapped(function: Callable[..., Awaitable[Any]], empty: object) -> Callable[..., Awaitable[Any]]:
-        return lambda *arguments, **options: around(empty, functools.partial(function, *arguments, **options))
+    def instructions(get: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> Awaitable[Any]:
+        return around(Role.HOOK, (None, frozenset()), functools.partial(get, *arguments, **options))
+
+    def validate(check: Callable[..., Awaitable[Any]], output: Any, ctx: RunContext[Any], **options: Any) -> Any:
+        """Only the whole output has a right to its check. A stream may have any number of partial ones."""
+        role = Role.HOOK if ctx.partial_output else Role.CHECK
+        return around(role, "", functools.partial(check, output, ctx, **options))
 
     deps: Any = ctx._output_submitter.deps()  # type: ignore[union-attr]
-    deps.get_instructions = wrapped(deps.get_instructions, (None, frozenset()))
+    deps.get_instructions = functools.partial(instructions, deps.get_instructions)
     deps.output_validators = list(map(copy.copy, deps.output_validators))
     for validator in deps.output_validators:
-        vars(validator)["validate"] = wrapped(validator.validate, "")
+        vars(validator)["validate"] = functools.partial(validate, validator.validate)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -37,7 +38,7 @@ from ..._ledger._calls import Call
 from ..._ledger._reported import pydantic_ais_usage
 from ..._policy._chunks import Kind
 from ..._run._driven import DrivenRun
-from ..._run._responses import CUT, with_attachments
+from ..._run._responses import CUT, NO_ANSWER, with_attachments
 
 _PROCESSED = "Final result processed."
 
@@ -192,3 +193,11 @@ class Reporter:
     async def streamed_output(self, final: FinalResult[Any]) -> None:
         if final.tool_name and final.tool_call_id:
             await self._result(ToolReturnPart(final.tool_name, _PROCESSED, final.tool_call_id), _PROCESSED)
+
+
+def withhold_last_response(messages: Sequence[ModelMessage]) -> None:
+    """Take the text and the calls' arguments out of a response that no validator has checked."""
+    response = next((message for message in reversed(messages) if isinstance(message, ModelResponse)), None)
+    if response is not None:
+        calls = [dataclasses.replace(call, args="{}") for call in response.tool_calls]
+        response.parts = [TextPart(NO_ANSWER), *calls]

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pydantic_ai.messages import ModelMessage, ModelResponse, UserPromptPart
+from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, UserPromptPart
 
+from ..._replay._autogen import batches
+from ..._replay._transcript import read
 from ..._run._driven import DrivenRun
 
 _KEY = "stopwhen"
@@ -18,8 +20,27 @@ async def pause(run: DrivenRun, latest: ModelMessage) -> None:
 
 
 async def resume(run: DrivenRun, messages: Sequence[ModelMessage]) -> None:
-    """For a run without a prompt. `run_stream` hides its last response from hooks, so the request before has it."""
+    """Go on from a pause, in a run without a prompt.
+
+    `run_stream` hides its last response from hooks, so the request before that has the state.
+    """
     response = max((index for index, message in enumerate(messages) if isinstance(message, ModelResponse)), default=0)
     if not any(isinstance(part, UserPromptPart) for message in messages[response:] for part in message.parts):
         kept = ((message.metadata or {}).get(_KEY) for message in reversed(messages[max(0, response - 1) :]))
-        await run.resume(next(filter(None, kept), {}))
+        if states := next(filter(None, kept), None):
+            await run.resume(states)
+        elif _has_open_calls(messages[response:]):  # the app has stored the messages without their metadata
+            transcript = read(list(messages[_start_of_run(messages) :])).messages
+            await run.recount([[transcript[index] for index in batch] for batch in batches(transcript)])
+
+
+def _has_open_calls(ending: Sequence[ModelMessage]) -> bool:
+    parts = [part for message in ending for part in message.parts]
+    answered = {getattr(part, "tool_call_id", None) for part in parts if not isinstance(part, ToolCallPart)}
+    return any(isinstance(part, ToolCallPart) and part.tool_call_id not in answered for part in parts)
+
+
+def _start_of_run(messages: Sequence[ModelMessage]) -> int:
+    """Find the user's latest message. A prompt beside a tool's result is that tool's content."""
+    kinds = [{part.part_kind for part in message.parts} for message in messages]
+    return max((at for at, own in enumerate(kinds) if "user-prompt" in own and "tool-return" not in own), default=0)

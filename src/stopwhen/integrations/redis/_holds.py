@@ -22,7 +22,7 @@ PICO = 12
 #: How long a hold outlives its latest renewal. It is renewed after a third of that.
 LEASE_SECONDS = 30.0
 #: How long a release waits for a check to take it along.
-_GRACE_SECONDS = 0.01
+_CLEANUP_SECONDS = 0.01
 _RETRY_SECONDS = 0.5
 
 
@@ -117,7 +117,7 @@ class RedisHolds:
 
     def release(self, lease: _Lease) -> None:
         if not lease.is_released:
-            lease.is_released, lease.release_at = True, time.monotonic() + _GRACE_SECONDS
+            lease.is_released, lease.release_at = True, time.monotonic() + _CLEANUP_SECONDS
             self.let_lapse(lease)
             self._released[lease] = None
             self._keeper.wake()

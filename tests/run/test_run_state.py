@@ -72,6 +72,7 @@ def after(events, *, can_wrap_up=True, **options):
         ("wrap send remark answer", "STOPPED", "Wrapped. It was cut short.", True),
         ("wrap send fire deadline", "CUT", "Plain.", False),
         ("wrap send cancel", "CUT", "Wrapped.", False),
+        ("wrap deadline_with_grace no_answer deadline_with_grace", "STOPPED", "Wrapped.", False),
         ("wrap deadline_with_grace send within_grace", "LAST_CALL_SENT", None, None),
         ("wrap deadline_with_grace send after_grace", "CUT", "Wrapped.", False),
         ("wrap deadline_with_grace send answer within_grace", "STOPPED", "Wrapped.", True),
