@@ -41,7 +41,7 @@ class Exchange:
         """Give None if it is no model call, or no run wants to know. `url` has no query, which may hold a key."""
         if not isinstance(body, bytes | str) or sending.get() is not None:
             return None
-        watchers, stop = Watchers.here(loop), cut_behind_thread() if loop is None else None
+        watchers, stop = Watchers.here(), cut_behind_thread() if loop is None else None
         if not (watchers or stop) or not (reading := recognised(path, body)):
             return None
         if stop or not watchers:

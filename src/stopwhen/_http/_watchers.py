@@ -5,7 +5,6 @@ from __future__ import annotations
 from .._context import Variable, new_variable
 from .._ledger._calls import Call
 from .._ledger._ledger import enclosing
-from .._run._bridge import Loop
 from .._run._live_run import LiveRun
 from .._run._refusal import Refusal
 from .._run._span import current, finders, role_in, runs_around
@@ -26,7 +25,7 @@ def may_be_watched() -> bool:
 
 
 class Watchers:
-    def __init__(self, chain: list[LiveRun], runs: list[LiveRun], leftover_of: list[LiveRun], loop: Loop) -> None:
+    def __init__(self, chain: list[LiveRun], runs: list[LiveRun], leftover_of: list[LiveRun]) -> None:
         #: All the live runs around the call, innermost first, and those of them that count it.
         self._chain, self.runs = chain, runs
         #: The blocks that have ended, and still refuse the work that they left running.
@@ -37,7 +36,7 @@ class Watchers:
         self.may_be_cut = any(run.loop is None for run in runs)
         self._is_a_conditions = span is not None and bool(span.asking)
         #: The driver's call that this one is an attempt at, if any, and that driver's run.
-        self.drivers_call = None if span is None else span.open_call(loop)
+        self.drivers_call = None if span is None else span.open_call()
         self.driver = span.run if span is not None and self.drivers_call else None
         #: The call, whether a driver has opened it or not.
         self.call = self.drivers_call or Call()
@@ -49,7 +48,7 @@ class Watchers:
         self.audience = [] if is_told else self.blocks
 
     @staticmethod
-    def here(loop: Loop) -> Watchers | None:
+    def here() -> Watchers | None:
         """Give the watchers of the running code's calls, or None if no run wants to know of them."""
         chain: list[LiveRun] = []
         counting: list[LiveRun] = []
@@ -60,7 +59,7 @@ class Watchers:
                 counting += [run for run in chain if run not in counting and (run is near or run in near.parents.runs)]
         leftover_of = [turns.block.run for turns in blocks.get() if turns.block.holds_leftover_work()]
         if counting or leftover_of:
-            return Watchers(chain, counting, leftover_of, loop)
+            return Watchers(chain, counting, leftover_of)
         return None
 
     def speaker(self) -> str:

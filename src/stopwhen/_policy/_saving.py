@@ -153,8 +153,9 @@ def _restore_leaf(leaf: Node, saved: SavedNode) -> None:
             damaged(f"the state of its {saved.kind} has other fields")
     if saved.custom and has_pair(condition):
         condition.load_state(saved.custom[0])
-    for name in saved.attributes.keys() & outline(condition).keys() if is_users(condition) else ():
-        object.__setattr__(condition, name, copy.deepcopy(saved.attributes[name]))
+    for name, value in saved.attributes.items() if is_users(condition) else ():
+        if is_plain(getattr(condition, name, None)):  # a saved state replaces no method, and no object of the user's
+            object.__setattr__(condition, name, copy.deepcopy(value))
     if saved.inside is not None and isinstance(condition, Branch):
         restore(own_plan(condition), saved.inside)
     if saved.stop is None or leaf.record is not None:

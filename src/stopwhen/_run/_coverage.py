@@ -1,9 +1,11 @@
-"""Warn at the start of the parts of a policy that cannot do what their names suggest."""
+"""Say what a policy asks of a driver, and warn of the parts that cannot do what their names suggest."""
 
 import difflib
 from collections.abc import Collection
+from dataclasses import dataclass
 
 from .._compat import AnyCondition, autogen_name
+from .._policy._chunks import checks_chunks
 from .._policy._compile import compile_tree
 from .._policy._composite import Composite
 from .._policy._plan import Plan
@@ -11,8 +13,34 @@ from .._policy._styles import builtin_of, has_stock_rule
 from .._policy._tree import conditions_in
 from .._warn import warn
 from ..conditions import MaxMessageTermination, MaxToolCallTermination, StopMessageTermination, TimeoutTermination
+from ._evaluator import may_veto
 
 _EXPECTED_IN_MID_TURN = {"TimeoutTermination", "ExternalTermination", "TokenUsageTermination"}
+
+
+@dataclass(frozen=True)
+class Needs:
+    """What a policy asks of a driver, beyond a stop between two model calls."""
+
+    #: It may end a call in flight, or keep a tool from starting.
+    cuts: bool
+    limits_spend: bool
+    #: It has a wrap-up or a nudge.
+    steers: bool
+
+
+def needs_of(policy: AnyCondition) -> Needs:
+    nodes = compile_tree(policy)
+    return Needs(
+        cuts=any(
+            node.traits.cuts
+            or (node.traits.is_hard and node.traits.limits_spend)
+            or (not node.children and (may_veto(node) or checks_chunks(node.condition)))
+            for node in nodes
+        ),
+        limits_spend=any(node.traits.limits_spend for node in nodes),
+        steers=any(node.traits.note or node.traits.grace is not None for node in nodes),
+    )
 
 
 def warn_of_late_limits(policy: AnyCondition) -> None:

@@ -56,7 +56,7 @@ class Evaluator:
         leaves = plan.leaves
         self.limits_spend = any(leaf.traits.limits_spend for leaf in leaves)
         #: Whether a condition might fire on a tool request. No built-in does.
-        self.may_veto = any(map(_may_veto, leaves))
+        self.may_veto = any(map(may_veto, leaves))
         self.stream_readers = [leaf for leaf in leaves if leaf.traits.watches_activity or checks_chunks(leaf.condition)]
         #: The deadlines and buttons.
         self.cutters = [leaf for leaf in leaves if leaf.traits.cuts and leaf.mid_turn]
@@ -168,7 +168,7 @@ class Evaluator:
         return [*active, *(leaf for leaf in finished if leaf in self._begun_tallies and leaf not in active)]
 
     def _unfired_vetoes(self) -> list[Node]:
-        return [leaf for leaf in self.plan.decisive() if _may_veto(leaf) and leaf.record is None]
+        return [leaf for leaf in self.plan.decisive() if may_veto(leaf) and leaf.record is None]
 
     def _mid_turn_asks(self, leaves: list[Node], events: Sequence[Message]) -> Asks:
         """Give each mid-turn leaf its batch: the pending usage, and then the events without the usage on them."""
@@ -335,6 +335,6 @@ def _has_fired_on_spend(leaf: Node) -> bool:
     return leaf.traits.limits_spend and leaf.record is not None
 
 
-def _may_veto(leaf: Node) -> bool:
+def may_veto(leaf: Node) -> bool:
     """Say whether the leaf might fire on a tool request. None of our own mid-turn rules does."""
     return leaf.mid_turn and not (leaf.has_stock_rule and getattr(type(leaf.condition), "mid_turn", False))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import asyncio
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import Token
@@ -95,7 +94,6 @@ class Span:
         self.call: Call | None = None
         self.source: str | None = None
         self.narrates = True
-        self._calling_task: asyncio.Task[object] | None = None
 
         self._block: Interruptible | None = None
         self._outer: Span | None = None
@@ -140,7 +138,8 @@ class Span:
             current.set(self._outer)
         block, self._block, self._outer = self._block, None, None
         run = self._run()
-        self.note_end()
+        if run is not None and run.watches_http and run.kind is Kind.DRIVER and not self._is_condition:
+            self.cut_by = run.reason_to_end if run.state.is_cut or (self.is_tool and run.state.is_urgent) else None
         if block is not None and block.__exit__(kind, error, traceback):
             raise self._interrupted() from None
         if run is None:
@@ -150,12 +149,6 @@ class Span:
         is_wrapped = isinstance(error, Exception) and not isinstance(error, Interrupted) and not self._is_condition
         if is_wrapped and error and run.is_ending and (refusal := refusal_behind(error, run.refusal)):
             raise refusal from None
-
-    def note_end(self) -> None:
-        """Note whether the span's work has ended in a cut, after which the threads that it leaves make no calls."""
-        run = self._run()
-        if run is not None and run.watches_http and run.kind is Kind.DRIVER and not self._is_condition:
-            self.cut_by = run.reason_to_end if run.state.is_cut or (self.is_tool and run.state.is_urgent) else None
 
     def restate(self, role: Role) -> None:
         """Give the rest of the span's work another role, as when the reply has come that its hooks will check."""
@@ -179,17 +172,9 @@ class Span:
         if block is not None:
             block.__exit__(None, None, None)
 
-    def expect_call(self, task: asyncio.Task[object] | None, source: str, call: Call | None = None) -> Call:
-        """Note that `task`, which is in this span, makes a model call next. Some drivers have no hook around one."""
-        self.call, self._calling_task, self.source = call or Call(), task, source
-        return self.call
-
-    def open_call(self, loop: asyncio.AbstractEventLoop | None) -> Call | None:
+    def open_call(self) -> Call | None:
         """Give the call that the running code is making for a driver, which has yet to report it."""
-        if self.call is None or self.call.reported_to:
-            return None
-        is_its_task = self._calling_task is None or (loop is not None and asyncio.current_task() is self._calling_task)
-        return self.call if is_its_task else None
+        return None if self.call is None or self.call.reported_to else self.call
 
     def _interrupted(self) -> Interrupted:
         run = self._run()

@@ -1,3 +1,6 @@
+"""Say what is missing when a framework is not installed, or lacks a private name that a feature needs."""
+
+import functools
 import inspect
 import pkgutil
 from collections.abc import Iterator, Mapping
@@ -8,7 +11,7 @@ from typing import Any
 
 @contextmanager
 def requires(extra: str, *packages: str) -> Iterator[None]:
-    """Around an integration's imports: say what to install if one is missing."""
+    """Turn a failed import in the block into an error that says what to install."""
     try:
         yield
     except ImportError as error:
@@ -17,12 +20,31 @@ def requires(extra: str, *packages: str) -> Iterator[None]:
         ) from error
 
 
-def require_private_names(package: str, tested: str, names: Mapping[Any, str]) -> None:
-    """Say so if the installed `package` lacks one of `names`, given as words for each class, module or object.
+class Feature:
+    """A part of an integration that needs private names of its framework. It is true if they are all there.
 
-    An owner may be given as "module:name", where it may be missing too.
+    `names` gives them as words for each owner: a class, a module, or "module:name", which may itself be missing.
+    `purpose` finishes the sentence "stopwhen needs it ...".
     """
-    for owner, words in names.items():
+
+    def __init__(self, package: str, tested: str, purpose: str, names: Mapping[Any, str]) -> None:
+        self._package, self._tested, self._purpose, self.names = package, tested, purpose, names
+
+    def __bool__(self) -> bool:
+        return _first_missing(self) is None
+
+    def require(self) -> None:
+        """Raise `RuntimeError` if the installed version lacks one of the names."""
+        if (name := _first_missing(self)) is not None:
+            raise RuntimeError(
+                f"{self._package} {version(self._package)} has no {name}, which stopwhen needs {self._purpose}. "
+                f"Upgrade stopwhen, or run: pip install '{self._package}=={self._tested}'"
+            )
+
+
+@functools.cache
+def _first_missing(feature: Feature) -> str | None:
+    for owner, words in feature.names.items():
         label = owner if isinstance(owner, str) else getattr(owner, "__name__", type(owner).__name__)
         if isinstance(owner, str):
             try:
@@ -31,14 +53,12 @@ def require_private_names(package: str, tested: str, names: Mapping[Any, str]) -
                 owner = None
         for name in words.split():
             if not _has(owner, name):
-                raise RuntimeError(
-                    f"{package} {version(package)} has no {label}.{name}, "
-                    f"which stopwhen needs. Upgrade stopwhen, or run: pip install '{package}=={tested}'"
-                )
+                return f"{label}.{name}"
+    return None
 
 
 def _has(owner: Any, name: str) -> bool:
-    """A class also has the fields that it declares, and the attributes that its `__init__` sets."""
+    """Say whether an object has an attribute. A class also has its fields, and what its `__init__` sets."""
     return hasattr(owner, name) or any(
         name in inspect.get_annotations(kind)
         or name in getattr(getattr(inspect.unwrap(kind.__init__), "__code__", None), "co_names", ())

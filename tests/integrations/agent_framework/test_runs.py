@@ -678,3 +678,22 @@ def test_without_the_framework_the_import_says_what_to_install():
     code = "import sys; sys.modules['agent_framework'] = None; import stopwhen.integrations.agent_framework"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
     assert "pip install agent-framework-core 'agent-framework-orchestrations==1.4.*'" in done.stderr
+
+
+def test_one_agent_needs_no_orchestrations():
+    code = """
+import asyncio, sys
+sys.modules["agent_framework_orchestrations"] = None
+import agent_framework as af, stopwhen as sw
+from stopwhen.integrations.agent_framework import TerminationMiddleware
+
+class Client(af.FunctionInvocationLayer, af.ChatMiddlewareLayer, af.BaseChatClient):
+    async def _inner_get_response(self, **request):
+        return af.ChatResponse(messages=[af.Message("assistant", [af.Content.from_function_call("1", "ping")])])
+
+guard = TerminationMiddleware(sw.MaxMessageTermination(2))
+agent = af.Agent(Client(), tools=[af.tool(lambda: "pong", name="ping")], middleware=[guard])
+print(asyncio.run(agent.run("go")).messages[-1].contents[0].result)
+"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
+    assert done.stdout == "pong\n", done.stderr

@@ -34,7 +34,7 @@ from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, interrupt
 
-from stopwhen.integrations.langchain import TerminationMiddleware, _internals, unless_stopped
+from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
 from support.drivers import Call, Model, Reply
 from support.drivers.langchain import LangChainThread, LangGraphThread, Scripted, before_stand_in, run_graph, unanswered
 
@@ -389,48 +389,6 @@ async def test_a_langgraph_that_cannot_be_followed_says_so(run, monkeypatch):
     with pytest.raises(RuntimeError, match="cannot be enforced"):
         await run(graph)
     assert not model.requests
-
-
-PRIVATE_NAMES = {
-    "langgraph._internal._constants": [
-        "CONFIG_KEY_CALL",
-        "CONFIG_KEY_RESUMING",
-        "CONFIG_KEY_SEND",
-        "INTERRUPT",
-        "TASKS",
-    ],
-    "langgraph._internal._runnable": ["coerce_to_runnable"],
-    "AsyncPregelLoop": [
-        "_initial_checkpoint_config",
-        "after_tick",
-        "channels",
-        "checkpoint_pending_writes",
-        "checkpointer",
-        "config",
-        "input",
-        "nodes",
-        "put_writes",
-        "stack",
-        "stop",
-        "tasks",
-        "tick",
-    ],
-    "ToolNode": ["_messages_key"],
-    "BaseChatModel": ["_llm_type"],
-    "langchain.agents.factory": ["_supports_provider_strategy"],
-}
-
-
-def test_the_private_names():
-    assert {owner.__name__: names.split() for owner, names in _internals.PRIVATE_NAMES.items()} == PRIVATE_NAMES
-
-
-@pytest.mark.parametrize("name", ["_internal._constants.CONFIG_KEY_SEND", "pregel._loop.PregelLoop.after_tick"])
-@pytest.mark.parametrize("use", [TerminationMiddleware, lambda policy: unless_stopped(policy, "model")])
-def test_a_langgraph_without_a_private_name_says_so(monkeypatch, name, use):
-    monkeypatch.delattr(f"langgraph.{name}")
-    with pytest.raises(RuntimeError, match=rf"has no .*{name.split('.')[-1]}, .*pip install 'langgraph==1.3.\*'"):
-        use(sw.MaxMessageTermination(2))
 
 
 @pytest.mark.parametrize("mode", [None, "updates", "values"])

@@ -380,12 +380,12 @@ async def test_a_computer_call_takes_its_place_before_a_function_call(mode):
 
 @modes
 @pytest.mark.parametrize("limit", [1, 2])
-async def test_a_handoff_past_the_cap_is_not_made(mode, limit):
+async def test_a_handoff_takes_its_place_before_the_other_calls(mode, limit):
     other = agent_of("Hello", name="other")
     agent = agent_of(Reply(calls=[Call("ping"), Call("transfer_to_other")]), handoffs=[other])
     result, stop = await run(mode, sw.MaxToolCallTermination(limit, hard=True), agent)
-    assert stop and result.last_agent is (agent if limit == 1 else other) and not calls(other)
-    assert (texts_of(result.to_input_list())[-1] == NOT_RUN) == (limit == 1)
+    assert stop and result.last_agent is other and not calls(other)
+    assert texts_of(result.to_input_list())[-2] == (NOT_RUN if limit == 1 else "pong")
 
 
 @modes
@@ -406,10 +406,11 @@ async def test_the_cap_holds_across_an_approval(mode, limit, owner, session):
     policy, block = (cap, contextlib.nullcontext()) if owner == "run" else (sw.ExternalTermination(), sw.stop_when(cap))
     with block:
         paused, _ = await run(mode, policy, agent, session=session)
+        assert len(paused.interruptions) == limit - 1  # nobody is asked about a call that has no room
         state = await agents.RunState.from_string(agent, paused.to_state().to_string())
         for request in state.get_interruptions():
             state.approve(request)
-        await run(mode, policy, agent, state, session=session)
+            await run(mode, policy, agent, state, session=session)
     assert (ran, calls(agent)) == (["free", "pay"][:limit], 1)
     assert texts_of(await session.get_items()).count(NOT_RUN) == 3 - limit
 
@@ -421,7 +422,8 @@ async def test_an_inner_agent_that_paused_keeps_its_place_under_the_cap(mode):
     inner = agent_of(Call("pay"), "Paid", name="inner", tools=[pay]).as_tool("ask", "Asks.")
     asked = [testing.function_call("own", {}, call_id="1"), testing.function_call("ask", {"input": "x"}, call_id="2")]
     agent = Agent("a", model=testing.ScriptedModel([asked]), tools=[inner, counted("own", ran, needs_approval=True)])
-    paused, _ = await run(mode, cap := sw.MaxToolCallTermination(1, hard=True), agent)
+    paused, _ = await run(mode, sw.MaxToolCallTermination(2), agent)
+    cap = sw.MaxToolCallTermination(1)
     state = paused.to_state()
     for request in state.get_interruptions():
         state.approve(request)

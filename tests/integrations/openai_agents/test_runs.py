@@ -614,19 +614,6 @@ async def test_a_stop_reaches_an_inner_agent_that_paused(mode, when):
     assert list(answers(result.to_input_list()).values()) == ["end" if when == "after" else INTERRUPTED]
 
 
-async def test_a_state_that_a_stop_kept_from_resuming_can_still_be_resumed(mode):
-    async def work():
-        return "done"
-
-    handle = sw.RunHandle()
-    tool, call = built_in("function", work, needs_approval=True)
-    agent = Agent("a", model=Outputs([call], [DONE]), tools=[tool])
-    state = approved((await run(mode, never(), agent))[0])
-    handle.stop()
-    assert answers((await run(mode, never(), agent, state, handle))[0].to_input_list()) == {"1": NOT_RUN}
-    assert answers((await run(mode, never(), agent, state))[0].to_input_list()) == {"1": "done"}
-
-
 async def test_a_policy_that_is_slow_to_start_still_bars_an_approved_call(mode, session):
     class Slow(sw.TerminationCondition):
         mid_turn = True
@@ -644,7 +631,7 @@ async def test_a_policy_that_is_slow_to_start_still_bars_an_approved_call(mode, 
     assert answers(result.to_input_list()) == answers(await session.get_items()) == {"1": NOT_RUN}
 
 
-async def test_a_barred_turn_that_output_guardrails_hold_back_stays_out_of_the_session(mode, session):
+async def test_a_barred_turn_that_output_guardrails_hold_back_reaches_the_session_whole(mode, session):
     handle = sw.RunHandle()
     tool, call = built_in("function", pytest.fail, needs_approval=True)
     fields = {"output_guardrails": [agents.OutputGuardrail(trip)], "tool_use_behavior": "stop_on_first_tool"}
@@ -652,7 +639,7 @@ async def test_a_barred_turn_that_output_guardrails_hold_back_stays_out_of_the_s
     paused, _ = await run(mode, never(), agent, session=session)
     handle.stop()
     result, _ = await run(mode, never(), agent, approved(paused), handle, session=session)
-    assert answers(result.to_input_list()) == {"1": NOT_RUN} and texts_of(await session.get_items()) == ["go"]
+    assert answers(result.to_input_list()) == {"1": NOT_RUN} and await session.get_items() == result.to_input_list()
 
 
 async def test_input_that_was_added_in_the_pause_outlasts_a_stop(mode):
@@ -842,7 +829,25 @@ async def test_a_list_counts_as_its_last_user_message():
     assert [text_of(message) for message in spy.seen] == ["new", "end"]
 
 
-async def test_max_turns_is_off_unless_it_is_given(mode):
+@pytest.mark.parametrize(
+    "policy",
+    [
+        sw.TextMentionTermination("DONE"),
+        sw.MaxMessageTermination(13) & sw.TextMentionTermination("DONE"),
+        sw.MaxToolCallTermination(13, "another"),
+        sw.MaxMessageTermination(13).only_from("another"),
+        sw.MaxMessageTermination(13).nudge("Hurry."),
+    ],
+    ids=repr,
+)
+async def test_the_sdk_keeps_its_ten_turns_unless_a_limit_alone_stops_the_run(mode, policy):
+    agent = agent_of(Call("ping"))
+    with pytest.raises(agents.MaxTurnsExceeded):
+        await run(mode, policy | sw.ExternalTermination(), agent)
+    assert calls(agent) == 10
+
+
+async def test_under_such_a_limit_max_turns_is_off_unless_it_is_given(mode):
     agent = agent_of(Call("ping"))
     assert (await run(mode, sw.MaxMessageTermination(13), agent))[1] and calls(agent) == 12
     assert (await run(mode, sw.MaxMessageTermination(3), agent, max_turns=2))[1]
@@ -960,4 +965,4 @@ def python(code):
 
 def test_importing_it_without_the_framework_says_what_to_install():
     done = python("import sys; sys.modules['agents'] = None; import stopwhen.integrations.openai_agents")
-    assert "pip install 'openai-agents==0.28.*'" in done.stderr
+    assert "pip install 'openai-agents>=0.24,<1'" in done.stderr

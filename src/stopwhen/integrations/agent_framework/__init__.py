@@ -11,7 +11,7 @@ from ..._validate import condition as checked
 from ...conditions import HandoffTermination
 from .._extras import requires
 
-with requires("agent-framework", "agent-framework-core", "'agent-framework-orchestrations==1.4.*'"):
+with requires("agent-framework", "agent-framework-core", "'agent-framework-orchestrations>=1.4,<2'"):
     from agent_framework import AgentContext, AgentMiddleware, Workflow
 
     from . import _internals
@@ -26,7 +26,6 @@ class TerminationMiddleware(AgentMiddleware):
 
     def __init__(self, policy: AnyCondition) -> None:
         self._policy = checked("policy", policy)
-        _internals.check(_internals.CORE)
         warn_of_late_limits(policy)
         warn_of_idle_conditions(policy, "a single Agent Framework agent", HandoffTermination)
 
@@ -45,11 +44,9 @@ def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:
     Changes `workflow` and returns it. Its agents are not changed.
     """
     # A single agent needs only the core package.
-    with requires("agent-framework", "'agent-framework-orchestrations==1.4.*'"):
+    with requires("agent-framework", "'agent-framework-orchestrations>=1.4,<2'"):
         from ._workflow import Watcher
 
-    _internals.check(_internals.CORE)
-    _internals.check(_internals.ORCHESTRATIONS)
     Watcher(workflow, checked("policy", policy)).install()
     warn_of_late_limits(policy)
     warn_of_idle_conditions(policy, "Agent Framework")

@@ -11,51 +11,57 @@ import sys
 from collections.abc import Callable
 from typing import Any, TypeGuard
 
-from agent_framework import BaseAgent, Executor, FunctionTool, Message, WorkflowExecutor
+from agent_framework import Executor, FunctionTool, Message, WorkflowExecutor
 
-from .._extras import require_private_names
+from ..._run._span import current
+from .._extras import Feature
 
-CORE, ORCHESTRATIONS = ("agent-framework-core", "1.26.*"), ("agent-framework-orchestrations", "1.4.*")
+_Feature = functools.partial(Feature, "agent-framework-orchestrations", "1.4.*")
+_PACKAGE = "agent_framework_orchestrations"
 
-
-class _Probe(BaseAgent):
-    def run(self) -> None:
-        """`as_tool` only asks that there is one."""
-
-
-PRIVATE_NAMES: dict[tuple[str, str], dict[Any, str]] = {
-    CORE: {_Probe(name="probe").as_tool(): "_wrapped_agent", "agent_framework._sessions": "_current_run_identity"},
-    ORCHESTRATIONS: {
+GROUP_CHATS = _Feature(
+    "for a group chat",
+    {
         "agent_framework:AgentExecutor": "_agent",
-        "agent_framework_orchestrations:AgentBasedGroupChatOrchestrator": "_agent",
-        "agent_framework_orchestrations:BaseGroupChatOrchestrator": (
+        f"{_PACKAGE}:AgentBasedGroupChatOrchestrator": "_agent",
+        f"{_PACKAGE}:BaseGroupChatOrchestrator": (
             "_handle_messages _handle_response _append_messages _broadcast_messages_to_participants"
         ),
-        "agent_framework_orchestrations:HandoffAgentExecutor": "_autonomous_mode_turns",
-        "agent_framework_orchestrations._handoff": "get_handoff_tool_name",
-        "agent_framework_orchestrations._orchestration_request_info": "AgentApprovalExecutor",
+        f"{_PACKAGE}._orchestration_request_info": "AgentApprovalExecutor",
     },
-}
-
-
-def check(package: tuple[str, str]) -> None:
-    require_private_names(*package, PRIVATE_NAMES[package])
+)
+HANDOFFS = _Feature(
+    "for a handoff workflow",
+    {
+        "agent_framework:AgentExecutor": "_agent",
+        f"{_PACKAGE}:HandoffAgentExecutor": "_autonomous_mode_turns",
+        f"{_PACKAGE}._handoff": "get_handoff_tool_name",
+    },
+)
+PARENTS = Feature(
+    "agent-framework-core",
+    "1.26.*",
+    "to tell a parent without a policy of a stop",
+    {"agent_framework._sessions": "_current_run_identity"},
+)
 
 
 def agent_behind(tool: FunctionTool) -> Any:
-    """None unless the tool is from `as_tool()`."""
+    """Give the agent of an `as_tool()`, or None. HTTP counts the calls of one that this misses."""
     return vars(tool).get("_wrapped_agent")
 
 
 def is_inside_an_agent() -> bool:
-    """For agent middleware, which is outside its own agent's run."""
-    from agent_framework._sessions import _current_run_identity  # after `check`
+    """Say whether another agent's run is around the running agent middleware, which is outside its own agent's."""
+    if not PARENTS:
+        return (span := current.get()) is not None and span.is_tool
+    from agent_framework._sessions import _current_run_identity
 
     return _current_run_identity() is not None
 
 
 def is_from_a_provider(message: Message) -> bool:
-    """The one private name outside the table: a key in a dict, which no check can find."""
+    """Say whether a context provider has added the message."""
     return "_attribution" in message.additional_properties
 
 
@@ -92,6 +98,8 @@ def handoff_tool_name(target: str) -> str:
 
 
 def waits_for_approval(executor: Executor) -> TypeGuard[WorkflowExecutor]:
+    if not isinstance(executor, WorkflowExecutor):
+        return False
     from agent_framework_orchestrations._orchestration_request_info import AgentApprovalExecutor
 
     return isinstance(executor, AgentApprovalExecutor)

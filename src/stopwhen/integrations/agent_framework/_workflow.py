@@ -81,6 +81,7 @@ class Watcher:
                 f"workflow must come from GroupChatBuilder or HandoffBuilder, got one that starts with "
                 f"{type(start).__name__}. Give each of its agents a TerminationMiddleware instead."
             )
+        (_internals.HANDOFFS if isinstance(start, HandoffAgentExecutor) else _internals.GROUP_CHATS).require()
         self._workflow, self._policy, self._start = workflow, policy, start
         self._run_workflow: Callable[..., Any] = workflow.run
         self._cancel_requests = workflow.cancel_pending_requests

@@ -30,7 +30,7 @@ from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import ChatCompletionClient, LLMMessage
 
 from ..._compat import BaseChatMessage, Message, StopMessage
-from .._extras import require_private_names
+from .._extras import Feature
 from ._drafts import without_cut_code
 
 _TESTED = "0.7.5"
@@ -97,7 +97,7 @@ PRIVATE_NAMES: dict[type | str, str] = {
 @functools.cache
 def _require_private_names() -> None:
     names = {owner: words for owner, words in PRIVATE_NAMES.items() if isinstance(owner, type)}
-    require_private_names("autogen-agentchat", _TESTED, names)
+    Feature("autogen-agentchat", _TESTED, "to supervise a team", names).require()
 
 
 @functools.lru_cache(maxsize=256)
@@ -105,7 +105,7 @@ def _extension_of(kind: type) -> str | None:
     """Give the class of autogen_ext in the table that this one extends."""
     for base in kind.__mro__:
         if base.__name__ in PRIVATE_NAMES and base.__module__.startswith("autogen_ext."):
-            require_private_names("autogen-ext", _TESTED, {base: PRIVATE_NAMES[base.__name__]})
+            Feature("autogen-ext", _TESTED, "to supervise its users", {base: PRIVATE_NAMES[base.__name__]}).require()
             return base.__name__
     return None
 

@@ -2,7 +2,7 @@
 
 from .._extras import requires
 
-with requires("langchain", "'langchain>=1.7,<2'", "'langgraph==1.3.*'"):
+with requires("langchain", "'langchain>=1.4,<2'"):
     from ._agent import TerminationMiddleware
     from ._edge import unless_stopped
 

@@ -13,15 +13,14 @@ from langgraph.types import Command, Send
 
 from ..._compat import AnyCondition
 from ..._ledger._calls import Call
-from ..._policy._compile import compile_tree
-from ..._run._coverage import warn_of_idle_conditions, warn_of_late_limits
+from ..._run._coverage import needs_of, warn_of_idle_conditions, warn_of_late_limits
 from ..._run._interrupt import Interrupted
 from ..._run._responses import INTERRUPTED
 from ..._run._span import Span
 from ..._run._state import Role
 from ..._run._streams import is_watched
 from ..._validate import condition as checked
-from ._internals import Invocation, is_innermost, require_langgraph, value_at
+from ._internals import RUNS, Invocation, is_innermost, value_at
 from ._replies import ReplyWatcher
 from ._requests import steered
 from ._run import STOPPED, GraphRun, last_response, open_calls
@@ -40,11 +39,10 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
     def __init__(self, policy: AnyCondition) -> None:
         super().__init__()
         self._policy = checked("policy", policy)
-        require_langgraph()
+        RUNS.require()
         warn_of_late_limits(policy)
         warn_of_idle_conditions(policy, "a LangChain agent")
-        limits_spend = any(node.traits.limits_spend for node in compile_tree(policy))
-        if limits_spend and type(self) is TerminationMiddleware:
+        if needs_of(policy).limits_spend and type(self) is TerminationMiddleware:
             self.__class__ = _Metering  # LangChain looks for hooks on the class
 
     async def awrap_model_call(

@@ -22,7 +22,7 @@ from ..._run._span import Span, finders
 from ..._run._state import Kind
 from ..._validate import condition as checked
 from ...conditions import HandoffTermination
-from ._internals import Invocation, as_router, attached_here, is_state_update, require_langgraph, value_at, write
+from ._internals import EDGES, RUNS, Invocation, as_router, attached_here, is_state_update, value_at, write
 from ._replies import ReplyWatcher
 from ._run import STOPPED, GraphRun, last_response, open_calls
 
@@ -45,7 +45,8 @@ def unless_stopped(
         raise TypeError(f"on_stop must be a node's name, got {on_stop!r}. Leave it out to end the graph.")
     if not isinstance(messages_key, str) or not messages_key:
         raise TypeError(f"messages_key must be a key of the state, got {messages_key!r}. Pass one, such as 'messages'.")
-    require_langgraph()
+    RUNS.require()
+    EDGES.require()
     warn_of_idle_conditions(policy, "a graph of your own", HandoffTermination)
     if _edge_runs not in finders:
         finders.append(_edge_runs)

@@ -18,23 +18,38 @@ from langchain.agents import factory
 from langchain_core.language_models import BaseChatModel
 from langchain_core.runnables import Runnable, RunnableConfig
 from langchain_core.runnables.config import var_child_runnable_config
-from langgraph._internal import _constants, _runnable
+from langgraph._internal import _constants
 from langgraph.constants import END, TAG_HIDDEN
 from langgraph.prebuilt import ToolNode
-from langgraph.pregel._loop import AsyncPregelLoop
 from langgraph.types import Command, Send
 
-from .._extras import require_private_names
+from .._extras import Feature
 
-PRIVATE_NAMES = {
-    _constants: "CONFIG_KEY_CALL CONFIG_KEY_RESUMING CONFIG_KEY_SEND INTERRUPT TASKS",
-    _runnable: "coerce_to_runnable",
-    AsyncPregelLoop: "_initial_checkpoint_config after_tick channels checkpoint_pending_writes checkpointer config "
-    "input nodes put_writes stack stop tasks tick",
-    ToolNode: "_messages_key",
-    BaseChatModel: "_llm_type",
-    factory: "_supports_provider_strategy",
-}
+_LOOP = "langgraph.pregel._loop:AsyncPregelLoop"
+_Feature = functools.partial(Feature, "langgraph", "1.3.*")
+
+RUNS = _Feature(
+    "to follow a run",
+    {
+        _constants: "CONFIG_KEY_CALL CONFIG_KEY_RESUMING",
+        _LOOP: "after_tick channels config input nodes stack step stop tasks tick",
+    },
+)
+PAUSES = _Feature(
+    "to go on after an interrupt",
+    {_constants: "INTERRUPT", _LOOP: "_initial_checkpoint_config checkpoint_pending_writes checkpointer put_writes"},
+)
+EDGES = _Feature(
+    "for the edges of your own graph",
+    {
+        _constants: "CONFIG_KEY_SEND TASKS",
+        "langgraph._internal._runnable": "coerce_to_runnable",
+        ToolNode: "_messages_key",
+    },
+)
+TYPED_ANSWERS = Feature(
+    "langchain", "1.7.*", "to wrap up an agent with a `response_format`", {factory: "_supports_provider_strategy"}
+)
 Write = tuple[str, Any]
 _OUR_CHANNEL = "__stopwhen__"
 _GO_TO = "branch:to:"
@@ -44,13 +59,11 @@ _UNSUPPORTED = (
 )
 
 
-def require_langgraph() -> None:
-    require_private_names("langgraph", "1.3.*", PRIVATE_NAMES)
-
-
 def as_router(function: Any) -> Runnable[Any, Any]:
     """Gives a routing function `config` and `runtime` if it asks, as `add_conditional_edges` does."""
-    return _runnable.coerce_to_runnable(function, name=None, trace=True)
+    from langgraph._internal._runnable import coerce_to_runnable
+
+    return coerce_to_runnable(function, name=None, trace=True)
 
 
 def kind_of_model(model: BaseChatModel) -> str:
@@ -59,6 +72,7 @@ def kind_of_model(model: BaseChatModel) -> str:
 
 
 def prefers_provider_strategy(model: BaseChatModel, tools: list[Any]) -> bool:
+    TYPED_ANSWERS.require()
     return factory._supports_provider_strategy(model, tools=tools)
 
 
@@ -190,11 +204,12 @@ class Invocation:
 
     @property
     def is_interrupted(self) -> bool:
-        return any(write[1] == _constants.INTERRUPT for write in self._loop.checkpoint_pending_writes)
+        return bool(PAUSES) and any(write[1] == _constants.INTERRUPT for write in self._loop.checkpoint_pending_writes)
 
     def was_paused(self, task_id: str) -> bool:
         """Whether that task ran before, and called `interrupt()`."""
-        return any(write[:2] == (task_id, _constants.INTERRUPT) for write in self._loop.checkpoint_pending_writes)
+        writes = self._loop.checkpoint_pending_writes if PAUSES else ()
+        return any(write[:2] == (task_id, _constants.INTERRUPT) for write in writes)
 
     def given(self, key: str) -> list[Any]:
         """The messages in the input, as the caller wrote them."""
@@ -209,11 +224,13 @@ class Invocation:
 
     def keep_with_checkpoint(self, value: object) -> None:
         """As a pending write of a task that no graph has, which is stored and never applied."""
+        PAUSES.require()
         if self._loop.checkpointer is not None:
             self._loop.put_writes(str(uuid.uuid4()), [(_OUR_CHANNEL, value)])
 
     async def kept_since_input(self, *, blocking: bool) -> AsyncGenerator[list[Any]]:
         """What was kept with each checkpoint, from the one that this invocation resumed back to the graph's input."""
+        PAUSES.require()
         saver = self._loop.checkpointer
         config = saver and self._loop._initial_checkpoint_config
         while config and (saved := saver.get_tuple(config) if blocking else await saver.aget_tuple(config)):

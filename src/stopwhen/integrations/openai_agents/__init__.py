@@ -8,16 +8,16 @@ import warnings
 from typing import TYPE_CHECKING, TypeVar
 
 from ..._compat import AnyCondition
-from ..._run._coverage import warn_of_idle_conditions, warn_of_late_limits
+from ..._run._coverage import needs_of, warn_of_idle_conditions, warn_of_late_limits
 from ..._validate import condition as checked
 from .._extras import requires
 
-with requires("openai-agents", "'openai-agents==0.28.*'"):
+with requires("openai-agents", "'openai-agents>=0.24,<1'"):
     from agents import Agent, RunResult, RunResultStreaming, RunState, TResponseInputItem
 
     from . import _internals as internals
 
-from ._run import run_plain, run_streamed
+from ._run import AgentsRun
 
 if TYPE_CHECKING:
     from agents.run import RunOptions
@@ -37,8 +37,13 @@ class TerminationRunner:
     """
 
     def __init__(self, policy: AnyCondition) -> None:
-        internals.check()
         self._policy = checked("policy", policy)
+        internals.RESULTS.require()
+        needs = needs_of(policy)
+        if needs.cuts or needs.steers or needs.limits_spend:
+            internals.TURNS.require()
+        if needs.cuts or needs.steers:
+            internals.MODEL_CALLS.require()
         warn_of_late_limits(self._policy)
         warn_of_idle_conditions(policy, "the OpenAI Agents SDK")
 
@@ -49,7 +54,7 @@ class TerminationRunner:
         **options: Unpack[RunOptions[_Context]],
     ) -> RunResult:
         """`Runner.run`, under the policy."""
-        return await run_plain(self._policy, starting_agent, input, options)
+        return await AgentsRun(self._policy, starting_agent, input, options).plain()
 
     def run_streamed(
         self,
@@ -58,7 +63,7 @@ class TerminationRunner:
         **options: Unpack[RunOptions[_Context]],
     ) -> RunResultStreaming:
         """`Runner.run_streamed`, under the policy. A stop ends the stream."""
-        return run_streamed(self._policy, starting_agent, input, options)
+        return AgentsRun(self._policy, starting_agent, input, options).streamed()
 
     def run_sync(
         self,

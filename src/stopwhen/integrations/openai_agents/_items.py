@@ -3,27 +3,21 @@
 from __future__ import annotations
 
 import json
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from agents import (
     Agent,
     FunctionTool,
     Handoff,
-    HandoffCallItem,
     ItemHelpers,
-    MCPApprovalRequestItem,
     MCPApprovalResponseItem,
-    MCPListToolsItem,
-    MessageOutputItem,
     ModelResponse,
     MultiProvider,
     OpenAIProvider,
-    ReasoningItem,
     RunItem,
     RunState,
     Tool,
-    ToolCallItem,
     ToolCallOutputItem,
     Usage,
 )
@@ -37,12 +31,6 @@ from ..._run._responses import INTERRUPTED, NOT_RUN, with_attachments
 
 #: Calls that this process answers. The provider has already run any other.
 _LOCAL = {"function_call", "custom_tool_call", "shell_call", "local_shell_call", "apply_patch_call", "computer_call"}
-_RUN_ITEMS: Mapping[str, Any] = {
-    "message": MessageOutputItem,
-    "reasoning": ReasoningItem,
-    "mcp_list_tools": MCPListToolsItem,
-    "mcp_approval_request": MCPApprovalRequestItem,
-}
 _ARGUMENTS = ("arguments", "input", "action", "actions", "operation", "queries", "code")
 
 
@@ -154,6 +142,10 @@ class ResponseTurn:
             elif kind.endswith("_call_output") and self.local.pop(field(item, "call_id"), None) is not None:
                 self._ran_at_provider(field(item, "call_id"), item)
         self.text, self.thought = "\n".join(texts), "\n".join(thoughts)
+        has_callbacks = any(field(tool, "on_approval") or field(tool, "on_approval_request") for tool in agent.tools)
+        kinds = {field(item, "type") for item in (*self.local.values(), *self.approvals.values())}
+        #: Whether a callback may ask a person about one of its calls. Function tools have none.
+        self.may_call_back = has_callbacks and bool(kinds - {"function_call"})
 
     def _ran_at_provider(self, call_id: str, item: object) -> None:
         error, status = field(item, "error"), field(item, "status")
@@ -179,23 +171,13 @@ class ResponseTurn:
     def handoff_call(self) -> str | None:
         """Give the first handoff's call, which is the one that the SDK follows."""
         names = _handoff_names(self.agent)
-        return next((call.id for call in self.calls if call.name in names), None)
+        return next((call.id for call in self.calls if call.name in names and call.id in self.local), None)
 
     def outcome(self, call_id: str, *, keep_result: bool = True) -> tuple[Tool | None, object, bool]:
         """(tool, result, whether it failed) for a call of a turn that was cut."""
         if keep_result and call_id in self.finished:
             return self.finished[call_id]
         return None, INTERRUPTED if call_id in self.started else NOT_RUN, True
-
-    def response_items(self) -> list[RunItem]:
-        handoffs = _handoff_names(self.agent)
-        items: list[RunItem] = []
-        for item in self.response.output:
-            call = HandoffCallItem if field(item, "name") in handoffs else ToolCallItem
-            items.append(_RUN_ITEMS.get(field(item, "type"), call)(agent=self.agent, raw_item=item))
-        while items and isinstance(items[-1], ReasoningItem):  # refused without the item that it led to
-            items.pop()
-        return items
 
     def answer(self, call_id: str, tool: Tool | None, result: object, failed: bool) -> RunItem:
         answer = _answer(self.local[call_id], tool, result, failed)

@@ -3,87 +3,159 @@
 from __future__ import annotations
 
 import asyncio
+import contextlib
 import functools
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from typing import Any, NoReturn
 
-from agents import Agent, AgentsException, MaxTurnsExceeded, Runner, RunResult, RunResultStreaming, RunState
+from agents import (
+    Agent,
+    AgentsException,
+    MaxTurnsExceeded,
+    ModelResponse,
+    Runner,
+    RunResult,
+    RunResultStreaming,
+    RunState,
+    Usage,
+)
+from agents.run import DEFAULT_MAX_TURNS
 
 from ..._compat import AnyCondition
 from ..._run._coverage import bounds_every_run
+from ..._run._responses import NOT_RUN
 from . import _internals as internals
-from ._hooks import Hooks, Stopped
-from ._subagents import note_stop
+from ._checks import watch_checks
+from ._hooks import Hooks
+from ._items import task_of
+from ._server import keep_unsent_results
+from ._subagents import note_stop, tool_span
+from ._tools import Stopped
 
 
-async def run_plain(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResult:
-    hooks, failed = Hooks(policy, agent, input, options), True
-    try:
-        await hooks.start()
-        with hooks.span, hooks.watching():
-            # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
-            task = asyncio.ensure_future(Runner.run(agent, input, **_with_hooks(options, hooks)))
-        error = await _error_of(task)
-        is_ours = isinstance(error, Stopped | MaxTurnsExceeded) or hooks.unchecked is not None
-        if is_ours and isinstance(error, AgentsException) and error.run_data is not None and hooks.run.is_ending:
-            hooks.run.give_up_answer()
-            result = hooks.result_so_far(error.run_data)
-        else:
-            result = task.result()
-        await _complete(result, hooks, input)
-        failed = False
+class AgentsRun:
+    def __init__(self, policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> None:
+        self._agent, self._input, self._task = agent, input, task_of(input)
+        if isinstance(input, RunState) and input.get_interruptions():
+            internals.TURNS.require()
+            internals.APPROVALS.require()
+        self._paused = internals.paused_states(input) if isinstance(input, RunState) else {}
+        #: The tool call of another run that this one is part of.
+        self._parent = tool_span()
+        self._hooks = Hooks(policy, agent, input, options)
+        self._run = self._hooks.run
+        # The SDK's limit on turns is lifted only if the policy has one that takes its place.
+        max_turns = None if bounds_every_run(self._run.plan) else DEFAULT_MAX_TURNS
+        self._options = {"max_turns": max_turns, **options, "hooks": self._hooks}
+
+    async def plain(self) -> RunResult:
+        hooks, failed = self._hooks, True
+        try:
+            await self._start()
+            with self._watching():
+                # A task of its own, so that a cut cannot be mistaken for the caller's cancellation.
+                task = asyncio.ensure_future(Runner.run(self._agent, self._input, **self._options))
+            error = await _error_of(task)
+            is_ours = isinstance(error, Stopped | MaxTurnsExceeded) or hooks.has_unchecked_output
+            if is_ours and isinstance(error, AgentsException) and error.run_data is not None and self._run.is_ending:
+                self._run.give_up_answer()
+                result = hooks.place.result(error.run_data, self._options["max_turns"])
+            else:
+                result = task.result()
+            await self._complete(result)
+            failed = False
+            return result
+        finally:
+            await self._run.close(failed=failed)
+
+    def streamed(self) -> RunResultStreaming:
+        if self._hooks.session is not None:
+            internals.STREAMED_SESSIONS.require()
+        sdk_loop: asyncio.Future[asyncio.Task[Any]] = asyncio.get_running_loop().create_future()
+        watcher = asyncio.ensure_future(self._watch_stream(sdk_loop))
+        try:
+            with self._watching():
+                result = self._hooks.stream = Runner.run_streamed(self._agent, self._input, **self._options)
+        except BaseException:
+            watcher.cancel()
+            raise
+        task = result.run_loop_task
+        assert task is not None
+        sdk_loop.set_result(task)
+        # The stream's reader waits for this task, takes errors from it and cancels it.
+        result.run_loop_task = watcher
+        watcher.add_done_callback(lambda _: task.cancel())  # it may be cancelled before it starts
         return result
-    finally:
-        await hooks.run.close(failed=failed)
 
-
-def run_streamed(policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> RunResultStreaming:
-    hooks = Hooks(policy, agent, input, options)
-    sdk_loop: asyncio.Future[asyncio.Task[Any]] = asyncio.get_running_loop().create_future()
-
-    async def watch() -> None:
-        failed = True
+    async def _watch_stream(self, sdk_loop: asyncio.Future[asyncio.Task[Any]]) -> None:
+        hooks, failed = self._hooks, True
         try:
             try:
-                await hooks.start()
+                await self._start()
             except Exception:
                 await asyncio.gather(await sdk_loop, return_exceptions=True)  # it fails at its first hook
                 raise
             task = await sdk_loop
-            ending = await _error_of(task)
-            if (task.cancelled() and hooks.was_cut) or hooks.unchecked or hooks.is_refusal(ending):
-                internals.end_cut_stream(result, ending)
-            elif not isinstance(ending, Stopped):
+            error = await _error_of(task)
+            if not (isinstance(error, Stopped) or hooks.has_unchecked_input or hooks.has_unchecked_output):
                 task.result()
-            await _complete(result, hooks, input)
+            assert hooks.stream is not None
+            await self._complete(hooks.stream)
             failed = False
         finally:
             try:
-                await hooks.run.close(failed=failed)
+                await self._run.close(failed=failed)
             except Exception as error:
                 internals.raise_after_events(error)
                 raise
 
-    # Before the SDK's loop, which acts on approvals as soon as it starts.
-    watcher = asyncio.ensure_future(watch())
-    try:
-        with hooks.span, hooks.watching():
-            result = hooks.stream = Runner.run_streamed(agent, input, **_with_hooks(options, hooks))
-    except BaseException:
-        watcher.cancel()
-        raise
-    task = hooks.task = result.run_loop_task
-    assert task is not None
-    sdk_loop.set_result(task)
-    # The stream's reader waits for this task, takes errors from it and cancels it.
-    result.run_loop_task = watcher
-    watcher.add_done_callback(lambda _: task.cancel())  # it may be cancelled before it starts
-    return result
+    async def _start(self) -> None:
+        try:
+            await self._run.start()
+            await self._run.resume(self._paused)
+            await self._run.add_task(self._task)
+        finally:
+            self._hooks.has_started.set()
 
+    @contextlib.contextmanager
+    def _watching(self) -> Iterator[None]:
+        watch_checks(self._hooks.session)
+        with self._run.work(), internals.watch_steps(self._hooks):
+            yield
 
-def _with_hooks(options: Mapping[str, Any], hooks: Hooks) -> dict[str, Any]:
-    """Add our hooks, and lift the SDK's limit on turns only if the policy has one that takes its place."""
-    return {**({"max_turns": None} if bounds_every_run(hooks.run.plan) else {}), **options, "hooks": hooks}
+    async def _complete(self, result: internals.Result) -> None:
+        """Take out of a result what is no answer, and keep what the conversation needs to go on."""
+        run = self._run
+        result.raw_responses = [one for one in result.raw_responses if one is not self._hooks.cut_response]
+        self._withhold_unchecked(result)
+        if result.final_output is NOT_RUN:  # `tool_use_behavior` has made an output of a refused call
+            result.final_output = None
+        if result.final_output is None and run.steerer.has_sent_last_call:
+            run.steerer.settle(is_answered=False)
+        states: dict[str, str] = {}
+        if result.interruptions or (result.final_output is None and not run.stopped):
+            await run.pause(states)
+        internals.keep_paused_states(result, states)
+        if run.stopped and result.final_output is None:
+            note_stop(self._parent, run.last_stop)
+            result.final_output_as = functools.partial(_no_output, str(run.last_stop))  # type: ignore[method-assign]
+            self._keep_place_on_server(result)
+
+    def _withhold_unchecked(self, result: internals.Result) -> None:
+        if self._hooks.has_unchecked_input and not isinstance(self._input, RunState):
+            internals.leave_out(result, lambda item: True)
+            result.raw_responses, result.final_output = [], None
+        elif self._hooks.has_unchecked_output:
+            output = result.raw_responses.pop().output if result.raw_responses else []
+            said = [raw for raw in output if raw.type in ("message", "reasoning")]
+            internals.leave_out(result, lambda item: item.raw_item in said)
+            result.output_guardrail_results, result.final_output = [], None
+
+    def _keep_place_on_server(self, result: internals.Result) -> None:
+        if result.raw_responses and self._hooks.session is None:
+            keep_unsent_results(result.new_items, result.raw_responses[-1], self._options.get("conversation_id"))
+        elif not result.raw_responses and (earlier := self._options.get("previous_response_id")):
+            result.raw_responses = [ModelResponse([], Usage(), earlier)]  # or `last_response_id` would be None
 
 
 async def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
@@ -95,42 +167,6 @@ async def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
         await asyncio.gather(task, return_exceptions=True)
         raise
     return None if task.cancelled() else task.exception()
-
-
-async def _complete(result: RunResult | RunResultStreaming, hooks: Hooks, input: object) -> None:
-    """Put back the turn that a cut lost, in the result and the session."""
-    await hooks.finish()
-    if hooks.unchecked is not None:
-        internals.withhold(result, hooks.unchecked)
-    turn, pause, session = hooks.turn, hooks.pause, hooks.session
-    if pause is not None and hooks.answers:
-        pause.rewind(result)
-        await internals.add_items(result, hooks.answers, None if pause.is_withheld else session)
-    elif (
-        (hooks.answers or hooks.cut_reply)
-        and not (turn and any(response is turn.response for response in result.raw_responses))
-        and (isinstance(input, RunState) or _input_was_accepted(result, hooks.input_guardrails))
-    ):
-        if turn is not None and hooks.answers:
-            result.raw_responses = [*result.raw_responses, turn.response]
-            await internals.add_items(result, [*turn.response_items(), *hooks.answers], session)
-        else:
-            await internals.add_items(result, hooks.cut_reply, session)
-    if result.final_output is None and (hooks.was_cut or hooks.run.steerer.has_sent_last_call):
-        hooks.run.steerer.settle(is_answered=False)
-    states: dict[str, str] = {}
-    if result.interruptions or (result.final_output is None and not hooks.run.stopped):
-        await hooks.run.pause(states)
-    internals.keep_paused_states(result, states)
-    if hooks.run.stopped and result.final_output is None:
-        note_stop(hooks.parent, hooks.run.last_stop)
-        result.final_output_as = functools.partial(_no_output, str(hooks.run.last_stop))  # type: ignore[method-assign]
-
-
-def _input_was_accepted(result: RunResult | RunResultStreaming, guardrails: Sequence[object]) -> bool:
-    """Input guardrails run beside the first turn, which must not be kept without their verdict."""
-    verdicts = result.input_guardrail_results
-    return len(verdicts) >= len(guardrails) and not any(verdict.output.tripwire_triggered for verdict in verdicts)
 
 
 def _no_output(reason: str, /, cls: object, raise_if_incorrect_type: bool = False) -> NoReturn:

@@ -9,6 +9,7 @@ import agents
 
 from ..._policy._record import StopRecord
 from ..._run._responses import stopped_subagent
+from ._internals import Step, wrap_once
 
 #: By the tracing span of the tool call, which the SDK opens with tracing off too, and under a plain `Runner`.
 _stops: weakref.WeakKeyDictionary[agents.Span[Any], StopRecord] = weakref.WeakKeyDictionary()
@@ -22,13 +23,21 @@ def tool_span() -> agents.Span[Any] | None:
 def note_stop(span: agents.Span[Any] | None, stop: StopRecord | None) -> None:
     if span is not None and stop is not None:
         _stops[span] = stop
+        wrap_once(agents.ItemHelpers, "tool_call_output_item", _explaining)
 
 
 def explained(result: object) -> object:
-    """`result`, unless it is the missing `final_output` of a run that was stopped in this tool call."""
-    if not _stops or (span := tool_span()) is None or (stop := _stops.pop(span, None)) is None:
+    """Give a tool's result, or the stop's reason if that is the missing output of a run in this tool call."""
+    if not _stops or (span := tool_span()) is None or (stop := _stops.get(span)) is None:
         return result
     if result is not None and not (isinstance(result, str) and result in ("", "None")):
         return result
     span.set_error({"message": "The agent was stopped", "data": None})
     return stopped_subagent(stop.reason)
+
+
+def _explaining(make_item: Step) -> Step:
+    def explaining(tool_call: Any, output: Any, **options: Any) -> Any:
+        return make_item(tool_call, output if options.get("output_json_schema") else explained(output), **options)
+
+    return explaining

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 from ..._compat import AnyCondition
 from ..._ledger._calls import Call
 from ..._policy._record import StopRecord
-from ..._run._coverage import warn_of_idle_conditions, warn_of_late_limits
+from ..._run._coverage import needs_of, warn_of_idle_conditions, warn_of_late_limits
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import NO_ANSWER, NOT_RUN, stopped_subagent
@@ -21,7 +21,7 @@ from ..._validate import condition as checked
 from ...conditions import HandoffTermination
 from .._extras import requires
 
-with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
+with requires("pydantic-ai", "'pydantic-ai-slim>=2.79,<3'"):
     from pydantic import ValidationError
     from pydantic_ai import AgentRunResult, CallToolsNode, ModelRequestNode, RunContext, UserPromptNode
     from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
@@ -29,7 +29,6 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.82,<3'"):
     from pydantic_ai.messages import (
         AgentStreamEvent,
         FinalResultEvent,
-        ModelMessage,
         ModelRequest,
         ModelResponse,
         TextPart,
@@ -76,7 +75,11 @@ class TerminationCapability(AbstractCapability[Any]):
 
     def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None = None) -> None:
         self._policy = checked("policy", policy)
-        state.check()
+        needs = needs_of(policy)
+        if needs.cuts:
+            state.CUTS.require()
+        if needs.limits_spend:
+            state.SPEND.require()
         warn_of_late_limits(policy)
         warn_of_idle_conditions(policy, "Pydantic AI", HandoffTermination)
         if stopped_output is not None and (not callable(stopped_output) or inspect.iscoroutinefunction(stopped_output)):
@@ -104,7 +107,7 @@ class TerminationCapability(AbstractCapability[Any]):
         return _RunHooks(self._policy, stopped_output=self._stopped_output)
 
 
-class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
+class _RunHooks(TerminationCapability):
     """The hooks and state of one run."""
 
     def __init__(self, policy: AnyCondition, *, stopped_output: Callable[[StopRecord], object] | None) -> None:
@@ -147,27 +150,16 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             if self._output or isinstance(result.output, Stopped):  # also if another policy has ended the run
                 self._run.steerer.settle(is_answered=False)
             return result
-        except _NoOutput as ending:
-            failed = False
-            raise self._interrupted(ending.last_stop) from None
+        except Interrupted as error:
+            if any(error is output for output in self._output):
+                failed = False
+            raise
         finally:
             try:
                 await self._run.close(failed=failed)
             finally:
-                if self._run.state.error is not None:
-                    self._answer_open_calls()
-
-    def _answer_open_calls(self) -> list[ModelMessage]:
-        """Give the history, with a result for each call."""
-        if self._latest is None:
-            return []
-        state.keep_request(self._latest, self._reporter.missing_results(self._latest.messages))
-        return list(self._latest.messages)
-
-    def _interrupted(self, stop: StopRecord) -> Interrupted:
-        error = Interrupted(stop.reason)
-        error.last_stop, error.messages = stop, self._answer_open_calls()
-        return error
+                if self._run.state.error is not None and self._latest is not None:
+                    state.keep_request(self._latest, self._reporter.missing_results(self._latest.messages))
 
     async def wrap_model_request(
         self,
@@ -244,7 +236,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
         latest, ends_in_text = None, False
         while True:
             reading = self._run.work(Role.HOOK, cuttable=not self._answered)
-            reading.expect_call(None, self._source, call)  # the first read may send the request
+            reading.call, reading.source = call, self._source  # the first read may send the request
             try:
                 with reading:
                     event = await anext(events)
@@ -411,7 +403,7 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             elif isinstance(result, CallToolsNode) and not answered:  # another capability stood in for the model
                 await self._reporter.response(result.model_response)
         elif isinstance(node, UserPromptNode):
-            if self._run.watches_http:
+            if self._run.watches_http and state.SPEND:
                 state.wrap_unhooked(ctx, self._unless_refused)
             if is_watched(self._run):
                 state.wrap_deferred_handlers(ctx, self._run.waiting_for_person)
@@ -487,8 +479,10 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             stop = self._run.last_stop
             assert stop is not None
             self._output.append(self._stand_in(ctx, stop))
-        if isinstance(self._output[0], _NoOutput):
-            raise self._output[0]
+        if isinstance(error := self._output[0], Interrupted):
+            state.keep_request(ctx, self._reporter.missing_results(ctx.messages))
+            error.messages = list(ctx.messages)
+            raise error
         return self._output[0]
 
     def _stand_in(self, ctx: RunContext[Any], stop: StopRecord) -> object:
@@ -501,15 +495,9 @@ class _RunHooks(state.LeavesSchemasAlone, TerminationCapability):
             return Stopped(NO_ANSWER)
         if state.may_output_none(ctx):
             return None
-        error = _NoOutput(stop.reason)
+        error = Interrupted(stop.reason)
         error.last_stop = stop
         return error
-
-
-class _NoOutput(Exception):
-    """Ends a typed run that has no output. It passes this driver's own handlers, and leaves as `Interrupted`."""
-
-    last_stop: StopRecord
 
 
 async def _until_rejected(events: AsyncIterable[AgentStreamEvent]) -> AsyncIterator[AgentStreamEvent]:

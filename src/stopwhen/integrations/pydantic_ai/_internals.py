@@ -6,7 +6,7 @@ import copy
 import functools
 import weakref
 from collections.abc import Awaitable, Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, nullcontext
 from datetime import datetime, timezone
 from typing import Any
 
@@ -15,37 +15,52 @@ from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse
 
 from ..._context import Variable
 from ..._run._driven import DrivenRun
+from ..._run._span import current
 from ..._run._state import Role
-from .._extras import require_private_names
+from .._extras import Feature
 
-PRIVATE_NAMES = {
-    "pydantic_ai:RunContext": "_appended_messages _output_submitter",
-    # What those two lead to.
-    "pydantic_ai._appended_messages:AppendedMessages": "append replace",
-    "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps",
-    "pydantic_ai._agent_graph:GraphAgentDeps": "get_instructions output_schema output_validators",
-    "pydantic_ai._output:OutputValidator": "validate",
-    "pydantic_ai._output:OutputSchema": "allows_none text_processor",
-    "pydantic_ai._output": "TextOutputProcessor",
-    "pydantic_ai:ModelRequestNode": "_attempt_stream",
-    "pydantic_ai.capabilities:AbstractCapability": "_has_prepare_model_request",
-    "pydantic_ai._run_context": "get_current_run_context",
-    "pydantic_ai._utils": "_abandon_on_cancel",
-}
+_Feature = functools.partial(Feature, "pydantic-ai-slim", "2.82.*")
+_DEPS = {"pydantic_ai:RunContext": "_output_submitter", "pydantic_ai._agent_graph:_GraphOutputSubmitter": "deps"}
 
-
-def check() -> None:
-    require_private_names("pydantic-ai-slim", "2.82.*", PRIVATE_NAMES)
-
-
-class LeavesSchemasAlone:
-    """With a `prepare_model_request` hook, every tool's schema is copied for each request. Ours edits none."""
-
-    _has_prepare_model_request = False
+CUTS = _Feature(
+    "to cut a stream or a tool",
+    {"pydantic_ai:ModelRequestNode": "_attempt_stream", "pydantic_ai._utils": "_abandon_on_cancel"},
+)
+SPEND = _Feature(
+    "to limit what a stream's instructions and validators spend",
+    {
+        **_DEPS,
+        "pydantic_ai._agent_graph:GraphAgentDeps": "get_instructions output_validators",
+        "pydantic_ai._output:OutputValidator": "validate",
+    },
+)
+# Without these three, the public interface gives a plainer answer.
+COMPACTED_HISTORY = _Feature(
+    "to add to the full history of a compacted run",
+    {
+        "pydantic_ai:RunContext": "_appended_messages",
+        "pydantic_ai._appended_messages:AppendedMessages": "append replace",
+    },
+)
+OUTPUT_TYPES = _Feature(
+    "to read the output type that one run was given",
+    {
+        **_DEPS,
+        "pydantic_ai._agent_graph:GraphAgentDeps": "output_schema",
+        "pydantic_ai._output:OutputSchema": "allows_none text_processor",
+        "pydantic_ai._output": "TextOutputProcessor",
+    },
+)
+PARENTS = _Feature(
+    "to tell a parent without a policy of a stop", {"pydantic_ai._run_context": "get_current_run_context"}
+)
 
 
 def is_in_a_tool() -> bool:
-    from pydantic_ai._run_context import get_current_run_context  # after `check`
+    """Say whether a run that starts here is part of another agent's tool call."""
+    if not PARENTS:
+        return (span := current.get()) is not None and span.is_tool
+    from pydantic_ai._run_context import get_current_run_context
 
     around = get_current_run_context()
     return around is not None and around.tool_call_id is not None
@@ -66,7 +81,9 @@ class _OnceCut:
 
 def leaving_threads_at_cut(run: DrivenRun) -> AbstractContextManager[None]:
     """Let a cut leave a tool's thread behind. From 4.17, anyio holds off the cancel unless this flag is true."""
-    from pydantic_ai._utils import _abandon_on_cancel  # after `check`
+    if not CUTS:
+        return nullcontext()
+    from pydantic_ai._utils import _abandon_on_cancel
 
     flag = Variable[Any](_abandon_on_cancel)
     return flag.holding(_OnceCut(run, flag.get()))
@@ -75,8 +92,10 @@ def leaving_threads_at_cut(run: DrivenRun) -> AbstractContextManager[None]:
 def _append(ctx: RunContext[Any], message: ModelMessage) -> None:
     message.run_id = message.run_id or ctx.run_id
     message.conversation_id = message.conversation_id or ctx.conversation_id
-    # A compacted run has a second, full history, which is the one that a conversation store saves.
-    ctx._appended_messages.append(ctx.messages, message)
+    if COMPACTED_HISTORY:  # such a run has a second, full history, which is the one that a conversation store saves
+        ctx._appended_messages.append(ctx.messages, message)
+    else:
+        ctx.messages.append(message)
 
 
 def keep_request(ctx: RunContext[Any], request: ModelRequest) -> None:
@@ -96,12 +115,14 @@ def keep_enqueued(ctx: RunContext[Any]) -> None:
 
 def drop_empty_response(ctx: RunContext[Any]) -> None:
     if ctx.messages and isinstance(ctx.messages[-1], ModelResponse) and not ctx.messages[-1].parts:
-        ctx._appended_messages.replace(ctx.messages.pop(), None)
+        empty = ctx.messages.pop()
+        if COMPACTED_HISTORY:
+            ctx._appended_messages.replace(empty, None)
 
 
 def edit_streamed(node: ModelRequestNode[Any, Any], edit: Callable[[ModelResponse], ModelResponse]) -> None:
     """Edit the final response of `run_stream`, which comes straight from the model's stream, past every hook."""
-    if (stream := node._attempt_stream) is not None:
+    if CUTS and (stream := node._attempt_stream) is not None:
         get = stream.get
         vars(stream)["get"] = lambda: edit(get())
 
@@ -120,12 +141,14 @@ def wrap_deferred_handlers(ctx: RunContext[Any], around: Callable[[], AbstractCo
 
 def may_output_str(ctx: RunContext[Any]) -> bool:
     """Say whether plain text is a valid output. `agent.output_type` would miss `run(output_type=...)`."""
+    if not OUTPUT_TYPES:
+        return ctx.agent is not None and ctx.agent.output_type is str
     processor = ctx._output_submitter.deps().output_schema.text_processor  # type: ignore[union-attr]
     return type(processor).__name__ == "TextOutputProcessor"
 
 
 def may_output_none(ctx: RunContext[Any]) -> bool:
-    return bool(ctx._output_submitter.deps().output_schema.allows_none)  # type: ignore[union-attr]
+    return bool(OUTPUT_TYPES and ctx._output_submitter.deps().output_schema.allows_none)  # type: ignore[union-attr]
 
 
 def wrap_unhooked(
