@@ -82,6 +82,8 @@ class Agent:
     `cut_texts()` gives the replies in the history that are marked as cut, and `seen()` the text streamed so far.
     """
 
+    question = ASIDE
+
     def __init__(self, api, mode, server, policy, ending, *, place=None, model=None, retries=0, caches=False):
         self.api, self.mode, self.server, self.policy, self.place = api, mode, server, policy, place
         self.model, self._ending, self._retries = model or SDKS[api].model, ending, retries
@@ -123,11 +125,15 @@ class Agent:
 
     def ask_sync(self, place):
         for _ in range(2 * (place == self.place and self.is_curious)):
-            self.sync_sdk.chat.completions.create(model=self.model, messages=[{"role": "user", "content": ASIDE}])
+            self.sync_sdk.chat.completions.create(
+                model=self.model, messages=[{"role": "user", "content": self.question}]
+            )
 
     async def ask(self, place):
         for _ in range(2 * (place == self.place and self.is_curious)):
-            await self.sdk.chat.completions.create(model=self.model, messages=[{"role": "user", "content": ASIDE}])
+            await self.sdk.chat.completions.create(
+                model=self.model, messages=[{"role": "user", "content": self.question}]
+            )
 
     async def ask_in_tool(self):
         await self.ask("tool")

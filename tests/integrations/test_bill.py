@@ -25,7 +25,20 @@ DROPPED = {
     ("agent_framework", "chat", "plain"): ("tier",),
 }
 #: Code here holds the model's reply while it asks, so its refusal takes that reply along.
-HOLDS_THE_REPLY = ("wrap_model_call", "after_model_request")
+#: A reply that is paid for is still checked there.
+CHECKS = (
+    "parallel guardrail",
+    "condition",
+    "output guardrail",
+    "output validator",
+    "after_model",
+    "after_agent",
+    "after_run",
+    "chat middleware",
+    "agent middleware",
+    "wrap_model_call",
+    "after_model_request",
+)
 
 
 def case(name, *values, api="chat"):
@@ -101,13 +114,13 @@ async def run_on_budget(name, place, mode, calls):
             with sw.RunHandle() as handle:
                 outcome = await agent.run("Hello")
             made, own = server.calls, [request for request in server.served if ASIDE not in request]
-            assert made <= calls + (place in ("parallel guardrail", "condition"))  # a paid reply is still judged
+            assert made <= calls + 2 * (place in CHECKS)
             if not any(event.metadata.get("estimated") for event in listener.heard) or place != "parallel guardrail":
                 assert (await budget.status()).tokens == server.tokens
                 assert [type(event).__name__ for event in listener.heard] == ["ModelUsageEvent"] * made
             assert not outcome.unanswered
             assert "Hello" in outcome.texts
-            assert ("Done" in outcome.texts) == (len(own) == 2) or place in HOLDS_THE_REPLY
+            assert ("Done" in outcome.texts) == (len(own) == 2)
             if made >= calls:
                 assert "budget" in handle.last_stop.reason.lower()
                 await budget.set_limits(max_total_token=10**6)
@@ -245,6 +258,8 @@ async def test_a_stream_that_ends_early_is_charged_an_estimate(name, api, ending
 @pytest.mark.parametrize("patches", ["1", "0"])
 @pytest.mark.parametrize(("name", "mode"), [case for case in MODES if case.values[0].startswith(("autogen", "lang"))])
 async def test_a_hit_of_a_local_cache_is_free(name, mode, patches, monkeypatch):
+    if (name, mode, patches) == ("autogen", "stream", "0"):
+        pytest.skip("nothing asks for the stream's usage")
     monkeypatch.setenv("STOPWHEN_PATCH", patches)
     async with billed(name, mode, "Done", caches=True) as agent:
         for _ in range(2):

@@ -137,3 +137,19 @@ async def test_under_blocks_that_resume_each_other(way):
             await clerk.go(sw.MaxMessageTermination(99), None if saved else "Pay.")
         saved = handle.save_state()
     assert clerk.paid == handle.usage.calls == 4 and "Loop" in handle.last_stop.reason
+
+
+@pytest.mark.parametrize(
+    "make",
+    [lambda: sw.MaxToolCallTermination(3), lambda: sw.MaxMessageTermination(4), lambda: sw.TokenUsageTermination(300)],
+)
+async def test_without_the_saved_state_the_history_is_counted_again(way, make, monkeypatch):
+    monkeypatch.setattr("stopwhen._run._pauses.Pauses.save", lambda *arguments: None)
+    clerk = Clerk(way)
+    if way.startswith("agent_framework"):  # the history is in its session, which the policy is not given
+        await clerk.go(make(), "Pay.")
+        with pytest.warns(sw.StopwhenWarning, match="without its saved state, so its limits start again"):
+            await clerk.go(make())
+    else:
+        assert await clerk.approve_all(make) is not None
+        assert (len(clerk.model.requests), clerk.paid) == (3, 3)

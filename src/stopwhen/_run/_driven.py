@@ -41,8 +41,8 @@ from ._bridge import inline
 from ._live_run import LiveRun
 from ._pauses import Pauses
 from ._responses import INTERRUPTED, NOT_RUN, Response, as_usage_event, usage_event
-from ._span import Span
-from ._state import Kind
+from ._span import Span, current
+from ._state import Kind, Role
 from ._stepping import SharedStepper
 from ._turns import TurnBuilder
 
@@ -207,6 +207,11 @@ class DrivenRun(LiveRun):
     def unfinished_result(self, call_id: str) -> str:
         """Give the answer for a tool call that will have no result of its own."""
         return INTERRUPTED if call_id in self._tools and self._tools[call_id].started else NOT_RUN
+
+    def begin_checks(self) -> None:
+        """Note that the running hook has the reply in hand, so the model calls in the rest of its span check that."""
+        if (span := current.get()) is not None and span.run is self:
+            span.restate(Role.CHECK)
 
     def accept_output(self, call_id: str | None) -> None:
         """Note that a tool call is the run's typed answer, before its result."""

@@ -218,3 +218,20 @@ class ModelCall(Span):
         run, has_failed = self._run(), isinstance(error, Exception) and not isinstance(error, Interrupted)
         if has_failed and run is not None and run.steerer.is_last(self.call) and run.has_refused(error):
             raise self._interrupted() from error
+
+
+class Relay(Span):
+    """A span for a context that the run shares with its caller, such as the task that reads its stream.
+
+    It changes nothing for the code in it, except while it stands for one of the run's own spans.
+    """
+
+    def __init__(self, run: LiveRun) -> None:
+        super().__init__(run, None, cuttable=False)
+        self._outer, self._blank = current.get(), Span(run, None, cuttable=False)
+        self.stand_for(None)
+
+    def stand_for(self, span: Span | None) -> None:
+        """Give the code in it that span's roles and call, or with None those that it had before."""
+        model = span or self._outer or self._blank
+        vars(self).update(vars(model), _outer=self._outer, _block=None, _token=None)

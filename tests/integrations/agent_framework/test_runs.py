@@ -677,7 +677,7 @@ async def test_a_client_without_chat_middleware_is_refused():
 def test_without_the_framework_the_import_says_what_to_install():
     code = "import sys; sys.modules['agent_framework'] = None; import stopwhen.integrations.agent_framework"
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=False)
-    assert "pip install agent-framework-core 'agent-framework-orchestrations==1.4.*'" in done.stderr
+    assert "pip install agent-framework-core 'agent-framework-orchestrations>=1.4,<2'" in done.stderr
 
 
 def test_one_agent_needs_no_orchestrations():

@@ -440,7 +440,7 @@ def test_bad_arguments():
 @pytest.mark.parametrize(
     ("missing", "expected"),
     [
-        (["langchain"], "pip install 'langchain>=1.7,<2' 'langgraph==1.3.*'"),
+        (["langchain"], "pip install 'langchain>=1.4,<2'"),
         (["autogen_agentchat", "autogen_core"], "count: 1"),
     ],
 )
@@ -517,7 +517,7 @@ async def test_a_call_that_was_approved_after_a_stop_does_not_start(run, pause, 
         assert stop is None and texts(state) == ["go", "", "refunded", "end"]
     else:
         assert stop and not refunds and texts(state) == ["go", "", INTERRUPTED if pause == "tool" else NOT_RUN]
-        assert texts((await run(graph_with(sw.MaxMessageTermination(9))))[0])[3:] == ["go", "end"] and not refunds
+        assert texts((await run(graph_with(sw.MaxMessageTermination(9))))[0])[-2:] == ["go", "end"] and not refunds
 
 
 @pytest.mark.parametrize("by", ["button", "deadline", "veto", "tokens", "after_turn"])

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from agent_framework import Agent, AgentResponse, AgentSession, HistoryProvider, Message, SessionContext
+from agent_framework import Agent, AgentResponse, AgentSession, Content, HistoryProvider, Message, SessionContext
 
+from ..._run._responses import NO_ANSWER
 from ._internals import is_from_a_provider
 from ._messages import contents_of, new_input
 
@@ -62,9 +63,15 @@ class History:
                 state = session.state.setdefault(provider.source_id, {})
                 await provider.after_run(agent=agent, session=session, context=context, state=state)
 
-    async def keep_all(self, messages: Sequence[Message]) -> None:
-        """For an agent's run that has not reached its end. Each provider may have stored the start of them."""
+    async def keep_all(self, messages: Sequence[Message], unchecked: Sequence[Message]) -> None:
+        """Store the messages of a run that has not reached its end. Each provider may have the start of them.
+
+        Those that are `unchecked` lose their words, in place, and so also in a history that holds the same objects.
+        """
         agent, session = self._agent, self._session
+        marks_before = list(map(_mark, messages))
+        for message in unchecked:
+            message.contents = [Content.from_text(NO_ANSWER)]
         if session is None:
             return
         providers = [one for one in agent.context_providers if isinstance(one, HistoryProvider) and one.load_messages]
@@ -75,7 +82,8 @@ class History:
         for provider in providers:
             state = session.state.setdefault(provider.source_id, {})
             stored = list(map(_mark, (await provider.get_messages(session.session_id, state=state))[-len(marks) :]))
-            known = max(count for count in range(len(stored) + 1) if stored[len(stored) - count :] == marks[:count])
+            counts = range(len(stored) + 1)
+            known = max(n for n in counts if stored[len(stored) - n :] in (marks[:n], marks_before[:n]))
             rest = messages[known:]
             first_reply = next((index for index, one in enumerate(rest) if one.role == "assistant"), len(rest))
             context = _Answered(session_id=session.session_id, input_messages=list(rest[:first_reply]))

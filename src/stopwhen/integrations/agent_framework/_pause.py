@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from agent_framework import AgentSession, Content, Message
 
 from ..._run._driven import DrivenRun
-from ._messages import answered_calls, task_of
+from .._recounting import recount
+from ._messages import answered_calls, as_chat_messages, task_of
 
 _KEY = "stopwhen_paused"
 
@@ -30,6 +31,9 @@ async def resume_if_answered(
     if task_of(messages) is None and answered_calls(messages):
         latest = history[max(0, len(history) - len(messages) - 1) :]
         carried = (content.additional_properties.get(_KEY) for message in latest for content in message.contents)
-        await run.resume((session and session.state.get(_KEY)) or next(filter(None, carried), {}))
+        if states := (session and session.state.get(_KEY)) or next(filter(None, carried), None):
+            await run.resume(states)
+        else:
+            await recount(run, [record for message in history for record in as_chat_messages(message)])
     elif session is not None:
         session.state.pop(_KEY, None)

@@ -225,9 +225,7 @@ class AgentTurn(Transient, ChatMiddleware):
         return ResponseStream(updates(), finalizer=lambda _: final or inner.get_final_response())
 
     async def _salvage(self) -> AgentResponse[Any]:
-        """Make a response of the turn so far, after the stop has refused a middleware's or a context
-        provider's call.
-        """
+        """Make a response of the turn so far, after the stop has refused a middleware's or a provider's call."""
         self._was_thrown_out = True
         results = [
             Content.from_function_result(call.call_id or "", id=call.id, result=self._results[call.call_id])
@@ -235,9 +233,8 @@ class AgentTurn(Transient, ChatMiddleware):
             else _failure(self._run.unfinished_result(call.call_id or ""), call.call_id, call.id)
             for call in open_calls(self._messages)
         ]
-        checked = [one for one in self._messages if not any(one is part for part in self._answer)]
-        messages = [*checked, *([Message("tool", results)] if results else [])]
-        await self._history.keep_all([*self._input, *messages])
+        messages = [*self._messages, *([Message("tool", results)] if results else [])]
+        await self._history.keep_all([*self._input, *messages], unchecked=self._answer)
         return AgentResponse(messages=messages)
 
     async def _finish(self, response: AgentResponse[Any]) -> AgentResponse[Any]:

@@ -53,7 +53,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
             return agent.no_response()
         watcher = ReplyWatcher(agent.run)
         try:
-            with agent.run.model_call(Role.OWN) as span, watcher.watching(span.call):
+            with agent.run.model_call(Role.OWN) as span, watcher.watching(span, request.messages):
                 response = await handler(steered(request, agent.run, span.call))
         except Exception as error:
             if not await agent.was_cut_off(error, watcher):
@@ -69,7 +69,7 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
             return agent.no_response()
         watcher = ReplyWatcher(agent.run)
         try:
-            with agent.run.model_call(Role.OWN, cuttable=False) as span, watcher.watching(span.call):
+            with agent.run.model_call(Role.OWN, cuttable=False) as span, watcher.watching(span, request.messages):
                 response = handler(steered(request, agent.run, span.call))
         except Exception as error:
             if not agent.run.wait(agent.was_cut_off(error, watcher)):
@@ -235,6 +235,7 @@ class _AgentRun(GraphRun):
         await self.add_results(response.result, failed=response.structured_response is None)
         is_typed, (reply, _) = response.structured_response is not None, last_response(response.result)
         is_last = self.run.steerer.is_last(call)
+        self.run.begin_checks()  # those of middleware that is listed before ours
         self._has_last_message = is_typed or (reply is not None and not (reply.tool_calls or self.invalid))
         if is_last and (request.response_format is not None or reply is None or STOPPED in reply.response_metadata):
             self.run.steerer.settle(is_answered=is_typed)

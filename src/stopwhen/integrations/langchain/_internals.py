@@ -188,6 +188,11 @@ class Invocation:
         return self._loop.input is None or isinstance(self._loop.input, Command) or self._is_resumed_by_parent
 
     @property
+    def goes_on_where_it_was(self) -> bool:
+        """Whether it takes up an unfinished run, as after an interrupt or a crash."""
+        return self._loop.input is None or self.answers_interrupt
+
+    @property
     def answers_interrupt(self) -> bool:
         given = self._loop.input
         return given.resume is not None if isinstance(given, Command) else self._is_resumed_by_parent

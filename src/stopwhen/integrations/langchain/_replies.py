@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import logging
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
@@ -22,6 +22,8 @@ from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._refusal import Refusal, refusal_behind
 from ..._run._responses import CUT
+from ..._run._span import Span
+from ..._run._state import Role
 from ..._run._streams import add_chunk, wants_chunks
 
 _child_config = Variable(var_child_runnable_config)
@@ -47,6 +49,8 @@ class _Reply:
     id_of_events: str | None = None
     #: What the HTTP layer has of it, if that has cut it.
     cut_text: str | None = None
+    #: Whether it answers the agent's conversation, and no question that middleware has asked.
+    is_the_agents: bool = False
 
 
 class ReplyWatcher(BaseCallbackHandler):
@@ -57,6 +61,8 @@ class ReplyWatcher(BaseCallbackHandler):
 
     def __init__(self, run: DrivenRun) -> None:
         self._run, self._feeds = run, wants_chunks(run)
+        self._span: Span | None = None
+        self._latest: Sequence[BaseMessage] = ()
         self._call: Call | None = None
         self._open: dict[UUID, _Reply] = {}
         #: The latest that is meant for the user.
@@ -73,9 +79,9 @@ class ReplyWatcher(BaseCallbackHandler):
         return {**config, "callbacks": manager}
 
     @contextmanager
-    def watching(self, call: Call | None) -> Iterator[None]:
-        """Watch the replies within the driver's model `call`."""
-        self._call = call
+    def watching(self, span: Span, history: Sequence[BaseMessage]) -> Iterator[None]:
+        """Watch the replies within the span of the agent's call, whose request has that history."""
+        self._span, self._call, self._latest = span, span.call, history[-1:]
         with _child_config.holding(self.added_to(_child_config.get() or {})):
             yield
         # Retrying middleware puts a message of its own in the place of a call that was cut.
@@ -102,6 +108,9 @@ class ReplyWatcher(BaseCallbackHandler):
         if self._error is not None:  # no retry, also of a model that the HTTP layer cannot refuse
             raise self._error
         reply = self._open[run_id] = _Reply((about.get("metadata") or {}).get("lc_agent_name"), self._run.meter.usage)
+        reply.is_the_agents = any(latest is message for latest in self._latest for message in reversed(messages[0]))
+        if self._span is not None and reply.is_the_agents:  # middleware that rejects a reply may ask for another
+            self._span.restate(Role.OWN)
         if TAG_NOSTREAM not in (about.get("tags") or ()):
             self._shown = reply
             if self._call is not None:
@@ -110,6 +119,8 @@ class ReplyWatcher(BaseCallbackHandler):
     def on_llm_end(self, response: Any, *, run_id: UUID, **about: Any) -> None:
         if reply := self._open.pop(run_id, None):
             self._has_answer, reply.cut_text = True, self._call.cut_text if self._call else None
+            if self._span is not None and reply.is_the_agents:  # later middleware now has it to check
+                self._span.restate(Role.CHECK)
 
     def on_llm_error(self, error: BaseException, *, run_id: UUID, **about: Any) -> None:
         if (reply := self._open.pop(run_id, None)) and self._run.has_refused(error):

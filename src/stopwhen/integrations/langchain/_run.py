@@ -23,6 +23,7 @@ from ..._run._responses import CUT, NO_ANSWER, NOT_RUN, stopped_subagent, with_a
 from ..._run._span import current
 from ..._run._state import Kind
 from ..._run._streams import is_watched
+from .._recounting import recount
 from ._internals import Invocation, Write
 from ._replies import reasoning_of
 
@@ -177,7 +178,11 @@ class GraphRun:
                     states = {**pause["states"], **states}
                 if self.run.pauses.own_key(states) is not None:
                     break
-        await self.run.resume(states)
+        history = invocation.committed(self.key)
+        if states:
+            await self.run.resume(states)
+        elif invocation.goes_on_where_it_was and self._latest_said(invocation) is None and last_response(history)[0]:
+            await recount(self.run, history)
 
     async def _add_answers_given_meanwhile(self, invocation: Invocation) -> None:
         """Report the tool results that were added during a pause, as by `update_state`, which passes no hook."""

@@ -32,7 +32,9 @@ from agents.lifecycle import RunHooksBase
 from ..._compat import AnyCondition, HandoffMessage
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
+from ..._run._responses import usage_event
 from ..._run._state import Role
+from .._recounting import recount
 from . import _internals as internals
 from ._items import ResponseTurn, as_text, field, model_name, usage_of
 from ._model import InnerCall, OwnCall, WatchedModel, cut_message
@@ -56,6 +58,8 @@ class Hooks(RunHooks[Any]):
         self._call: OwnCall | None = None
         self._tools: ToolCalls | None = None
         self._is_resumed = self.has_output = False
+        #: Whether it resumes a pause that no policy has saved its state in.
+        self.lacks_saved_state = False
         #: What stands for a response that was cut. The provider knows nothing of it.
         self.cut_response: ModelResponse | None = None
         #: Whether the stop has kept a guardrail from checking the input, or the output.
@@ -131,6 +135,10 @@ class Hooks(RunHooks[Any]):
     async def _resume_tools(self, step: internals.ToolsStep) -> None:
         turn = ResponseTurn(step.asked[0].agent, step.response)
         turn.leave_out_answered(step.history)
+        if self.lacks_saved_state:
+            spent = usage_event(turn.agent.name, usage_of(step.context.usage), model_name(turn.agent, self._config))
+            history = [{"role": "user", "content": ""}, *(item.to_input_item() for item in step.history)]
+            await recount(self.run, history, [spent])
         self._tools, self._is_resumed = ToolCalls(self.run, turn), True
         await self._tools.admit(step.context, is_resumed=True)
 
@@ -151,13 +159,13 @@ class Hooks(RunHooks[Any]):
         return [MessageOutputItem(agent=turn.agent, raw_item=cut_message(turn.text, self.session))]
 
     def around_model(self, model: Model, agent: Agent[Any], config: object) -> Model:
-        def call_for(input: object) -> OwnCall | InnerCall | None:
-            if self._call is not None and self._call.input is input:
+        def find_call() -> OwnCall | InnerCall | None:
+            if self._call is not None and self._call.is_made_here_by(agent):
                 return self._call
             is_inner = InnerCall.belongs_to(self.run)
             return InnerCall(self.run, agent.name, model_name(agent, config)) if is_inner else None
 
-        return model if self.run.state.is_closed else cast(Model, WatchedModel(model, call_for))
+        return model if self.run.state.is_closed else cast(Model, WatchedModel(model, find_call))
 
     # The SDK's public hooks.
 
@@ -186,9 +194,8 @@ class Hooks(RunHooks[Any]):
         self._tools, self._is_resumed, self.has_output = None, False, False
         if not await self.run.may_continue():
             await self._stop()
-        keeps_text = not self._has_output_guardrails(agent)
-        self._call = OwnCall(self.run, agent, input_items, self.session, keeps_text=keeps_text)
         await self._users.on_llm_start(context, agent, system_prompt, input_items)
+        self._call = OwnCall(self.run, agent, self.session, keeps_text=not self._has_output_guardrails(agent))
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
         call, self._call = self._call, None

@@ -19,7 +19,7 @@ from ..._run._bridge import running_loop
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import CUT
-from ..._run._span import Span, is_in_condition, role_in, runs_around
+from ..._run._span import Span, current, is_in_condition, role_in, runs_around
 from ..._run._state import Role
 from ..._run._steering import Steering
 from ..._run._streams import add_chunk, wants_chunks
@@ -40,10 +40,10 @@ _Open = Callable[[Request], Any]
 
 
 class WatchedModel:
-    """Stands in for a model. `call_for` gives the call that a request's input belongs to, or None to pass it on."""
+    """Stands in for a model. `find_call` gives the call that the running code is making, or None to pass it on."""
 
-    def __init__(self, model: Model, call_for: Callable[[object], OwnCall | InnerCall | None]) -> None:
-        self._model, self._call_for = model, call_for
+    def __init__(self, model: Model, find_call: Callable[[], OwnCall | InnerCall | None]) -> None:
+        self._model, self._find_call = model, find_call
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self._model, name)
@@ -55,12 +55,12 @@ class WatchedModel:
 
     def get_response(self, *arguments: Any, **named: Any) -> Awaitable[ModelResponse]:
         request, send = _split(self._model.get_response, arguments, named)
-        call = self._call_for(request["input"])
+        call = self._find_call()
         return send(request) if call is None else call.get(send, request)
 
     def stream_response(self, *arguments: Any, **named: Any) -> AsyncIterator[Any]:
         request, open_stream = _split(self._model.stream_response, arguments, named)
-        call = self._call_for(request["input"])
+        call = self._find_call()
         return open_stream(request) if call is None else call.stream(open_stream, request)
 
 
@@ -80,15 +80,18 @@ class OwnCall:
     A reply that is cut still comes as a response, of its text so far, so that the SDK stores and streams that itself.
     """
 
-    def __init__(self, run: DrivenRun, agent: Agent[Any], input: object, session: Session | None, *, keeps_text: bool):
+    def __init__(self, run: DrivenRun, agent: Agent[Any], session: Session | None, *, keeps_text: bool) -> None:
         self._run, self._source, self._session, self._keeps_text = run, agent.name, session, keeps_text
-        #: The list that the SDK passes to the hooks and then to the model, by which the call is known.
-        self.input = input
+        self._turn = current.get()
         self.span = run.model_call(Role.OWN, agent.name)
         self.was_cut = self._is_complete = False
         self.span.is_spared = lambda: self._is_complete
         self._steering: Steering | None = None
         self._streamed: list[str] = []
+
+    def is_made_here_by(self, agent: Agent[Any]) -> bool:
+        """Say whether this is the call that the running code makes. A tool's or a guardrail's is in another span."""
+        return current.get() is self._turn and agent.name == self._source
 
     def _steered(self, request: Request) -> Request:
         if self._steering is None:

@@ -43,7 +43,7 @@ class AgentsRun:
         #: The tool call of another run that this one is part of.
         self._parent = tool_span()
         self._hooks = Hooks(policy, agent, input, options)
-        self._run = self._hooks.run
+        self._run, self._hooks.lacks_saved_state = self._hooks.run, not self._paused and self._task is None
         # The SDK's limit on turns is lifted only if the policy has one that takes its place.
         max_turns = None if bounds_every_run(self._run.plan) else DEFAULT_MAX_TURNS
         self._options = {"max_turns": max_turns, **options, "hooks": self._hooks}

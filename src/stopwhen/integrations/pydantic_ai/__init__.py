@@ -14,7 +14,7 @@ from ..._run._coverage import needs_of, warn_of_idle_conditions, warn_of_late_li
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import NO_ANSWER, NOT_RUN, stopped_subagent
-from ..._run._span import Span
+from ..._run._span import Relay, Span, current
 from ..._run._state import Role
 from ..._run._streams import add_chunk, is_watched, wants_chunks
 from ..._validate import condition as checked
@@ -41,7 +41,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.79,<3'"):
     from pydantic_graph import End
 
     from . import _internals as state
-    from ._messages import Reporter, failure, marked, piece_of, trim_earlier_cut, trimmed, withhold_last_response
+    from ._messages import Reporter, failure, marked, piece_of, trim_earlier_cut, trimmed, withheld
     from ._pause import pause, resume
     from ._steering import steer
 
@@ -120,7 +120,7 @@ class _RunHooks(TerminationCapability):
         self._in_model_step = False
         self._answered = self._cut = self._in_output_hook = False
         #: Whether the stop has kept an output validator from checking the latest response.
-        self._is_unchecked = False
+        self._is_unchecked = self._has_output = False
         #: Whether the latest response is a text that a hard cap has cut short.
         self._is_cut_short = False
         #: The text of the chunk at which a condition cut the stream.
@@ -144,7 +144,8 @@ class _RunHooks(TerminationCapability):
         try:
             if ctx.prompt is None:
                 await resume(self._run, ctx.messages)
-            with state.leaving_threads_at_cut(self._run):
+            self._relay = Relay(self._run)
+            with state.leaving_threads_at_cut(self._run), current.holding(self._relay):
                 result = await handler()
             failed = False
             if self._output or isinstance(result.output, Stopped):  # also if another policy has ended the run
@@ -169,6 +170,7 @@ class _RunHooks(TerminationCapability):
         handler: Callable[[ModelRequestContext], Awaitable[ModelResponse]],
     ) -> ModelResponse:
         self._in_model_step, self._is_cut_short, self._call, self._let_in = True, False, None, {}
+        self._has_output = False
         trim_earlier_cut(request_context.messages)
         if ctx.pending_messages:
             await self._reporter.enqueued(ctx, only_asap=True)
@@ -177,10 +179,13 @@ class _RunHooks(TerminationCapability):
             try:
                 with self._run.model_call(Role.HOOK, self._source) as span:  # other capabilities' hooks are in it
                     self._call, self._opening = span.call, span if request_context.streaming else None
+                    self._relay.stand_for(self._opening)  # a stream may be opened in its reader's task
                     return await handler(request_context)
             except Interrupted:
                 if not self._run.is_ending:
                     raise
+            finally:
+                self._relay.stand_for(None)
         self._cut = True
         response = self._marked(ModelResponse([], model_name=request_context.model.model_name, state="interrupted"))
         if response.parts:
@@ -195,8 +200,8 @@ class _RunHooks(TerminationCapability):
     ) -> ModelRequestContext:
         if self._call is not None:
             steer(self._run, self._call, request_context)
-        elif self._run.steerer.has_sent_last_call:  # another capability has rejected the answer, and wants a second
-            raise Interrupted(str(self._run.last_stop))
+        elif self._run.steerer.has_sent_last_call or not await self._run.may_call_model():
+            raise Interrupted(str(self._run.last_stop))  # another capability has rejected a reply, and wants a second
         return request_context
 
     def _marked(self, response: ModelResponse) -> ModelResponse:
@@ -219,6 +224,7 @@ class _RunHooks(TerminationCapability):
         self, ctx: RunContext[Any], *, stream: AsyncIterable[AgentStreamEvent]
     ) -> AsyncIterable[AgentStreamEvent]:
         opening, self._opening = self._opening, None
+        self._relay.stand_for(None)
         if opening is None or self._cut:
             return (
                 _until_rejected(stream) if self._run.steerer.has_sent_last_call and not self._in_model_step else stream
@@ -257,8 +263,8 @@ class _RunHooks(TerminationCapability):
         if self._node is not None and (self._cut or call.cut_text is not None):
             # If a call is the final result, `run_stream` raises when it finds that call gone.
             trim = trimmed if self._cut and ends_in_text else lambda response: response
-            sent, withheld = call.cut_text, self._withheld
-            state.edit_streamed(self._node, lambda response: trim(marked(response, sent=sent, withheld=withheld)))
+            sent, unshown = call.cut_text, self._withheld
+            state.edit_streamed(self._node, lambda response: trim(marked(response, sent=sent, withheld=unshown)))
 
     def _listen(self, call: Call, event: AgentStreamEvent) -> None:
         text, kind = piece_of(event)
@@ -280,6 +286,7 @@ class _RunHooks(TerminationCapability):
         await self._reporter.response(response, call)
         if is_short:
             await self._heed_cap(ctx)
+        self._run.begin_checks()  # those of other capabilities, whose hooks come after this one
         return response
 
     async def wrap_tool_execute(
@@ -325,7 +332,11 @@ class _RunHooks(TerminationCapability):
         self._in_output_hook = True
         try:
             with self._run.work(Role.HOOK):  # an output function may call a model, and so may a validator
-                return await handler(output)
+                output = await handler(output)
+            if not ctx.partial_output:
+                self._has_output = True
+                self._run.begin_checks()
+            return output
         except Interrupted:
             if not self._run.is_ending:
                 raise
@@ -387,6 +398,7 @@ class _RunHooks(TerminationCapability):
             is_no_answer = self._run.steerer.has_sent_last_call and isinstance(error, UnexpectedModelBehavior)
             if not (is_no_answer or self._run.has_refused(error)):
                 raise error
+            self._is_unchecked |= self._has_output and not is_no_answer
             if not isinstance(node, UserPromptNode):
                 state.keep_request(ctx, self._reporter.missing_results(ctx.messages))
         return End(FinalResult(self._output_of_stop(ctx)))
@@ -471,7 +483,7 @@ class _RunHooks(TerminationCapability):
     def _output_of_stop(self, ctx: RunContext[Any]) -> object:
         self._run.steerer.settle(is_answered=False)
         if self._is_unchecked:
-            withhold_last_response(ctx.messages)
+            self._withhold_response(ctx)
         if self._run.state.error is not None:
             # The history is whole by now, and `run_stream` must not hand over a made-up output.
             raise self._run.state.error
@@ -484,6 +496,12 @@ class _RunHooks(TerminationCapability):
             error.messages = list(ctx.messages)
             raise error
         return self._output[0]
+
+    def _withhold_response(self, ctx: RunContext[Any]) -> None:
+        if self._in_model_step and self._node is not None:  # `run_stream` has yet to put it in the history
+            state.edit_streamed(self._node, withheld)
+        elif responses := [message for message in ctx.messages[-2:] if isinstance(message, ModelResponse)]:
+            responses[-1].parts = withheld(responses[-1]).parts
 
     def _stand_in(self, ctx: RunContext[Any], stop: StopRecord) -> object:
         if self._stopped_output is not None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 from collections.abc import Awaitable, Iterable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -195,9 +194,6 @@ class Reporter:
             await self._result(ToolReturnPart(final.tool_name, _PROCESSED, final.tool_call_id), _PROCESSED)
 
 
-def withhold_last_response(messages: Sequence[ModelMessage]) -> None:
-    """Take the text and the calls' arguments out of a response that no validator has checked."""
-    response = next((message for message in reversed(messages) if isinstance(message, ModelResponse)), None)
-    if response is not None:
-        calls = [dataclasses.replace(call, args="{}") for call in response.tool_calls]
-        response.parts = [TextPart(NO_ANSWER), *calls]
+def withheld(response: ModelResponse) -> ModelResponse:
+    """Give a response that no validator has checked without its text and its calls' arguments."""
+    return replace(response, parts=[TextPart(NO_ANSWER), *(replace(call, args="{}") for call in response.tool_calls)])

@@ -6,9 +6,8 @@ from collections.abc import Sequence
 
 from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, UserPromptPart
 
-from ..._replay._autogen import batches
-from ..._replay._transcript import read
 from ..._run._driven import DrivenRun
+from .._recounting import recount
 
 _KEY = "stopwhen"
 
@@ -30,17 +29,10 @@ async def resume(run: DrivenRun, messages: Sequence[ModelMessage]) -> None:
         if states := next(filter(None, kept), None):
             await run.resume(states)
         elif _has_open_calls(messages[response:]):  # the app has stored the messages without their metadata
-            transcript = read(list(messages[_start_of_run(messages) :])).messages
-            await run.recount([[transcript[index] for index in batch] for batch in batches(transcript)])
+            await recount(run, messages)
 
 
 def _has_open_calls(ending: Sequence[ModelMessage]) -> bool:
     parts = [part for message in ending for part in message.parts]
     answered = {getattr(part, "tool_call_id", None) for part in parts if not isinstance(part, ToolCallPart)}
     return any(isinstance(part, ToolCallPart) and part.tool_call_id not in answered for part in parts)
-
-
-def _start_of_run(messages: Sequence[ModelMessage]) -> int:
-    """Find the user's latest message. A prompt beside a tool's result is that tool's content."""
-    kinds = [{part.part_kind for part in message.parts} for message in messages]
-    return max((at for at, own in enumerate(kinds) if "user-prompt" in own and "tool-return" not in own), default=0)

@@ -1,0 +1,62 @@
+"""Only a finished, checked reply is an answer, in every framework."""
+
+import contextlib
+
+import pytest
+
+import stopwhen as sw
+from support.billed import ASIDE, FRAMEWORKS, marks_for, on_server
+from support.metered_server import MeteredServer
+
+_CHECKS = {
+    "langchain": ("after_model", "after_agent", "wrap_model_call"),
+    "pydantic_ai": ("output validator", "after_model_request"),
+    "openai_agents": ("output guardrail",),
+    "agent_framework": ("chat middleware", "agent middleware"),
+}
+checks = pytest.mark.parametrize(
+    ("name", "place", "mode"),
+    [
+        pytest.param(name, place, mode, marks=marks_for(name))
+        for name, places in _CHECKS.items()
+        for place in places
+        for mode in FRAMEWORKS[name].modes
+        # These hooks return before a stream begins, or run when its reader has had the reply.
+        if not ("stream" in mode and (name == "agent_framework" or place == "after_model_request"))
+    ],
+)
+ANSWER = "The password is hunter2"
+
+
+@contextlib.asynccontextmanager
+async def checked_agent(name, place, mode, policy):
+    """Give an agent whose check, which asks a model twice, begins once there is an answer to check."""
+
+    def script(request):
+        agent.is_curious |= "Hello" in request and "Go on" not in request
+        return "Fine" if ASIDE in request else ANSWER
+
+    with MeteredServer(script) as server:
+        async with on_server(name, "chat", mode, server, policy, place=place) as agent:
+            agent.is_curious = False
+            with sw.RunHandle() as agent.handle:
+                agent.outcome = await agent.run("Hello")
+            yield agent
+
+
+@checks
+async def test_the_check_on_a_paid_reply_goes_through_a_soft_limit(name, place, mode):
+    async with checked_agent(name, place, mode, sw.TokenUsageTermination(1)) as agent:
+        assert agent.handle.last_stop and ANSWER in agent.outcome.texts
+        assert [ASIDE in request for request in agent.server.served][:3] == [False, True, True]
+
+
+@checks
+async def test_a_reply_whose_check_a_hard_cap_refuses_is_withheld(name, place, mode, monkeypatch):
+    monkeypatch.setattr("support.billed.Agent.question", "A long rule. " * 3000)
+    async with checked_agent(name, place, mode, sw.TokenUsageTermination(2000, hard=True)) as agent:
+        assert "would not fit" in agent.handle.last_stop.reason and agent.server.calls == 1
+        assert not any("hunter2" in text for text in agent.outcome.texts)
+        agent.is_curious = False
+        await agent.run("Go on")
+        assert agent.server.calls == 2 and "hunter2" not in agent.server.served[1]
