@@ -12,7 +12,13 @@ from .._policy._plan import Plan
 from .._policy._styles import builtin_of, has_stock_rule
 from .._policy._tree import conditions_in
 from .._warn import warn
-from ..conditions import MaxMessageTermination, MaxToolCallTermination, StopMessageTermination, TimeoutTermination
+from ..conditions import (
+    IdleTermination,
+    MaxMessageTermination,
+    MaxToolCallTermination,
+    StopMessageTermination,
+    TimeoutTermination,
+)
 from ._evaluator import may_veto
 
 _EXPECTED_IN_MID_TURN = {"TimeoutTermination", "ExternalTermination", "TokenUsageTermination"}
@@ -25,6 +31,8 @@ class Needs:
     #: It may end a call in flight, or keep a tool from starting.
     cuts: bool
     limits_spend: bool
+    #: It has a deadline or an idle limit.
+    has_clock: bool
     #: It has a wrap-up or a nudge.
     steers: bool
 
@@ -39,6 +47,7 @@ def needs_of(policy: AnyCondition) -> Needs:
             for node in nodes
         ),
         limits_spend=any(node.traits.limits_spend for node in nodes),
+        has_clock=any(isinstance(node.condition, TimeoutTermination | IdleTermination) for node in nodes),
         steers=any(node.traits.note or node.traits.grace is not None for node in nodes),
     )
 

@@ -137,6 +137,8 @@ async def test_sources_and_models_follow_the_agent(mode):
 async def test_a_failed_handoff_is_an_error_and_no_handoff(mode):
     spy = Spy()
     broken = agents.handoff(agent_of(name="billing"), on_handoff=lambda _: 1 / 0)
+    if not hasattr(broken, "failure_error_function"):
+        pytest.skip("in this release a handoff's error ends the run")
     broken.failure_error_function = lambda context, error: "closed"
     await run(mode, spy.condition, agent_of(Call("transfer_to_billing"), "sorry", handoffs=[broken]))
     assert spy.results == {"transfer_to_billing": ("closed", True)} and not spy.of(HandoffMessage)

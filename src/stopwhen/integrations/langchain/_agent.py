@@ -42,8 +42,9 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         RUNS.require()
         warn_of_late_limits(policy)
         warn_of_idle_conditions(policy, "a LangChain agent")
-        if needs_of(policy).limits_spend and type(self) is TerminationMiddleware:
-            self.__class__ = _Metering  # LangChain looks for hooks on the class
+        needs = needs_of(policy)
+        if (needs.limits_spend or needs.has_clock) and type(self) is TerminationMiddleware:
+            self.__class__ = _EarlyStart  # LangChain looks for hooks on the class
 
     async def awrap_model_call(
         self, request: ModelRequest[Any], handler: Callable[[ModelRequest[Any]], Awaitable[ModelResponse[Any]]]
@@ -114,8 +115,8 @@ class TerminationMiddleware(AgentMiddleware[Any, Any, Any]):
         return result
 
 
-class _Metering(TerminationMiddleware):
-    """Starts the run before other middleware's hooks, whose model calls count too. That costs a node."""
+class _EarlyStart(TerminationMiddleware):
+    """Starts the run before other middleware's hooks, whose model calls and time count too. That costs a node."""
 
     @property
     def name(self) -> str:

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 import inspect
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 from typing import TYPE_CHECKING, Any
@@ -41,7 +42,7 @@ with requires("pydantic-ai", "'pydantic-ai-slim>=2.79,<3'"):
     from pydantic_graph import End
 
     from . import _internals as state
-    from ._messages import Reporter, failure, marked, piece_of, trim_earlier_cut, trimmed, withheld
+    from ._messages import Reporter, failure, marked, piece_of, trimmed, withheld
     from ._pause import pause, resume
     from ._steering import steer
 
@@ -171,7 +172,6 @@ class _RunHooks(TerminationCapability):
     ) -> ModelResponse:
         self._in_model_step, self._is_cut_short, self._call, self._let_in = True, False, None, {}
         self._has_output = False
-        trim_earlier_cut(request_context.messages)
         if ctx.pending_messages:
             await self._reporter.enqueued(ctx, only_asap=True)
         # Asked again here, as any time may pass between the steps of `iter`.
@@ -262,7 +262,7 @@ class _RunHooks(TerminationCapability):
             yield (latest := event)
         if self._node is not None and (self._cut or call.cut_text is not None):
             # If a call is the final result, `run_stream` raises when it finds that call gone.
-            trim = trimmed if self._cut and ends_in_text else lambda response: response
+            trim = functools.partial(trimmed, keep_calls=not ends_in_text) if self._cut else lambda response: response
             sent, unshown = call.cut_text, self._withheld
             state.edit_streamed(self._node, lambda response: trim(marked(response, sent=sent, withheld=unshown)))
 

@@ -87,13 +87,6 @@ def trimmed(response: ModelResponse, *, keep_calls: bool = False) -> ModelRespon
     return replace(response, parts=parts, state="interrupted", provider_response_id=None)
 
 
-def trim_earlier_cut(history: Sequence[ModelMessage]) -> None:
-    """Trim an earlier run's cut final response, which `run_stream` records where no hook reaches it."""
-    last = next((message for message in reversed(history) if isinstance(message, ModelResponse)), None)
-    if last is not None and last.state == "incomplete":
-        vars(last).update(vars(trimmed(last, keep_calls=True)))
-
-
 def failure(call: ToolCallPart, text: str) -> ToolReturnPart:
     return ToolReturnPart(call.tool_name, text, call.tool_call_id, outcome="failed")
 
