@@ -42,7 +42,6 @@ class TerminationRunner:
         needs = needs_of(policy)
         if needs.cuts or needs.steers or needs.limits_spend:
             internals.TURNS.require()
-        if needs.cuts or needs.steers:
             internals.MODEL_CALLS.require()
         warn_of_late_limits(self._policy)
         warn_of_idle_conditions(policy, "the OpenAI Agents SDK")

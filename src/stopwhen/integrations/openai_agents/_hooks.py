@@ -1,7 +1,7 @@
 """The hooks of one OpenAI Agents SDK run. They feed the policy, and end the run when it says so.
 
-Every stop ends the SDK's loop in the same way, by raising `Stopped` before its next model call. A cut first ends the
-turn in progress as an ordinary one, with what it has so far, so the SDK itself stores and streams that.
+A stop ends the SDK's loop between two turns, by raising `Stopped`, or in a stream by `cancel("after_turn")`. A cut first
+ends the turn in progress as an ordinary one, with what it has so far, so the SDK itself stores and streams that.
 """
 
 from __future__ import annotations

@@ -43,7 +43,7 @@ TURNS = _Feature(
         RunContextWrapper: "_tool_invocations",
     },
 )
-MODEL_CALLS = _Feature("to cut a model call, to read its stream, or to tell the model anything", {_LOOP: "get_model"})
+MODEL_CALLS = _Feature("to cut or count model calls, or to tell the model anything", {_LOOP: "get_model"})
 APPROVALS = _Feature(
     "to resume a run that has paused for an approval",
     {

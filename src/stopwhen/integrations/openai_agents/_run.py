@@ -29,7 +29,7 @@ from ._checks import watch_checks
 from ._hooks import Hooks
 from ._items import task_of
 from ._server import keep_unsent_results
-from ._subagents import note_stop, tool_span
+from ._subagents import note_stop, tracing_span_of_tool
 from ._tools import Stopped
 
 
@@ -41,7 +41,7 @@ class AgentsRun:
             internals.APPROVALS.require()
         self._paused = internals.paused_states(input) if isinstance(input, RunState) else {}
         #: The tool call of another run that this one is part of.
-        self._parent = tool_span()
+        self._parent = tracing_span_of_tool()
         self._hooks = Hooks(policy, agent, input, options)
         self._run, self._hooks.lacks_saved_state = self._hooks.run, not self._paused and self._task is None
         # The SDK's limit on turns is lifted only if the policy has one that takes its place.

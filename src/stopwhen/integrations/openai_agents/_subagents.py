@@ -15,7 +15,7 @@ from ._internals import Step, wrap_once
 _stops: weakref.WeakKeyDictionary[agents.Span[Any], StopRecord] = weakref.WeakKeyDictionary()
 
 
-def tool_span() -> agents.Span[Any] | None:
+def tracing_span_of_tool() -> agents.Span[Any] | None:
     span = agents.get_current_span()
     return span if span is not None and span.span_data.type == "function" else None
 
@@ -28,7 +28,7 @@ def note_stop(span: agents.Span[Any] | None, stop: StopRecord | None) -> None:
 
 def explained(result: object) -> object:
     """Give a tool's result, or the stop's reason if that is the missing output of a run in this tool call."""
-    if not _stops or (span := tool_span()) is None or (stop := _stops.get(span)) is None:
+    if not _stops or (span := tracing_span_of_tool()) is None or (stop := _stops.get(span)) is None:
         return result
     if result is not None and not (isinstance(result, str) and result in ("", "None")):
         return result

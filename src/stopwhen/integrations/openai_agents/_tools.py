@@ -14,11 +14,11 @@ from ..._run._interrupt import Interrupted
 from ..._run._responses import NOT_RUN
 from . import _internals as internals
 from ._items import ResponseTurn, field, result_text
-from ._subagents import tool_span
+from ._subagents import tracing_span_of_tool
 
 
 class Stopped(AgentsException):
-    """Ends the SDK's loop, which adds the history to its own exceptions. It never reaches the caller."""
+    """Ends a turn's tools, or the SDK's loop, which adds the history to its own exceptions. No caller ever gets it."""
 
 
 class ToolCalls:
@@ -134,7 +134,7 @@ def _failure_check(tool: Tool) -> Callable[[object], bool]:
 
     Only the call's tracing span is told of an error, and a timeout leaves no mark but words that the user may choose.
     """
-    span, errors, now = tool_span(), list[object](), asyncio.get_running_loop().time
+    span, errors, now = tracing_span_of_tool(), list[object](), asyncio.get_running_loop().time
     times_out_at = now() + (field(tool, "timeout_seconds") or math.inf)
     if span is not None and span.export() is None:  # tracing is off, and it would forget
         vars(span)["set_error"] = errors.append
