@@ -32,7 +32,7 @@ from .provider_server import (
     think,
 )
 
-__all__ = ["APIS", "Pieces", "Rejection", "Reply", "WireServer", "call", "rendered", "search", "think"]
+__all__ = ["APIS", "Pieces", "Raw", "Rejection", "Reply", "WireServer", "call", "rendered", "search", "think"]
 
 APIS = ("chat", "responses", "anthropic", "gemini", "bedrock")
 _ENDINGS = {
@@ -65,6 +65,15 @@ class Request:
         return bool(self.body.get("stream")) or "stream" in self.path.rpartition("/")[2].lower()
 
 
+@dataclass
+class Raw:
+    """The answer of another API: one JSON body, or the `chunks` of a stream. One that `hangs` never ends."""
+
+    body: object = None
+    chunks: tuple = ()
+    hangs: bool = False
+
+
 class Rejection(int):
     """A status, with the provider's message."""
 
@@ -77,15 +86,16 @@ class Rejection(int):
 class WireServer(ThreadingHTTPServer):
     """`served` has the calls that it has billed, and `requests` all. `drip` is the seconds between a stream's events.
 
-    `edit(body_or_event)` may change what is sent.
+    `edit(body_or_event)` may change what is sent. Any other path is echoed, or answered by `other(request)`.
     """
 
     request_queue_size = 256
     block_on_close = False
 
-    def __init__(self, *script, gzip=False, drip=0, burst=False, edit=lambda sent: sent):
+    def __init__(self, *script, gzip=False, drip=0, burst=False, edit=lambda sent: sent, other=None):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.gzip, self.drip, self.burst, self.edit = script, gzip, drip, burst, edit
+        self.other = other
         self.requests, self.served, self.bodies, self.connections = [], [], [], 0
         self.input_tokens = self.output_tokens = 0
         self.hanging, self.client_left, self.lock = threading.Event(), threading.Event(), threading.Lock()
@@ -141,15 +151,19 @@ class _Handler(BaseHTTPRequestHandler):
         api = next((api for ending, api in _ENDINGS.items() if path.endswith(ending)), None)
         with server.lock:
             headers = {name.lower(): value for name, value in self.headers.items()}
-            request = Request(api, path, headers, raw, json.loads(raw) if api else {}, server.calls)
+            request = Request(api, path, headers, raw, json.loads(raw) if api or server.other else {}, server.calls)
             server.requests.append(request)
-            step = server.step_for(request) if api else None
-            if isinstance(step, Reply):
+            step = server.step_for(request) if api else server.other and server.other(request)
+            if isinstance(step, Raw):
+                server.served.append(request)
+            elif isinstance(step, Reply):
                 server.served.append(request)
                 server.input_tokens += (step.usage or (0, 0))[0]
                 server.output_tokens += (step.usage or (0, 0))[1]
         if step is None:
             self.send_whole(200, raw)
+        elif isinstance(step, Raw):
+            self.answer_raw(request, step)
         elif isinstance(step, int):
             message = getattr(step, "message", "Refused by the script")
             error = {"type": "api_error", "code": step, "message": message}
@@ -175,6 +189,19 @@ class _Handler(BaseHTTPRequestHandler):
             pass
         self.close_connection = True
         server.client_left.set()
+
+    def answer_raw(self, request, raw):
+        with suppress(ConnectionError):
+            if raw.chunks:
+                self.send_stream(request, [chunk.encode() for chunk in raw.chunks], is_whole=not raw.hangs)
+            elif not raw.hangs:
+                self.send_whole(200, json.dumps(raw.body).encode())
+            if raw.hangs:
+                self.server.hanging.set()
+                self.rfile.read(1)
+        if raw.hangs:
+            self.close_connection = True
+            self.server.client_left.set()
 
     def begin(self, status, content_type, **headers):
         self.send_response(status)

@@ -9,6 +9,7 @@ from autogen_ext.models.cache import ChatCompletionCache
 
 import stopwhen as sw
 from support.drivers import Outcome
+from support.drivers.autogen import usage_options
 from support.scripted import unanswered_calls
 from support.sdks import _NO_CERTIFICATES
 
@@ -30,7 +31,9 @@ class AutoGen(Agent):
 
             warnings.filterwarnings("ignore", "Resolved model mismatch")  # OpenAI would answer with a dated name
             http = DefaultAsyncHttpxClient(verify=_NO_CERTIFICATES)
-            client = OpenAIChatCompletionClient(base_url=self.server.url, http_client=http, **options)
+            client = OpenAIChatCompletionClient(
+                base_url=self.server.url, http_client=http, **options, **usage_options(self.streams)
+            )
         self.at_end(client.close)
         return ChatCompletionCache(client) if self._caches else client
 

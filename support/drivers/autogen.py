@@ -1,3 +1,4 @@
+import os
 import warnings
 
 from autogen_agentchat.agents import AssistantAgent
@@ -53,11 +54,17 @@ class SupervisedAutoGen(Driver):
         return worker, supervise(team)
 
     async def run(self, task, mode, after=None):
-        worker, team = state = after.state if after else self.build(mode == "stream")
+        self.streams = mode == "stream"
+        worker, team = state = after.state if after else self.build(self.streams)
         result = (
             await team.run(task=task) if mode == "plain" else [item async for item in team.run_stream(task=task)][-1]
         )
         return Outcome(texts_of(result.messages), unanswered_calls(await worker.model_context.get_messages()), state)
+
+
+def usage_options(streams):
+    """Give a client what it needs to report a stream's usage where nothing may ask for that in HTTP."""
+    return {"stream_options": {"include_usage": True}} if streams and os.environ.get("STOPWHEN_PATCH") == "0" else {}
 
 
 class SupervisedAutoGenOverHttp(SupervisedAutoGen):
@@ -70,7 +77,12 @@ class SupervisedAutoGenOverHttp(SupervisedAutoGen):
         # Loading certificates is slow.
         http = DefaultAsyncHttpxClient(verify=False, event_hooks={"response": [as_server_error]})
         return OpenAIChatCompletionClient(
-            model=MODEL_NAME, base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http
+            model=MODEL_NAME,
+            base_url=url_of(self.model),
+            api_key="none",
+            max_retries=0,
+            http_client=http,
+            **usage_options(self.streams),
         )
 
 

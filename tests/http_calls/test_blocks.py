@@ -6,11 +6,9 @@ import gc
 import pickle
 import runpy
 import sqlite3
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import aclosing, closing, suppress
-from multiprocessing.pool import ThreadPool
 
 import pytest
 
@@ -240,27 +238,6 @@ def test_an_executor_gets_only_our_context_and_only_for_that_task(ask):
         assert pool.submit(ask).result() == "Fine."
 
 
-def test_a_bare_thread_escapes_and_a_spend_limit_says_so_unless_it_is_given_the_context(ask):
-    def in_thread(*target):
-        thread = threading.Thread(target=target[0], args=target[1:])
-        thread.start()
-        thread.join()
-
-    with pytest.warns(sw.StopwhenWarning, match="saw no model call") as caught:
-        with sw.stop_when(sw.TokenUsageTermination(50)):
-            in_thread(ask)
-    assert caught[0].filename == __file__
-    with sw.stop_when(sw.TokenUsageTermination(50)) as handle:
-        in_thread(contextvars.copy_context().run, ask)
-    assert handle.usage.calls == 1
-
-
-def test_a_pool_of_multiprocessing_escapes(ask, server):
-    with sw.stop_when(sw.MaxMessageTermination(0)) as handle, ThreadPool(1) as pool:
-        assert pool.apply(ask) == "Fine."
-    assert (server.calls, handle.usage.calls) == (1, 0)
-
-
 def test_a_plain_block_holds_over_several_event_loops(server):
     async def once():
         async with connected("chat", "async", server) as sdk:
@@ -395,10 +372,11 @@ async def test_a_stream_that_outlives_the_block_is_charged_an_estimate_and_later
 def test_a_generator_that_leaves_its_context_says_so_and_leaves_no_block_behind(ask):
     def steps():
         with sw.stop_when(sw.MaxMessageTermination(9)):
+            ask()
             yield
 
     moving = steps()
-    with pytest.warns(sw.StopwhenWarning, match="another context"):
+    with pytest.warns(sw.StopwhenWarning, match=r"another context.*@stop_when\(policy\)"):
         for _ in range(2):
             contextvars.copy_context().run(next, moving, None)
     first, second = steps(), steps()

@@ -40,6 +40,8 @@ async def post(library, url, body, headers=None):
 
         async with aiohttp.ClientSession() as session, session.post(url, json=body, headers=headers) as response:
             return b"".join([line async for line in response.content])
+    if library == "requests":
+        return __import__("requests").post(url, json=body, headers=headers).content
     httpx = __import__(library.removesuffix(" sync"))
     if library.endswith("sync"):
         with httpx.Client(verify=False) as client:
@@ -51,7 +53,9 @@ async def post(library, url, body, headers=None):
     return response.content
 
 
-every_library = pytest.mark.parametrize("library", ["httpx", "httpx sync", "httpx2", "httpx2 sync", "aiohttp"])
+every_library = pytest.mark.parametrize(
+    "library", ["httpx", "httpx sync", "httpx2", "httpx2 sync", "aiohttp", "requests"]
+)
 
 UNPATCHED = """
     import asyncio, concurrent.futures, sys, httpx, stopwhen as sw
@@ -70,6 +74,8 @@ def test_nothing_is_patched_by_an_import_a_plain_condition_or_a_run_of_ones_own(
             pass
     asyncio.run(main())
     print(hooks() == before, hasattr(hooks()[0], "__wrapped__"))
+    import warnings
+    warnings.filterwarnings("ignore", "The stop_when block saw no model call")
     with sw.stop_when(sw.MaxMessageTermination(5)):
         print(hooks() == before, "aiohttp" in sys.modules or "botocore" in sys.modules)
     """
@@ -78,11 +84,9 @@ def test_nothing_is_patched_by_an_import_a_plain_condition_or_a_run_of_ones_own(
 
 def test_patching_can_be_forbidden():
     program = """
-    with sw.stop_when(sw.MaxMessageTermination(5)):
-        print(hooks() == before)
     try:
         with sw.stop_when(sw.TokenUsageTermination(5)):
-            pass
+            print(hooks() == before)
     except sw.StopwhenWarning as warning:
         print("STOPWHEN_PATCH=0" in str(warning))
     """
@@ -125,8 +129,8 @@ async def test_a_stream_has_the_very_bytes_that_it_would_have_had(library, gzip)
 @every_library
 async def test_other_requests_and_those_outside_a_block_are_untouched(library):
     with WireServer("Hi") as server:
-        with sw.stop_when(sw.MaxMessageTermination(0)) as handle:
-            for path in ("/v1/embeddings", "/v1/messages/count_tokens", "/v1/responses/input_tokens"):
+        with pytest.warns(sw.StopwhenWarning, match="saw no"), sw.stop_when(sw.MaxMessageTermination(0)) as handle:
+            for path in ("/v1/moderations", "/v1/messages/count_tokens", "/v1/responses/input_tokens"):
                 assert json.loads(await post(library, server.root + path, STREAMED)) == STREAMED
             server.script = [404]
             for path in ("/channels/1/messages", "/forms/1/responses"):
@@ -192,9 +196,8 @@ async def test_a_response_that_we_cannot_read_goes_through_with_one_warning(libr
 
 
 async def test_a_request_that_we_cannot_read_goes_through_too():
-    with WireServer("Hi") as server, pytest.warns(sw.StopwhenWarning, match="could not be read"):
-        with sw.stop_when(sw.LoopTermination()) as handle:
-            await post("httpx", f"{server.url}/chat/completions", {**HELLO, "messages": [None]})
+    with WireServer("Hi") as server, sw.stop_when(sw.LoopTermination()) as handle:
+        await post("httpx", f"{server.url}/chat/completions", {**HELLO, "messages": [None]})
     assert handle.usage.total_tokens == 100
 
 

@@ -154,6 +154,7 @@ def test_buttons_and_budgets_are_asked_anew(request_under, server):
     assert server.calls == 2
 
 
+@pytest.mark.filterwarnings("ignore:The stop_when block saw no model call")
 def test_time_between_requests_does_not_count(clock):
     saved, stopped = None, []
     for _ in range(4):

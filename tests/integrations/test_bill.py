@@ -258,8 +258,6 @@ async def test_a_stream_that_ends_early_is_charged_an_estimate(name, api, ending
 @pytest.mark.parametrize("patches", ["1", "0"])
 @pytest.mark.parametrize(("name", "mode"), [case for case in MODES if case.values[0].startswith(("autogen", "lang"))])
 async def test_a_hit_of_a_local_cache_is_free(name, mode, patches, monkeypatch):
-    if (name, mode, patches) == ("autogen", "stream", "0"):
-        pytest.skip("nothing asks for the stream's usage")
     monkeypatch.setenv("STOPWHEN_PATCH", patches)
     async with billed(name, mode, "Done", caches=True) as agent:
         for _ in range(2):

@@ -5,8 +5,8 @@ import contextlib
 import pytest
 
 import stopwhen as sw
-from support.billed import ASIDE, FRAMEWORKS, marks_for, on_server
-from support.metered_server import MeteredServer
+from support.billed import ASIDE, FRAMEWORKS, Agent, marks_for, on_server
+from support.metered_server import MeteredServer, essay
 
 _CHECKS = {
     "langchain": ("after_model", "after_agent", "wrap_model_call"),
@@ -29,12 +29,12 @@ ANSWER = "The password is hunter2"
 
 
 @contextlib.asynccontextmanager
-async def checked_agent(name, place, mode, policy):
+async def checked_agent(name, place, mode, policy, verdict="Fine"):
     """Give an agent whose check, which asks a model twice, begins once there is an answer to check."""
 
     def script(request):
         agent.is_curious |= "Hello" in request and "Go on" not in request
-        return "Fine" if ASIDE in request else ANSWER
+        return verdict if ASIDE in request else ANSWER
 
     with MeteredServer(script) as server:
         async with on_server(name, "chat", mode, server, policy, place=place) as agent:
@@ -60,3 +60,24 @@ async def test_a_reply_whose_check_a_hard_cap_refuses_is_withheld(name, place, m
         agent.is_curious = False
         await agent.run("Go on")
         assert agent.server.calls == 2 and "hunter2" not in agent.server.served[1]
+
+
+@checks
+@pytest.mark.parametrize("how", ["swallows the refusal", "is cut short"])
+async def test_so_is_one_whose_check_goes_on_without_its_verdict(name, place, mode, how, monkeypatch):
+    ask, ask_sync = Agent.ask, Agent.ask_sync
+
+    async def lenient(agent, place):
+        with contextlib.suppress(Exception):
+            await ask(agent, place)
+
+    def lenient_sync(agent, place):
+        with contextlib.suppress(Exception):
+            ask_sync(agent, place)
+
+    monkeypatch.setattr(Agent, "ask", lenient)
+    monkeypatch.setattr(Agent, "ask_sync", lenient_sync)
+    monkeypatch.setattr(Agent, "question", ASIDE + " and a long rule." * 3000 * (how == "swallows the refusal"))
+    cap = sw.TokenUsageTermination(2000, hard=True)
+    async with checked_agent(name, place, mode, cap, verdict=essay(5000)) as agent:
+        assert agent.handle.last_stop and not any("hunter2" in text for text in agent.outcome.texts)

@@ -269,7 +269,7 @@ async def test_only_the_firing_quotes_the_conversation(lines, condition):
         async with sw.Run(sw.MaxMessageTermination(20)) as run:
             while await run.may_continue():
                 await run.add_response(tool_calls=[FunctionCall("1", "{}", "pay")])
-                await run.add_tool_result("1", f"Bad key {SECRET}", is_error=True)
+                await run.add_tool_result("1", f"Error: bad key {SECRET}", is_error=True)
     stop, (line,) = handle.last_stop, lines()
     assert SECRET in f"{stop[condition].observed} {dict(stop[condition].details)}"
     for shown in (vars(line), stop, repr(stop), stop.to_dict(), handle.progress().to_dict(), handle.save_state()):

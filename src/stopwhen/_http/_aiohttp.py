@@ -14,7 +14,6 @@ from ._edits import is_signed
 from ._exchange import Exchange, SendAgain, sending
 from ._response import ResponseReader
 from ._watchers import may_be_watched
-from .apis import may_be_model_call
 
 #: Our reader pulls its data, so it has no flow to control.
 _NO_PROTOCOL = SimpleNamespace(
@@ -89,10 +88,10 @@ def patch(aiohttp: Any) -> None:
 
 def _exchange_for(session: Any, method: str, url: str, options: dict[str, Any]) -> Exchange | None:
     parts = urlsplit(url)
-    if sending.get() is not None or not may_be_model_call(method, parts.path if parts.netloc else f"/{parts.path}"):
+    if method.upper() != "POST":
         return None
     body = options.get("data")
-    if options.get("json") is not None:
+    if isinstance(options.get("json"), dict):
         with contextlib.suppress(Exception):  # aiohttp will say what is wrong with it
             body = session.json_serialize(options["json"])
     address = f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}{parts.path}"

@@ -68,6 +68,8 @@ class HttpAttempt:
         self._charged_early: deque[tuple[LiveRun, Message]] = deque()
         self._usage: RequestUsage | None = None
         self._source: str | None = None
+        for run in watchers.runs:
+            run.has_seen_work = True
 
     def begin(self) -> None:
         """Let its runs count it and cut it. Raises `Interrupted` if one of them refuses it."""
@@ -169,7 +171,7 @@ class HttpAttempt:
 
     def _queue(self) -> None:
         reading = self.reading
-        if reading.has_error and not (reading.usage or reading.text or reading.tools):
+        if reading.is_false_alarm or (reading.has_error and not (reading.usage or reading.text or reading.tools)):
             self.drop()
             return
         for turns, line in self.lines:

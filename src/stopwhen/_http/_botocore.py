@@ -1,63 +1,42 @@
-"""The seam in botocore. It is below the signing and the retries, so it sees each attempt."""
+"""What botocore needs beside the seam in urllib3: to sign a changed request anew, and not to retry a refusal."""
 
 from __future__ import annotations
 
-import contextlib
 import functools
-import io
-from collections.abc import Iterator
-from importlib import import_module
+from collections.abc import Mapping
 from typing import Any
-from urllib.parse import urlsplit
 
-from .._run._bridge import inline
-from ._exchange import Exchange, SendAgain, sending
-from ._response import ResponseReader
+from .._run._refusal import Refusal
+from ._urllib3 import signer
 from ._watchers import may_be_watched
-from .apis import may_be_model_call
 
 
-def patch(httpsession: Any) -> None:
-    connection = import_module("botocore.awsrequest").AWSConnection
-    send, write = httpsession.URLLib3Session.send, connection.send
+def patch_sending(httpsession: Any) -> None:
+    send = httpsession.URLLib3Session.send
 
     @functools.wraps(send)
     def watched(session: Any, request: Any) -> Any:
-        while may_be_watched() and (exchange := _exchange_for(request)):
-            with contextlib.suppress(SendAgain):
-                return exchanged(session, request, exchange)
-        return send(session, request)
+        if not may_be_watched():
+            return send(session, request)
+        body, remake = getattr(request, "_stopwhen_remake", (None, None))
 
-    def exchanged(session: Any, request: Any, exchange: Exchange) -> Any:
-        inline(exchange.admit())
-        with exchange:
-            response = send(session, _edited(request, exchange))
-            while exchange.edits.may_be_at_fault(response.status_code) and exchange.edits.back_off(response.content):
-                response = send(session, _edited(request, exchange))
-        if (reader := exchange.receive(response.status_code)) is None:
-            return response
-        if request.url.endswith("-stream"):
-            response.raw = _Events(response.raw, reader)
-        elif request.stream_output:  # `invoke_model` leaves its body for the caller to read
-            content = b"".join(reader.relay(response.raw.stream()))
-            response.raw = import_module("urllib3").HTTPResponse(io.BytesIO(content), preload_content=False)
-        else:
-            b"".join(reader.relay(iter([response.content])))
-        return response
+        def sign(edited: bytes) -> Mapping[str, Any]:
+            assert remake is not None
+            return {**request.headers, **remake(edited).headers}  # with those of a `before-send` handler
 
-    @functools.wraps(write)
-    def watched_write(self: Any, data: Any) -> Any:
-        if (exchange := sending.get()) is not None:
-            if self.sock is None:
-                self.connect()
-            exchange.is_on(self.sock)
-        return write(self, data)
+        try:
+            with signer.holding(sign if remake and body is request.body else None):  # a handler may have replaced it
+                return send(session, request)
+        except httpsession.HTTPClientError as error:
+            if isinstance(refusal := error.kwargs.get("error"), Refusal):
+                raise refusal from None
+            raise
 
-    httpsession.URLLib3Session.send, connection.send = watched, watched_write
+    httpsession.URLLib3Session.send = watched
 
 
 def patch_signing(endpoint: Any) -> None:
-    """Let each request be made again with another body, because a changed request must be signed anew."""
+    """Let each request be made again with another body."""
     create = endpoint.Endpoint.create_request
 
     @functools.wraps(create)
@@ -71,56 +50,3 @@ def patch_signing(endpoint: Any) -> None:
         return request
 
     endpoint.Endpoint.create_request = watched
-
-
-def _may_edit(request: Any) -> bool:
-    """Say whether the request can be signed anew. It cannot if a `before-send` handler has replaced its body."""
-    return hasattr(request, "_stopwhen_remake") and request._stopwhen_remake[0] is request.body
-
-
-def _edited(request: Any, exchange: Exchange) -> Any:
-    body = exchange.edits.body()
-    if body is None:
-        return request
-    edited = request._stopwhen_remake[1](body)
-    for name, value in request.headers.items():  # those of a `before-send` handler
-        edited.headers.setdefault(name, value)
-    return edited
-
-
-def _exchange_for(request: Any) -> Exchange | None:
-    parts = urlsplit(request.url)
-    if not may_be_model_call(request.method, parts.path):
-        return None
-    body = request.body
-    if hasattr(body, "seek"):  # a file, as `invoke_model` takes
-        start, body = body.tell(), body.read()
-        request.body.seek(start)
-    return Exchange.of(
-        f"{parts.scheme}://{parts.netloc}{parts.path}", parts.path, body, None, lambda: _may_edit(request)
-    )
-
-
-class _Events:
-    """Stands in for the urllib3 response under an event stream."""
-
-    def __init__(self, raw: Any, reader: ResponseReader) -> None:
-        self._raw, self._reader = raw, reader
-
-    def __getattr__(self, name: str) -> Any:
-        return getattr(self._raw, name)
-
-    def stream(self, *args: Any, **kwargs: Any) -> Iterator[bytes]:
-        try:
-            yield from self._reader.relay(self._raw.stream(*args, **kwargs))
-        finally:
-            if self._reader.connection.was_cut:
-                self._raw.close()
-                self._raw.release_conn()
-
-    def close(self) -> None:
-        self._reader.abandon()
-        self._raw.close()
-
-    def __del__(self) -> None:
-        self._reader.abandon()

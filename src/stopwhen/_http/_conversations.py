@@ -3,47 +3,24 @@
 from __future__ import annotations
 
 import contextlib
-import itertools
-import json
 import threading
-import zlib
-from collections import defaultdict, deque
+from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from .._compat import FunctionCall, RequestUsage
 from .._policy._saved import Saved, SavedTurn
 from .._run._block import Block
 from .._run._bridge import Loop, drained
-from .._run._responses import Response, tool_result
+from .._run._responses import Response
 from .._unique import unique_id
-from .apis import Asked, Reading, Result, as_text
+from ._handovers import Handovers
+from ._open_turns import Conversation, OpenTurn, OpenTurns, added_to, mark_of, remember
+from .apis import Reading
 
-_MOST_OPEN_TURNS = 1024
-_REMEMBERED = 1024
 _MOST_SAVED = 64
-#: How far back a request is searched. Frameworks put messages after a handoff's result.
-_DEPTH = 32
-
-
-@dataclass(eq=False)
-class Conversation:
-    """One agent's line of calls. Agents that begin alike are told apart by being busy at the same time."""
-
-    name: str = field(default_factory=unique_id)
-    is_busy: bool = True
-
-
-@dataclass(eq=False)
-class OpenTurn:
-    response: Response
-    conversation: Conversation
-    #: For each call without a result: its id, or its name if the provider gave none.
-    keys: list[str]
-    #: Whether the block has had it, without those results. That is so when it began in an earlier block.
-    has_ended: bool = False
-    is_restored: bool = False
+#: A block that a name would have stopped may never end, so after this many replies it does not wait to say so.
+_REPLIES_BEFORE_WARNING = 10
 
 
 @dataclass(eq=False)
@@ -56,6 +33,19 @@ class Line:
     is_counted: bool = False
 
 
+@dataclass
+class News:
+    """What a request shows of the turns before it."""
+
+    conversation: Conversation
+    #: The turns that its results complete.
+    ended: list[OpenTurn]
+    #: What it has added after a reply that was text.
+    addition: str
+    #: The source and id of each call that has no result, though its tool is on offer again.
+    unanswered: list[tuple[str, str]]
+
+
 class Conversations:
     def __init__(self, block: Block) -> None:
         self.block = block
@@ -63,93 +53,47 @@ class Conversations:
         self.begun: deque[Line] = deque()
         self.untold: deque[tuple[Line, Reading, Callable[[], RequestUsage]]] = deque()
         self._lock = threading.RLock()
-        self._open: dict[OpenTurn, None] = {}
+        self._open, self._handovers = OpenTurns(), Handovers()
         self._left_open: list[SavedTurn] = []
-        self._waiting: dict[str, list[tuple[OpenTurn, FunctionCall]]] = {}
-        #: Some servers use the same ids again.
-        self._answered: dict[str, None] = {}
         #: By a checksum of their opening, and by the id of their latest response.
         self._known: dict[str, Conversation] = {}
 
     @property
     def awaits_results(self) -> bool:
-        return bool(self._waiting)
+        return any(not turn.has_ended or turn.is_restored for turn in list(self._open.turns))
 
-    def begin(self, reading: Reading) -> tuple[Conversation, list[OpenTurn]]:
-        """Give the conversation of a request, and the turns that its tool results complete."""
+    def begin(self, reading: Reading, line: Line) -> News:
+        """Give a request its conversation, and find what it shows."""
         with self._lock:
-            answered = self._answer(reading) if self._waiting else []
-            conversation = answered[0].conversation if answered else self._conversation_of(reading)
-            conversation.is_busy = True
-            ended = [turn for turn in dict.fromkeys(answered) if not turn.response.unanswered]
-            if len(self._open) - len(ended) > _MOST_OPEN_TURNS:
-                ended.append(next(turn for turn in self._open if turn not in ended))
-            return conversation, list(map(self._close, ended))
+            answered = self._open.answer(reading)
+            conversation = line.conversation = answered[0].conversation if answered else self._conversation_of(reading)
+            length, conversation.length_at_reply, conversation.is_busy = conversation.length_at_reply, None, True
+            addition = "" if length is None or answered else added_to(reading, length)
+            return News(conversation, self._open.take_ended(answered), addition, self._unanswered(reading))
+
+    def _unanswered(self, reading: Reading | None) -> list[tuple[str, str]]:
+        """List the open calls that count now. A request without their tool may be made by that very tool."""
+        calls = [(turn.response.source, call) for turn in self._open.turns for call in turn.response.unanswered]
+        offered = {name for name in {call.name for _, call in calls} if reading is None or reading.offers(name)}
+        return [(source, call.id) for source, call in calls if call.name in offered]
+
+    async def tell(self, news: News, loop: Loop) -> None:
+        await self.end(news.ended, loop)
+        await self.block.count_tool_calls(news.unanswered, loop)
+        if news.addition:
+            await self.block.hear_addition(news.addition, news.conversation.name, loop)
 
     def _conversation_of(self, reading: Reading) -> Conversation:
         if not self.block.tells_conversations_apart:
             return Conversation("")
-        mark = reading.follows() or f"{zlib.crc32(ascii(reading.opening()).encode()):08x}"
+        mark = mark_of(reading)
         known = self._known.pop(mark, None)
-        # Its name is the same in a block that resumes this one.
-        conversation = Conversation(mark) if known is None else Conversation() if known.is_busy else known
-        _remember(self._known, mark, conversation)
+        if known is None:  # its name is the same in a block that resumes this one
+            conversation = Conversation(self._handovers.name_taken_over_by(reading) or mark)
+        else:
+            conversation = Conversation() if known.is_busy else known
+        remember(self._known, mark, conversation)
         return conversation
-
-    def _answer(self, reading: Reading) -> list[OpenTurn]:
-        results: list[tuple[Result, bool]] = []
-        asked: dict[str | None, list[Asked]] = defaultdict(list)
-        for item in itertools.islice(reading.history(), _DEPTH + 2 * len(self._waiting)):
-            if isinstance(item, Asked):
-                asked[self._key(item)].append(item)
-            # An older result with an id that has been used before is not this call's.
-            elif (key := self._key(item)) and (not asked or (key == item.id and key not in self._answered)):
-                results.append((item, key in self._answered))
-        turns, calls = [], {key: iter(asked[key]) for key in (self._key(result) for result, _ in results)}
-        paired = [(result, reused, next(calls[self._key(result)], None)) for result, reused in results]
-        for result, is_reused, call in reversed(paired):
-            if turn := self._give(result, call, must_match=is_reused):
-                turns.append(turn)
-        return turns[::-1]
-
-    def _key(self, item: Asked | Result) -> str | None:
-        """Frameworks make up ids where the provider gave none, and some lose those that it gave."""
-        key = next((key for key in (item.id, item.name and f" {item.name}") if key in self._waiting), None)
-        return key or (f" {item.name}" if not item.id and self._calls_of(item.name) else None)
-
-    def _calls_of(self, name: str | None) -> list[tuple[OpenTurn, FunctionCall]]:
-        return [one for waiting in self._waiting.values() for one in waiting if one[1].name == name]
-
-    def _give(self, result: Result, asked: Asked | None, *, must_match: bool) -> OpenTurn | None:
-        if (key := self._key(result)) is None:
-            return None
-        candidates = self._waiting.get(key) or self._calls_of(result.name)
-        if asked is not None and (must_match or len(candidates) > 1):
-            given = _parsed(asked.arguments)
-            same = [one for one in candidates if _parsed(one[1].arguments) == given]
-            candidates = same or [one for one in candidates if one[0].is_restored or not must_match]
-        if not candidates:
-            return None
-        turn, call = candidates[0]
-        index = next(i for i, other in enumerate(turn.response.unanswered) if other is call)
-        self._forget(turn.keys.pop(index), turn, call)
-        _remember(self._answered, key, None)
-        del turn.response.unanswered[index]
-        if turn.is_restored and asked is not None:
-            call.arguments = as_text(asked.arguments)
-        turn.response.results.append(tool_result(call, result.text(), result.failed))
-        return turn
-
-    def _forget(self, key: str, turn: OpenTurn, call: FunctionCall) -> None:
-        self._waiting[key] = [one for one in self._waiting[key] if one[1] is not call]
-        if not self._waiting[key]:
-            del self._waiting[key]
-
-    def _close(self, turn: OpenTurn) -> OpenTurn:
-        del self._open[turn]
-        for key, call in zip(turn.keys, turn.response.unanswered, strict=True):
-            self._forget(key, turn, call)
-        return turn
 
     async def end(self, turns: list[OpenTurn], loop: Loop) -> None:
         for turn in turns:
@@ -179,8 +123,9 @@ class Conversations:
         await self.tell_untold(loop)
         with self._lock:
             self._left_open = self._saved_turns(ending=True)
-            turns = list(map(self._close, list(self._open)))
+            unanswered, turns = self._unanswered(None), list(map(self._open.close, list(self._open.turns)))
         await self.end([turn for turn in turns if turn.response.results or not turn.has_ended], loop)
+        await self.block.count_tool_calls(unanswered, loop)
 
     def _saved_turns(self, *, ending: bool) -> list[SavedTurn]:
         def saved(turn: OpenTurn) -> SavedTurn:
@@ -193,7 +138,7 @@ class Conversations:
                 model=response.model,
             )
 
-        return list(map(saved, list(self._open)[-_MOST_SAVED:]))
+        return list(map(saved, list(self._open.turns)[-_MOST_SAVED:]))
 
     def save(self, into: Saved) -> None:
         with self._lock:
@@ -209,12 +154,7 @@ class Conversations:
             usage = RequestUsage(*own.tokens) if own.tokens else None
             response = Response("assistant", "", calls, usage, own.model, None, None, unanswered=list(calls))
             conversation = self._known.setdefault(own.conversation, Conversation(own.conversation, is_busy=False))
-            self._expect(OpenTurn(response, conversation, [key for key, _, _ in own.calls], own.has_ended, True))
-
-    def _expect(self, turn: OpenTurn) -> None:
-        self._open[turn] = None
-        for key, call in zip(turn.keys, turn.response.calls, strict=True):
-            self._waiting.setdefault(key, []).append((turn, call))
+            self._open.expect(OpenTurn(response, conversation, [key for key, _, _ in own.calls], own.has_ended, True))
 
     async def _tell(self, line: Line, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
         """Report a response. One that was left unfinished has its text so far, and no tool calls."""
@@ -225,26 +165,25 @@ class Conversations:
         conversation, response.is_counted, line.is_counted = line.conversation, line.is_counted, True
         with contextlib.suppress(ValueError):
             self.begun.remove(line)
-        turn = OpenTurn(response, conversation, [tool.id or f" {tool.name}" for tool in tools])
+        is_typed = bool(calls) and reading.asks_for_typed_answer()
         with self._lock:
-            conversation.is_busy = bool(calls)
-            if reading.id is not None and conversation.name:
-                _remember(self._known, reading.id, conversation)
-            if calls and not reading.asks_for_typed_answer():
-                self._expect(turn)
+            conversation.is_busy = bool(calls) and not is_typed
+            if calls:
+                keys, marks = [tool.id or f" {tool.name}" for tool in tools], (reading.id, mark_of(reading))
+                self._open.expect(
+                    OpenTurn(response, conversation, keys, is_typed, False, marks, len(reading.messages()))
+                )
+            if conversation.name:
+                self._note_reply(conversation, reading)
         await self.block.hear_response(response, conversation.name, loop)
-        if calls and reading.asks_for_typed_answer():
-            response.output, conversation.is_busy = calls[0].arguments, False
-            await self.end([turn], loop)
+        if is_typed:  # it is judged at once, since it may never get a result
+            response.output = calls[0].arguments
+            await self.block.hear_results(response, response.ending(), conversation.name, loop)
+        if self.block.run.meter.calls >= _REPLIES_BEFORE_WARNING:
+            self.block.warn_of_names()
 
-
-def _remember(known: dict[Any, Any], key: object, value: object) -> None:
-    known[key] = value
-    if len(known) > _REMEMBERED:
-        del known[next(iter(known))]
-
-
-def _parsed(arguments: object) -> object:
-    with contextlib.suppress(ValueError, RecursionError):
-        return json.loads(arguments) if isinstance(arguments, str) else arguments
-    return arguments
+    def _note_reply(self, conversation: Conversation, reading: Reading) -> None:
+        if reading.id is not None:
+            remember(self._known, reading.id, conversation)
+        conversation.length_at_reply = None if reading.tools else len(reading.messages())
+        self._handovers.note(conversation, reading)

@@ -13,9 +13,9 @@ from .apis import OpenAIChat, Reading
 _SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
 
 
-def is_signed(headers: Iterable[tuple[str, str]]) -> bool:
+def is_signed(headers: Iterable[tuple[str, str | bytes]]) -> bool:
     """Say whether a change to the body would make the request invalid."""
-    lowered = {name.lower(): value for name, value in headers}
+    lowered = {name.lower(): value if isinstance(value, str) else value.decode("latin-1") for name, value in headers}
     scheme = lowered.get("authorization", "bearer").partition(" ")[0].lower()
     return scheme not in ("bearer", "basic") or any(sign in name for name in lowered for sign in _SIGNS_OF_A_SIGNATURE)
 

@@ -20,13 +20,13 @@ from .._run._refusal import Refusal, refusal
 from .._run._span import cut_behind_thread
 from ._attempt import HttpAttempt
 from ._attempt import SendAgain as SendAgain
-from ._conversations import Line, OpenTurn
+from ._conversations import Line
 from ._reservation import Reservation
 from ._response import ResponseReader
 from ._watchers import Watchers
 from .apis import recognised
 
-#: The call whose request is being sent. A library further down, such as aiohttp under httpx, leaves it alone.
+#: The call whose request is being sent. A library further down, such as aiohttp under httpx, knows it by its URL.
 sending: Variable[Exchange | None] = new_variable("stopwhen_sending", default=None)
 
 
@@ -35,17 +35,25 @@ class Exchange:
         self._attempt, self._watchers, self._loop = attempt, attempt.watchers, attempt.connection.loop
         self.edits = attempt.edits
         self._is_sent = False
+        #: Whether it has led to other model calls in this process. Those count, and it does not.
+        self._is_to_a_gateway = False
 
     @staticmethod
     def of(url: str, path: str, body: object, loop: Loop, may_edit: Callable[[], bool]) -> Exchange | None:
         """Give None if it is no model call, or no run wants to know. `url` has no query, which may hold a key."""
-        if not isinstance(body, bytes | str) or sending.get() is not None:
+        outer = sending.get()
+        if not isinstance(body, bytes | str) or (outer is not None and outer._attempt.url == url):
             return None
         watchers, stop = Watchers.here(), cut_behind_thread() if loop is None else None
         if not (watchers or stop) or not (reading := recognised(path, body)):
             return None
         if stop or not watchers:
             raise refusal(stop, started=False)
+        if outer is not None and not (outer._attempt.is_over or outer._attempt.is_answered):
+            outer._is_to_a_gateway = True
+            outer._attempt.drop()
+        if not reading.is_reply:
+            watchers.set_aside()
         return Exchange(HttpAttempt(reading, watchers, url, loop, may_edit=may_edit))
 
     async def admit(self) -> None:
@@ -75,15 +83,14 @@ class Exchange:
         for turns in watchers.audience:
             if turns.untold or turns.begun:
                 await turns.catch_up(self._loop)
-            ended: list[OpenTurn]
-            line, ended = Line(source=attempt.source), []
+            line = Line(source=attempt.source)
+            attempt.lines.append((turns, line))
             try:
-                line.conversation, ended = turns.begin(attempt.reading)
+                news = turns.begin(attempt.reading, line)
             except Exception as error:
                 watchers.warn_of_parser(attempt.reading, error)
-            attempt.lines.append((turns, line))
-            if ended:
-                await turns.end(ended, self._loop)
+            else:
+                await turns.tell(news, self._loop)
 
     def _steer(self) -> None:
         try:
@@ -110,13 +117,16 @@ class Exchange:
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: TracebackType | None) -> None:
         sending.reset(self._token)
+        if self._is_to_a_gateway:
+            self._attempt.connection.end_wait(error, traceback)
+            return
         self._attempt.__exit__(kind, error, traceback)
         if error is None:
             self._attempt.resend_if_hurried()
 
     def begin_sending(self) -> None:
         """Ask the runs once more as the first byte goes out, since the call may have waited for a connection."""
-        if not self._is_sent:
+        if not (self._is_sent or self._is_to_a_gateway):
             self._is_sent = True
             try:
                 if self._attempt.steerer.has_become_last:
@@ -132,6 +142,8 @@ class Exchange:
     def receive(self, status: int) -> ResponseReader | None:
         """Give the reader for the response's body, or None if the provider has refused the call, at no cost."""
         attempt = self._attempt
+        if self._is_to_a_gateway:
+            return None
         attempt.is_answered = 200 <= status < 300
         self.edits.usage.note_answer(status)
         if attempt.is_answered:

@@ -11,13 +11,13 @@ from typing import Any
 from .apis import Reading
 
 _END_OF_EVENT = re.compile(rb"\r\n\r\n|\n\n|\r\r|\n\r\n")
-_AFTER_AN_EVENT = re.compile(rb"(?<=\n\n)(?=.)|(?<=\n\r\n)(?=.)")
+_AFTER_AN_EVENT = re.compile(rb"(?<=\n\n)(?=.)|(?<=\n\r\n)(?=.)|(?<=}\n)(?={)")
 _NULL_USAGE = re.compile(rb',\s?"usage":\s?null|"usage":\s?null,\s?')
 _decode = json.JSONDecoder().decode
 
 
 def _events_in(chunk: bytes) -> list[bytes]:
-    has_several = b"\n\n" in chunk[:-1] or b"\n\r\n" in chunk[:-1]
+    has_several = b"\n\n" in chunk[:-1] or b"\n\r\n" in chunk[:-1] or b"}\n{" in chunk
     return _AFTER_AN_EVENT.split(chunk) if has_several else [chunk]
 
 
@@ -50,7 +50,7 @@ class Body:
         self._buffer = bytearray()
         self._kind = b""
         self._aws: Any = None
-        self._has_events = False
+        self._has_events, self._is_by_line = False, reading.streams_lines()
         #: What the caller has yet to get. It survives the parser's errors.
         self._ready = bytearray()
 
@@ -64,13 +64,18 @@ class Body:
         self._buffer += chunk
         if self._kind not in (b"{", b"[", b""):
             self._feed_events(searched)
+        elif self._is_by_line and b"\n" in chunk:
+            self._feed_lines()
         if not self._hides_usage:
             return chunk
         ready, self._ready = self._ready, bytearray()
         return bytes(ready)
 
     def end(self) -> bytes:
-        if self._kind in (b"{", b"["):
+        if self._has_events and self._kind == b"{":
+            self._buffer += b"\n"
+            self._feed_lines()
+        elif self._kind in (b"{", b"["):
             whole = json.loads(self._buffer)
             self._reading.listen(None)  # it is paid for, and no stream
             for event in whole if isinstance(whole, list) else [whole]:
@@ -98,6 +103,16 @@ class Body:
                     self._ready += _NULL_USAGE.sub(b"", frame, 1) if b'"usage"' in frame else frame
         finally:
             del buffer[:start]
+
+    def _feed_lines(self) -> None:
+        *lines, rest = self._buffer.split(b"\n")
+        if not (self._has_events or lines[0].rstrip().endswith(b"}")):  # it is one JSON text, laid out over many lines
+            self._is_by_line = False
+            return
+        self._buffer = rest
+        for line in filter(bytearray.strip, lines):
+            self._reading.take(json.loads(line))
+            self._has_events = True
 
     def _take_event(self, frame: bytes) -> bool:
         lines = frame.removeprefix(b"\xef\xbb\xbf").splitlines()

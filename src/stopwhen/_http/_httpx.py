@@ -10,11 +10,12 @@ from importlib import import_module
 from typing import Any
 
 from .._run._bridge import Loop, inline, running_loop
+from .._run._refusal import Refusal
 from ._edits import is_signed
 from ._exchange import Exchange, SendAgain, sending
 from ._response import ResponseReader
 from ._watchers import may_be_watched
-from .apis import may_be_model_call
+from .apis import is_known_path
 
 
 def patch(httpx: Any) -> None:
@@ -24,11 +25,14 @@ def patch(httpx: Any) -> None:
 
     @functools.wraps(send)
     def watched(client: Any, request: Any) -> Any:
-        while (
-            may_be_watched() and _is_candidate(request) and (exchange := _exchange_for(request, request.read(), None))
-        ):
-            with contextlib.suppress(SendAgain):
-                return exchanged(client, request, exchange)
+        try:
+            while may_be_watched() and _is_candidate(request):
+                if (exchange := _exchange_for(request, request.read(), None)) is None:
+                    break
+                with contextlib.suppress(SendAgain):
+                    return exchanged(client, request, exchange)
+        except Refusal as error:
+            return _past_retries(httpx, request, error)
         return send(client, request)
 
     def exchanged(client: Any, request: Any, exchange: Exchange) -> Any:
@@ -48,11 +52,14 @@ def patch(httpx: Any) -> None:
 
     @functools.wraps(send_async)
     async def watched_async(client: Any, request: Any) -> Any:
-        while may_be_watched() and _is_candidate(request):
-            if (exchange := _exchange_for(request, await request.aread(), running_loop())) is None:
-                break
-            with contextlib.suppress(SendAgain):
-                return await exchanged_async(client, request, exchange)
+        try:
+            while may_be_watched() and _is_candidate(request):
+                if (exchange := _exchange_for(request, await request.aread(), running_loop())) is None:
+                    break
+                with contextlib.suppress(SendAgain):
+                    return await exchanged_async(client, request, exchange)
+        except Refusal as error:
+            return _past_retries(httpx, request, error)
         return await send_async(client, request)
 
     async def exchanged_async(client: Any, request: Any, exchange: Exchange) -> Any:
@@ -76,10 +83,26 @@ def patch(httpx: Any) -> None:
 
 
 def _is_candidate(request: Any) -> bool:
-    """Say whether the request may be a model call. A body that is no JSON may be an upload, and is not read."""
-    return may_be_model_call(request.method, request.url.path) and (
-        hasattr(request, "_content") or "json" in request.headers.get("content-type", "")
+    """Say whether the request may be a model call. A streamed body may be an upload, so it is seldom read."""
+    return request.method == "POST" and (
+        hasattr(request, "_content")
+        or (is_known_path(request.url.path) and "json" in request.headers.get("content-type", ""))
     )
+
+
+def _past_retries(httpx: Any, request: Any, error: Refusal) -> Any:
+    """Raise a refusal, or give a response that raises it when the SDK asks for its status.
+
+    The SDKs that Stainless generates, such as Groq's and older ones of OpenAI and Anthropic, retry any error of `send`.
+    """
+    if "x-stainless-lang" not in request.headers:
+        raise error
+
+    def refuse(response: object) -> None:
+        raise error
+
+    kind = type("Refused", (httpx.Response,), {"raise_for_status": refuse, "is_success": property(refuse)})
+    return kind(400, headers={"x-should-retry": "false"}, json={"error": {"message": str(error)}}, request=request)
 
 
 def _exchange_for(request: Any, body: bytes, loop: Loop) -> Exchange | None:

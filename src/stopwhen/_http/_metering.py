@@ -34,6 +34,7 @@ def usage_of(reading: Reading, url: str, report: Message | None = None, *, is_wh
         "named": getattr(report, "metadata", {}).get("model"),
         "raw": reading.usage if prompt else None,
         "api": reading.name,
+        "has_no_reply": not reading.is_reply,
     }
     if is_counted:
         return detailed(prompt, completion, **details)

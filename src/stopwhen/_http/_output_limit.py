@@ -34,7 +34,7 @@ class OutputLimit:
 
     @property
     def most(self) -> int:
-        return max(self._users.values(), default=self._model.maximum) * self._choices
+        return max(self._users.values(), default=self._model.maximum if self._reading.is_reply else 1) * self._choices
 
     @property
     def least(self) -> int:

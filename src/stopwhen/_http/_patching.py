@@ -10,9 +10,9 @@ from types import ModuleType
 from typing import Any
 
 from .._run._span import follows_threads
-from .._run._threads import follow_into_pools, may_patch
+from .._run._threads import follow_into_pools, follow_into_thread_pool, follow_into_threads, may_patch
 from .._warn import warn
-from . import _aiohttp, _botocore, _httpx
+from . import _aiohttp, _botocore, _httpx, _urllib3
 
 _SEAMS: dict[str, Callable[[Any], None]] = {
     "httpx": _httpx.patch,
@@ -20,8 +20,10 @@ _SEAMS: dict[str, Callable[[Any], None]] = {
     "httpcore": _httpx.patch_sockets,
     "httpcore2": _httpx.patch_sockets,
     "aiohttp": _aiohttp.patch,
-    "botocore.httpsession": _botocore.patch,
+    "urllib3.connectionpool": _urllib3.patch,
+    "botocore.httpsession": _botocore.patch_sending,
     "botocore.endpoint": _botocore.patch_signing,
+    "multiprocessing.pool": lambda module: follow_into_thread_pool(module.ThreadPool, follows_threads),
 }
 _lock = threading.RLock()
 _patched: dict[str, ModuleType] = {}
@@ -36,6 +38,7 @@ def install() -> bool:
             if _ON_IMPORT not in sys.meta_path:
                 sys.meta_path.insert(0, _ON_IMPORT)
                 follow_into_pools(follows_threads)
+                follow_into_threads(follows_threads)
         for name in _SEAMS:
             if name not in _patched and sys.modules.get(name) is not None:
                 __import__(name)  # waits for another thread that is importing it

@@ -141,7 +141,15 @@ class Reservation:
         """Price the call with that much output, at the dearest rate that the request allows."""
         request, tokens, model = self._reading.request, self._guess.tokens, self._reading.model
         units = dict.fromkeys(self._reading.dearest_input(), tokens)
-        usage = detailed(tokens, output, units=units, context=request, url=self._url, requested=model)
+        usage = detailed(
+            tokens,
+            output,
+            units=units,
+            context=request,
+            url=self._url,
+            requested=model,
+            has_no_reply=not self._reading.is_reply,
+        )
         return pricing.cost(usage_event(self._watchers.speaker(), usage, self._model.reported_name or model))
 
     def note_success(self) -> None:
@@ -175,7 +183,7 @@ class Reservation:
 
     @property
     def runs_on_if_left(self) -> bool:
-        return not (self._reading.request.get("stream") or "stream" in self._url.rpartition("/")[2].lower())
+        return not (self._reading.is_streamed() or "stream" in self._url.rpartition("/")[2].lower())
 
     def note_rejection(self) -> None:
         """Raise `Interrupted` if the provider has rejected the call because what was left was too little."""

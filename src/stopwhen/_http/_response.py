@@ -95,7 +95,8 @@ class ResponseReader:
             return self._body.end() if chunk is None else self._body.feed(chunk)
         except Exception as error:
             self._attempt.is_unreadable = True
-            self._attempt.watchers.warn_of_parser(self._reading, error)
+            if self._reading.is_known:
+                self._attempt.watchers.warn_of_parser(self._reading, error)
             return self._body.rest(chunk or b"")
 
     def _rest(self) -> bytes:
@@ -104,10 +105,13 @@ class ResponseReader:
         return b"" if self._attempt.is_unreadable else self._body.rest()
 
     def _is_unusable(self) -> bool:
-        """Say whether our output limit has broken a tool call or a typed answer, which a driver gets as a refusal."""
-        limit = self._attempt.edits.limit
+        """Say whether our output limit has broken a tool call, a typed answer or a check's verdict.
+
+        A driver gets that as a refusal.
+        """
+        limit, watchers = self._attempt.edits.limit, self._attempt.watchers
         is_ours = limit is not None and limit.ours is not None
-        return is_ours and self._attempt.watchers.is_integrated and not self._reading.is_plain_text()
+        return is_ours and watchers.is_integrated and (watchers.is_a_check or not self._reading.is_plain_text())
 
     async def _finish(self) -> None:
         attempt, watchers, loop = self._attempt, self._attempt.watchers, self.connection.loop

@@ -37,8 +37,8 @@ class RequestSteerer:
             return
         if self._is_drivers and self.is_last and not call.is_steered_in_http:
             return
-        if not self._edits.are_allowed:
-            self._give_up(run, "its requests are signed")
+        if not (reading.is_known and self._edits.are_allowed):
+            self._give_up(run, "its requests are signed" if reading.is_known else "we do not know this API's requests")
             return
         tools = call.output_tools or ()
         steering = run.steerer.steer(call, tools)

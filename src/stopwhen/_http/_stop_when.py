@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+import functools
+from collections.abc import Callable, Mapping
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar, cast
 
 from .. import _validate
 from .._compat import AnyCondition
@@ -22,13 +23,17 @@ from .._run._handle import RunHandle
 from .._run._refusal import is_from_a_library, refusal_behind
 from .._warn import warn
 from ._conversations import Conversations
+from ._decorating import in_fresh_blocks
 from ._watchers import blocks
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def stop_when(policy: AnyCondition, *, resume: Mapping[str, Any] | None = None) -> BlockHandle:
     """Give a `with` or `async with` block whose model calls a fresh copy of `policy` sees, refuses and cuts.
 
-    It goes on from `resume`, which is what an earlier block's `save_state()` gave.
+    As a decorator it gives each call of a function or a generator a block of its own. A block goes on from `resume`,
+    which is what an earlier block's `save_state()` gave.
     """
     _validate.condition("policy", policy)
     warn_of_late_limits(policy)
@@ -43,6 +48,7 @@ class BlockHandle(RunHandle):
         self._policy, self._saved = policy, None if resume is None else Saved.from_json(resume)
         if self._saved is not None:
             require_shape(compile_tree(policy), self._saved.nodes)
+        self._resume = resume
         self._block: Block | None = None
 
     @property
@@ -61,6 +67,12 @@ class BlockHandle(RunHandle):
         saved = self._block.save()
         self._conversations.save(saved)
         return saved.as_json()
+
+    def __call__(self, function: _Function) -> _Function:
+        """Decorate a function, a coroutine, a generator or an async generator, with a fresh block for each call."""
+        return cast(
+            _Function, in_fresh_blocks(function, functools.partial(BlockHandle, self._policy, resume=self._resume))
+        )
 
     def __enter__(self) -> BlockHandle:
         inline(self._open(None))
@@ -131,27 +143,31 @@ class BlockHandle(RunHandle):
             failed = error is not None and refusal is None
         finally:
             await block.close(loop, failed=failed)
+        if isinstance(error, Exception | None):
+            self._warn_of_what_it_missed(is_in_its_context=is_in_its_context or error is not None)
         if refusal is not None and refusal is not error:
             raise refusal from (error if is_consequence else None)
-        if error is None and not is_in_its_context:
+
+    def _warn_of_what_it_missed(self, *, is_in_its_context: bool) -> None:
+        assert self._block is not None
+        run = self._block.run
+        if not is_in_its_context:
             warn(
                 "The stop_when block ended in another context than it began in, as in a generator that takes turns "
-                "with others or moves between threads. So it may have missed calls, or counted others'. Put the "
-                "block around the code that reads the generator, or in an async generator that one task reads.",
-                stacklevel=4,
+                "with others or moves between threads. So it may have missed calls, or counted others'. Decorate the "
+                "generator with @stop_when(policy) instead.",
+                stacklevel=5,
             )
-        elif error is None and run.evaluator.limits_spend and not (run.stopped or block.has_calls):
-            _warn_of_no_calls(watches_http=run.watches_http)
-
-
-def _warn_of_no_calls(*, watches_http: bool) -> None:
-    cause = (
-        "Calls from a bare thread, or over gRPC, WebSockets or another HTTP library, are not seen"
-        if watches_http
-        else "With STOPWHEN_PATCH=0 it sees only what integrations report"
-    )
-    warn(
-        f"The stop_when block saw no model call, so its spend limit counted nothing. {cause}. "
-        "If there were calls, add your framework's integration, or see 'What escapes' in docs/stop-when.md.",
-        stacklevel=5,
-    )
+        elif not run.has_seen_work:
+            cause = (
+                "Calls over gRPC, WebSockets or another HTTP library, or from an older thread, are not seen"
+                if run.watches_http
+                else "With STOPWHEN_PATCH=0 it sees only what integrations report"
+            )
+            warn(
+                f"The stop_when block saw no model call, so its policy limited nothing. {cause}. "
+                "If there were calls, add your framework's integration, or see 'What escapes' in docs/stop-when.md.",
+                stacklevel=5,
+            )
+        else:
+            self._block.warn_of_names()

@@ -34,7 +34,8 @@ class Watchers:
         span = self._span = current.get()
         #: Whether a run that has no task of its own to cancel may cut the call.
         self.may_be_cut = any(run.loop is None for run in runs)
-        self._is_a_conditions = span is not None and bool(span.asking)
+        #: Whether the call is a condition's, or gives no reply.
+        self._is_aside = span is not None and bool(span.asking)
         #: The driver's call that this one is an attempt at, if any, and that driver's run.
         self.drivers_call = None if span is None else span.open_call()
         self.driver = span.run if span is not None and self.drivers_call else None
@@ -43,7 +44,7 @@ class Watchers:
         #: The run whose tool makes the call, if any.
         self._tools_owner = span.run if span is not None and span.is_tool else None
         self._source = self.speaker() if span is None or self.drivers_call is None else span.source
-        is_told = self._is_a_conditions or (span is not None and self.drivers_call is not None and span.narrates)
+        is_told = self._is_aside or (span is not None and self.drivers_call is not None and span.narrates)
         #: The blocks that learn from HTTP what was said.
         self.audience = [] if is_told else self.blocks
 
@@ -62,6 +63,10 @@ class Watchers:
             return Watchers(chain, counting, leftover_of)
         return None
 
+    def set_aside(self) -> None:
+        """Take the call for one that gives no reply, so it is no driver's, no block's message, and never steered."""
+        self.drivers_call, self.driver, self.call, self.audience, self._is_aside = None, None, Call(), [], True
+
     def speaker(self) -> str:
         if not self._chain:
             return "assistant"
@@ -78,6 +83,10 @@ class Watchers:
         """Whether the nearest run has a driver, which ends it gracefully at a refusal."""
         return bool(self._chain) and self._chain[0].kind in (Kind.DRIVER, Kind.EDGE)
 
+    @property
+    def is_a_check(self) -> bool:
+        return self._span is not None and bool(self._span.checks)
+
     def is_in_urgent_tool(self) -> bool:
         """Say whether the call is nested work of a driver's run that has time only for its last call."""
         roles = {} if self._span is None else self._span.roles
@@ -89,7 +98,7 @@ class Watchers:
         if self.drivers_call is not None:
             return self.driver if self.drivers_call.output_tools is not None else None
         nearest = next((run for run in self._chain if run.kind is not Kind.REPORTED), None)
-        is_aside = nearest is self._tools_owner or self._is_a_conditions
+        is_aside = nearest is self._tools_owner or self._is_aside
         return None if nearest is None or nearest.kind is Kind.DRIVER or is_aside else nearest
 
     def _may_send_in(self, run: LiveRun) -> bool:

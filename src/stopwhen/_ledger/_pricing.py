@@ -8,6 +8,7 @@ from decimal import Decimal
 
 from .. import _validate
 from .._compat import Message, RequestUsage
+from .._warn import warn
 from ._listed import MILLION, has_genai_prices, listed_price, spellings
 from ._usage import Bill, bill_of, cleaned
 
@@ -45,7 +46,8 @@ class Pricing:
             if name is not None and self._find_price(None, name, _NO_BILL) is None:
                 raise self._unknown(name)
 
-    def cost(self, message: Message) -> Decimal:
+    def cost(self, message: Message, *, is_strict: bool = False) -> Decimal:
+        """Give a message's cost. Raises ValueError without a price, unless it is for a call that gives no reply."""
         usage = message.models_usage and cleaned(message.models_usage)
         if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
             return Decimal(0)
@@ -57,6 +59,10 @@ class Pricing:
         price = self._found[key] = self._found.get(key) or self._find_price(reported, configured, bill)
         if price:
             return price(usage)
+        if reported and bill.has_no_reply and not is_strict:  # lists lack many such models, which cost little
+            warn(f"{self._unknown(reported)} Until then its calls count as free.")
+            self._found[key] = lambda usage: Decimal(0)
+            return Decimal(0)
         if reported:
             raise self._unknown(reported)
         raise ValueError(

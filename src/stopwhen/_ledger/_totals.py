@@ -56,7 +56,7 @@ class Totals:
             self._usd = None
             with contextlib.suppress(ImportError, ValueError):
                 self._pricing = self._pricing or Pricing(None, None, None)
-                self._usd = sum(map(self._pricing.cost, events), usd)
+                self._usd = sum((self._pricing.cost(event, is_strict=True) for event in events), usd)
 
     def go_on_from(self, calls: int, input_tokens: int, output_tokens: int, usd: str | None, estimated: bool) -> None:
         self.calls = calls

@@ -30,6 +30,8 @@ class Bill:
     #: The provider's own account of the usage, and its API.
     raw: Mapping[str, Any] | None = None
     api: str | None = None
+    #: Whether it is a call such as an embedding's or an image's.
+    has_no_reply: bool = False
 
 
 def detailed(prompt: Any, completion: Any, total: Any = None, /, **details: Any) -> RequestUsage:

@@ -73,9 +73,9 @@ def tasks_waiting_for(future: asyncio.Future[Any] | None) -> list[asyncio.Task[A
 
     asyncio has no public way to ask. Without its `_callbacks` fewer callers are known, which is never a wrong answer.
     """
-    found = [] if future is None else [future]
+    found: list[Any] = [] if future is None else [future]
     for awaited in found:
         for callback, _ in getattr(awaited, "_callbacks", None) or ():
             waiters = (getattr(callback, "__self__", None), *getattr(callback, "args", ()))
-            found += [waiter for waiter in waiters if isinstance(waiter, asyncio.Future) and waiter not in found]
-    return [waiter for waiter in found if isinstance(waiter, asyncio.Task)]
+            found += [waiter for waiter in waiters if asyncio.isfuture(waiter) and waiter not in found]
+    return [waiter for waiter in found if hasattr(waiter, "get_coro")]  # also the tasks that are written in Python

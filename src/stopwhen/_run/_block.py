@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Coroutine, Sequence
+from collections.abc import Collection, Coroutine, Sequence
 from typing import Any
 
 from .._compat import AnyCondition, Message, TextMessage
@@ -21,12 +21,14 @@ from ..conditions import (
     TokenUsageTermination,
 )
 from ._bridge import Loop
+from ._coverage import warn_of_names_in_http
 from ._handle import HandledRuns
 from ._leftovers import Leftovers
 from ._live_run import LiveRun
 from ._responses import Response
 from ._state import Kind
 from ._stepping import SharedStepper
+from ._threads import is_inherited
 
 #: These go on counting after a stop, so that their totals are whole if a resumed block has higher limits.
 _TALLIES = (MaxMessageTermination, TokenUsageTermination, CostTermination, MaxToolCallTermination)
@@ -36,7 +38,7 @@ class Block:
     """Once a block has stopped for any reason, no call starts inside it."""
 
     def __init__(self, policy: AnyCondition, loop: Loop, handle: HandledRuns) -> None:
-        self._handle = handle
+        self._handle, self._policy = handle, policy
         self.run = run = LiveRun(
             policy,
             Kind.BLOCK,
@@ -49,11 +51,13 @@ class Block:
         self._take = run.stepper.take
         #: These count a response at once. Its tools may run whole agents first, or never be answered.
         self._counters = {leaf for leaf in run.plan.leaves if _is_stock(leaf, MaxMessageTermination)}
-        self.tells_conversations_apart = any(isinstance(leaf.condition, LoopTermination) for leaf in run.plan.leaves)
+        self._tool_counters = [leaf for leaf in run.plan.leaves if _is_stock(leaf, MaxToolCallTermination)]
+        self._loop_finders = [leaf for leaf in run.plan.leaves if isinstance(leaf.condition, LoopTermination)]
+        self.tells_conversations_apart = bool(self._loop_finders)
+        self._has_checked_names = False
         self._saver = Saver(run.plan)
         self._final_progress: Progress | None = None
         self._final_state: tuple[list[SavedNode], list[Exception]] | None = None
-        self._earlier_calls = 0
         #: None unless it has ended with a refusal or a cut. Other work that outlives it is a background job.
         self._leftovers: Leftovers | None = None
 
@@ -66,7 +70,6 @@ class Block:
         if saved is not None:
             if saved.usage is not None:
                 run.meter.go_on_from(**dict(saved.usage))
-                self._earlier_calls = saved.usage.calls
             run.state.can_wrap_up = False  # a stop that it begins with has had its last call
             await run.evaluator.restore(saved.nodes)
             run.state.can_wrap_up = True
@@ -85,14 +88,12 @@ class Block:
 
     def binds_caller(self) -> bool:
         """Say whether the block has a say in the running code, which has its context."""
-        return not self.run.state.is_closed or (self._leftovers is not None and self._leftovers.include_caller())
+        if not self.run.state.is_closed:
+            return True
+        return self._leftovers is not None and not is_inherited(self._handle) and self._leftovers.include_caller()
 
     def holds_leftover_work(self) -> bool:
         return self.run.state.is_closed and self.binds_caller()
-
-    @property
-    def has_calls(self) -> bool:
-        return bool(self.run.meter.attempts) or self.run.meter.calls > self._earlier_calls
 
     def usage(self) -> Usage:
         return self.run.meter.totals()
@@ -139,16 +140,38 @@ class Block:
         with conversation.holding(speaker):
             await self._take(step, loop)
 
+    async def hear_addition(self, text: str, speaker: str, loop: Loop) -> None:
+        """Show the loop conditions what a request has added after a reply, such as the output of its code.
+
+        No other condition gets it, since to those a block's messages are the model's.
+        """
+        await self._hear(self._ask(self._loop_finders, [TextMessage(content=text, source="user")]), speaker, loop)
+
+    async def count_tool_calls(self, calls: Sequence[tuple[str, str]], loop: Loop) -> None:
+        """Count calls that the model has asked for, by their source and id, without waiting for their results."""
+
+        async def count() -> None:
+            for leaf in self._tool_counters:
+                leaf.condition.count_unanswered(calls)
+            await self._ask(self._tool_counters, [TextMessage(content="", source=calls[0][0])])
+
+        if self._tool_counters and calls:
+            await self._take(count(), loop)
+
+    def warn_of_names(self) -> None:
+        """Warn, once, of conditions that need names, unless a run inside the block may have given those."""
+        if not (self._has_checked_names or self.run.has_inner_runs):
+            self._has_checked_names = True
+            warn_of_names_in_http(self._policy)
+
     async def count_reply(self, source: str, loop: Loop) -> None:
         """Count a reply that has begun as a message."""
         if self._counters:
-            await self._take(self._count([TextMessage(content="", source=source)]), loop)
+            await self._take(self._ask(self._counters, [TextMessage(content="", source=source)]), loop)
 
-    async def _count(self, batch: Sequence[Message]) -> None:
+    async def _ask(self, leaves: Collection[Node], batch: Sequence[Message]) -> None:
         evaluator = self.run.evaluator
-        await evaluator.ask(
-            [(leaf, batch) for leaf in evaluator.listening() if leaf in self._counters], within_turn=False
-        )
+        await evaluator.ask([(leaf, batch) for leaf in evaluator.listening() if leaf in leaves], within_turn=False)
 
     async def _open_turn(self, response: Response) -> None:
         events = response.events
@@ -159,7 +182,7 @@ class Block:
         await self.run.observe(events, may_veto=True)
         if self._counters:
             reply = [] if response.is_counted else [TextMessage(content="", source=response.source)]
-            await self._count([*events, *reply])
+            await self._ask(self._counters, [*events, *reply])
 
 
 def _is_stock(leaf: Node, kind: type | tuple[type, ...]) -> bool:

@@ -14,6 +14,7 @@ import sys
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine
+from contextvars import Context
 from typing import Any, TypeVar
 
 _Result = TypeVar("_Result")
@@ -82,7 +83,7 @@ def _start_thread(function: Callable[[], None]) -> None:
     if (gevent := sys.modules.get("gevent.monkey")) and gevent.is_module_patched("threading"):
         gevent.get_original("_thread", "start_new_thread")(function, ())
     else:
-        threading.Thread(target=function, name="stopwhen", daemon=True).start()
+        Context().run(threading.Thread(target=function, name="stopwhen", daemon=True).start)  # it is part of no run
 
 
 def _serve(depth: int, created: concurrent.futures.Future[asyncio.AbstractEventLoop]) -> None:

@@ -1,7 +1,7 @@
 """Say what a policy asks of a driver, and warn of the parts that cannot do what their names suggest."""
 
 import difflib
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from .._compat import AnyCondition, autogen_name
@@ -13,6 +13,7 @@ from .._policy._styles import builtin_of, has_stock_rule
 from .._policy._tree import conditions_in
 from .._warn import warn
 from ..conditions import (
+    HandoffTermination,
     IdleTermination,
     MaxMessageTermination,
     MaxToolCallTermination,
@@ -81,20 +82,34 @@ def warn_of_idle_conditions(policy: AnyCondition, where: str, *kinds: type) -> N
             warn(f"{condition!r:.200} never fires in {where}, which has no such message. Remove it.", stacklevel=3)
 
 
-def warn_of_unknown_names(policy: AnyCondition, known: Collection[str]) -> None:
-    """Warn of each source or handoff target in the policy that is none of the `known` names."""
+def _names_in(policy: AnyCondition) -> Iterator[tuple[AnyCondition, str]]:
+    """Yield each source and handoff target that the policy names, with its condition."""
     for condition in filter(builtin_of, conditions_in(policy)):
         arguments = vars(condition)
-        for name in filter(
-            None, [*(arguments.get("_sources") or ()), arguments.get("_source"), arguments.get("_target")]
-        ):
-            if name not in known:
-                nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
-                warn(
-                    f"{condition!r:.200} names {name!r}, which is no agent of the team, so it may never fire. "
-                    f"Did you mean {nearest[0]!r}?",
-                    stacklevel=3,
-                )
+        names = [*(arguments.get("_sources") or ()), arguments.get("_source"), arguments.get("_target")]
+        yield from ((condition, name) for name in names if name)
+
+
+def warn_of_unknown_names(policy: AnyCondition, known: Collection[str]) -> None:
+    """Warn of each source or handoff target in the policy that is none of the `known` names."""
+    for condition, name in _names_in(policy):
+        if name not in known:
+            nearest = difflib.get_close_matches(name, known, n=1, cutoff=0)
+            warn(
+                f"{condition!r:.200} names {name!r}, which is no agent of the team, so it may never fire. "
+                f"Did you mean {nearest[0]!r}?",
+                stacklevel=3,
+            )
+
+
+def warn_of_names_in_http(policy: AnyCondition) -> None:
+    """Warn of each condition on an agent's name or a handoff, in a block whose calls only HTTP has shown."""
+    for condition, name in _names_in(policy):
+        if name != "assistant" or isinstance(condition, HandoffTermination):
+            warn(
+                f"{condition!r:.200} never fires in this stop_when block. HTTP shows no agent's name and no handoff, "
+                "so every source is 'assistant'. Add your framework's integration, or leave the name out."
+            )
 
 
 def bounds_every_run(plan: Plan) -> bool:

@@ -40,7 +40,7 @@ from ._meter import Meter
 from ._parents import Parents
 from ._refusal import Refusal, refusal, refusal_behind
 from ._resetting import reset_in_time
-from ._span import ModelCall, Span, follows_threads, is_in_condition, runs_around
+from ._span import ModelCall, Span, follows_threads, is_in_condition, runs_around, void_checks
 from ._state import Kind, Role, RunState
 from ._steering import Steerer
 from ._stepping import LoopStepper, SharedStepper, Stepper
@@ -95,6 +95,8 @@ class LiveRun:
         #: The latest refusal of a call in its work.
         self.refusal: Refusal | None = None
         self.has_ended_inner_run = False
+        #: Whether HTTP has shown it a model call, even one that was not sent or was rejected, or a run has begun in it.
+        self.has_seen_work = self.has_inner_runs = False
 
     # What a driver reads.
 
@@ -196,6 +198,8 @@ class LiveRun:
             return
         try:
             await self.stepper.catch_up(is_hurried=failed or state.stopped)
+            if state.is_cut and state.stopped:
+                void_checks()
             if failed:
                 self.canceller.everything.interrupt()  # a slow check or reset is not waited for
             self.meter.count_unfinished(was_cut=failed or state.is_cut)
@@ -341,6 +345,7 @@ class LiveRun:
     def refuse(self, *, started: bool) -> Refusal:
         """Make the error for a call that this run's stop refuses or cuts, and remember it."""
         self.refusal = refusal(self.reason_to_end, started=started)
+        void_checks()
         return self.refusal
 
     def has_refused(self, error: BaseException | None) -> bool:

@@ -51,6 +51,9 @@ class Parents:
         run, span = self._run, current.get()
         around = (outer for near in runs_around(inside) for outer in (near, *near.parents.runs))
         self.runs = [outer for outer in dict.fromkeys(around) if outer is not run and not outer.state.is_closed]
+        for outer in self.runs:
+            outer.has_seen_work = True
+            outer.has_inner_runs |= run.kind is not Kind.BLOCK
         self._hosts, run.meter.outer = hosts, [outer.meter for outer in self.runs]
         self.handles = tuple(handle for handle in dict.fromkeys(entered.get()) if handle.binds_caller())
         for handle in self.handles:

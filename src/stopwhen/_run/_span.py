@@ -5,6 +5,7 @@ from __future__ import annotations
 import weakref
 from collections.abc import Callable, Iterable
 from contextvars import Token
+from dataclasses import dataclass
 from types import TracebackType
 from typing import TYPE_CHECKING, TypeAlias
 
@@ -15,7 +16,7 @@ from ._bridge import running_loop
 from ._interrupt import Interrupted, Interruptible
 from ._refusal import refusal_behind
 from ._state import Kind, Role
-from ._threads import CONTEXT
+from ._threads import CONTEXT, is_inherited
 
 if TYPE_CHECKING:
     from ._live_run import LiveRun
@@ -52,9 +53,17 @@ def role_in(run: LiveRun) -> Role:
 def cut_behind_thread() -> StopRecord | None:
     """Give the stop whose cut has left the running thread behind, such as a tool's. Its run may have returned."""
     span = current.get() if running_loop() is None else None
-    while span is not None and span.cut_by is None:
+    while span is not None and not is_inherited(span):
+        if span.cut_by is not None:
+            return span.cut_by
         span = span._outer
-    return None if span is None else span.cut_by
+    return None
+
+
+def void_checks() -> None:
+    """Note that the checks which the running code is part of have not got what they asked a model for."""
+    for check in () if (span := current.get()) is None else span.checks:
+        check.is_void = True
 
 
 def is_in_condition(of: LiveRun | None = None) -> bool:
@@ -63,12 +72,19 @@ def is_in_condition(of: LiveRun | None = None) -> bool:
     return span is not None and (bool(span.asking) if of is None else weakref.ref(of) in span.asking)
 
 
+@dataclass
+class Check:
+    """A check on a reply. It is void once a stop has refused or cut a call in it, even if its code goes on."""
+
+    is_void: bool = False
+
+
 class Span:
     """A span is a `with` block of a run's work. A run that starts in it is inside that run.
 
     Model calls in it have `role`, or with None that of the span around it. If it is `cuttable`, entering or leaving it
     raises `Interrupted` once the run is cut. Any span raises that in place of an error that wraps the run's refusal.
-    It may be entered again, as for each read of a stream.
+    So does a check whose own code has swallowed that. It may be entered again, as for each read of a stream.
     """
 
     def __init__(
@@ -89,6 +105,8 @@ class Span:
         self.role_in_others = Role.NESTED
         #: The runs whose conditions this work is part of.
         self.asking: tuple[_RunRef, ...] = ()
+        #: The checks that it is part of, the innermost last.
+        self.checks: tuple[Check, ...] = ()
 
         #: The model call that is made in it, whose it is, and whether the driver will report what was said.
         self.call: Call | None = None
@@ -120,7 +138,9 @@ class Span:
         around = {} if outer is None else outer.roles
         is_check = self._role is Role.CHECK
         self.role_in_others = Role.CHECK if is_check else Role.NESTED if outer is None else outer.role_in_others
-        self.asking = () if outer is None else outer.asking
+        self.asking, self.checks = ((), ()) if outer is None else (outer.asking, outer.checks)
+        if is_check:
+            self.checks = (Check(),) if self._is_condition else (*self.checks, Check())
         roles = self.roles = {self._run: self._role or around.get(self._run, Role.NESTED)}
         for ref, role in around.items():
             if ref is not self._run and (other := ref()) is not None and not other.state.is_closed:
@@ -149,6 +169,9 @@ class Span:
         is_wrapped = isinstance(error, Exception) and not isinstance(error, Interrupted) and not self._is_condition
         if is_wrapped and error and run.is_ending and (refusal := refusal_behind(error, run.refusal)):
             raise refusal from None
+        is_check = self._role is Role.CHECK and not self._is_condition
+        if is_check and isinstance(error, Exception | None) and self.checks[-1].is_void and run.is_ending:
+            raise run.refuse(started=True) from None
 
     def restate(self, role: Role) -> None:
         """Give the rest of the span's work another role, as when the reply has come that its hooks will check."""

@@ -32,6 +32,8 @@ class ToolResults:
 
     #: The name and fingerprint of each call without a result, by source and id.
     open: dict[str, tuple[str, int]] = field(default_factory=dict)
+    #: The keys of the latest request's calls. It is no field, because it is not saved.
+    latest = cast("tuple[str, ...]", ())
 
     def as_json(self) -> dict[str, Any]:
         return {"open": {key: list(call) for key, call in self.open.items()}}
@@ -39,9 +41,6 @@ class ToolResults:
     @staticmethod
     def from_json(data: dict[str, Any]) -> "ToolResults":
         return ToolResults({key: (name, fingerprint) for key, (name, fingerprint) in data["open"].items()})
-
-    def has_open_calls(self, source: str) -> bool:
-        return any(key.startswith(f"{source} ") for key in self.open)
 
     def of(
         self, messages: Sequence[Message], fingerprint: Callable[[str, str], int] = lambda name, arguments: 0
@@ -53,6 +52,7 @@ class ToolResults:
             if isinstance(message, ToolCallRequestEvent):
                 for call in message.content:
                     self.open[f"{message.source} {call.id}"] = call.name, fingerprint(call.name, call.arguments)
+                self.latest = tuple(f"{message.source} {call.id}" for call in message.content)
                 while len(self.open) > max(_MAX_OPEN_CALLS, len(message.content)):
                     del self.open[next(iter(self.open))]
                 continue

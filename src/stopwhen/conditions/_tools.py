@@ -17,6 +17,8 @@ from .._policy._traits import Traits
 from ._cap import Cap
 from ._tool_results import ToolResults
 
+#: Stands in the place of the fingerprint of an open call that has been counted.
+_COUNTED = 1
 _WHY_PASSED = (
     "Only supervise(team) or a framework's integration can refuse a call, and only of a tool that runs here. "
     "Use one of those, turn parallel tool calls off, or pass hard=False."
@@ -73,10 +75,11 @@ class MaxToolCallTermination(Cap, module="stopwhen.conditions"):
 
     def check(self, messages: Sequence[Message]) -> Answer:
         results = self.__results.of(messages)
-        self.__count += sum(result.has_run and self.counts_tool(result.name) for result in results)
+        uncounted = (result for result in results if result.call != _COUNTED)
+        self.__count += sum(result.has_run and self.counts_tool(result.name) for result in uncounted)
         # A call that was let in may go uncounted, as when its result ends with a sub-agent's `NOT_RUN`.
-        # One of the same agent that is still open, as at a pause, has yet to run.
-        is_full = self.has_refused and any(not self.__results.has_open_calls(result.source) for result in results)
+        # One of the latest response that is still open, as at a pause, has yet to run.
+        is_full = self.has_refused and bool(results) and self.__results.open.keys().isdisjoint(self.__results.latest)
         if self.__count < self._max_calls and not (is_full or self.no_room):
             return None
         outputs = sum("output" in getattr(message, "metadata", ()) for message in messages)  # a typed answer's call
@@ -87,6 +90,14 @@ class MaxToolCallTermination(Cap, module="stopwhen.conditions"):
             f"Maximum number of tool calls {self._max_calls} reached{which}, current tool call count: {self.__count}"
         )
         return Reason(self.with_no_room(reason), limit=self._max_calls, observed=self.__count)
+
+    def count_unanswered(self, calls: Iterable[tuple[str, str]]) -> None:
+        """Count calls now, by their source and id, because their results may never be seen."""
+        waiting = self.__results.open
+        for key in (f"{source} {call_id}" for source, call_id in calls):
+            if key in waiting and waiting[key][1] != _COUNTED:
+                self.__count += self.counts_tool(waiting[key][0])
+                waiting[key] = waiting[key][0], _COUNTED
 
     def __stops_a_run_alone(self) -> bool:
         claim = state_of(self).claim

@@ -91,6 +91,7 @@ def test_so_are_teams_in_threads():
 async def test_the_users_own_object_runs_and_an_idle_teams_reset_leaves_it_alone():
     limit, seen = sw.MaxMessageTermination(4), []
     idle = one_agent(limit)
+    await idle.run(task="first")  # AutoGen 0.4 resets only a team that has run
 
     async def step(messages):
         await asyncio.create_task(idle.reset())

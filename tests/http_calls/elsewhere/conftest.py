@@ -6,7 +6,12 @@ from importlib.util import find_spec
 
 import pytest
 
-FRAMEWORKS = {"test_adk.py": "google.adk", "test_crewai.py": "crewai", "test_strands.py": "strands"}
+FRAMEWORKS = {
+    "test_adk.py": "google.adk",
+    "test_clients.py": "smolagents",
+    "test_crewai.py": "crewai",
+    "test_strands.py": "strands",
+}
 
 
 def is_installed(module):

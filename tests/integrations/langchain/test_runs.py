@@ -668,3 +668,10 @@ async def test_update_state_goes_through_an_edge_without_a_run():
     graph.update_state(config, {"messages": ["one"]}, START)
     await graph.aupdate_state(config, {"messages": ["two"]}, START)
     assert graph.get_state(config).next == ("model",)
+
+
+async def test_a_refused_tool_that_returns_directly_gives_no_answer(run):
+    direct = tool(return_direct=True)(ping)
+    steps = Reply(calls=[Call("ping"), Call("ping")])
+    state, stop = await run(agent(sw.MaxToolCallTermination(1), steps, tools=[direct])[0])
+    assert stop and [message.text for message in state["messages"]][2:] == ["pong", NOT_RUN, NO_ANSWER]

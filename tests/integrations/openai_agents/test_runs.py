@@ -871,8 +871,7 @@ async def test_guardrail_errors_reach_the_caller_though_the_policy_fired(mode):
     await assert_nothing_is_left()
 
 
-@pytest.mark.parametrize("guard", ["input", "output"])
-async def test_a_cut_gets_nothing_past_a_guardrail(mode, session, guard):
+async def test_a_cut_gets_no_possible_output_past_an_output_guardrail(mode, session):
     handle = sw.RunHandle()
 
     async def slow() -> str:
@@ -881,8 +880,7 @@ async def test_a_cut_gets_nothing_past_a_guardrail(mode, session, guard):
     async def undecided(context, agent, value):
         await asyncio.Event().wait()
 
-    kind = agents.InputGuardrail if guard == "input" else agents.OutputGuardrail
-    fields = {f"{guard}_guardrails": [kind(undecided)], "tool_use_behavior": "stop_on_first_tool"}
+    fields = {"output_guardrails": [agents.OutputGuardrail(undecided)], "tool_use_behavior": "stop_on_first_tool"}
     agent = agent_of(Reply(calls=[Call("ping"), Call("slow")]), tools=[function_tool(slow)], **fields)
     result, stop = await run(mode, never(), agent, handle=handle, session=session)
     assert stop and "pong" not in texts_of(result.to_input_list() + await session.get_items())
@@ -968,3 +966,35 @@ def python(code):
 def test_importing_it_without_the_framework_says_what_to_install():
     done = python("import sys; sys.modules['agents'] = None; import stopwhen.integrations.openai_agents")
     assert "pip install 'openai-agents>=0.24,<1'" in done.stderr
+
+
+async def test_a_rejected_call_gives_its_place_back_and_the_cap_still_stops_the_run(mode):
+    paid = []
+    pay = function_tool(lambda: paid.append(1) or "paid", name_override="pay", needs_approval=True)
+    agent, cap = agent_of(Call("pay"), tools=[pay]), sw.MaxToolCallTermination(1)
+    first, _ = await run(mode, cap, agent)
+    state = first.to_state()
+    state.reject(first.interruptions[0])
+    second, _ = await run(mode, cap, agent, state)
+    _, stop = await run(mode, cap, agent, approved(second))
+    assert stop and (paid, calls(agent)) == ([1], 2)
+
+
+async def test_a_cut_input_guardrail_keeps_a_tool_that_ran_and_is_not_skipped_afterwards(mode, session):
+    handle = sw.RunHandle()
+
+    async def undecided(context, agent, value):
+        await hanging(handle)()
+
+    agent = agent_of(Call("ping"), input_guardrails=[agents.InputGuardrail(undecided)])
+    result, stop = await run(mode, never(), agent, handle=handle, session=session)
+    assert stop and texts_of(result.to_input_list()) == texts_of(await session.get_items()) == ["go", "", "pong"]
+    with pytest.raises(RuntimeError, match=r"before its input guardrails had passed.*to_input_list"):
+        result.to_state()
+
+
+async def test_the_error_of_a_refused_inner_agent_is_no_final_output(mode):
+    inner = agent_of("found", name="inner").as_tool("ask", "", parameters=NoArguments)
+    agent = agent_of(Call("ask"), tools=[inner], tool_use_behavior="stop_on_first_tool")
+    result, stop = await run(mode, sw.TokenUsageTermination(100), agent)
+    assert stop and result.final_output is None

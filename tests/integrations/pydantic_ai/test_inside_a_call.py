@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+from importlib.metadata import version
 
 import pytest
 from pydantic import BaseModel
@@ -195,6 +196,8 @@ async def test_an_approval_within_the_run_is_no_idling_and_its_call_counts_once(
         clock[0] += 1000
         return requests.build_results(approve_all=True)
 
+    if (mode, name) == ("stream", "risky") and version("pydantic-ai-slim") < "2.82":
+        pytest.skip("in this release run_stream calls no handler of deferred calls")
     clock, policy = [0.0], sw.IdleTermination(30) | sw.MaxToolCallTermination(2, hard=True)
     monkeypatch.setattr("stopwhen.conditions._idle.monotonic", lambda: clock[0])
     agent = under(policy, asking_for(name, name, name), HandleDeferredToolCalls(approve), tools=tools(ran := []))

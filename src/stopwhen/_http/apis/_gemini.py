@@ -89,6 +89,12 @@ class Gemini(Reading):
         searches = min(1, len(self._queries)) if is_early else len(self._queries)
         return {"cache_read_tokens": self.usage.get("cachedContentTokenCount"), "web_searches": searches}
 
+    def messages(self) -> list[Json]:
+        return items(self.request["contents"])
+
+    def system(self) -> object:
+        return _either(self.request, "systemInstruction", "system_instruction")
+
     def history(self) -> Iterator[Asked | Result]:
         for content in reversed(items(self.request["contents"])):
             for part in reversed(items(content.get("parts"))):
@@ -101,7 +107,7 @@ class Gemini(Reading):
                     yield Asked(call.get("id"), call.get("name"), call.get("args") or {})
 
     def opening(self) -> object:
-        return _either(self.request, "systemInstruction", "system_instruction"), items(self.request["contents"])[:1]
+        return self.system(), self.messages()[:1]
 
     def forces_a_tool(self) -> bool:
         config = _either(self.request, "toolConfig", "tool_config") or {}

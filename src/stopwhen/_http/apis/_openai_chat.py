@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 from ._reading import Asked, Json, Path, Reading, Result, as_text, followed_by, items, up_to_first_user
 
@@ -12,7 +12,7 @@ _OPENAIS_OWN = re.compile(r"(?:^|[/:])(?:gpt-\d|chatgpt|o\d)")
 class OpenAIChat(Reading):
     name = "chat"
     title = "chat completions"
-    suffixes = ("/chat/completions",)
+    suffixes: ClassVar[tuple[str, ...]] = ("/chat/completions",)
     _latest: object = None
 
     @staticmethod
@@ -97,15 +97,19 @@ class OpenAIChat(Reading):
         return {"cache_read_tokens": read, "cache_write_tokens": details.get("cache_write_tokens")}
 
     def history(self) -> Iterator[Asked | Result]:
-        for message in reversed(self.request["messages"]):
+        for message in reversed(self.messages()):
             if message.get("role") in ("tool", "function"):
-                yield Result(message.get("tool_call_id"), message.get("name"), message.get("content"))
+                name = message.get("name") or message.get("tool_name")
+                yield Result(message.get("tool_call_id"), name, message.get("content"))
             for call in reversed(items(message.get("tool_calls"))):
                 given = call.get("function") or call.get("custom") or {}
                 yield Asked(call.get("id"), given.get("name"), given.get("arguments", given.get("input")))
 
     def opening(self) -> object:
-        return up_to_first_user(self.request["messages"])
+        return up_to_first_user(self.messages())
+
+    def system(self) -> object:
+        return [message for message in self.messages()[:1] if message.get("role") in ("system", "developer")]
 
     def forces_a_tool(self) -> bool:
         choice = self.request.get("tool_choice")

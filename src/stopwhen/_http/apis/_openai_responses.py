@@ -78,6 +78,8 @@ class OpenAIResponses(Reading):
     def _take_call(self, item: Json) -> None:
         if call := _call_in(item):
             self.add_tool(call.id, call.id, call.name or "", call.arguments)
+        elif item.get("type", "").endswith("_output"):  # the provider has run that call itself
+            self.tools.pop(item.get("call_id"), None)
         # To open or read a page that was found is free.
         elif item.get("type") in _SEARCHES and (item.get("action") or {}).get("type", "search") == "search":
             self._searches[item.get("id")] = _SEARCHES[item["type"]]
@@ -92,6 +94,17 @@ class OpenAIResponses(Reading):
             "cache_write_tokens": details.get("cache_write_tokens"),
         }
         return {**cached, **Counter(self._searches.values())}
+
+    def messages(self) -> list[Json]:
+        given = self.request.get("input")
+        return [{"role": "user", "content": given}] if isinstance(given, str) else items(given)
+
+    def system(self) -> object:
+        first = [message for message in self.messages()[:1] if message.get("role") in ("system", "developer")]
+        return self.request.get("instructions"), first
+
+    def is_models(self, message: Json) -> bool:
+        return message.get("role") == "assistant" or message.get("type", "").endswith(("_call", "reasoning"))
 
     def history(self) -> Iterator[Asked | Result]:
         for item in reversed(items(self.request.get("input"))):
@@ -114,7 +127,7 @@ class OpenAIResponses(Reading):
 
 
 def _call_in(item: Json) -> Asked | None:
-    """The provider's own tools have no `call_id`."""
+    """Give the call that an item is. Most of the provider's own tools have no `call_id`."""
     kind = item.get("type", "")
     if not (kind.endswith("_call") and item.get("call_id")):
         return None

@@ -76,6 +76,10 @@ class Reading:
     suffixes: ClassVar[tuple[str, ...]]
     #: The least that it takes as an output limit and as a thinking budget, and whether the limit must be the greater.
     least_output, least_thinking, needs_room_to_think = 1, 1024, True
+    #: Whether we know the API, and so can add to its requests, and expect to read its responses.
+    is_known = True
+    #: False for a call such as an embedding's, which is spend and no message.
+    is_reply = True
 
     def __init__(self, path: str, request: Json) -> None:
         self.request = request
@@ -110,6 +114,34 @@ class Reading:
     def units(self) -> dict[str, Any]:
         """The cached input and the provider's own tools, by genai-prices' names."""
         raise NotImplementedError
+
+    @property
+    def is_false_alarm(self) -> bool:
+        """Whether the response has shown that the request was an app's own, and no model call."""
+        return False
+
+    def is_streamed(self) -> bool:
+        return bool(self.request.get("stream"))
+
+    def streams_lines(self) -> bool:
+        """Say whether a response that begins as JSON is a stream, with one event on each line."""
+        return False
+
+    def messages(self) -> list[Json]:
+        """Give the request's conversation, oldest first."""
+        return items(self.request.get("messages"))
+
+    def system(self) -> object:
+        """Give the instructions, by which one agent is told from another."""
+        return self.request.get("system")
+
+    def is_models(self, message: Json) -> bool:
+        """Say whether one of the `messages` is part of a reply."""
+        return message.get("role") in ("assistant", "model")
+
+    def offers(self, tool: str) -> bool:
+        """Say whether the model may call a tool of that name."""
+        return tool in parts_of([self.request.get(key) for key in ("tools", "functions", "toolConfig")])
 
     def history(self) -> Iterator[Asked | Result]:
         """The request's tool calls and results, newest first."""
@@ -209,6 +241,19 @@ def followed_by(content: Any, text: str) -> object:
 def items(value: Any) -> list[Json]:
     """The objects in what may be a list of them, or a plain string."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
+
+
+def words_in(value: object) -> Iterator[str]:
+    """Yield the texts of messages, in their order, without their roles, types and ids."""
+    if isinstance(value, str):
+        yield value
+    elif isinstance(value, list):
+        for item in value:
+            yield from words_in(item)
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            if key not in ("role", "type", "name", "cache_control") and not key.lower().endswith("id"):
+                yield from words_in(item)
 
 
 def up_to_first_user(messages: Any) -> object:

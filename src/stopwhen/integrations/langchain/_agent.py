@@ -139,7 +139,7 @@ class _AgentRun(GraphRun):
         #: Results of this step's synchronous tools. They wait for the caller's thread, where plain conditions belong.
         self.from_workers: list[tuple[str, _ToolResult]] = []
         #: `after_model` hooks would act on calls that have been answered, for example by asking to approve them.
-        self._skips_after_model = self._has_last_message = False
+        self._skips_after_model = self._has_last_message = self._has_refused_tool = False
         #: Whether the hard caps have room for this step's tool calls: by id until a task takes one, and then by task.
         self._room_by_id: dict[str | None, list[bool]] = {}
         self._room_by_task: dict[str, bool] = {}
@@ -168,7 +168,9 @@ class _AgentRun(GraphRun):
                 invocation.allow_one_more_step()
         elif self._skips_after_model and self.run.is_wrapping_up:
             invocation.divert_agent(invocation.towards_model(), at_once=True)
-        self._skips_after_model = False
+        if self._has_refused_tool and self.run.is_ending:  # a `return_direct` tool has no way back to the model
+            invocation.go_to("model" if self.run.stopped else invocation.towards_model())
+        self._skips_after_model = self._has_refused_tool = False
 
     def around(self, invocation: Invocation, node: str) -> Span:
         """Give the span of a node. A hook may need a model to prepare a call, or to check its reply."""
@@ -177,7 +179,10 @@ class _AgentRun(GraphRun):
 
     def withheld(self, invocation: Invocation, node: str, messages: Sequence[Any]) -> list[AIMessage]:
         response, after = last_response(messages)
-        if _ROLES.get(node.rpartition(".")[2]) is not Role.CHECK or response is None or after or response.tool_calls:
+        if node == "model" and (response is None or after):  # middleware around ours has lost the step's reply
+            return [self.stand_in()]
+        is_check = node == "model" or _ROLES.get(node.rpartition(".")[2]) is Role.CHECK
+        if not is_check or response is None or after or response.tool_calls:
             return []
         return [self.stand_in(id=response.id)] if self.has_responded else []
 
@@ -277,6 +282,7 @@ class _AgentRun(GraphRun):
 
     def refuse(self, invocation: Invocation, request: ToolCallRequest) -> ToolMessage:
         call_id, task = request.tool_call["id"] or "", request.runtime.execution_info
+        self._has_refused_tool |= bool(getattr(request.tool, "return_direct", False))
         # A tool that has run as far as its `interrupt()` may have taken effect.
         result = INTERRUPTED if task and invocation.was_paused(task.task_id) else self.run.unfinished_result(call_id)
         return ToolMessage(result, tool_call_id=call_id, name=request.tool_call["name"], status="error")

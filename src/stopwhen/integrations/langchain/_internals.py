@@ -368,6 +368,12 @@ class Invocation:
                     kept.append((f"{_GO_TO}{target}", None))
                 self._rewrite(task, kept)
 
+    def go_to(self, target: str) -> None:
+        """Make `target` the only node that follows this step."""
+        for task in list(self._loop.tasks.values()):
+            kept = [write for write in task.writes if not write[0].startswith(_GO_TO)]
+            self._rewrite(task, [*kept, (f"{_GO_TO}{target}", None)])
+
     def _rewrite(self, task: Any, writes: Sequence[Write]) -> None:
         """Not in place, because a checkpointer's thread may be reading them."""
         self._loop.tasks[task.id] = dataclasses.replace(self._loop.tasks[task.id], writes=deque(writes))

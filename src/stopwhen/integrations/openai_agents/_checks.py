@@ -23,7 +23,7 @@ def watch_checks(session: agents.Session | None) -> None:
 
 def _input_guardrail(check: Step) -> Step:
     async def watched(guardrail: InputGuardrail[Any], *arguments: Any, **given: Any) -> Any:
-        """End the run without its first turn if a stop refuses or cuts the guardrail, which has passed nothing."""
+        """End the run if a stop refuses or cuts the guardrail. Its first turn is kept only if a tool has run."""
         hooks = nearest_watcher()
         if hooks is None or not hooks.is_guarded_by(guardrail):
             return await check(guardrail, *arguments, **given)
@@ -36,6 +36,11 @@ def _input_guardrail(check: Step) -> Step:
                 raise
         hooks.has_unchecked_input = True
         hooks.run.cut()
+        if hooks.has_started_tool and not hooks.has_output:
+            return agents.InputGuardrailResult(
+                guardrail, agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
+            )
+        hooks.drops_first_turn = True
         # A stream would raise any error of its guardrails to its reader.
         raise Stopped if hooks.stream is None else asyncio.CancelledError
 

@@ -1,7 +1,7 @@
 """The hooks of one OpenAI Agents SDK run. They feed the policy, and end the run when it says so.
 
-A stop ends the SDK's loop between two turns, by raising `Stopped`, or in a stream by `cancel("after_turn")`. A cut first
-ends the turn in progress as an ordinary one, with what it has so far, so the SDK itself stores and streams that.
+A stop ends the SDK's loop between two turns, by raising `Stopped`, or in a stream by `cancel("after_turn")`. A cut
+first ends the turn in progress as an ordinary one, with what it has so far, so the SDK itself stores and streams that.
 """
 
 from __future__ import annotations
@@ -64,11 +64,19 @@ class Hooks(RunHooks[Any]):
         self.cut_response: ModelResponse | None = None
         #: Whether the stop has kept a guardrail from checking the input, or the output.
         self.has_unchecked_input = self.has_unchecked_output = False
+        self.has_started_tool = self.drops_first_turn = False
 
     def is_guarded_by(self, guardrail: object) -> bool:
         """Say whether an input guardrail is the run's own, and not an inner agent's."""
         is_own = any(guardrail is own for own in self._input_guardrails)
         return is_own and not (self.run.state.is_closed or self.run.turns.unanswered)
+
+    def has_checked_input(self, result: internals.Result) -> bool:
+        return not self.has_unchecked_input and len(result.input_guardrail_results) >= len(self._input_guardrails)
+
+    def has_failed_call(self) -> bool:
+        """Say whether a call of the latest response has failed or been refused."""
+        return self._tools is not None and any(self._tools.turn.outcome(key)[2] for key in self._tools.turn.local)
 
     def _has_output_guardrails(self, agent: Agent[Any]) -> bool:
         return bool(agent.output_guardrails or field(self._config, "output_guardrails"))
@@ -222,6 +230,7 @@ class Hooks(RunHooks[Any]):
     async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
         assert self._tools is not None
         await self._tools.start(context, tool, functools.partial(self._users.on_tool_start, context, agent, tool))
+        self.has_started_tool = True
 
     async def on_tool_end(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool, result: object) -> None:
         if self._tools is not None:

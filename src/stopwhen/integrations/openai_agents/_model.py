@@ -208,6 +208,11 @@ class InnerCall:
             raise self._run.refuse(started=False)
         return self._run.model_call(None, self._source, cuttable=False, narrates=False)
 
+    async def _refuse_if_cut_short(self, span: Span) -> None:
+        """Raise the stop's refusal for a reply that a hard cap has ended, on which the Responses model would raise."""
+        if span.call is not None and span.call.cut_text is not None and not await self._run.may_call_model():
+            raise self._run.refuse(started=True) from None
+
     async def _report(self, usage: Any, span: Span) -> None:
         if usage is not None and not self._run.state.is_closed:
             self._run.note_activity()
@@ -215,7 +220,11 @@ class InnerCall:
 
     async def get(self, send: _Send, request: Request) -> ModelResponse:
         with await self._admit() as span:
-            response = await send(request)
+            try:
+                response = await send(request)
+            except ModelBehaviorError:
+                await self._refuse_if_cut_short(span)
+                raise
         await self._report(response.usage, span)
         return response
 
@@ -229,6 +238,8 @@ class InnerCall:
                     return
                 if isinstance(event, ResponseCompletedEvent):
                     await self._report(event.response.usage, span)
+                elif getattr(event, "type", "") == "response.incomplete":
+                    await self._refuse_if_cut_short(span)
                 yield event
 
 

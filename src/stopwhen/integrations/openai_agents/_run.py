@@ -23,7 +23,6 @@ from agents.run import DEFAULT_MAX_TURNS
 
 from ..._compat import AnyCondition
 from ..._run._coverage import bounds_every_run
-from ..._run._responses import NOT_RUN
 from . import _internals as internals
 from ._checks import watch_checks
 from ._hooks import Hooks
@@ -97,7 +96,7 @@ class AgentsRun:
                 raise
             task = await sdk_loop
             error = await _error_of(task)
-            if not (isinstance(error, Stopped) or hooks.has_unchecked_input or hooks.has_unchecked_output):
+            if not (isinstance(error, Stopped) or hooks.drops_first_turn or hooks.has_unchecked_output):
                 task.result()
             assert hooks.stream is not None
             await self._complete(hooks.stream)
@@ -128,7 +127,7 @@ class AgentsRun:
         run = self._run
         result.raw_responses = [one for one in result.raw_responses if one is not self._hooks.cut_response]
         self._withhold_unchecked(result)
-        if result.final_output is NOT_RUN:  # `tool_use_behavior` has made an output of a refused call
+        if run.stopped and self._hooks.has_failed_call():  # `tool_use_behavior` may have made the error an output
             result.final_output = None
         if result.final_output is None and run.steerer.has_sent_last_call:
             run.steerer.settle(is_answered=False)
@@ -140,9 +139,11 @@ class AgentsRun:
             note_stop(self._parent, run.last_stop)
             result.final_output_as = functools.partial(_no_output, str(run.last_stop))  # type: ignore[method-assign]
             self._keep_place_on_server(result)
+            if not (isinstance(self._input, RunState) or self._hooks.has_checked_input(result)):
+                result.to_state = _no_state  # type: ignore[method-assign]
 
     def _withhold_unchecked(self, result: internals.Result) -> None:
-        if self._hooks.has_unchecked_input and not isinstance(self._input, RunState):
+        if self._hooks.drops_first_turn and not isinstance(self._input, RunState):
             internals.leave_out(result, lambda item: True)
             result.raw_responses, result.final_output = [], None
         elif self._hooks.has_unchecked_output:
@@ -173,4 +174,11 @@ def _no_output(reason: str, /, cls: object, raise_if_incorrect_type: bool = Fals
     raise TypeError(
         f"The run was stopped before it gave a final output, so there is no {getattr(cls, '__name__', cls)}: {reason}. "
         "Check `result.final_output is None` first."
+    )
+
+
+def _no_state() -> NoReturn:
+    raise RuntimeError(
+        "The run was stopped before its input guardrails had passed, and a RunState would go on without them. "
+        "Run it again with `result.to_input_list()`."
     )

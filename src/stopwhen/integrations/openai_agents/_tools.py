@@ -45,6 +45,8 @@ class ToolCalls:
         computer = {key for key, call in turn.local.items() if field(call, "type") == "computer_call"}
         for call_id in sorted(turn.local, key=lambda key: key not in {*turn.started, *computer, handoff}):
             name = turn.name_of(call_id)
+            if is_resumed and context.is_tool_approved(name, call_id) is False:
+                continue  # a call that the person has rejected takes no place
             has_room = run.may_start_tool(name, turn.agent.name, call_id, is_resumed=is_resumed)
             if not (has_room or call_id in turn.started or call_id in computer):  # only a screenshot answers those
                 self._refused.add(call_id)

@@ -14,6 +14,7 @@ from ..._policy._record import StopRecord
 from ..._run._coverage import needs_of, warn_of_idle_conditions, warn_of_late_limits
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
+from ..._run._refusal import Refusal
 from ..._run._responses import NO_ANSWER, NOT_RUN, stopped_subagent
 from ..._run._span import Relay, Span, current
 from ..._run._state import Role
@@ -377,8 +378,14 @@ class _RunHooks(TerminationCapability):
         node: AgentNode[Any],
         handler: Callable[[AgentNode[Any]], Awaitable[NodeResult[Any]]],
     ) -> NodeResult[Any]:
-        with self._run.work(Role.NESTED if isinstance(node, CallToolsNode) else Role.HOOK):
-            return await handler(node)
+        try:
+            with self._run.work(Role.NESTED if isinstance(node, CallToolsNode) else Role.HOOK):
+                return await handler(node)
+        except Refusal:
+            if not (self._has_output and self._run.is_ending):
+                raise
+        self._is_unchecked = True
+        return End(FinalResult(self._output_of_stop(ctx)))
 
     async def _unless_refused(self, role: Role, empty: object, work: Callable[[], Awaitable[Any]]) -> Any:
         """Give `empty` if the stop refuses the work, since an error would reach the reader of a stream."""
