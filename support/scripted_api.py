@@ -61,7 +61,7 @@ class _Handler(BaseHTTPRequestHandler):
 
     def answer(self, body, pending):
         if error := pending.exception():
-            return self.send(400, "application/json", json.dumps({"error": {"message": repr(error)}}))
+            return self.send(503, "application/json", json.dumps({"error": {"message": repr(error)}}))
         reply = pending.result()
         blocks = [*filter(None, [reply.text]), *(provider_server.call(call.name) for call in reply.calls)]
         whole, events = provider_server._chat(

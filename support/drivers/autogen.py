@@ -69,13 +69,9 @@ def usage_options(streams):
 
 class SupervisedAutoGenOverHttp(SupervisedAutoGen):
     def client(self):
-        async def as_server_error(response):  # a scripted error comes as a 400, after which a stream is sent again
-            if response.status_code == 400:
-                response.status_code = 500
-
         warnings.filterwarnings("ignore", "Resolved model mismatch")  # OpenAI would answer with a dated name
         # Loading certificates is slow.
-        http = DefaultAsyncHttpxClient(verify=False, event_hooks={"response": [as_server_error]})
+        http = DefaultAsyncHttpxClient(verify=False)
         return OpenAIChatCompletionClient(
             model=MODEL_NAME,
             base_url=url_of(self.model),

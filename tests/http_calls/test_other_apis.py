@@ -134,6 +134,10 @@ def test_embeddings_without_a_price_warn_once_and_end_no_run(post):
         ("/chat", {"messages": HELLO}),
         ("/v1/tokenize", {"model": "m", "prompt": "Hello"}),
         ("/api/show", {"model": "llama3"}),
+        ("/survey/responses", {"model": "Golf", "score": 3}),
+        ("/predict", {"model": "churn", "inputs": [[1, 2]]}),
+        ("/history/save", {"model": "gpt-4o", "messages": HELLO}),
+        ("/audit", {"model": "gpt-4o", "prompt": "Hello", "completion": "Hi"}),
     ],
 )
 def test_an_apps_own_request_passes_untouched_also_after_the_stop(post, path, body):
@@ -184,3 +188,30 @@ def test_urllib3_itself_gives_a_response_of_its_own_class_and_the_providers_erro
         server.script = [400]
         response = pool.request("POST", f"{server.url}/chat/completions", json={**ASK, "stream": True})
         assert (response.status, response.json()["message"]) == (400, "Refused by the script")
+
+
+def test_an_api_at_any_path_is_limited_once_it_has_given_a_reply(post):
+    with WireServer(other=lambda _: Raw({"output": "Hello there."})) as server:
+        with pytest.raises(sw.Interrupted), sw.stop_when(sw.MaxMessageTermination(2)) as handle:
+            for _ in range(9):
+                post(f"{server.root}/gen", {"model": "mine", "prompt": "Hello"})
+    assert server.calls == handle.usage.calls == 2 and handle.usage.output_tokens > 0
+
+
+@pytest.mark.parametrize(("makes_progress", "calls"), [(False, 4), (True, 9)])
+def test_a_prompt_that_grows_by_each_step_is_one_conversation(post, makes_progress, calls):
+    prompt = "Find it."
+    with WireServer("Action: look") as server, suppress(sw.Interrupted), sw.stop_when(sw.LoopTermination()):
+        for page in ["red", "orange", "yellow", "green", "blue", "indigo", "violet", "black", "white"]:
+            post(f"{server.url}/chat/completions", {**ASK, "messages": [{"role": "user", "content": prompt}]})
+            prompt += f"\nAction: look\nObservation: {page if makes_progress else 'nothing'}"
+    assert server.calls == calls
+
+
+def test_a_batch_whose_requests_begin_with_the_same_instruction_is_no_loop(post):
+    with WireServer("positive") as server, sw.stop_when(sw.LoopTermination()):
+        for review in ["red", "orange", "yellow", "green", "blue", "indigo"]:
+            messages = [{"role": "user", "content": text} for text in ("Classify it.", review)]
+            post(f"{server.url}/chat/completions", {**ASK, "messages": messages})
+            post(f"{server.url}/responses", {"model": "gpt-4o", "prompt": {"id": "p", "variables": {"text": review}}})
+    assert server.calls == 12

@@ -116,6 +116,7 @@ async def test_a_handle_keeps_the_latest_thousand_stops():
 
 
 @needs("opentelemetry")
+@pytest.mark.filterwarnings("ignore:The stop_when block saw no model call")
 async def test_the_span_of_the_run_gets_an_event_also_from_a_deadline():
     trace = pytest.importorskip("opentelemetry.sdk.trace")
     with trace.TracerProvider().get_tracer("test").start_as_current_span("request") as span:

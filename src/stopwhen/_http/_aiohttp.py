@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import json
 from types import SimpleNamespace
 from typing import Any
 from urllib.parse import urlsplit
@@ -57,21 +56,26 @@ def patch(aiohttp: Any) -> None:
         while may_be_watched() and (exchange := _exchange_for(session, method, str(str_or_url), options)):
             with contextlib.suppress(SendAgain):
                 return await exchanged(session, method, str_or_url, options, exchange)
+        if (outer := sending.get()) is not None:  # httpx is sending through aiohttp
+            outer.note_sending(False)
         return await send(session, method, str_or_url, **options)
 
     async def exchanged(session: Any, method: str, str_or_url: Any, options: dict[str, Any], exchange: Exchange) -> Any:
         await exchange.admit()
+        exchange.note_sending(False)
         with exchange:
             while True:
                 try:
                     response = await send(session, method, str_or_url, **_edited(options, exchange))
                 except aiohttp.ClientResponseError as error:  # with `raise_for_status`, which drops the body
-                    if not (exchange.edits.may_be_at_fault(error.status) and exchange.edits.back_off(b"")):
+                    if not (
+                        exchange.edits.may_be_at_fault(error.status) and exchange.edits.back_off(error.status, b"")
+                    ):
                         raise
                     continue
                 if not exchange.edits.may_be_at_fault(response.status):
                     break
-                if not exchange.edits.back_off(await response.read()):
+                if not exchange.edits.back_off(response.status, await response.read()):
                     break
         if reader := exchange.receive(response.status):
             response.content = Content(response, reader)
@@ -105,5 +109,5 @@ def _edited(options: dict[str, Any], exchange: Exchange) -> dict[str, Any]:
         return options
     headers = {name: value for name, value in given.items() if name.lower() != "content-length"}
     if options.get("json") is not None:
-        return {**options, "headers": headers, "json": json.loads(body)}
+        return {**options, "headers": {"Content-Type": "application/json", **headers}, "json": None, "data": body}
     return {**options, "headers": headers, "data": body.decode() if isinstance(options["data"], str) else body}

@@ -17,7 +17,7 @@ from types import TracebackType
 from .._compat import Message, RequestUsage
 from .._ledger._calls import Call, Figures
 from .._ledger._ledger import written
-from .._ledger._usage import is_estimated
+from .._ledger._usage import bill_of, billed, is_estimated
 from .._run._bridge import Loop, drained, shared_loop
 from .._run._live_run import LiveRun
 from .._run._meter import Meter
@@ -28,6 +28,7 @@ from ._connection import Connection
 from ._conversations import Conversations, Line
 from ._edits import Edits
 from ._metering import usage_of
+from ._models import model_at
 from ._reservation import UNREAD_SECONDS, Reservation
 from ._steering import RequestSteerer
 from ._watchers import Watchers
@@ -48,8 +49,10 @@ class HttpAttempt:
         self, reading: Reading, watchers: Watchers, url: str, loop: Loop, *, may_edit: Callable[[], bool]
     ) -> None:
         self.reading, self.watchers, self.url, self.connection = reading, watchers, url, Connection(loop)
+        self.model = model_at(url, reading.model)
+        watchers.may_refuse = self.model.has_answered or not reading.is_in_doubt
         needs_usage = any(run.meter.needs_usage for run in watchers.runs)
-        self.edits = Edits(reading, url, may_edit=may_edit, needs_usage=needs_usage)
+        self.edits = Edits(reading, self.model, may_edit=may_edit, needs_usage=needs_usage)
         self.steerer = RequestSteerer(reading, watchers, self.edits)
         self.reservation: Reservation | None = None
         #: Its place in each block that learns from it what was said.
@@ -58,6 +61,9 @@ class HttpAttempt:
         self.stream: Stream | None = None
         self.shown: int | None = None
         self.is_blocking = loop is None
+        #: Whether the request has gone out. None if its transport does not tell, as a mock does not.
+        self.is_sent: bool | None = None
+        self._is_left = False
         self.is_over = self.is_answered = self.is_unreadable = self._is_hurried = False
 
         #: Each attempt at a driver's call is billed apart, so it has an identity of its own.
@@ -68,7 +74,11 @@ class HttpAttempt:
         self._charged_early: deque[tuple[LiveRun, Message]] = deque()
         self._usage: RequestUsage | None = None
         self._source: str | None = None
-        for run in watchers.runs:
+        if watchers.may_refuse:
+            self._note_work()
+
+    def _note_work(self) -> None:
+        for run in self.watchers.runs:
             run.has_seen_work = True
 
     def begin(self) -> None:
@@ -98,9 +108,9 @@ class HttpAttempt:
         is_from_the_cut = self.connection.was_cut and (was_cancelled_by_us or isinstance(error, Exception))
         if is_from_the_cut and not isinstance(error, Refusal):
             raise self.interruption() from None
-        # A provider goes on working for a caller that has lost patience.
+        # A provider goes on working for a caller that has lost patience, or its connection.
         gave_up = not isinstance(error, Exception) or type(error).__name__ in _TIMEOUTS_AFTER_SENDING
-        self.abandon() if self.is_answered or gave_up else self.drop()
+        self.abandon() if self.is_answered or self.is_sent or gave_up else self.drop()
 
     def cut(self) -> None:
         self.connection.cut()
@@ -150,6 +160,7 @@ class HttpAttempt:
     def abandon(self) -> None:
         """End it early. This may be the garbage collector's call, so the runs count it when they next look."""
         if not self.is_over and self._end():
+            self._is_left = True
             self._queue()
             if self._charged_early or (self.reservation and not self._uncounted):
                 shared_loop().call_soon_threadsafe(self._charge_the_rest)
@@ -171,9 +182,13 @@ class HttpAttempt:
 
     def _queue(self) -> None:
         reading = self.reading
-        if reading.is_false_alarm or (reading.has_error and not (reading.usage or reading.text or reading.tools)):
+        has_output = reading.usage or reading.text or reading.thought or reading.tools or reading.unshown
+        was_never_sent = self.is_sent is False and not self.is_answered
+        if was_never_sent or reading.is_false_alarm or (reading.has_error and not has_output):
             self.drop()
             return
+        self.model.has_answered = True
+        self._note_work()
         for turns, line in self.lines:
             if self.is_answered:
                 turns.untold.append((line, reading, self.usage))
@@ -184,7 +199,11 @@ class HttpAttempt:
             run.meter.ended_attempts.append(self)
 
     def _release(self) -> None:
-        if self.reservation is not None and self.is_over and not (self._uncounted or self._charged_early):
+        """Free its hold once it is charged. That of a stream ends with its runs, since it may never be read on."""
+        if self.reservation is None or self._uncounted:
+            return
+        is_open_stream = self.is_answered and not self.reading.runs_on_if_left()
+        if is_open_stream or (self.is_over and not self._charged_early):
             self.reservation.release()
 
     # Counting.
@@ -193,18 +212,26 @@ class HttpAttempt:
     def source(self) -> str:
         return self._source or self.watchers.source
 
+    @property
+    def _is_unseen(self) -> bool:
+        """Whether it has ended for us before its reply did."""
+        return self.reading.is_deferred or (self._is_left and not (self.reading.is_finished or self.is_unreadable))
+
     def usage(self) -> RequestUsage:
         """Give its usage so far."""
         if self._usage is not None and self.is_over:
             return self._usage
         usage = usage_of(self.reading, self.url)
-        if self.reservation is not None and self.is_over and not self.is_answered:
+        if self.reservation is not None and self._is_unseen:
             usage = self.reservation.at_most(usage)
         self._usage = usage if self.is_over else None
         return usage
 
     def event(self) -> Message:
         usage = self.usage()
+        if self.reading.is_finished:  # a copy, which does not keep the call alive
+            self.model.latest_usage = billed(usage.prompt_tokens, usage.completion_tokens, bill_of(usage))
+            self.model.reported_name = self.reading.model
         self.call.attach(usage)
         self.call.figures = Figures(usage.prompt_tokens, usage.completion_tokens, is_estimated(usage))
         return usage_event(self.source, usage, self.reading.model)
@@ -219,6 +246,8 @@ class HttpAttempt:
             self._release()
 
     def count_so_far(self, meter: Meter) -> None:
+        if self.is_sent is False and not self.is_answered:
+            return
         for run in [run for run in list(self._uncounted) if run.meter is meter]:
             with contextlib.suppress(ValueError):  # another thread has just counted it
                 self._uncounted.remove(run)
@@ -244,7 +273,7 @@ class HttpAttempt:
     def reported(self, message: Message) -> Call:
         self.abandon()
         self._source = message.source
-        if self._usage is None and message.models_usage is not None and (self.is_answered or not self.reservation):
+        if self._usage is None and message.models_usage is not None and not (self.reservation and self._is_unseen):
             is_whole = self.reading.is_finished or self.is_unreadable
             self._usage = usage_of(self.reading, self.url, message, is_whole=is_whole)
         return self.call

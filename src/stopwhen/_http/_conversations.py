@@ -15,7 +15,8 @@ from .._run._bridge import Loop, drained
 from .._run._responses import Response
 from .._unique import unique_id
 from ._handovers import Handovers
-from ._open_turns import Conversation, OpenTurn, OpenTurns, added_to, mark_of, remember
+from ._open_turns import Conversation, OpenTurn, OpenTurns, added_to, remember
+from ._openings import Openings
 from .apis import Reading
 
 _MOST_SAVED = 64
@@ -29,6 +30,8 @@ class Line:
 
     conversation: Conversation = field(default_factory=lambda: Conversation(""))
     source: str = "assistant"
+    #: The mark of its opening.
+    mark: str = ""
     #: Whether the conditions that count messages have had it already.
     is_counted: bool = False
 
@@ -53,7 +56,7 @@ class Conversations:
         self.begun: deque[Line] = deque()
         self.untold: deque[tuple[Line, Reading, Callable[[], RequestUsage]]] = deque()
         self._lock = threading.RLock()
-        self._open, self._handovers = OpenTurns(), Handovers()
+        self._open, self._openings, self._handovers = OpenTurns(), Openings(), Handovers()
         self._left_open: list[SavedTurn] = []
         #: By a checksum of their opening, and by the id of their latest response.
         self._known: dict[str, Conversation] = {}
@@ -65,10 +68,12 @@ class Conversations:
     def begin(self, reading: Reading, line: Line) -> News:
         """Give a request its conversation, and find what it shows."""
         with self._lock:
-            answered = self._open.answer(reading)
-            conversation = line.conversation = answered[0].conversation if answered else self._conversation_of(reading)
+            opening = self._openings.of(reading)
+            answered = self._open.answer(reading, opening)
+            conversation = answered[0].conversation if answered else self._conversation_of(reading, opening.mark)
+            line.conversation, line.mark = conversation, opening.mark
             length, conversation.length_at_reply, conversation.is_busy = conversation.length_at_reply, None, True
-            addition = "" if length is None or answered else added_to(reading, length)
+            addition = "" if length is None or answered else opening.growth or added_to(reading, length)
             return News(conversation, self._open.take_ended(answered), addition, self._unanswered(reading))
 
     def _unanswered(self, reading: Reading | None) -> list[tuple[str, str]]:
@@ -83,10 +88,9 @@ class Conversations:
         if news.addition:
             await self.block.hear_addition(news.addition, news.conversation.name, loop)
 
-    def _conversation_of(self, reading: Reading) -> Conversation:
+    def _conversation_of(self, reading: Reading, mark: str) -> Conversation:
         if not self.block.tells_conversations_apart:
             return Conversation("")
-        mark = mark_of(reading)
         known = self._known.pop(mark, None)
         if known is None:  # its name is the same in a block that resumes this one
             conversation = Conversation(self._handovers.name_taken_over_by(reading) or mark)
@@ -169,7 +173,7 @@ class Conversations:
         with self._lock:
             conversation.is_busy = bool(calls) and not is_typed
             if calls:
-                keys, marks = [tool.id or f" {tool.name}" for tool in tools], (reading.id, mark_of(reading))
+                keys, marks = [tool.id or f" {tool.name}" for tool in tools], (reading.id, line.mark)
                 self._open.expect(
                     OpenTurn(response, conversation, keys, is_typed, False, marks, len(reading.messages()))
                 )

@@ -1,54 +1,115 @@
-"""All that we change in a request."""
+"""All that we change in a request, and how we take it back if the provider rejects it."""
 
 from __future__ import annotations
 
 import functools
 import json
+import re
 from collections.abc import Callable, Iterable
 
-from ._asking_for_usage import REJECTIONS, UsageRequest
+from ._models import Model
 from ._output_limit import OutputLimit
-from .apis import OpenAIChat, Reading
+from ._request_notes import RequestNotes
+from .apis import Json, OpenAIChat, Reading
 
 _SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
+#: These say that the caller is unknown or that the server is busy, which is not about the body.
+_PASSING = (401, 408, 409, 429, 502, 503, 504, 529)
+_NAMES_USAGE = re.compile(r"stream.?options|include.?usage", re.IGNORECASE)
+_NAMES_THE_BAN = re.compile(r"tool.?choice|calling.?config", re.IGNORECASE)
 
 
 def is_signed(headers: Iterable[tuple[str, str | bytes]]) -> bool:
     """Say whether a change to the body would make the request invalid."""
     lowered = {name.lower(): value if isinstance(value, str) else value.decode("latin-1") for name, value in headers}
-    scheme = lowered.get("authorization", "bearer").partition(" ")[0].lower()
-    return scheme not in ("bearer", "basic") or any(sign in name for name in lowered for sign in _SIGNS_OF_A_SIGNATURE)
+    scheme, _, credentials = lowered.get("authorization", "").lower().partition(" ")
+    has_own_scheme = bool(credentials) and scheme not in ("bearer", "basic", "token", "key", "api-key", "apikey")
+    return has_own_scheme or any(sign in name for name in lowered for sign in _SIGNS_OF_A_SIGNATURE)
 
 
 class Edits:
     """A seam sends `body()`, and does so again after `back_off`, as long as an edit `may_be_at_fault`."""
 
-    def __init__(self, reading: Reading, url: str, *, may_edit: Callable[[], bool], needs_usage: bool) -> None:
-        self._reading, self._may_edit = reading, may_edit
+    def __init__(self, reading: Reading, model: Model, *, may_edit: Callable[[], bool], needs_usage: bool) -> None:
+        self._reading, self._model, self._may_edit = reading, model, may_edit
         lacks_usage = needs_usage and isinstance(reading, OpenAIChat) and reading.lacks_usage()
-        self.usage = UsageRequest(reading, url, is_wanted=lacks_usage and self.are_allowed)
+        #: Whether a streamed chat completion asks for its usage only because we make it.
+        self.asks_for_usage = lacks_usage and not model.rejects_usage and self.are_allowed
+        self.notes: RequestNotes | None = None
+        #: The request with a last call's choice of tools.
+        self.with_ban: Json = reading.request
         self.limit: OutputLimit | None = None
-        #: With the notes and the ban on tools that we have added.
-        self.request = reading.request
+        self._sends_notes = True
+        self._was_usage_named = False
 
     @functools.cached_property
     def are_allowed(self) -> bool:
         return self._may_edit()
 
+    @property
+    def request(self) -> Json:
+        """The request with the notes and the ban."""
+        if self.notes is None:
+            return self.with_ban
+        return self.notes.applied(self.with_ban) if self._sends_notes else self.notes.without_any(self.with_ban)
+
     def body(self) -> bytes | None:
         """Give the edited body, or None if the request is to go as it is."""
-        request = self.usage.applied(self.request)
+        request = self.request
+        if self.asks_for_usage:
+            request = {**request, "stream_options": {**(request.get("stream_options") or {}), "include_usage": True}}
         if self.limit is not None:
             request = self.limit.applied(request)
-        return None if request is self._reading.request else json.dumps(request, separators=(",", ":")).encode()
+        if request is self._reading.request:
+            return None
+        # Escapes would triple the size of most languages. Half a surrogate pair can only be written as one.
+        return json.dumps(request, separators=(",", ":"), ensure_ascii=False).encode(errors="backslashreplace")
 
     def may_be_at_fault(self, status: int) -> bool:
-        return status in REJECTIONS and (self.usage.is_ours or (self.limit is not None and self.limit.ours is not None))
+        has_limit = self.limit is not None and self.limit.ours is not None
+        return status >= 400 and (self.asks_for_usage or has_limit or self.notes is not None)
 
-    def back_off(self, error: bytes) -> bool:
-        """Undo the edit that the provider has rejected. Gives False if the error is the caller's own."""
+    def back_off(self, status: int, error: bytes) -> bool:
+        """Undo one edit, first the one that the error names. Gives False if the error is the caller's own."""
         text = error.decode(errors="replace")
-        if self.limit is not None and (self.limit.is_named_in(text) or not self.usage.is_ours):
-            return self.limit.back_off(text)
-        self.usage.back_off()
+        if self.asks_for_usage and _NAMES_USAGE.search(text):
+            self.asks_for_usage, self._was_usage_named = False, True
+            return True
+        if self.notes is not None and self._sends_notes and self.notes.restore(text):
+            return True
+        if self.limit is not None and self.limit.is_named_in(text):
+            return self.limit.back_off(status, text)
+        if _NAMES_THE_BAN.search(text) and self._lift_ban():
+            return True
+        if status in _PASSING:
+            return False
+        if status >= 500:  # which mostly passes too, so the SDK's first retry gets the edits again
+            self._model.failures += 1
+            if self._model.failures == 1:
+                return False
+        return self._undo_any(status, text)
+
+    def _undo_any(self, status: int, error: str) -> bool:
+        if self.asks_for_usage:
+            self.asks_for_usage = False
+            return True
+        if status < 500 and self.limit is not None and self.limit.back_off(status, error):
+            return True
+        if self.notes and self._sends_notes:
+            self._sends_notes = False
+            return True
+        return self._lift_ban()
+
+    def _lift_ban(self) -> bool:
+        """Let the note alone ask for the answer."""
+        if self.with_ban is self._reading.request:
+            return False
+        self.with_ban, self._sends_notes = self._reading.request, True
         return True
+
+    def note_success(self) -> None:
+        """Remember what the provider has taken, and a rejection only if it named our edit and ended without it."""
+        self._model.failures = 0
+        self._model.rejects_usage |= self._was_usage_named
+        if self.notes is not None and self._sends_notes:
+            self.notes.keep()

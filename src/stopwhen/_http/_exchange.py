@@ -22,7 +22,7 @@ from ._attempt import HttpAttempt
 from ._attempt import SendAgain as SendAgain
 from ._conversations import Line
 from ._reservation import Reservation
-from ._response import ResponseReader
+from ._response import ResponseReader, UsageHider
 from ._watchers import Watchers
 from .apis import recognised
 
@@ -34,7 +34,7 @@ class Exchange:
     def __init__(self, attempt: HttpAttempt) -> None:
         self._attempt, self._watchers, self._loop = attempt, attempt.watchers, attempt.connection.loop
         self.edits = attempt.edits
-        self._is_sent = False
+        self._has_asked_again = False
         #: Whether it has led to other model calls in this process. Those count, and it does not.
         self._is_to_a_gateway = False
 
@@ -68,8 +68,10 @@ class Exchange:
                     run.note_activity(in_parents=False)
                 if watchers.drivers_call is None or watchers.call.is_in_http:  # or its driver has just asked
                     await run.ask_about_spend(self._loop)
-            self._steer()
-            if any(run.meter.caps for run in watchers.runs):
+            if watchers.may_refuse:
+                self._refuse_if_unpriced()
+                self._steer()
+            if watchers.may_refuse and any(run.meter.caps for run in watchers.runs):
                 await self._reserve()
                 self._steer()  # it may have waited
             attempt.begin()
@@ -91,6 +93,20 @@ class Exchange:
                 watchers.warn_of_parser(attempt.reading, error)
             else:
                 await turns.tell(news, self._loop)
+
+    def _refuse_if_unpriced(self) -> None:
+        """Fail a run whose limit in dollars could not price this model's latest call, so that it does not pay again."""
+        model = self._attempt.model
+        if (usage := model.latest_usage) is None:
+            return
+        for run in self._watchers.runs:
+            try:
+                run.meter.require_price(self._attempt.source, model.reported_name, usage)
+            except ValueError as error:
+                run.fail(error)
+                refused = self._watchers.refusal(started=False, by=run)
+                refused.args = error.args  # a plain team reports only this error's text
+                raise refused from None
 
     def _steer(self) -> None:
         try:
@@ -126,15 +142,20 @@ class Exchange:
 
     def begin_sending(self) -> None:
         """Ask the runs once more as the first byte goes out, since the call may have waited for a connection."""
-        if not (self._is_sent or self._is_to_a_gateway):
-            self._is_sent = True
+        if not (self._has_asked_again or self._is_to_a_gateway):
+            self._has_asked_again = True
             try:
-                if self._attempt.steerer.has_become_last:
+                if self._watchers.may_refuse and self._attempt.steerer.has_become_last:
                     raise SendAgain
                 self._watchers.refuse_if_barred()
             except (Refusal, SendAgain):
                 self._attempt.drop()
                 raise
+        self.note_sending(True)
+
+    def note_sending(self, is_sent: bool) -> None:
+        """Note that the request waits for a connection, or that it has one. Only the latter costs anything."""
+        self._attempt.is_sent = is_sent
 
     def is_on(self, sock: socket.socket) -> None:
         self._attempt.connection.is_on(sock)
@@ -143,10 +164,10 @@ class Exchange:
         """Give the reader for the response's body, or None if the provider has refused the call, at no cost."""
         attempt = self._attempt
         if self._is_to_a_gateway:
-            return None
+            return UsageHider(attempt) if self.edits.asks_for_usage and status < 300 else None
         attempt.is_answered = 200 <= status < 300
-        self.edits.usage.note_answer(status)
         if attempt.is_answered:
+            self.edits.note_success()
             return ResponseReader(attempt)
         attempt.drop()
         if attempt.reservation is not None:

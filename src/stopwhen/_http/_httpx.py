@@ -39,7 +39,9 @@ def patch(httpx: Any) -> None:
         inline(exchange.admit())
         with exchange:
             response = send(client, _edited(request, exchange))
-            while exchange.edits.may_be_at_fault(response.status_code) and exchange.edits.back_off(response.read()):
+            while exchange.edits.may_be_at_fault(response.status_code):
+                if not exchange.edits.back_off(response.status_code, response.read()):
+                    break
                 response = send(client, _edited(request, exchange))
         response.request = request
         if (reader := exchange.receive(response.status_code)) is None:
@@ -67,7 +69,7 @@ def patch(httpx: Any) -> None:
         with exchange:
             response = await send_async(client, _edited(request, exchange))
             while exchange.edits.may_be_at_fault(response.status_code):
-                if not exchange.edits.back_off(await response.aread()):
+                if not exchange.edits.back_off(response.status_code, await response.aread()):
                     break
                 response = await send_async(client, _edited(request, exchange))
         response.request = request
@@ -199,3 +201,28 @@ def patch_sockets(httpcore: Any) -> None:
         return await write_async(self, buffer, *args, **kwargs)
 
     stream.write, async_stream.write = watched, watched_async
+    _note_sending(httpcore.ConnectionPool, httpcore.AsyncConnectionPool, is_sent=False)
+    _note_sending(httpcore.HTTP11Connection, httpcore.AsyncHTTP11Connection, is_sent=True)
+    if hasattr(httpcore.HTTP2Connection, "handle_request"):  # without h2 it is a stub
+        _note_sending(httpcore.HTTP2Connection, httpcore.AsyncHTTP2Connection, is_sent=True)
+
+
+def _note_sending(kind: Any, async_kind: Any, *, is_sent: bool) -> None:
+    """Have a pool or a connection tell the call how far it has come."""
+    handle, handle_async = kind.handle_request, async_kind.handle_async_request
+
+    def note(request: Any) -> None:
+        if (exchange := sending.get()) is not None and request.method == b"POST":
+            exchange.note_sending(is_sent)
+
+    @functools.wraps(handle)
+    def watched(self: Any, request: Any) -> Any:
+        note(request)
+        return handle(self, request)
+
+    @functools.wraps(handle_async)
+    async def watched_async(self: Any, request: Any) -> Any:
+        note(request)
+        return await handle_async(self, request)
+
+    kind.handle_request, async_kind.handle_async_request = watched, watched_async

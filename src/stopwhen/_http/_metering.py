@@ -16,9 +16,12 @@ def usage_of(reading: Reading, url: str, report: Message | None = None, *, is_wh
     """Give a call's usage. The framework's `report` may know the provider behind an address that we do not."""
     told = None if report is None else report.models_usage
     try:
-        (prompt, completion), units = reading.tokens(), reading.units()
+        (prompt, completion), units, usd = reading.tokens(), reading.units(), reading.reported_cost()
     except (AttributeError, TypeError):  # usage of a shape that no provider documents
-        prompt, completion, units = None, None, {}
+        prompt, completion, units, usd = None, None, {}, None
+    if steps := [(step.model, usage_of(step, url)) for step in reading.further_steps()]:
+        prompt = (prompt or 0) + sum(usage.prompt_tokens for _, usage in steps)
+        completion = (completion or 0) + sum(usage.completion_tokens for _, usage in steps)
     is_counted = bool(prompt) and completion is not None and reading.is_finished
     if not is_counted and told is not None and is_whole and cleaned(told).prompt_tokens:
         if cleaned(told).completion_tokens:
@@ -35,6 +38,8 @@ def usage_of(reading: Reading, url: str, report: Message | None = None, *, is_wh
         "raw": reading.usage if prompt else None,
         "api": reading.name,
         "has_no_reply": not reading.is_reply,
+        "usd": usd,
+        "steps": steps,
     }
     if is_counted:
         return detailed(prompt, completion, **details)

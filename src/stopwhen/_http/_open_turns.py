@@ -9,7 +9,6 @@ from __future__ import annotations
 import contextlib
 import itertools
 import json
-import zlib
 from collections import defaultdict
 from dataclasses import dataclass, field
 from typing import Any
@@ -17,6 +16,7 @@ from typing import Any
 from .._compat import FunctionCall
 from .._run._responses import Response, tool_result
 from .._unique import unique_id
+from ._openings import Opening
 from .apis import Asked, Json, Reading, Result, as_text
 from .apis._reading import words_in
 
@@ -45,7 +45,7 @@ class OpenTurn:
     #: Whether the block has had it, without those results. That is so for a typed answer, and after an earlier block.
     has_ended: bool = False
     is_restored: bool = False
-    #: What a request that goes on from it has as its `mark_of`, and how many messages its own request had.
+    #: What a request that goes on from it has as its mark, and how many messages its own request had.
     marks: tuple[str | None, ...] = ()
     length: int = 0
 
@@ -64,11 +64,11 @@ class OpenTurns:
         for key, call in zip(turn.keys, turn.response.calls, strict=True):
             self._waiting.setdefault(key, []).append((turn, call))
 
-    def answer(self, reading: Reading) -> list[OpenTurn]:
+    def answer(self, reading: Reading, opening: Opening) -> list[OpenTurn]:
         """Give a request's results to their calls, and list the turns that have got one."""
         if not self._waiting:
             return []
-        return self._answer_by_key(reading) or self._answer_by_place(reading)
+        return self._answer_by_key(reading) or self._answer_by_place(reading, opening)
 
     def take_ended(self, answered: list[OpenTurn]) -> list[OpenTurn]:
         """Close those of the turns that have all their results, and the oldest if too many are open."""
@@ -83,14 +83,14 @@ class OpenTurns:
             self._forget(key, turn, call)
         return turn
 
-    def _answer_by_place(self, reading: Reading) -> list[OpenTurn]:
+    def _answer_by_place(self, reading: Reading, opening: Opening) -> list[OpenTurn]:
         latest = list(itertools.takewhile(lambda item: isinstance(item, Result), reading.history()))
         results = [item for item in reversed(latest) if isinstance(item, Result)]
         if any(result.id in self._answered for result in results):  # it is an SDK's second try at a request
             return []
-        mark = mark_of(reading)
-        turn = next((turn for turn in self.turns if mark in turn.marks and _is_followed_by(turn, reading)), None)
-        if turn is None or not (text := added_to(reading, turn.length)):
+        alike = (turn for turn in self.turns if opening.mark in turn.marks)
+        turn = next((turn for turn in alike if _is_followed_by(turn, reading)), None)
+        if turn is None or not (text := opening.growth or added_to(reading, turn.length)):
             return []
         calls = list(turn.response.unanswered)
         if len(results) != len(calls):
@@ -152,11 +152,6 @@ class OpenTurns:
         self._waiting[key] = [one for one in self._waiting[key] if one[1] is not call]
         if not self._waiting[key]:
             del self._waiting[key]
-
-
-def mark_of(reading: Reading) -> str:
-    """Give what all the requests of one conversation have in common, or the response that this one follows."""
-    return reading.follows() or f"{zlib.crc32(ascii(reading.opening()).encode()):08x}"
 
 
 def added_to(reading: Reading, length: int) -> str:

@@ -13,6 +13,12 @@ _TOO_LOW = re.compile(r"limit was reached|higher max_")
 _UNKNOWN_KEY = re.compile(r"unsupported|unrecogni|unknown|unexpected|extra|not (?:permitted|allowed|supported)")
 #: No hosted model has a lower maximum.
 _LEAST_MAXIMUM = 4096
+#: OpenAI and Groq count the limit toward the tokens of a minute, and give the figures.
+_RATE = re.compile(r"limit:? (\d+), (?:used:? (\d+), )?requested:? ~?(\d+)")
+#: A lower limit than this would cut ordinary replies short, so the caller had better wait.
+_LEAST_WORTH_TRYING = 1024
+#: With these, "too large" is about the account, and does not mean that the model's own maximum is lower.
+_ABOUT_AN_ALLOWANCE = (402, 403, 413, 429)
 _TOO_HIGH = re.compile(r"too (?:large|high|big)|exceed|maximum|at most|range|less than|greater than|larger than|[<>]")
 
 
@@ -21,7 +27,7 @@ class OutputLimit:
 
     def __init__(self, reading: Reading, model: Model) -> None:
         self._reading, self._model = reading, model
-        self._users = _numbers_at(reading.request, reading.limit_keys())
+        self._users = _numbers_at(reading.request, reading.limit_keys(), least=0)  # 0 only fills Claude's cache
         self._thinking = _numbers_at(reading.request, reading.thinking_keys())
         self._choices = max([1, *_numbers_at(reading.request, reading.choice_keys()).values()])
         #: The limit on the request that is on its way, if that is ours.
@@ -34,7 +40,13 @@ class OutputLimit:
 
     @property
     def most(self) -> int:
-        return max(self._users.values(), default=self._model.maximum if self._reading.is_reply else 1) * self._choices
+        default = self._model.maximum if self._reading.is_reply else 1
+        return max(1, max(self._users.values(), default=default)) * self._choices
+
+    @property
+    def is_ours_to_set(self) -> bool:
+        """Whether the request has no limit of its own, and has a place for one."""
+        return not self._users and self._key() is not None
 
     @property
     def least(self) -> int:
@@ -65,26 +77,34 @@ class OutputLimit:
     def is_named_in(self, error: str) -> bool:
         return self.ours is not None and ("token" in error.lower() or str(self.ours) in error)
 
-    def back_off(self, error: str) -> bool:
+    def back_off(self, status: int, error: str) -> bool:
         """Say whether to send the request again. The limit goes only if the provider says that it is the cause."""
         error = error.lower()
         self.is_too_low = self.ours is not None and bool(_TOO_LOW.search(error))
         if self.ours is None or self._users or self.is_too_low:  # a user's own is never rejected for being lowered
             return False
-        if self.is_named_in(error) and _UNKNOWN_KEY.search(error) and not _is_too_high(error) and (key := self._key()):
+        if rate := _RATE.search(error):
+            allowed, used, requested = (int(number or 0) for number in rate.groups())
+            return self._lower(self.ours - (used + requested - allowed), least=_LEAST_WORTH_TRYING)
+        is_named = self.is_named_in(error)
+        if is_named and _UNKNOWN_KEY.search(error) and not _is_too_high(error) and (key := self._key()):
             self._tried.append(key)
             if self._key():
                 return True
-        elif not (self.is_named_in(error) and _is_too_high(error)):  # it may be above the maximum all the same
-            limit, self.ours = self.ours, min(self.ours, max(_LEAST_MAXIMUM, self.ours // 2))
-            return self.ours < limit
+        elif not (is_named and _is_too_high(error) and status not in _ABOUT_AN_ALLOWANCE):
+            least = _LEAST_WORTH_TRYING if is_named else _LEAST_MAXIMUM  # it may be above the maximum all the same
+            return status != 401 and self._lower(max(least, self.ours // 2), least=least)
         self._rejection, self.ours = (self.ours, error), None  # a model whose maximum is lower needs none
         return True
 
+    def _lower(self, limit: int, *, least: int) -> bool:
+        assert self.ours is not None
+        is_lower = least <= limit < self.ours
+        self.ours = limit if is_lower else self.ours
+        return is_lower
+
     def note_success(self) -> bool:
-        """Remember what the provider had rejected, and say whether the reply has a limit that keeps it within
-        the cap.
-        """
+        """Remember what the provider had rejected, and say whether the reply has a limit that keeps to the cap."""
         if self._rejection is None or not _is_too_high(self._rejection[1]):
             self._model.rejected_keys.update(self._tried)
             return self._rejection is None
@@ -102,13 +122,13 @@ def _is_too_high(error: str) -> bool:
     return bool(_TOO_HIGH.search(error.lower()))
 
 
-def _numbers_at(request: Json, keys: Iterable[Path]) -> dict[Path, int]:
+def _numbers_at(request: Json, keys: Iterable[Path], *, least: int = 1) -> dict[Path, int]:
     found = {}
     for key in keys:
         value: Any = request
         for name in key:
             value = value.get(name) if isinstance(value, dict) else None
-        if isinstance(value, int | float) and value > 0:
+        if isinstance(value, int | float) and value >= least:
             found[key] = int(value)
     return found
 

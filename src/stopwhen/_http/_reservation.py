@@ -5,6 +5,7 @@ from __future__ import annotations
 import asyncio
 import dataclasses
 import itertools
+import os
 import threading
 import time
 import weakref
@@ -13,7 +14,7 @@ from decimal import Decimal
 
 from .._compat import RequestUsage
 from .._ledger._account import Unavailable
-from .._ledger._holds import Hold, Need
+from .._ledger._holds import LEAST_SHARE, Hold, Need
 from .._ledger._pricing import Pricing
 from .._ledger._usage import bill_of, billed, detailed, is_estimated
 from .._run._bridge import Loop, on_shared_loop, running_loop, shared_loop
@@ -34,16 +35,27 @@ _holding: weakref.WeakValueDictionary[int, Reservation] = weakref.WeakValueDicti
 _Cap = tuple[LiveRun, SpendCap]
 
 _CUT_SHORT = "The last reply was cut short to fit."
+_CUT_AT_SHARE = (
+    "The last reply was cut short at its share of the budget. Set an output limit on the call to let it be longer."
+)
+_UNBOUNDED = (
+    "cannot bound what a provider does by itself in a call, such as a search or an image, so that may pass it. "
+    "Set the tool's own limit, such as max_uses or max_tool_calls, and leave room for it."
+)
+#: A cap with room for this much more input is in no danger from a provider's own tools.
+_MOST_ADDED_INPUT = 1_000_000
 _NO_LIMIT = "cannot lower the output limit of {}, so one reply may pass it. Set that limit yourself."
 
 
 class Reservation:
     def __init__(self, caps: list[_Cap], reading: Reading, url: str, watchers: Watchers, edits: Edits) -> None:
         self._caps, self._reading, self._url, self._watchers, self._edits = caps, reading, url, watchers, edits
-        self._model = model_at(url.replace(":streamG", ":g").removesuffix("-stream"), str(reading.model))
+        self._model = model_at(url, reading.model)
         self._limit = edits.limit = OutputLimit(reading, self._model)
-        history = self._model.histories.get(reading.follows() or "", 0)
-        self._guess = self._model.forecast.guess(edits.request, hidden=reading.hidden_input(), history=history)
+        history, request = self._model.histories.get(reading.follows() or "", 0), dict(edits.request)
+        messages = request.pop(reading.messages_key) if isinstance(request.get(reading.messages_key), list) else []
+        self._guess = self._model.forecast.guess(request, messages, hidden=reading.hidden_input(), history=history)
+        self._turn = f"{time.time_ns():020}{os.urandom(4).hex()}"
         self._holds: list[Hold] = []
         #: The cap that leaves the least room, if that is less than the call could use.
         self._tightest: _Cap | None = None
@@ -56,8 +68,7 @@ class Reservation:
         """Fire a cap that might have no room for a last call after this one, and say whether one has fired."""
         caps = [] if is_last else [(run, cap) for run, cap in self._caps if _may_yet_wrap_up(run, cap)]
         for run, cap in caps:
-            growth = self._guess.tokens - self._guess.known if self._guess.known else 0
-            if not cap.has_room_to_go_on(self._need(cap), growth):
+            if not cap.has_room_to_go_on(self._need(cap), self._guess):
                 cap.end("The rest was kept for a last answer.")
                 run.heed_caps(is_final=False)
                 return True
@@ -75,6 +86,10 @@ class Reservation:
             seconds = min(_LONGEST_WAIT, _FIRST_WAIT * 2 ** min(attempt, 10))
             time.sleep(seconds) if loop is None else await asyncio.sleep(seconds)
             self._watchers.refuse_if_barred_or_cut()
+        if self._reading.may_add_input():
+            for _, cap, need in needs:
+                if not cap.has_room_for(need.with_input(need.input + _MOST_ADDED_INPUT)):
+                    cap.warn_once("tools", _UNBOUNDED)
         if self._tightest and self._output and not (self._edits.are_allowed and self._limit.lower_to(self._output)):
             self._warn("limit", _NO_LIMIT.format("this API's calls" if self._edits.are_allowed else "a signed request"))
 
@@ -123,7 +138,10 @@ class Reservation:
         return True
 
     def _need(self, cap: SpendCap) -> Need:
-        need = Need(self._guess.tokens, self._limit.least, self._limit.most)
+        takes_a_share = cap.is_shared and self._limit.is_ours_to_set and self._edits.are_allowed
+        need = Need(
+            self._guess.tokens, self._limit.least, self._limit.most, takes_a_share=takes_a_share, turn=self._turn
+        )
         if (pricing := cap.pricing) is None:
             return need
         try:
@@ -131,7 +149,7 @@ class Reservation:
         except ValueError:
             cap.warn_once(
                 "price",
-                f"knows no price for {self._reading.model!r:.100} before it answers, so its first call may pass the "
+                f"knows no price for {self._reading.model!r:.100} before it answers, so one call may pass the "
                 "cap. Pass model=... or prices=....",
             )
             return need
@@ -139,18 +157,23 @@ class Reservation:
 
     def _cost(self, pricing: Pricing, output: int) -> Decimal:
         """Price the call with that much output, at the dearest rate that the request allows."""
-        request, tokens, model = self._reading.request, self._guess.tokens, self._reading.model
-        units = dict.fromkeys(self._reading.dearest_input(), tokens)
-        usage = detailed(
-            tokens,
-            output,
-            units=units,
-            context=request,
-            url=self._url,
-            requested=model,
-            has_no_reply=not self._reading.is_reply,
-        )
-        return pricing.cost(usage_event(self._watchers.speaker(), usage, self._model.reported_name or model))
+        reading, tokens, costs = self._reading, self._guess.tokens, []
+        for kind in {"text", *reading.output_kinds()} & {"text", "audio", "image"}:
+            units = dict.fromkeys(reading.dearest_input(), tokens) | (
+                {} if kind == "text" else {f"output_{kind}_tokens": output}
+            )
+            usage = detailed(
+                tokens,
+                output,
+                units=units,
+                context=reading.price_context(),
+                url=self._url,
+                requested=reading.model,
+                has_no_reply=not reading.is_reply,
+            )
+            event = usage_event(self._watchers.speaker(), usage, self._model.reported_name or reading.model)
+            costs.append(pricing.cost(event))
+        return max(costs)
 
     def note_success(self) -> None:
         if not self._limit.note_success():
@@ -159,9 +182,8 @@ class Reservation:
     def note_usage(self, usage: RequestUsage) -> bool:
         """Learn from a whole reply, and say whether a cap has cut it short, which ends that cap's run."""
         reading, model = self._reading, self._model
-        model.reported_name = reading.model
         if not is_estimated(usage):
-            model.forecast.learn(self._guess, usage.prompt_tokens)
+            model.forecast.learn(self._guess, reading.tokens()[0] or usage.prompt_tokens)
             if reading.id is not None:
                 model.remember(reading.id, usage.prompt_tokens + usage.completion_tokens)
         if self._tightest is None or self._limit.ours is None:
@@ -169,21 +191,15 @@ class Reservation:
         if usage.completion_tokens > self._output and not is_estimated(usage):
             self._warn("limit", "set an output limit that the provider has not kept to, so a reply may pass the cap.")
         if reading.is_at_limit:
-            _end(*self._tightest, _CUT_SHORT)
+            is_at_share = self._tightest[1].is_shared and self._limit.is_ours_to_set and self._output >= LEAST_SHARE
+            _end(*self._tightest, _CUT_AT_SHARE if is_at_share else _CUT_SHORT)
         return reading.is_at_limit
 
     def at_most(self, estimate: RequestUsage) -> RequestUsage:
-        """Give the usage of a call that was left before its answer.
-
-        Unless that is streamed, the provider finishes it.
-        """
-        if not self.runs_on_if_left:
+        """Give the usage of a call whose reply we will not see: all that it reserved, unless the provider stops."""
+        if not self._reading.runs_on_if_left():
             return estimate
         return billed(max(estimate.prompt_tokens, self._guess.tokens), self._output, bill_of(estimate))
-
-    @property
-    def runs_on_if_left(self) -> bool:
-        return not (self._reading.is_streamed() or "stream" in self._url.rpartition("/")[2].lower())
 
     def note_rejection(self) -> None:
         """Raise `Interrupted` if the provider has rejected the call because what was left was too little."""
@@ -194,7 +210,7 @@ class Reservation:
     @property
     def is_dear_to_leave(self) -> bool:
         """Whether that would use up a cap."""
-        return self.runs_on_if_left and self._tightest is not None
+        return self._reading.runs_on_if_left() and self._tightest is not None
 
     def stop_its_run(self) -> LiveRun:
         assert self._tightest is not None

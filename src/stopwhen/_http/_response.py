@@ -20,7 +20,7 @@ class ResponseReader:
         self._attempt, self._reading, self.connection = attempt, attempt.reading, attempt.connection
         self.abandon = attempt.abandon
         #: Whether the caller is kept from a report of usage that it has not asked for.
-        self.hides_usage = attempt.edits.usage.is_ours
+        self.hides_usage = attempt.edits.asks_for_usage
         self._body = Body(self._reading, hides_usage=self.hides_usage)
         runs = attempt.watchers.runs
         if any(run.evaluator.stream_readers for run in runs) and (stream := Stream(runs, attempt.source)):
@@ -137,3 +137,21 @@ class ResponseReader:
             raise attempt.interruption(by=attempt.reservation.stop_its_run())
         if not self._reading.is_plain_text():
             attempt.reservation.warn_of_broken_reply()
+
+
+class UsageHider(ResponseReader):
+    """Reads the stream of an app's own gateway. That counts for nothing, but has the usage that we asked for."""
+
+    def __init__(self, attempt: HttpAttempt) -> None:
+        self.connection, self.abandon, self.hides_usage = attempt.connection, attempt.abandon, True
+        self._body = Body(attempt.reading, hides_usage=True)
+
+    def relay(self, chunks: Iterator[bytes]) -> Generator[bytes]:
+        yield from filter(None, map(self._body.feed, chunks))
+        yield self._body.rest()
+
+    async def relay_async(self, chunks: AsyncIterator[bytes]) -> AsyncGenerator[bytes]:
+        async for chunk in chunks:
+            if passed := self._body.feed(chunk):
+                yield passed
+        yield self._body.rest()

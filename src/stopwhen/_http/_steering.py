@@ -1,11 +1,13 @@
-"""Add notes to a request, or make it the last call, where no driver has done so."""
+"""Add notes to a request, or make it the last call, as far as no driver has done so."""
 
 from __future__ import annotations
 
 from .._run._live_run import LiveRun
+from .._run._steering import Steering
 from ._edits import Edits
+from ._request_notes import RequestNotes
 from ._watchers import Watchers
-from .apis import Reading
+from .apis import Json, Reading
 
 
 class RequestSteerer:
@@ -14,6 +16,8 @@ class RequestSteerer:
         self._is_drivers = watchers.drivers_call is not None
         self._run = watchers.steered_run()
         self._policies = [run for run in watchers.runs if run.conversation in self._call.steered_in]
+        self._watchers = watchers
+        self._texts: list[str] = []
         self._has_steered = False
 
     @property
@@ -32,26 +36,48 @@ class RequestSteerer:
 
     def steer(self) -> None:
         """Edit the request. A driver has asked before, but the policy may have fired since, as a hard cap does."""
-        run, reading, call = self.run, self._reading, self._call
-        if run is None or self._has_steered or not run.steerer.has_steering(call) or self._is_a_tools():
+        run, call = self.run, self._call
+        if run is None or self._has_steered or not (run.steerer.may_steer or self._policies):
             return
-        if self._is_drivers and self.is_last and not call.is_steered_in_http:
+        is_drivers_last = self._is_drivers and self.is_last and not call.is_steered_in_http
+        has_news = not is_drivers_last and run.steerer.has_steering(call) and not self._is_a_tools()
+        if not (self._reading.is_known and self._edits.are_allowed):
+            if has_news:
+                self._give_up(run, "its requests are signed" if self._reading.is_known else "we do not know this API")
             return
-        if not (reading.is_known and self._edits.are_allowed):
-            self._give_up(run, "its requests are signed" if reading.is_known else "we do not know this API's requests")
-            return
-        tools = call.output_tools or ()
-        steering = run.steerer.steer(call, tools)
-        request = reading.with_instruction(self._edits.request, steering.text) if steering else self._edits.request
-        if steering.is_last and tools:
-            request = reading.with_only(request, tools)
-        elif steering.is_last and not self._must_answer_by_tool():
+        drivers = [text for one in self._watchers.runs for text in one.steerer.notes.texts] if self._is_drivers else []
+        notes = self._edits.notes = RequestNotes(self._reading, run.steerer, drivers)
+        steering = run.steerer.steer(call, call.output_tools or ()) if has_news else Steering()
+        self._texts += [steering.text] if steering else []
+        if self._texts:
+            notes.add("\n\n".join(self._texts))
+        if is_drivers_last:
+            self._restore_tools(run)
+        elif steering.is_last:
+            self._has_steered = call.is_steered_in_http = True
+            self._forbid_tools(run, self._reading.request)
+        elif self._is_drivers and run.steerer.has_wrap_up:
+            run.steerer.tools_sent[self._watchers.source] = self._reading.tool_definitions(), self._reading.tool_names()
+
+    def _restore_tools(self, run: LiveRun) -> None:
+        """Put back the tools that a framework has forbidden by leaving them out. Claude's thinking is bound to them."""
+        reading = self._reading
+        tools, names = run.steerer.tools_sent.get(self._watchers.source, ([], []))
+        if len(tools) > len(reading.tool_definitions()) or len(names) > len(reading.tool_names()):
+            self._forbid_tools(run, reading.with_tools(reading.request, tools))
+        elif not self._call.output_tools and reading.is_claude:  # on Bedrock, most frameworks know no way to
+            self._forbid_tools(run, reading.request)
+
+    def _forbid_tools(self, run: LiveRun, request: Json) -> None:
+        reading = self._reading
+        if self._call.output_tools:
+            request = reading.with_only(request, list(self._call.output_tools))
+        elif not self._must_answer_by_tool():
             if (forbidding := reading.without_tools(request)) is None and not self._is_drivers:
                 self._give_up(run, f"the {reading.title} API has no way to forbid tools in this call")
-                return
             request = forbidding or request
-        self._edits.request = request
-        self._has_steered = call.is_steered_in_http = steering.is_last
+        if request != reading.request:
+            self._edits.with_ban = request
 
     def _is_a_tools(self) -> bool:
         """Guess, where no driver says so: a tool's call has no sign of tools, and is made while a tool is running."""

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import inspect
 from collections.abc import Callable, Mapping
 from types import TracebackType
 from typing import Any, TypeVar, cast
@@ -35,6 +36,11 @@ def stop_when(policy: AnyCondition, *, resume: Mapping[str, Any] | None = None) 
     As a decorator it gives each call of a function or a generator a block of its own. A block goes on from `resume`,
     which is what an earlier block's `save_state()` gave.
     """
+    if inspect.isfunction(policy):
+        raise TypeError(
+            f"policy must be a condition, got {policy!r}. To decorate it, write @stop_when(policy). "
+            "To stop by it, wrap it in FunctionalTermination(...)."
+        )
     _validate.condition("policy", policy)
     warn_of_late_limits(policy)
     return BlockHandle(policy, resume=resume)
@@ -50,6 +56,7 @@ class BlockHandle(RunHandle):
             require_shape(compile_tree(policy), self._saved.nodes)
         self._resume = resume
         self._block: Block | None = None
+        self._expects_calls = True
 
     @property
     def usage(self) -> Usage:
@@ -143,7 +150,7 @@ class BlockHandle(RunHandle):
             failed = error is not None and refusal is None
         finally:
             await block.close(loop, failed=failed)
-        if isinstance(error, Exception | None):
+        if self._expects_calls and isinstance(error, Exception | None):
             self._warn_of_what_it_missed(is_in_its_context=is_in_its_context or error is not None)
         if refusal is not None and refusal is not error:
             raise refusal from (error if is_consequence else None)
@@ -160,7 +167,7 @@ class BlockHandle(RunHandle):
             )
         elif not run.has_seen_work:
             cause = (
-                "Calls over gRPC, WebSockets or another HTTP library, or from an older thread, are not seen"
+                "It cannot see calls after its end, from an older thread, or over gRPC, WebSockets or `urllib`"
                 if run.watches_http
                 else "With STOPWHEN_PATCH=0 it sees only what integrations report"
             )

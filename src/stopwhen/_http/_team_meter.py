@@ -34,6 +34,7 @@ class TeamMeter:
             inline(self.run.start())
         self.run.watch_http(needs_usage=True)
         self.run.meter.keep_log()
+        self.run.meter.priced = [leaf for leaf in plan.leaves if leaf.traits.limits_spend]
         self.run.meter.find_speaker = _running_agent
         self.run.work().__enter__()
         self._deliveries: _Deliveries | None = None

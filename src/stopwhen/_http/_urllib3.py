@@ -50,10 +50,11 @@ def patch(pools: Any) -> None:
             return relayed(response, chunks, reader, preload_content=options.get("preload_content", True))
 
         inline(exchange.admit())
+        exchange.note_sending(False)
         with exchange:
             response, error = attempt(), None
             while exchange.edits.may_be_at_fault(response.status):
-                if not exchange.edits.back_off(error := response.read(decode_content=True)):
+                if not exchange.edits.back_off(response.status, error := response.read(decode_content=True)):
                     break
                 response, error = attempt(), None
         if (reader := exchange.receive(response.status)) is not None:
@@ -69,9 +70,9 @@ def _watch_sockets(connection: Any) -> None:
 
     def send(self: Any, data: Any) -> Any:
         if (exchange := sending.get()) is not None:
-            exchange.begin_sending()
             if self.sock is None:
                 self.connect()
+            exchange.begin_sending()
             exchange.is_on(self.sock)
         return super(connection, self).send(data)
 

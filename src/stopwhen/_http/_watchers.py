@@ -47,6 +47,8 @@ class Watchers:
         is_told = self._is_aside or (span is not None and self.drivers_call is not None and span.narrates)
         #: The blocks that learn from HTTP what was said.
         self.audience = [] if is_told else self.blocks
+        #: False for a request that may well be an app's own, such as one that saves a transcript after the stop.
+        self.may_refuse = True
 
     @staticmethod
     def here() -> Watchers | None:
@@ -116,7 +118,7 @@ class Watchers:
         return self._leftover_of[0] if self._leftover_of else None
 
     def refuse_if_barred(self) -> None:
-        if self._refusing() is not None:
+        if self.may_refuse and self._refusing() is not None:
             raise self.refusal(started=False)
 
     def refuse_if_barred_or_cut(self) -> None:

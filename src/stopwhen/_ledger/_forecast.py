@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import marshal
 import math
-from collections import Counter, deque
+from collections import deque
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any, NamedTuple
 
-from ._estimate import ATTACHMENT_TOKENS, parts_of, tokens_in_text
+from ._estimate import parts_of, tokens_in_text
 
 _MARGIN = 1.1
 _BYTES_PER_TOKEN = 3
@@ -14,60 +17,95 @@ _BYTES_PER_TOKEN = 3
 _TEMPLATE = 32
 #: No tokenizer is further from the rule than this, and no hidden prompt longer. Beyond them, the cause was another.
 _MOST_SCALE, _MOST_HIDDEN = 3, 2000
-_REMEMBERED_REQUESTS, _REMEMBERED_LESSONS = 64, 8
+_REMEMBERED_REQUESTS, _REMEMBERED_LESSONS = 256, 8
+
+
+class _Shape(NamedTuple):
+    """What tells a request again when a later one repeats it. No text is kept."""
+
+    messages: int
+    #: A hash of its first and its last message.
+    ends: int
+    size: int
 
 
 @dataclass
 class Guess:
+    #: A figure that errs high, and one that does not.
     tokens: int
-    #: Hashes, so that no text is kept.
-    parts: frozenset[int]
+    likely: int
     #: The provider's count for the part that it has seen before, and our rule's for the rest.
     known: int
     new: int
-    has_attachment: bool
+    shape: _Shape
+    is_all_text: bool
 
 
 class Forecast:
     """For one model at one address. A conversation's request holds the one before, whose count is known."""
 
-    def __init__(self) -> None:
-        self._requests: deque[tuple[frozenset[int], int]] = deque(maxlen=_REMEMBERED_REQUESTS)
+    def __init__(self, identify: Callable[[Any], object]) -> None:
+        self._identify = identify
+        self._requests: deque[tuple[_Shape, int]] = deque(maxlen=_REMEMBERED_REQUESTS)
         self._lessons: deque[tuple[Guess, int]] = deque(maxlen=_REMEMBERED_LESSONS)
 
-    def guess(self, request: object, *, hidden: int, history: int) -> Guess:
-        """`hidden` is the prompt that the provider adds, and `history` the conversation that it keeps."""
-        seen: Counter[str | None] = Counter()
-        parts = {}
-        for part in parts_of(request):
-            seen[part] += 1
-            parts[hash((part, seen[part]))] = part
-        own = frozenset(parts)
-        earlier = (one for one in list(self._requests) if one[0] <= own)
-        base, known = max(earlier, key=lambda one: len(one[0]), default=(frozenset[int](), 0))
-        added = [parts[key] for key in own - base]
-        new = sum(map(_tokens_in, added)) + (0 if base else hidden)
+    def guess(self, settings: Any, messages: Sequence[Any], *, hidden: int, history: int) -> Guess:
+        """Estimate a request. `hidden` is the prompt that the provider adds, and `history` the one that it keeps."""
+        seen, known, changed = self._repeated_in(settings, messages)
+        new, is_all_text = _tokens_in(messages[seen:] if known else [settings, messages])
+        new += changed if known else hidden
         scale, overhead = self._corrections()
         known = known or history
         tokens = known + _TEMPLATE + math.ceil(new * scale + (0 if known else overhead))
-        return Guess(tokens, own, known, new, None in added)
+        likely = min(tokens, known + math.ceil(new * self._usual_scale())) if known else tokens
+        shape = _Shape(len(messages), self._ends(messages, len(messages)), _size(settings, messages))
+        return Guess(tokens, likely, known, new, shape, is_all_text)
+
+    def _repeated_in(self, settings: Any, messages: Sequence[Any]) -> tuple[int, int, int]:
+        """Find the latest request that this one repeats. Gives its length, its count, and the tokens it has gained."""
+        ends: dict[int, int] = {}
+        for shape, counted in reversed(list(self._requests)):
+            if not 0 < shape.messages <= len(messages):
+                continue
+            if shape.messages not in ends:
+                ends[shape.messages] = self._ends(messages, shape.messages)
+            if ends[shape.messages] == shape.ends:
+                gained = _size(settings, messages[: shape.messages]) - shape.size
+                is_alike = abs(gained) < max(shape.size / 10, 200)  # or it was trimmed, or has other tools
+                return (shape.messages, counted, max(0, gained) // 2) if is_alike else (0, 0, 0)
+        return 0, 0, 0
+
+    def _ends(self, messages: Sequence[Any], count: int) -> int:
+        return hash((self._identify(messages[0]), self._identify(messages[count - 1]))) if count else 0
 
     def _corrections(self) -> tuple[float, float]:
-        """How many tokens the provider counts for each of ours, and how many it adds to a conversation."""
+        """Give how many tokens the provider counts for each of ours, and how many it adds to a conversation."""
         lessons = list(self._lessons)
         ours, theirs = sum(guess.new for guess, _ in lessons), sum(added for _, added in lessons)
         scale = min(_MOST_SCALE, max(1, _MARGIN * theirs / ours)) if ours else 1
         return scale, max([0, *(_MARGIN * added - guess.new * scale for guess, added in lessons if not guess.known)])
 
+    def _usual_scale(self) -> float:
+        """Give the most that the provider has lately counted for each of our tokens in a step."""
+        steps = [added / guess.new for guess, added in list(self._lessons) if guess.known and guess.new]
+        return max(steps, default=_MOST_SCALE)
+
     def learn(self, guess: Guess, counted: int) -> None:
         added = max(0, counted - guess.known)
-        self._requests.append((guess.parts, counted))
-        if not guess.has_attachment and added <= _MOST_SCALE * guess.new + _MOST_HIDDEN:
+        self._requests.append((guess.shape, counted))
+        if guess.is_all_text and added <= _MOST_SCALE * guess.new + _MOST_HIDDEN:
             self._lessons.append((guess, added))
 
 
-def _tokens_in(part: str | None) -> int:
-    if part is None:
-        return ATTACHMENT_TOKENS
-    size = len(part.encode(errors="replace")) + 3  # with its quotes and its comma
-    return math.ceil(max(tokens_in_text(part) * _MARGIN, size / _BYTES_PER_TOKEN))
+def _size(settings: Any, messages: Sequence[Any]) -> int:
+    """Give about the bytes of a request, many times as fast as JSON would."""
+    return len(marshal.dumps([settings, messages], 2))
+
+
+def _tokens_in(value: object) -> tuple[int, bool]:
+    """Give the tokens of a request or of some messages, and whether all of them are text."""
+    parts = list(parts_of(value))
+    texts, others = [part for part in parts if isinstance(part, str)], [part for part in parts if isinstance(part, int)]
+    text = "\n".join(texts)
+    size = len(text.encode(errors="replace")) + 2 * len(texts)  # with their quotes
+    return math.ceil(max(tokens_in_text(text) * _MARGIN, size / _BYTES_PER_TOKEN)) + sum(others), not others

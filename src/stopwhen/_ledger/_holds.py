@@ -4,10 +4,16 @@ from __future__ import annotations
 
 import functools
 import threading
+import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from typing import NamedTuple
+
+#: On a shared budget, a call with no output limit of its own takes this many tokens, or this part of what is left.
+LEAST_SHARE, SHARES = 16_384, 8
+#: How long a waiting call keeps its place after it last asked.
+PLACE_SECONDS = 0.5
 
 
 @dataclass(frozen=True)
@@ -36,6 +42,18 @@ class Need:
     most: int
     input_usd: Decimal = Decimal(0)
     usd_per_output: Decimal = Decimal(0)
+    #: Whether it is to leave most of the room to others.
+    takes_a_share: bool = False
+    #: Orders the calls that wait for room. It is the same each time that one call asks.
+    turn: str = ""
+
+    def with_input(self, tokens: int) -> Need:
+        return replace(self, input=tokens, input_usd=self.input_usd * tokens / self.input)
+
+    def output_alone(self, limits: Limits, spent: Amount) -> int:
+        """Give the output that the call gets if no other holds any room."""
+        left = replace(self, most=10**12).output_within(limits, spent)
+        return min(left, self.most, max(LEAST_SHARE, left // SHARES) if self.takes_a_share else left)
 
     def with_output(self, output: int) -> Amount:
         return Amount(self.input, output, self.input_usd + self.usd_per_output * output)
@@ -69,14 +87,26 @@ class Holds:
     def __init__(self) -> None:
         self._lock = threading.RLock()
         self._held: dict[object, Amount] = {}
+        #: By their turns, what the waiting calls want, and when they lose their places.
+        self._waiting: dict[str, tuple[Amount, float]] = {}
 
     def reserve(self, need: Need, limits: Limits, spent: Callable[[], Amount], *, is_patient: bool) -> Hold | None:
-        """None while other holds take room that the call would have. If it is not patient, it takes what is free."""
+        """Hold room for a call. Gives None while other holds, or calls that came first, take room that it would have.
+
+        If it is not patient, it takes what is free.
+        """
         with self._lock:
-            held = sum(list(self._held.values()), Amount())  # first, so that a call which settles now is not missed
+            now = time.monotonic()
+            self._waiting = {turn: one for turn, one in self._waiting.items() if one[1] > now and turn != need.turn}
+            ahead = [amount for turn, (amount, _) in self._waiting.items() if is_patient and turn < need.turn]
+            held = sum(
+                [*self._held.values(), *ahead], Amount()
+            )  # first, so that a call which settles now is not missed
             settled = spent()
-            output = need.output_within(limits, settled + held)
-            if is_patient and output < need.output_within(limits, settled):
+            wanted = need.output_alone(limits, settled)
+            output = min(wanted, need.output_within(limits, settled + held))
+            if is_patient and output < wanted:
+                self._waiting[need.turn] = need.with_output(wanted), now + PLACE_SECONDS
                 return None
             if not output:
                 return Hold(0)

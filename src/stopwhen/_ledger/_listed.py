@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import functools
 import re
+import sys
 import time
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,6 +22,7 @@ _LONGEST_NAME = 256
 #: As in "amazon.nova-pro-v1:0" and "us.anthropic.claude-sonnet-4-6".
 _BEDROCK_ID = re.compile(r"[a-z][a-z\d-]*\.[a-z]")
 _SEARCHES: dict[str | None, str] = {"web_search": "web_searches", "file_search": "storage_searches"}
+_FEES = ("web_searches", "storage_searches", "generated_images", "code_containers")
 #: These bill a grounded prompt once, however many searches it took.
 _ONE_SEARCH_A_PROMPT = ("gemini-1", "gemini-2")
 _NO_OVERLAP = {f"cache_{kind}_read_tokens": 0 for kind in ("audio", "image", "video")}
@@ -41,8 +43,9 @@ def searches(calls: Iterable[tuple[str | None, str | None]]) -> Counter[str]:
     return Counter(_SEARCHES[tool] for tool, action in calls if tool in _SEARCHES and action in (None, "search"))
 
 
-def _fees(units: Mapping[str, Any]) -> dict[str, Any]:
-    return {unit: count for unit, count in units.items() if unit.endswith("searches")}
+def fees_in(units: Mapping[str, Any]) -> dict[str, Any]:
+    """Give those of the units that are billed apart from tokens."""
+    return {unit: count for unit, count in units.items() if unit in _FEES}
 
 
 def has_genai_prices() -> bool:
@@ -57,8 +60,18 @@ def spellings(model: str) -> Iterator[tuple[str | None, str]]:
         yield model[: separator.start()], model[separator.end() :]
 
 
-@functools.lru_cache(maxsize=1024)
+def edition() -> object:
+    """Give what tells today's list from the one before an update, by which all that we derive from it is kept."""
+    module = sys.modules.get("genai_prices.data_snapshot")
+    return module and (id(snapshot := module.get_snapshot()), snapshot.timestamp)
+
+
 def listed_price(model: str, url: str | None = None, provider: str | None = None) -> Listed | None:
+    return _listed_price(model, url, provider, edition())
+
+
+@functools.lru_cache(maxsize=1024)
+def _listed_price(model: str, url: str | None, provider: str | None, edition: object) -> Listed | None:
     """One model costs different amounts at different hosts, so whatever names its provider comes first."""
     if not has_genai_prices():
         return None
@@ -71,6 +84,7 @@ def listed_price(model: str, url: str | None = None, provider: str | None = None
     attempts += [(name, {"provider_id": prefix or ""}) for prefix, name in split]
     attempts += [(name, {"provider_id": "aws"}) for name in names if _BEDROCK_ID.match(name)]
     attempts += [(name, {}) for name in names]
+    attempts += [(name, {"provider_id": "openai"}) for name in names if name.startswith("text-embedding-")]
     for name, where in attempts:
         with contextlib.suppress(LookupError):
             found = genai_prices.calc_price(genai_prices.Usage(input_tokens=1000, output_tokens=1000), name, **where)  # type: ignore[call-overload]
@@ -98,12 +112,15 @@ class Listed:
             if units.get("web_searches") and self._name.startswith(_ONE_SEARCH_A_PROMPT):
                 units["web_searches"] = 1
             # Details may leave out how they overlap, or contradict the totals.
-            for attempt in (units, _NO_OVERLAP | units, _fees(units)):
+            for attempt in (units, _NO_OVERLAP | units, fees_in(units)):
                 with contextlib.suppress(ValueError):
                     return self._cost(prompt, completion, attempt, context)
         if rates := self._flat_rates(int(time.time() // 60), *context.items()):
             return (prompt * rates[0] + completion * rates[1]) / MILLION
         return self._cost(prompt, completion, None, context)
+
+    def has_price_for(self, fee: str) -> bool:
+        return self._cost(0, 0, {fee: 1000}) > self._cost(0, 0)
 
     def _cost(self, prompt: int, completion: int, units: Any = None, context: Any = None) -> Decimal:
         import genai_prices
@@ -125,7 +142,7 @@ class Listed:
             home, flavor = _HOMES[bill.api]
             response = {"usage": bill.raw, "usageMetadata": bill.raw}
             for provider, name in ((self._provider, bill.api), (home, flavor)):
-                with contextlib.suppress(LookupError, ValueError):
+                with contextlib.suppress(AttributeError, LookupError, TypeError, ValueError):
                     found = genai_prices.extract_usage(response, provider_id=provider, api_flavor=name)
-                    return {**_fees(bill.units), **vars(found.usage)}
+                    return {**bill.units, **{unit: count for unit, count in vars(found.usage).items() if count}}
         return dict(bill.units)

@@ -9,14 +9,18 @@ from decimal import Decimal
 from .. import _validate
 from .._compat import Message, RequestUsage
 from .._warn import warn
-from ._listed import MILLION, has_genai_prices, listed_price, spellings
-from ._usage import Bill, bill_of, cleaned
+from ._listed import MILLION, Listed, edition, fees_in, has_genai_prices, listed_price, spellings
+from ._usage import Bill, bill_of, billed, cleaned
 
 _Price = Callable[[RequestUsage], Decimal]
 _DATE_SUFFIX = re.compile(r"[-@]\d{4}-?\d\d-?\d\d$")
 _MAX_MODELS = 256
 _NO_BILL = Bill()
 _OWN_PRICE = "prices={{{model!r}: (input, output)}}, in USD per million tokens"
+_NO_FEE = (
+    "No price is known for the {fee} of the model {model}, so limits in dollars leave that fee out. "
+    "Limit the calls as well, or add the fee to a budget with its charge(usd=...)."
+)
 
 
 def exact(amount: float | Decimal) -> Decimal:
@@ -39,7 +43,8 @@ class Pricing:
         own = {name.lower(): price for name, price in (self.prices or {}).items()}
         # A call reports "gpt-4o" where the user may have written "openai:gpt-4o".
         self._own = {_bare(name): price for name, price in own.items()} | own
-        self._found: dict[tuple[str | None, ...], _Price | None] = {}
+        self._found: dict[tuple[object, ...], _Price | None] = {}
+        self._warnings: set[str] = set()
         if not self._own:
             _require_genai_prices()
         for name in [self.model, *(self.models or {}).values()]:
@@ -47,28 +52,54 @@ class Pricing:
                 raise self._unknown(name)
 
     def cost(self, message: Message, *, is_strict: bool = False) -> Decimal:
-        """Give a message's cost. Raises ValueError without a price, unless it is for a call that gives no reply."""
+        """Give a message's cost: by the user's own prices, or else as the provider reports it, or else as listed.
+
+        Raises ValueError without a price. Unless it `is_strict`, a missing price of an embedding or a fee only warns.
+        """
         usage = message.models_usage and cleaned(message.models_usage)
         if usage is None or not (usage.prompt_tokens or usage.completion_tokens):
             return Decimal(0)
-        reported, bill = getattr(message, "metadata", {}).get("model"), bill_of(usage) or _NO_BILL
-        configured = (self.models or {}).get(message.source, self.model)
-        key = reported, configured, bill.requested, bill.named, bill.url, bill.provider
+        return self._cost(message.source, getattr(message, "metadata", {}).get("model"), usage, is_strict)
+
+    def _cost(self, source: str, model: str | None, usage: RequestUsage, is_strict: bool) -> Decimal:
+        bill = bill_of(usage) or _NO_BILL
+        if (price := self.price_of(source, model, bill, is_strict=is_strict)) is None:
+            return exact(bill.usd or 0)
+        for fee in () if is_strict else fees_in(bill.units):
+            if not (isinstance(price, Listed) and price.has_price_for(fee)):
+                self._warn_once(_NO_FEE.format(fee=fee.replace("_", " "), model=_validate.shown(model)))
+        if not bill.steps:
+            return price(usage)
+        prompt = usage.prompt_tokens - sum(step.prompt_tokens for _, step in bill.steps)
+        completion = usage.completion_tokens - sum(step.completion_tokens for _, step in bill.steps)
+        rest = price(billed(prompt, completion, bill))
+        return sum((self._cost(source, name, step, is_strict) for name, step in bill.steps), rest)
+
+    def price_of(self, source: str, model: str | None, bill: Bill, *, is_strict: bool = False) -> _Price | None:
+        """Find the price of a call, or give None if its bill needs none. Raises ValueError if there is no price."""
+        configured = (self.models or {}).get(source, self.model)
+        key = model, configured, bill.requested, bill.named, bill.url, bill.provider, edition()
         if key not in self._found and len(self._found) >= _MAX_MODELS:
             self._found = {}
-        price = self._found[key] = self._found.get(key) or self._find_price(reported, configured, bill)
+        price = self._found[key] = self._found.get(key) or self._find_price(model, configured, bill)
+        if bill.usd is not None and (price is None or isinstance(price, Listed)):
+            return None
         if price:
-            return price(usage)
-        if reported and bill.has_no_reply and not is_strict:  # lists lack many such models, which cost little
-            warn(f"{self._unknown(reported)} Until then its calls count as free.")
-            self._found[key] = lambda usage: Decimal(0)
-            return Decimal(0)
-        if reported:
-            raise self._unknown(reported)
+            return price
+        if model and bill.has_no_reply and not is_strict:  # lists lack many such models, which cost little
+            self._warn_once(f"{self._unknown(model)} Until then its calls count as free.")
+            return None
+        if model:
+            raise self._unknown(model)
         raise ValueError(
-            f"Cannot price the tokens of '{message.source}', because its message names no model. "
-            f"Pass model=..., or models={{{message.source!r}: ...}}."
+            f"Cannot price the tokens of '{source}', because its message names no model. "
+            f"Pass model=..., or models={{{source!r}: ...}}."
         )
+
+    def _warn_once(self, text: str) -> None:
+        if text not in self._warnings and len(self._warnings) < _MAX_MODELS:
+            self._warnings.add(text)
+            warn(text)
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), "_found": {}}
@@ -92,7 +123,8 @@ class Pricing:
         return None
 
     def _unknown(self, model: str) -> ValueError:
-        hint = "Check the name" if has_genai_prices() else "Install stopwhen's `cost` extra"
+        update = "Check the name, get newer prices with `pip install -U genai-prices` or its UpdatePrices"
+        hint = update if has_genai_prices() else "Install stopwhen's `cost` extra"
         return ValueError(
             f"No price is known for the model {_validate.shown(model)}. {hint}, "
             f"or pass {_OWN_PRICE.format(model=model[:100])}."

@@ -26,6 +26,7 @@ def langchains_usage(counts: _Json | None, about: _Json, blocks: Iterable[_Json]
         "cache_write_1h_tokens": written[1],
         "input_audio_tokens": given.get("audio"),
         "output_audio_tokens": (counts.get("output_token_details") or {}).get("audio"),
+        "output_reasoning_tokens": (counts.get("output_token_details") or {}).get("reasoning"),
         **_searches_in(about, blocks),
     }
     totals = (counts.get(key) for key in ("input_tokens", "output_tokens", "total_tokens"))

@@ -11,7 +11,7 @@ from typing import Any
 
 from .._compat import Message
 from ._pricing import Pricing
-from ._usage import is_estimated
+from ._usage import is_estimated, units_of
 
 #: Prices are looked up late, because loading them takes a moment and many callers never ask.
 _MOST_UNPRICED = 256
@@ -19,7 +19,11 @@ _MOST_UNPRICED = 256
 
 @dataclass(frozen=True)
 class Usage:
-    """`usd` is None if a call has no known price. `estimated` says that some tokens were not the provider's count."""
+    """What some calls have spent. `usd` is None if one has no known price.
+
+    `estimated` says that some tokens were not the provider's count. The `cached_tokens` are those of the input that
+    were read from a cache, and the `reasoning_tokens` are part of the output.
+    """
 
     calls: int
     input_tokens: int
@@ -27,6 +31,8 @@ class Usage:
     total_tokens: int
     usd: float | None
     estimated: bool
+    cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
     def to_dict(self) -> dict[str, Any]:
         return asdict(self)
@@ -35,7 +41,7 @@ class Usage:
 class Totals:
     def __init__(self, pricing: Pricing | None) -> None:
         self._pricing = pricing
-        self.calls = self._input = self._output = 0
+        self.calls = self._input = self._output = self._cached = self._reasoning = 0
         self._estimated = False
         self._usd: Decimal | None = Decimal(0)
         self._unpriced: list[Message] = []
@@ -45,6 +51,8 @@ class Totals:
         self.calls += 1
         self._input += event.models_usage.prompt_tokens
         self._output += event.models_usage.completion_tokens
+        self._cached += units_of(event.models_usage, "cache_read_tokens")
+        self._reasoning += units_of(event.models_usage, "output_reasoning_tokens")
         self._estimated |= is_estimated(event.models_usage)
         self._unpriced.append(event)
         if len(self._unpriced) >= _MOST_UNPRICED:
@@ -58,10 +66,10 @@ class Totals:
                 self._pricing = self._pricing or Pricing(None, None, None)
                 self._usd = sum((self._pricing.cost(event, is_strict=True) for event in events), usd)
 
-    def go_on_from(self, calls: int, input_tokens: int, output_tokens: int, usd: str | None, estimated: bool) -> None:
-        self.calls = calls
-        self._input, self._output, self._estimated = input_tokens, output_tokens, estimated
-        self._usd = None if usd is None else Decimal(usd)
+    def go_on_from(self, usd: str | None, estimated: bool, **counts: int) -> None:
+        self.calls, self._input, self._output = counts["calls"], counts["input_tokens"], counts["output_tokens"]
+        self._cached, self._reasoning = counts["cached_tokens"], counts["reasoning_tokens"]
+        self._usd, self._estimated = None if usd is None else Decimal(usd), estimated
 
     def read(self, uncounted: Iterable[Message]) -> Usage:
         self._price()
@@ -71,4 +79,5 @@ class Totals:
             both.add(event)
         both._price()
         usd = None if both._usd is None else float(both._usd)
-        return Usage(both.calls, both._input, both._output, both._input + both._output, usd, both._estimated)
+        tokens = both._input, both._output, both._input + both._output
+        return Usage(both.calls, *tokens, usd, both._estimated, both._cached, both._reasoning)

@@ -1,7 +1,7 @@
 """Token counts as clients really report them."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -32,6 +32,10 @@ class Bill:
     api: str | None = None
     #: Whether it is a call such as an embedding's or an image's.
     has_no_reply: bool = False
+    #: The dollars that the provider says it has charged.
+    usd: float | None = None
+    #: The parts of the counts that have a price of their own, such as an advisor's turn, each with its model.
+    steps: Sequence[tuple[str | None, RequestUsage]] = ()
 
 
 def detailed(prompt: Any, completion: Any, total: Any = None, /, **details: Any) -> RequestUsage:
@@ -42,7 +46,7 @@ def detailed(prompt: Any, completion: Any, total: Any = None, /, **details: Any)
     units = {unit: whole(count) for unit, count in details.pop("units", {}).items() if count}
     given = details.pop("context", {})
     context = {key: given[key] for key in _PRICE_VARIANTS if isinstance(given.get(key), str)}
-    has_detail = units or context or any(details.values())
+    has_detail = units or context or any(details.values()) or details.get("usd") == 0
     return billed(prompt, completion, Bill(units=units, context=context, **details) if has_detail else None)
 
 
@@ -56,6 +60,12 @@ def billed(prompt: int, completion: int, bill: Bill | None) -> RequestUsage:
 
 def bill_of(usage: RequestUsage) -> Bill | None:
     return getattr(usage, "_stopwhen_bill", None)
+
+
+def units_of(usage: RequestUsage, unit: str) -> int:
+    """Count a unit, such as `cache_read_tokens`, over all the steps of a call."""
+    bill = bill_of(usage) or Bill()
+    return bill.units.get(unit, 0) + sum(units_of(step, unit) for _, step in bill.steps)
 
 
 def is_estimated(usage: RequestUsage) -> bool:

@@ -38,7 +38,12 @@ class WrapUpTermination(Combinator, module="stopwhen.base"):
         if node.record is None:
             super().settle(node)
             if node.record is not None and node.record is not ALREADY_TERMINATED:
-                node.record = node.record.replace(instruction=self._text or WRAP_UP)
+                node.record = node.record.replace(instruction=self.instruction)
+
+    @property
+    def instruction(self) -> str:
+        """What the model is told in its last call."""
+        return self._text or WRAP_UP
 
     def measure(self, node: Node, fractions: list[float]) -> Measure:
         return Measure("wrap up", None, None, fractions[0])

@@ -45,6 +45,8 @@ class SavedUsage(_Part):
     output_tokens: NonNegativeInt
     usd: str | None
     estimated: bool
+    cached_tokens: NonNegativeInt = 0
+    reasoning_tokens: NonNegativeInt = 0
 
 
 class SavedTurn(_Part):

@@ -115,7 +115,7 @@ class Block:
             if problems:
                 raise problems[0]
             usage = self.usage()
-            counts = {name: getattr(usage, name) for name in ("calls", "input_tokens", "output_tokens", "estimated")}
+            counts = {name: getattr(usage, name) for name in SavedUsage.model_fields if name != "usd"}
             return Saved(nodes=nodes, usage=SavedUsage(**counts, usd=None if usage.usd is None else repr(usage.usd)))
 
     async def hear_response(self, response: Response, speaker: str, loop: Loop) -> None:

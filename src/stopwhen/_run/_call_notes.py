@@ -9,7 +9,7 @@ import json
 from collections.abc import Iterable
 from typing import Any
 
-from .._compat import Message
+from .._compat import Message, RequestUsage
 from .._ledger._usage import Bill, bill_of, detailed
 from ._responses import usage_event
 
@@ -24,10 +24,27 @@ def note(message: Message, key: str, events: Iterable[Message]) -> None:
 
 def _as_json(event: Message) -> dict[str, Any]:
     assert event.models_usage is not None
-    usage, bill = event.models_usage, bill_of(event.models_usage) or Bill()
-    details = {"model": event.metadata.get("model"), "units": dict(bill.units), "context": dict(bill.context)}
-    tokens = [usage.prompt_tokens, usage.completion_tokens]
-    return {"source": event.source, "tokens": tokens, **{name: value for name, value in details.items() if value}}
+    return {"source": event.source, **_call_as_json(event.metadata.get("model"), event.models_usage)}
+
+
+def _call_as_json(model: str | None, usage: RequestUsage) -> dict[str, Any]:
+    bill = bill_of(usage) or Bill()
+    steps = [_call_as_json(*step) for step in bill.steps]
+    details = {
+        "model": model,
+        "units": dict(bill.units),
+        "context": dict(bill.context),
+        "usd": bill.usd,
+        "steps": steps,
+    }
+    given = {name: value for name, value in details.items() if value or value == 0}
+    return {"tokens": [usage.prompt_tokens, usage.completion_tokens], **given}
+
+
+def _usage_in(call: dict[str, Any]) -> RequestUsage:
+    steps = [(step.get("model"), _usage_in(step)) for step in call.get("steps", ())]
+    units, context = call.get("units", {}), call.get("context", {})
+    return detailed(*call["tokens"], units=units, context=context, usd=call.get("usd"), steps=steps)
 
 
 def noted(message: Message, key: str) -> list[Message] | None:
@@ -35,13 +52,6 @@ def noted(message: Message, key: str) -> list[Message] | None:
     if (text := getattr(message, "metadata", {}).get(key)) is None:
         return None
     try:
-        return [
-            usage_event(
-                call["source"],
-                detailed(*call["tokens"], units=call.get("units", {}), context=call.get("context", {})),
-                call.get("model"),
-            )
-            for call in json.loads(text)
-        ]
+        return [usage_event(call["source"], _usage_in(call), call.get("model")) for call in json.loads(text)]
     except (AttributeError, KeyError, TypeError, ValueError):
         raise ValueError(f"The metadata[{key!r}] of a message from {message.source!r} is damaged. Remove it.") from None

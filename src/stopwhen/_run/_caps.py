@@ -6,10 +6,12 @@ import contextlib
 import threading
 import weakref
 from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import replace
 from decimal import Decimal
 from typing import Any
 
 from .._compat import Message
+from .._ledger._forecast import Guess
 from .._ledger._holds import Amount, Hold, Holds, Limits, Need
 from .._ledger._pricing import Pricing
 from .._ledger._usage import cleaned
@@ -22,11 +24,18 @@ _tools_lock = threading.Lock()
 #: What each run in this process needs for its next step and its last call, by account.
 _promised: weakref.WeakKeyDictionary[SpendCap, Amount] = weakref.WeakKeyDictionary()
 _promises_lock = threading.RLock()
-#: The output that is kept for a last answer, and the most of a cap that it may take.
-_ANSWER_TOKENS, _ANSWER_SHARE = 2000, 0.15
-_INSTRUCTION_TOKENS = 100
+#: The output that is kept for a last answer: a twentieth of the cap, within these bounds, and at most 15% of it.
+_LEAST_ANSWER, _MOST_ANSWER = 300, 2000
+_NOTE_TOKENS = 100
 #: How much larger than any so far the next step may be.
-_STEP_MARGIN = 1.5
+_STEP_MARGIN = 1.1
+
+
+def pricing_of(leaf: Node) -> Pricing | None:
+    """Give the prices of a condition, if it has a limit in dollars."""
+    if leaf.share is None:
+        return leaf.traits.pricing
+    return leaf.share.payer.priced() if leaf.share.payer.account._limits()[1] is not None else None
 
 
 class Cap:
@@ -54,10 +63,11 @@ class SpendCap(Cap):
 
     @property
     def pricing(self) -> Pricing | None:
-        """None unless it has a limit in dollars."""
-        if self._payer is None:
-            return self.leaf.traits.pricing
-        return self._payer.priced() if self._payer.account._limits()[1] is not None else None
+        return pricing_of(self.leaf)
+
+    @property
+    def is_shared(self) -> bool:
+        return self._payer is not None
 
     def count(self, event: Message) -> None:
         if event.models_usage is not None:
@@ -79,25 +89,30 @@ class SpendCap(Cap):
         status = self._payer.account._as_known()
         return Limits(status.max_total_token, status.max_usd), Amount(status.tokens, 0, status.usd)
 
-    def has_room_to_go_on(self, need: Need, growth: int) -> bool:
-        """Say whether there is room for this call and a last one after it.
+    def has_room_for(self, need: Need) -> bool:
+        """Say whether a call fits with all its output, going by what is last known."""
+        return need.output_within(*self._standing()) == need.most
 
-        Steps are taken to be like those so far.
+    def has_room_to_go_on(self, need: Need, guess: Guess) -> bool:
+        """Say whether there is room for this call and a last one after it, if steps are like those so far.
+
+        This call will cost what is likely. But the last one will be admitted by an estimate that errs high.
         """
         limits, spent = self._standing()
         whole = Need(0, 0, 10**9, usd_per_output=need.usd_per_output).output_within(limits, Amount())
-        answer = max(need.least, min(need.most, _ANSWER_TOKENS, int(whole * _ANSWER_SHARE)))
-        self._growth = max(self._growth, growth)
+        answer = min(_MOST_ANSWER, max(_LEAST_ANSWER, whole // 20), int(whole * 0.15))
+        answer = max(need.least, min(need.most, answer))
+        self._growth = max(self._growth, guess.tokens - guess.known if guess.known else 0)
         seen_output, seen_growth = int(self._output * _STEP_MARGIN), int(self._growth * _STEP_MARGIN)
+        likely = need.with_input(guess.likely)
 
         def last_call(added: int) -> Need:
-            prompt = need.input + added + _INSTRUCTION_TOKENS
-            return Need(prompt, answer, answer, need.input_usd * prompt / need.input, need.usd_per_output)
+            return replace(need.with_input(guess.likely + added + _NOTE_TOKENS), least=answer, most=answer)
 
         output = min(need.most, seen_output or answer)
         with _promises_lock:
             others = [amount for cap, amount in list(_promised.items()) if cap is not self and cap.is_beside(self)]
-            after = sum(others, spent + need.with_output(output))
+            after = sum(others, spent + likely.with_output(output))
             has_room = last_call(seen_growth or output + answer).output_within(limits, after) > 0
             # Others are held only to what has been seen. Guesses about every run would add up to the whole budget.
             step = need.with_output(min(need.most, seen_output)) + last_call(seen_growth).with_output(answer)

@@ -107,8 +107,8 @@ def warn_of_names_in_http(policy: AnyCondition) -> None:
     for condition, name in _names_in(policy):
         if name != "assistant" or isinstance(condition, HandoffTermination):
             warn(
-                f"{condition!r:.200} never fires in this stop_when block. HTTP shows no agent's name and no handoff, "
-                "so every source is 'assistant'. Add your framework's integration, or leave the name out."
+                f"{condition!r:.200} never fires for {name!r} in this stop_when block. HTTP shows no agent's name "
+                "and no handoff, so every source is 'assistant'. Add your framework's integration, or leave it out."
             )
 
 

@@ -17,10 +17,10 @@ from .._ledger._calls import Call, HttpAttempt, call_behind
 from .._ledger._estimate import tokens_in_text
 from .._ledger._ledger import Ledger
 from .._ledger._totals import Totals, Usage
-from .._ledger._usage import detailed
+from .._ledger._usage import Bill, bill_of, detailed
 from .._policy._plan import Plan
 from ._bridge import drained
-from ._caps import Caps
+from ._caps import Caps, pricing_of
 from ._responses import as_usage_event, usage_event
 
 _NOT_IN_HTTP = (
@@ -44,6 +44,8 @@ class Meter:
     def __init__(self, plan: Plan, on_error: Callable[[Exception], None], totals: Totals | None = None) -> None:
         self.ledger, self.caps = Ledger(plan.shares, of_a_run=True), Caps(plan)
         self._on_error, self._totals, self._lock = on_error, totals, threading.RLock()
+        #: The conditions that price its calls.
+        self.priced = [leaf for leaf in plan.leaves if leaf.traits.limits_spend]
         #: The meters of the runs around this one.
         self.outer: Sequence[Meter] = ()
         #: The usage events that the conditions have yet to see.
@@ -84,6 +86,12 @@ class Meter:
         """Start a block's totals at those of the block that it resumes."""
         assert self._totals is not None
         self._totals.go_on_from(**totals)
+
+    def require_price(self, source: str, model: str | None, usage: RequestUsage) -> None:
+        """Raise ValueError if a limit in dollars could not price another call like that one."""
+        for leaf in self.priced:
+            if leaf.admits(source) and (pricing := pricing_of(leaf)) is not None:
+                pricing.price_of(source, model, bill_of(usage) or Bill())
 
     def keep_log(self) -> None:
         self._log = deque()

@@ -9,19 +9,20 @@ from __future__ import annotations
 import logging
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 from .._ledger._calls import Call
 from .._policy._node import Node
 from .._policy._plan import Plan
 from .._policy._record import StopRecord
 from .._warn import warn
+from ._notes import Notes
 from ._state import RunState
 
 
 @dataclass(frozen=True)
 class Steering:
-    """What to change in one model call. `text` is an instruction for this call alone, and no part of the history."""
+    """What to change in one model call. `text` is a note for the end of its request, and no part of the history."""
 
     text: str = ""
     #: If so, the model may use no tool but its output tool.
@@ -52,6 +53,9 @@ class Steerer:
         self.failure: BaseException | None = None
         #: Whether its last call chose among tools. If another call follows, that was not the output tool.
         self.doubts_answer = False
+        self.notes = Notes()
+        #: By agent, the tools of its latest request in HTTP, which its last call must repeat.
+        self.tools_sent: dict[str, Any] = {}
         self._has_warned = False
 
     def _answered(self) -> list[Steered]:
@@ -113,6 +117,12 @@ class Steerer:
         instructions = [text for run in self._answered() if (text := run.state.take_last_call(call))]
         texts = dict.fromkeys([*(action.traits.note or "" for action, _ in notes), *instructions])
         return Steering("\n\n".join(texts), bool(instructions))
+
+    def possible_texts(self) -> list[str]:
+        """List all that the run could ever tell its model, in the order in which `steer` joins it."""
+        nudges = (action.traits.note for run in self._noted() for action in run.plan.actions)
+        wrap_ups = (node.condition.instruction for run in self._answered() for node in run.plan.wrap_ups)
+        return list(dict.fromkeys(filter(None, (*nudges, *wrap_ups))))
 
     def take_notes(self) -> list[tuple[Node, StopRecord]]:
         nudges = (action for run in self._noted() for action in run.plan.actions if action.traits.note)

@@ -31,7 +31,9 @@ def recognised(path: str, body: bytes | str) -> Reading | None:
         return None
     if not isinstance(request, dict):
         return None
-    for api in _APIS:
-        if path.endswith(api.suffixes) and api.is_call(request):
-            return api(path, request)
-    return Other(path, request) if may_be_other and Other.is_call_at(path, request) else None
+    api = next((api for api in _APIS if path.endswith(api.suffixes) and api.is_call(request)), None)
+    if api is None and not (may_be_other and Other.is_call_at(path, request)):
+        return None
+    reading = (api or Other)(path, request)
+    reading.body = body
+    return reading

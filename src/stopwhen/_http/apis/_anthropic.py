@@ -1,11 +1,10 @@
 """Anthropic's Messages API, also as Bedrock and Vertex AI serve it."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
-from ..._ledger._usage import whole
-from ._reading import Asked, Json, Path, Reading, Result, as_text, followed_by, items, up_to_first_user
+from ._reading import Asked, Json, Path, Reading, Result, as_text, items
 
 _INPUT = ("input_tokens", "cache_read_input_tokens", "cache_creation_input_tokens")
 
@@ -14,6 +13,7 @@ class Anthropic(Reading):
     name = "anthropic"
     title = "Anthropic Messages"
     suffixes = ("/messages", "/invoke", "/invoke-with-response-stream", ":rawPredict", ":streamRawPredict")
+    takes_note_from_user = True
 
     def __init__(self, path: str, request: Json) -> None:
         super().__init__(path, request)
@@ -33,8 +33,20 @@ class Anthropic(Reading):
     def limit_keys(self) -> list[Path]:
         return [("max_tokens",)]
 
-    def with_instruction(self, request: Json, text: str) -> Json:
-        return {**request, "system": followed_by(request.get("system"), text)}
+    def noted(self, message: Json, note: str) -> list[Json]:
+        """Add a block to the user's turn. Only some models take a system message, and some hosts none."""
+        block = {"type": "text", "text": note}
+        if message.get("role") != "user":
+            return [message, {"role": "user", "content": [block]}]
+        content = message["content"]
+        blocks = [{"type": "text", "text": content}] if isinstance(content, str) else content
+        return [{**message, "content": [*blocks, block]}]
+
+    def with_only(self, request: Json, names: Sequence[str]) -> Json:
+        """Name the tool if the request forces one anyway. A model that thinks cannot be forced."""
+        if len(names) > 1 or not self.forces_a_tool():
+            return request
+        return {**request, "tool_choice": {**request["tool_choice"], "type": "tool", "name": names[0]}}
 
     def without_tools(self, request: Json) -> Json:
         return {**request, "tool_choice": {"type": "none"}} if request.get("tools") else request
@@ -80,15 +92,26 @@ class Anthropic(Reading):
             self.unshown.add(as_text(block.get("input") or None))
 
     def tokens(self) -> tuple[int | None, int | None]:
-        prompt, completion = self.total(*_INPUT), self.total("output_tokens")
-        for step in items(self.usage.get("iterations")):
-            if step.get("type") == "compaction":  # billed, and left out of the totals
-                prompt = (prompt or 0) + sum(whole(step.get(name) or 0) for name in _INPUT)
-                completion = (completion or 0) + whole(step.get("output_tokens") or 0)
-        return prompt, completion
+        return self.total(*_INPUT), self.total("output_tokens")
+
+    def further_steps(self) -> list[Reading]:
+        """List the compactions, an advisor's turns, and the tries of a model that declined before another answered."""
+        steps, further = items(self.usage.get("iterations")), list[Reading]()
+        in_totals = "fallback_message" if any(step.get("type") == "fallback_message" for step in steps) else "message"
+        for step in steps:
+            if step.get("type") != in_totals:
+                reading = Anthropic("", {"model": step.get("model") or self.request.get("model") or self.model})
+                reading.usage, reading.is_finished = dict(step), True
+                further.append(reading)
+        return further
 
     def units(self) -> dict[str, Any]:
-        return {"cache_read_tokens": self.usage.get(_INPUT[1]), "cache_write_tokens": self.usage.get(_INPUT[2])}
+        return {
+            "cache_read_tokens": self.usage.get("cache_read_input_tokens"),
+            "cache_write_tokens": self.usage.get("cache_creation_input_tokens"),
+            "output_reasoning_tokens": (self.usage.get("output_tokens_details") or {}).get("thinking_tokens"),
+            "web_searches": (self.usage.get("server_tool_use") or {}).get("web_search_requests"),
+        }
 
     def history(self) -> Iterator[Asked | Result]:
         for message in reversed(self.request["messages"]):
@@ -97,9 +120,6 @@ class Anthropic(Reading):
                     yield Result(block.get("tool_use_id"), None, block.get("content"), bool(block.get("is_error")))
                 elif block.get("type") == "tool_use":
                     yield Asked(block.get("id"), block.get("name"), block.get("input"))
-
-    def opening(self) -> object:
-        return self.request.get("system"), up_to_first_user(self.request["messages"])
 
     def forces_a_tool(self) -> bool:
         choice = self.request.get("tool_choice") or {}

@@ -1,6 +1,6 @@
 """Amazon Bedrock's Converse API. An event of a stream is given as {its type: its payload}."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 from urllib.parse import unquote
 
@@ -26,16 +26,36 @@ class Bedrock(Reading):
     def thinking_keys(self) -> list[Path]:
         return [("additionalModelRequestFields", name, "budget_tokens") for name in ("thinking", "reasoning_config")]
 
-    def with_instruction(self, request: Json, text: str) -> Json:
-        return {**request, "system": [*items(request.get("system")), {"text": text}]}
+    def price_context(self) -> Json:
+        return {"service_tier": (self.request.get("serviceTier") or {}).get("type")}
+
+    def noted(self, message: Json, note: str) -> list[Json]:
+        """Add to the user's turn. Llama and others take nothing beside a tool's result, so there it goes inside."""
+        if message.get("role") != "user":
+            return [message, {"role": "user", "content": [{"text": note}]}]
+        *blocks, last = message["content"]
+        if self.is_claude or "toolResult" not in last:
+            return [{**message, "content": [*blocks, last, {"text": note}]}]
+        result = {**last["toolResult"], "content": [*last["toolResult"]["content"], {"text": note}]}
+        return [{**message, "content": [*blocks, {"toolResult": result}]}]
+
+    def with_tools(self, request: Json, tools: list[Json]) -> Json:
+        return {**request, "toolConfig": {**(request.get("toolConfig") or {}), "tools": tools}}
 
     def without_tools(self, request: Json) -> Json | None:
-        return None if self.has_tools() else request
+        """Converse has no way to forbid tools. But Claude heeds its own field, if Converse's is left out."""
+        if "toolConfig" not in request:
+            return request
+        if not self.is_claude:
+            return None
+        fields = {**(request.get("additionalModelRequestFields") or {}), "tool_choice": {"type": "none"}}
+        config = {key: value for key, value in request["toolConfig"].items() if key != "toolChoice"}
+        return {**request, "toolConfig": config, "additionalModelRequestFields": fields}
 
-    def with_only(self, request: Json, names: Collection[str]) -> Json:
-        config = request.get("toolConfig") or {}
-        tools = [tool for tool in items(config.get("tools")) if tool.get("toolSpec", {}).get("name") in names]
-        return {**request, "toolConfig": {**config, "tools": tools}} if tools else request
+    def with_only(self, request: Json, names: Sequence[str]) -> Json:
+        if len(names) > 1 or not self.forces_a_tool():
+            return request
+        return {**request, "toolConfig": {**request["toolConfig"], "toolChoice": {"tool": {"name": names[0]}}}}
 
     def has_tools(self) -> bool:
         return "toolConfig" in self.request
@@ -84,11 +104,14 @@ class Bedrock(Reading):
                 elif call := block.get("toolUse"):
                     yield Asked(call.get("toolUseId"), call.get("name"), call.get("input"))
 
-    def opening(self) -> object:
-        return self.request.get("system"), items(self.request.get("messages"))[:1]
-
     def forces_a_tool(self) -> bool:
         return not {"any", "tool"}.isdisjoint((self.request.get("toolConfig") or {}).get("toolChoice") or ())
 
-    def tool_count(self) -> int:
-        return sum("toolSpec" in tool for tool in items((self.request.get("toolConfig") or {}).get("tools")))
+    def tool_definitions(self) -> list[Json]:
+        return items((self.request.get("toolConfig") or {}).get("tools"))
+
+    def tool_names(self) -> list[str | None]:
+        return [tool["toolSpec"].get("name") for tool in self.tool_definitions() if "toolSpec" in tool]
+
+    def may_add_input(self) -> bool:
+        return any("systemTool" in tool for tool in self.tool_definitions())

@@ -1,17 +1,23 @@
 """Gemini's generateContent, on the developer API and on Vertex AI. Requests may spell keys in either case."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Iterator, Sequence
 from itertools import product
 from typing import Any
 from urllib.parse import unquote
 
 from ._reading import Asked, Json, Path, Reading, Result, as_text, items
 
+# Vertex AI's older client asks for enums as numbers.
+_MODALITIES = {1: "TEXT", 2: "IMAGE", 3: "VIDEO", 4: "AUDIO", 5: "DOCUMENT"}
+_TRAFFIC_TYPES = {1: "ON_DEMAND", 2: "PROVISIONED_THROUGHPUT", 3: "ON_DEMAND_PRIORITY", 4: "ON_DEMAND_FLEX"}
+_AT_THE_LIMIT = ("MAX_TOKENS", 2)
+
 
 class Gemini(Reading):
     name = "gemini"
     title = "Gemini"
     suffixes = (":generateContent", ":streamGenerateContent")
+    messages_key, takes_note_from_user = "contents", True
     least_thinking, needs_room_to_think = 512, False
 
     def __init__(self, path: str, request: Json) -> None:
@@ -36,19 +42,24 @@ class Gemini(Reading):
     def choice_keys(self) -> list[Path]:
         return self._in_config(("candidateCount",), ("candidate_count",))
 
-    def with_instruction(self, request: Json, text: str) -> Json:
-        if _either(request, "cachedContent", "cached_content"):  # which allows no instruction beside its own
-            return request
-        key = "system_instruction" if "system_instruction" in request else "systemInstruction"
-        given = request.get(key) or {}
-        return {**request, key: {**given, "parts": [*items(given.get("parts")), {"text": text}]}}
+    def price_context(self) -> Json:
+        return {"service_tier": _tier(_either(self.request, "serviceTier", "service_tier"))}
+
+    def output_kinds(self) -> list[str]:
+        config = _either(self.request, "generationConfig", "generation_config") or {}
+        kinds = _either(config, "responseModalities", "response_modalities") or ["IMAGE"]  # as an image model may
+        return [str(_MODALITIES.get(kind, kind)).lower() for kind in kinds]
+
+    def noted(self, message: Json, note: str) -> list[Json]:
+        return [message, {"role": "user", "parts": [{"text": note}]}]
 
     def without_tools(self, request: Json) -> Json | None:
+        """Forbid the functions. A calling mode is rejected without any, and beside a cached content."""
         if _either(request, "cachedContent", "cached_content"):
             return None
-        return _with_calling(request, {"mode": "NONE"}) if request.get("tools") else request
+        return _with_calling(request, {"mode": "NONE"}) if _functions_in(request) else request
 
-    def with_only(self, request: Json, names: Collection[str]) -> Json:
+    def with_only(self, request: Json, names: Sequence[str]) -> Json:
         return _with_calling(request, {"mode": "ANY", "allowedFunctionNames": list(names)})
 
     def asks_for_format(self) -> bool:
@@ -58,18 +69,22 @@ class Gemini(Reading):
     def take(self, event: Json) -> None:
         self.model = event.get("modelVersion") or self.model
         self.usage.update(event.get("usageMetadata") or ())
-        if tier := self.usage.get("serviceTier") or self.usage.get("trafficType"):
-            self.tier = tier.lower().removeprefix("on_demand_")
+        for details in self.usage.values():
+            for detail in items(details):
+                detail["modality"] = _MODALITIES.get(detail.get("modality"), detail.get("modality"))  # type: ignore[index, arg-type]
+        self.tier = _tier(self.usage.get("serviceTier") or self.usage.get("trafficType"))
         if event.get("error"):
             self.has_error = True
         for candidate in event.get("candidates") or ():
             if candidate.get("finishReason"):
                 self.is_finished = True
-                self.is_at_limit |= candidate["finishReason"] == "MAX_TOKENS"
+                self.is_at_limit |= candidate["finishReason"] in _AT_THE_LIMIT
             if grounding := candidate.get("groundingMetadata"):
                 self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
             for part in (candidate.get("content") or {}).get("parts") or ():
-                if candidate.get("index"):
+                if (own := part.get("toolCall")) and own.get("toolType") == "GOOGLE_SEARCH_WEB":
+                    self._queries.update(filter(None, (own.get("args") or {}).get("queries") or ()))
+                elif candidate.get("index"):
                     self.unshown.add(as_text(part.get("text") or part.get("functionCall")))
                 elif (call := part.get("functionCall")) and call.get("name"):
                     self.add_tool(len(self.tools), call.get("id"), call["name"], call.get("args"))
@@ -87,10 +102,11 @@ class Gemini(Reading):
         # Before Gemini 3, a grounded prompt is billed once however many searches it took.
         is_early = (self.model or "").startswith(("gemini-1", "gemini-2"))
         searches = min(1, len(self._queries)) if is_early else len(self._queries)
-        return {"cache_read_tokens": self.usage.get("cachedContentTokenCount"), "web_searches": searches}
-
-    def messages(self) -> list[Json]:
-        return items(self.request["contents"])
+        return {
+            "cache_read_tokens": self.usage.get("cachedContentTokenCount"),
+            "output_reasoning_tokens": self.usage.get("thoughtsTokenCount"),
+            "web_searches": searches,
+        }
 
     def system(self) -> object:
         return _either(self.request, "systemInstruction", "system_instruction")
@@ -106,21 +122,31 @@ class Gemini(Reading):
                 elif call := _either(part, "functionCall", "function_call"):
                     yield Asked(call.get("id"), call.get("name"), call.get("args") or {})
 
-    def opening(self) -> object:
-        return self.system(), self.messages()[:1]
-
     def forces_a_tool(self) -> bool:
         config = _either(self.request, "toolConfig", "tool_config") or {}
         return (_either(config, "functionCallingConfig", "function_calling_config") or {}).get("mode") == "ANY"
 
-    def tool_count(self) -> int:
-        tools = items(self.request.get("tools"))
-        return sum(len(_either(tool, "functionDeclarations", "function_declarations") or ()) for tool in tools)
+    def tool_names(self) -> list[str | None]:
+        return [function.get("name") for function in _functions_in(self.request)]
+
+    def may_add_input(self) -> bool:
+        kinds = {kind for tool in self.tool_definitions() for kind in tool}
+        return not kinds <= {"functionDeclarations", "function_declarations"}
+
+
+def _functions_in(request: Json) -> list[Json]:
+    declared = (_either(tool, "functionDeclarations", "function_declarations") for tool in items(request.get("tools")))
+    return [function for functions in declared for function in items(functions)]
 
 
 def _with_calling(request: Json, calling: Json) -> Json:
-    others = {key: value for key, value in request.items() if key != "tool_config"}
-    return {**others, "toolConfig": {"functionCallingConfig": calling}}
+    key = "tool_config" if "tool_config" in request else "toolConfig"
+    others = {name: value for name, value in (request.get(key) or {}).items() if name != "function_calling_config"}
+    return {**request, key: {**others, "functionCallingConfig": calling}}
+
+
+def _tier(given: Any) -> str | None:
+    return given and str(_TRAFFIC_TYPES.get(given, given)).lower().removeprefix("on_demand_")
 
 
 def _either(value: Json, camel: str, snake: str) -> Any:

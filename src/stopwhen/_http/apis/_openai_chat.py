@@ -1,12 +1,9 @@
 """OpenAI's chat completions, which Azure, vLLM, Ollama, llama.cpp and litellm speak too."""
 
-import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, ClassVar
 
-from ._reading import Asked, Json, Path, Reading, Result, as_text, followed_by, items, up_to_first_user
-
-_OPENAIS_OWN = re.compile(r"(?:^|[/:])(?:gpt-\d|chatgpt|o\d)")
+from ._reading import Asked, Json, Path, Reading, Result, as_text, followed_by, items
 
 
 class OpenAIChat(Reading):
@@ -27,17 +24,29 @@ class OpenAIChat(Reading):
     def limit_keys(self) -> list[Path]:
         """OpenAI's reasoning models reject the old key, and other servers ignore the new one."""
         keys: list[Path] = [("max_completion_tokens",), ("max_tokens",)]
-        return keys if _OPENAIS_OWN.search(str(self.request.get("model"))) else keys[::-1]
+        return keys if self.is_openais_own else keys[::-1]
 
-    def with_instruction(self, request: Json, text: str) -> Json:
-        """Last, where it spares the prompt cache. But many chat templates take a system message only as the first."""
-        messages, note = request["messages"], {"role": "system", "content": text}
-        if _OPENAIS_OWN.search(str(request.get("model"))):
-            return {**request, "messages": [*messages, note]}
-        if not messages or messages[0].get("role") not in ("system", "developer"):
-            return {**request, "messages": [note, *messages]}
-        first = {**messages[0], "content": followed_by(messages[0].get("content"), text)}
-        return {**request, "messages": [first, *messages[1:]]}
+    def noted(self, message: Json, note: str) -> list[Json]:
+        """Add a system message for OpenAI's own models, and else add to the latest message.
+
+        Many chat templates take a system message only as the first. Mistral's and Gemma's also reject a user's message
+        after another, or after a tool's result.
+        """
+        if self.is_openais_own:
+            return [message, {"role": "system", "content": note}]
+        if self.is_claude or message.get("role") not in ("user", "tool"):
+            return super().noted(message, note)
+        return [{**message, "content": followed_by(message.get("content"), note)}]
+
+    def with_only(self, request: Json, names: Sequence[str]) -> Json:
+        tools, is_forced = [{"type": "function", "function": {"name": name}} for name in names], self.forces_a_tool()
+        if len(tools) == 1 and is_forced:
+            return {**request, "tool_choice": tools[0]}
+        allowed = {
+            "type": "allowed_tools",
+            "allowed_tools": {"mode": "required" if is_forced else "auto", "tools": tools},
+        }
+        return {**request, "tool_choice": allowed} if self.is_openais_own else request
 
     def choice_keys(self) -> list[Path]:
         return [("n",)]
@@ -47,7 +56,7 @@ class OpenAIChat(Reading):
 
     def take(self, event: Json) -> None:
         self.model = event.get("model") or self.model
-        self.usage = event.get("usage") or self.usage
+        self.usage = event.get("usage") or (event.get("x_groq") or {}).get("usage") or self.usage
         self.tier = event.get("service_tier") or self.tier
         if event.get("error"):
             self.has_error = True
@@ -94,7 +103,9 @@ class OpenAIChat(Reading):
     def units(self) -> dict[str, Any]:
         details = self.usage.get("prompt_tokens_details") or {}
         read = details.get("cached_tokens") or self.usage.get("prompt_cache_hit_tokens")  # DeepSeek's
-        return {"cache_read_tokens": read, "cache_write_tokens": details.get("cache_write_tokens")}
+        written = details.get("cache_write_tokens") or self.usage.get("cache_creation_input_tokens")  # litellm's
+        reasoning = (self.usage.get("completion_tokens_details") or {}).get("reasoning_tokens")
+        return {"cache_read_tokens": read, "cache_write_tokens": written, "output_reasoning_tokens": reasoning}
 
     def history(self) -> Iterator[Asked | Result]:
         for message in reversed(self.messages()):
@@ -105,12 +116,11 @@ class OpenAIChat(Reading):
                 given = call.get("function") or call.get("custom") or {}
                 yield Asked(call.get("id"), given.get("name"), given.get("arguments", given.get("input")))
 
-    def opening(self) -> object:
-        return up_to_first_user(self.messages())
-
     def system(self) -> object:
         return [message for message in self.messages()[:1] if message.get("role") in ("system", "developer")]
 
     def forces_a_tool(self) -> bool:
         choice = self.request.get("tool_choice")
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            choice = choice["allowed_tools"].get("mode")
         return choice == "required" or isinstance(choice, dict)

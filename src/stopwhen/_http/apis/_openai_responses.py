@@ -1,13 +1,19 @@
 """OpenAI's Responses API."""
 
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
-from ._reading import Asked, Json, Path, Reading, Result, as_text, followed_by, items, up_to_first_user
+from ._reading import Asked, Json, Path, Reading, Result, as_text, items
 
 _ENDINGS = ("response.completed", "response.incomplete", "response.failed")
-_SEARCHES = {"web_search_call": "web_searches", "file_search_call": "storage_searches"}
+#: The provider's own tools that have a fee, each with its unit.
+_FEES = {
+    "web_search_call": "web_searches",
+    "file_search_call": "storage_searches",
+    "image_generation_call": "generated_images",
+    "code_interpreter_call": "code_containers",
+}
 _ARGUMENTS = ("response.function_call_arguments.delta", "response.custom_tool_call_input.delta")
 _THOUGHTS = ("response.reasoning_summary_text.delta", "response.reasoning_text.delta")
 
@@ -16,23 +22,34 @@ class OpenAIResponses(Reading):
     name = "responses"
     title = "Responses"
     suffixes = ("/responses", "/responses/compact")
+    messages_key = "input"
     least_output = 16
 
     def __init__(self, path: str, request: Json) -> None:
         super().__init__(path, request)
-        self._searches: dict[object, str] = {}
+        self._fees: dict[object, str] = {}
         self._is_compaction = path.endswith("/compact")
 
     @staticmethod
     def is_call(request: Json) -> bool:
-        return "model" in request or isinstance(request.get("prompt"), dict)  # a stored prompt names its own
+        has_input = not {"input", "instructions", "previous_response_id", "conversation"}.isdisjoint(request)
+        return ("model" in request and has_input) or isinstance(request.get("prompt"), dict)  # which names its model
 
     def limit_keys(self) -> list[Path]:
         return [] if self._is_compaction else [("max_output_tokens",)]
 
-    def with_instruction(self, request: Json, text: str) -> Json:
-        """An item of the input would stay in a history that the provider keeps."""
-        return {**request, "instructions": followed_by(request.get("instructions"), text)}
+    def noted(self, message: Json, note: str) -> list[Json]:
+        return [message, {"role": "system" if self.is_openais_own else "user", "content": note}]
+
+    def with_only(self, request: Json, names: Sequence[str]) -> Json:
+        tools, is_forced = [{"type": "function", "name": name} for name in names], self.forces_a_tool()
+        if len(tools) == 1 and is_forced:
+            return {**request, "tool_choice": tools[0]}
+        allowed = {"type": "allowed_tools", "mode": "required" if is_forced else "auto", "tools": tools}
+        return {**request, "tool_choice": allowed} if self.is_openais_own else request
+
+    def runs_on_if_left(self) -> bool:
+        return bool(self.request.get("background")) or super().runs_on_if_left()
 
     def asks_for_format(self) -> bool:
         return ((self.request.get("text") or {}).get("format") or {}).get("type") not in (None, "text")
@@ -63,6 +80,7 @@ class OpenAIResponses(Reading):
         self.tier = response.get("service_tier")
         self.usage, self.has_error = response.get("usage") or {}, bool(response.get("error"))
         self.is_finished = self.is_closed = True
+        self.is_deferred = response.get("status") in ("queued", "in_progress")
         self.is_at_limit = (response.get("incomplete_details") or {}).get("reason") == "max_output_tokens"
         self.listen(None)
         self.unshown.clear()
@@ -81,19 +99,20 @@ class OpenAIResponses(Reading):
         elif item.get("type", "").endswith("_output"):  # the provider has run that call itself
             self.tools.pop(item.get("call_id"), None)
         # To open or read a page that was found is free.
-        elif item.get("type") in _SEARCHES and (item.get("action") or {}).get("type", "search") == "search":
-            self._searches[item.get("id")] = _SEARCHES[item["type"]]
+        elif item.get("type") in _FEES and (item.get("action") or {}).get("type", "search") == "search":
+            self._fees[item.get("id")] = _FEES[item["type"]]
 
     def tokens(self) -> tuple[int | None, int | None]:
         return self.total("input_tokens"), self.total("output_tokens")
 
     def units(self) -> dict[str, Any]:
         details = self.usage.get("input_tokens_details") or {}
-        cached = {
+        parts = {
             "cache_read_tokens": details.get("cached_tokens"),
             "cache_write_tokens": details.get("cache_write_tokens"),
+            "output_reasoning_tokens": (self.usage.get("output_tokens_details") or {}).get("reasoning_tokens"),
         }
-        return {**cached, **Counter(self._searches.values())}
+        return {**parts, **Counter(self._fees.values())}
 
     def messages(self) -> list[Json]:
         given = self.request.get("input")
@@ -115,14 +134,16 @@ class OpenAIResponses(Reading):
             elif call := _call_in(item):
                 yield call
 
-    def opening(self) -> object:
-        return self.request.get("instructions"), up_to_first_user(self.request.get("input"))
+    def opening(self) -> list[object]:
+        return [self.request.get("prompt"), *super().opening()]
 
     def follows(self) -> str | None:
         return self.request.get("previous_response_id")
 
     def forces_a_tool(self) -> bool:
         choice = self.request.get("tool_choice")
+        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+            choice = choice.get("mode")
         return choice == "required" or isinstance(choice, dict)
 
 

@@ -1,8 +1,8 @@
 """Any other API. A request is a model call if it names a model and carries a prompt, and is read by common field names.
 
 An app's own request may have a `model` field too. So a key that could mean anything, such as `input` or `text`, is
-taken for a prompt only at a path that speaks of a model's work. At any other, a call counts only if its response has
-usage.
+taken for a prompt only at a path that speaks of a model's work. At any other, a request is in doubt until a response
+from there has usage or a reply's text.
 """
 
 from __future__ import annotations
@@ -13,16 +13,16 @@ from typing import Any
 from urllib.parse import unquote
 
 from ._openai_chat import OpenAIChat
-from ._reading import Asked, Json, Path, Result, items
+from ._reading import Asked, Json, Path, Result, items, words_in
 
 _MODEL_IN_PATH = re.compile(r"/(?:models?|deployments)/(.+)[:/][\w-]+$")
 _GIVES_A_REPLY = re.compile(r"chat|complet|generat|invoke|predict|infer|interactions", re.IGNORECASE)
 #: Such work is spend, and no message.
-_GIVES_NO_REPLY = re.compile(r"embed|rerank|image|video|audio|speech|imagen", re.IGNORECASE)
+_GIVES_NO_REPLY = re.compile(r"embed|rerank|image|video|audio|speech|stability|canvas", re.IGNORECASE)
 _IS_FREE = re.compile(r"count[_-]?tokens|token[_-]?count|tokeniz|input_tokens|moderation", re.IGNORECASE)
 
 _PROMPTS = ("input", "inputs", "inputText", "message", "content", "contents", "text", "texts", "documents")
-_BATCHES = ("instances", "requests")
+_BATCHES = ("instances", "requests", "textToImageParams")
 _INPUT_TOKENS = (
     *("prompt_tokens", "input_tokens", "inputTokens", "inputTokenCount", "inputTextTokenCount", "promptTokenCount"),
     *("prompt_eval_count", "prompt_token_count", "input_token_count", "total_input_tokens"),
@@ -31,7 +31,7 @@ _OUTPUT_TOKENS = (
     *("completion_tokens", "output_tokens", "outputTokens", "outputTokenCount", "tokenCount"),
     *("eval_count", "generation_token_count", "generated_token_count", "total_output_tokens"),
 )
-_TEXTS = {"text", "content", "completion", "generation", "generated_text", "outputText", "response", "value"}
+_TEXTS = {"text", "content", "completion", "generation", "generated_text", "output", "outputText", "response", "value"}
 #: The keys that lead to a reply's text.
 _WRAPPERS = {"output", "outputs", "results", "generations", "completions", "choices", "data", "message", "content"}
 _WRAPPERS |= {"delta", "contentBlockDelta"}
@@ -49,7 +49,8 @@ class Other(OpenAIChat):
         super().__init__(path, request)
         self.model = _model_of(path, request)
         self.is_reply = not _GIVES_NO_REPLY.search(path)
-        self._is_at_a_models_path = _is_a_models_path(path)
+        self._makes_media = "embed" not in path.lower() and "rerank" not in path.lower()
+        self.is_in_doubt = not _is_a_models_path(path)
 
     @staticmethod
     def may_be_call(path: str, body: bytes | str) -> bool:
@@ -62,15 +63,23 @@ class Other(OpenAIChat):
         inner = request["input"] if isinstance(request.get("input"), dict) else request
         has_prompt = bool(inner.get("prompt")) or any("role" in message for message in items(inner.get("messages")))
         if _is_a_models_path(path):
-            return bool(_model_of(path, request)) and (has_prompt or any(map(request.get, (*_PROMPTS, *_BATCHES))))
+            given = [request[key] for key in (*_PROMPTS, *_BATCHES) if request.get(key)]
+            # Only numbers are the features of an app's own predictor, or else the token ids of an embedding.
+            has_prompt |= bool(given) if _GIVES_NO_REPLY.search(path) else any(words_in(given))
+            return has_prompt and bool(_model_of(path, request))
         return has_prompt and isinstance(request.get("model"), str)
 
     @property
     def is_false_alarm(self) -> bool:
-        return not (self._is_at_a_models_path or self.usage)
+        is_echo = str(self.text) in words_in(dict(self.request))  # as when a transcript is saved
+        return self.is_in_doubt and not self.usage and (is_echo or not self.text)
 
     def streams_lines(self) -> bool:
         return self.is_streamed()
+
+    def may_add_input(self) -> bool:
+        """Say whether it makes images or speech, which no output limit bounds."""
+        return not self.is_reply and self._makes_media
 
     def lacks_usage(self) -> bool:
         return False
@@ -87,10 +96,8 @@ class Other(OpenAIChat):
     def history(self) -> Iterator[Asked | Result]:
         return super().history() if self.messages() else iter(())
 
-    def opening(self) -> object:
-        return (
-            super().opening() if self.messages() else next(filter(None, map(self.request.get, ("prompt", *_PROMPTS))))
-        )
+    def opening(self) -> list[object]:
+        return super().opening() if self.messages() else [self.request.get(key) for key in ("prompt", *_PROMPTS)]
 
     def take(self, event: Json) -> None:
         if not isinstance(event, dict):

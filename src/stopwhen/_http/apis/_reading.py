@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 import functools
+import itertools
 import json
-from collections.abc import Callable, Collection, Iterator, Mapping
+import re
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
@@ -19,6 +21,19 @@ Path = tuple[str, ...]
 
 #: The longest prompt that Anthropic documents adding for tools.
 CLAUDES_TOOL_PROMPT = 530
+_OPENAIS_OWN = re.compile(r"(?:^|[/:])(?:gpt-\d|chatgpt|o\d)")
+#: The types of the tools that the caller runs. Any other is the provider's own.
+_CALLERS_TOOLS = (
+    "function",
+    "custom",
+    "namespace",
+    "computer",
+    "bash",
+    "text_editor",
+    "memory",
+    "local",
+    "apply_patch",
+)
 
 
 class Asked(NamedTuple):
@@ -76,13 +91,20 @@ class Reading:
     suffixes: ClassVar[tuple[str, ...]]
     #: The least that it takes as an output limit and as a thinking budget, and whether the limit must be the greater.
     least_output, least_thinking, needs_room_to_think = 1, 1024, True
+    #: The key of the request's conversation.
+    messages_key = "messages"
     #: Whether we know the API, and so can add to its requests, and expect to read its responses.
     is_known = True
     #: False for a call such as an embedding's, which is spend and no message.
     is_reply = True
+    #: Whether it may be an app's own request, which only its response can tell.
+    is_in_doubt = False
 
     def __init__(self, path: str, request: Json) -> None:
         self.request = request
+        #: The request as it was given, which is quicker to search.
+        self.body: bytes | str = b""
+        self._is_at_a_streams_path = "stream" in path.rpartition("/")[2].lower()
         self.model: str | None = request.get("model")
         self.id: str | None = None
         self.text, self.thought = Text(), Text()
@@ -97,6 +119,8 @@ class Reading:
         self.has_error = False
         #: Whether the reply has ended at its output limit.
         self.is_at_limit = False
+        #: Whether the provider is to write the reply later, where we will not see it.
+        self.is_deferred = False
         self.on_arguments: Callable[[str], None] | None = None
 
     @staticmethod
@@ -115,6 +139,35 @@ class Reading:
         """The cached input and the provider's own tools, by genai-prices' names."""
         raise NotImplementedError
 
+    def further_steps(self) -> list[Reading]:
+        """List the billed steps that `tokens` leaves out, such as a compaction, each with its own model and usage."""
+        return []
+
+    def reported_cost(self) -> float | None:
+        """Give the dollars that the provider says it has charged. With the user's own key, it charges only a fee."""
+        cost = self.usage.get("cost")
+        if isinstance(cost, dict):  # Perplexity's
+            cost = cost.get("total_cost")
+        if ticks := self.usage.get("cost_in_usd_ticks"):  # xAI's
+            cost = ticks / 10**10
+        if self.usage.get("is_byok"):
+            upstream = (self.usage.get("cost_details") or {}).get("upstream_inference_cost")
+            return (cost or 0) + upstream if upstream else None
+        is_meant = isinstance(cost, int | float) and (0 < cost < 10**6 or (cost == 0 and "is_byok" in self.usage))
+        return cost if is_meant else None
+
+    @property
+    def is_claude(self) -> bool:
+        return "claude" in self._asked_for.lower()
+
+    @property
+    def is_openais_own(self) -> bool:
+        return bool(_OPENAIS_OWN.search(self._asked_for))
+
+    @property
+    def _asked_for(self) -> str:
+        return str(self.request.get("model") or self.model)
+
     @property
     def is_false_alarm(self) -> bool:
         """Whether the response has shown that the request was an app's own, and no model call."""
@@ -123,13 +176,17 @@ class Reading:
     def is_streamed(self) -> bool:
         return bool(self.request.get("stream"))
 
+    def runs_on_if_left(self) -> bool:
+        """Say whether the provider finishes the reply, and bills it, if the caller hangs up."""
+        return not (self.is_streamed() or self._is_at_a_streams_path)
+
     def streams_lines(self) -> bool:
         """Say whether a response that begins as JSON is a stream, with one event on each line."""
         return False
 
     def messages(self) -> list[Json]:
         """Give the request's conversation, oldest first."""
-        return items(self.request.get("messages"))
+        return items(self.request.get(self.messages_key))
 
     def system(self) -> object:
         """Give the instructions, by which one agent is told from another."""
@@ -147,9 +204,9 @@ class Reading:
         """The request's tool calls and results, newest first."""
         raise NotImplementedError
 
-    def opening(self) -> object:
-        """The start of the conversation, which its later requests repeat."""
-        raise NotImplementedError
+    def opening(self) -> list[object]:
+        """Give all that comes before the first reply, which the conversation's later requests repeat."""
+        return [self.system(), *itertools.takewhile(lambda message: not self.is_models(message), self.messages())]
 
     def follows(self) -> str | None:
         """The id of the response that the request goes on from."""
@@ -158,12 +215,23 @@ class Reading:
     def forces_a_tool(self) -> bool:
         raise NotImplementedError
 
-    def tool_count(self) -> int:
-        return len(self.request.get("tools") or ())
+    def tool_definitions(self) -> list[Json]:
+        return items(self.request.get("tools"))
+
+    def tool_names(self) -> list[str | None]:
+        return [tool.get("function", tool).get("name") for tool in self.tool_definitions()]
+
+    def may_add_input(self) -> bool:
+        """Say whether the provider may do work of its own, such as a search, whose cost no request bounds."""
+        kinds = (str(tool.get("type") or "function") for tool in self.tool_definitions())
+        asks_for_search = any(
+            self.request.get(key) is not None for key in ("web_search_options", "mcp_servers", "plugins")
+        )
+        return asks_for_search or not all(kind.startswith(_CALLERS_TOOLS) for kind in kinds)
 
     def asks_for_typed_answer(self) -> bool:
         """Whether the request forces its only tool, whose call nobody will answer."""
-        return self.tool_count() == 1 and self.forces_a_tool()
+        return len(self.tool_names()) == 1 and self.forces_a_tool()
 
     def limit_keys(self) -> list[Path]:
         """Where the output limit may be. We would add it at the first."""
@@ -178,29 +246,47 @@ class Reading:
 
     def hidden_input(self) -> int:
         """The tokens that the provider adds to the request."""
-        return CLAUDES_TOOL_PROMPT if "claude" in str(self.model) and self.has_tools() else 0
+        return CLAUDES_TOOL_PROMPT if self.is_claude and self.has_tools() else 0
 
     def has_tools(self) -> bool:
         return bool(self.request.get("tools"))
 
-    def dearest_input(self) -> list[str]:
-        """The units that all its input may be billed as."""
-        marks = [part for part in parts_of(self.request) if part in ("cache_control", "cachePoint", "1h")]
-        if set(marks) <= {"1h"}:
-            return []
-        return ["cache_write_tokens", "cache_write_1h_tokens"] if "1h" in marks else ["cache_write_tokens"]
+    def price_context(self) -> Json:
+        """Give what selects a variant of the price, as the request asks for it."""
+        return self.request
 
-    def with_instruction(self, request: Json, text: str) -> Json:
-        """In the voice of the system, and for this call alone."""
-        raise NotImplementedError
+    def dearest_input(self) -> list[str]:
+        """List the units that all its input may be billed as."""
+        body = self.body if isinstance(self.body, bytes) else self.body.encode(errors="replace")
+        if self.is_openais_own:  # whose newer models write their cache unasked
+            return ["cache_write_tokens"]
+        if b'"cache_control"' not in body and b'"cachePoint"' not in body:
+            return []
+        return ["cache_write_tokens", "cache_write_1h_tokens"] if b'"1h"' in body else ["cache_write_tokens"]
+
+    def output_kinds(self) -> list[str]:
+        """List what the reply may have besides text, such as "audio" or "image"."""
+        return [str(kind).lower() for kind in self.request.get("modalities") or ()]
+
+    def noted(self, message: Json, note: str) -> list[Json]:
+        """Give what stands for one of the `messages` if a note follows it, in a form that the API takes."""
+        return [message, {"role": "user", "content": note}]
+
+    @property
+    def takes_note_from_user(self) -> bool:
+        """Whether a note that a driver has added as a user's message is in such a form already."""
+        return self.is_claude
+
+    def with_tools(self, request: Json, tools: list[Json]) -> Json:
+        return {**request, "tools": tools}
 
     def without_tools(self, request: Json) -> Json | None:
-        """Their definitions stay, since the history uses them. None if the API has no way to forbid them."""
+        """Forbid the tools, and keep their definitions. Gives None if the API has no way to."""
         return {**request, "tool_choice": "none"} if request.get("tools") else request
 
-    def with_only(self, request: Json, names: Collection[str]) -> Json:
-        tools = [tool for tool in items(request.get("tools")) if tool.get("function", tool).get("name") in names]
-        return {**request, "tools": tools} if tools else request
+    def with_only(self, request: Json, names: Sequence[str]) -> Json:
+        """Allow only those tools, as far as the API can without a change to their definitions."""
+        raise NotImplementedError
 
     def asks_for_format(self) -> bool:
         raise NotImplementedError
@@ -243,6 +329,15 @@ def items(value: Any) -> list[Json]:
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
+def identity_of(value: object) -> object:
+    """Give a message's texts and ids, which stay the same while a caller moves its marks for the cache."""
+    if isinstance(value, dict):
+        value = [item for key, item in value.items() if key not in ("role", "type", "cache_control", "cachePoint")]
+    if isinstance(value, list):
+        return "".join(str(identity_of(item)) for item in value)
+    return value
+
+
 def words_in(value: object) -> Iterator[str]:
     """Yield the texts of messages, in their order, without their roles, types and ids."""
     if isinstance(value, str):
@@ -254,13 +349,6 @@ def words_in(value: object) -> Iterator[str]:
         for key, item in value.items():
             if key not in ("role", "type", "name", "cache_control") and not key.lower().endswith("id"):
                 yield from words_in(item)
-
-
-def up_to_first_user(messages: Any) -> object:
-    if not isinstance(messages, list):
-        return messages
-    first = next((index for index, item in enumerate(messages) if item.get("role") == "user"), 0)
-    return messages[: first + 1]
 
 
 def _text_in(part: Any) -> str | None:

@@ -1,40 +1,37 @@
-"""Changes the options of a model call, or of the tool loop, to carry out a note or a wrap-up."""
+"""Change a model call, or the options of the tool loop, to carry out a note or a wrap-up."""
 
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
-from agent_framework import ChatContext, FunctionTool
+from agent_framework import ChatContext, FunctionTool, Message
 
+from ..._run._notes import Notes
 from ..._run._responses import NOT_RUN
 from ..._run._steering import Steering
 
 
 @contextlib.contextmanager
-def steered(context: ChatContext, steering: Steering) -> Iterator[None]:
-    """Steer the call in this block through a copy of its options, which the tool loop uses for every call."""
-    if not steering:
+def steered(context: ChatContext, steering: Steering, notes: Notes) -> Iterator[None]:
+    """Steer the call in this block through copies of its messages and options, which the tool loop goes on using."""
+    if not (steering or notes.texts):
         yield
         return
-    original = context.options
-    options = context.options = dict(original or {})
-    options["instructions"] = _with_text(options.get("instructions"), steering.text)
-    if steering.is_last and options.get("tools"):
-        options.update(_without_tools(options["tools"], getattr(context.client, "OTEL_PROVIDER_NAME", "")))
+    messages, options = context.messages, context.options
+    context.messages = notes.added_to(messages, steering.text, lambda text: Message("user", [text]), _identify)
+    if steering.is_last and options and options.get("tools"):
+        provider = getattr(context.client, "OTEL_PROVIDER_NAME", "")
+        context.options = {**options, **_without_tools(options["tools"], provider)}
     try:
         yield
     finally:
-        context.options = original
+        context.messages, context.options = messages, options
 
 
-def _with_text(instructions: Any, text: str) -> Any:
-    if not instructions:
-        return text
-    if isinstance(instructions, str):  # another policy may have said it
-        return instructions if f"\n\n{instructions}".endswith(f"\n\n{text}") else f"{instructions}\n\n{text}"
-    return [instructions, text] if isinstance(instructions, Mapping) else [*instructions, text]
+def _identify(message: Message) -> object:
+    return [(content.call_id, content.text) for content in message.contents]
 
 
 def _without_tools(tools: list[Any], provider: str) -> dict[str, Any]:

@@ -282,7 +282,11 @@ class AgentTurn(Transient, ChatMiddleware):
             span.is_tool = self.is_in_tool
         try:
             if await self._may_call_model():
-                with span, steered(context, Steering() if self._usage_only else self._run.steerer.steer(span.call)):
+                steerer = self._run.steerer
+                with (
+                    span,
+                    steered(context, Steering() if self._usage_only else steerer.steer(span.call), steerer.notes),
+                ):
                     await call_next()
                 if isinstance(context.result, ResponseStream):
                     watch_stream(context, context.result)

@@ -6,64 +6,51 @@ from typing import Any
 
 from langchain.agents.middleware import ModelRequest
 from langchain.agents.structured_output import AutoStrategy, ProviderStrategy, ToolStrategy
-from langchain_core.messages import SystemMessage
+from langchain_core.messages import AnyMessage, HumanMessage
 
 from ..._ledger._calls import Call
 from ..._run._driven import DrivenRun
+from ..._run._notes import Notes
 from ..._run._steering import Steering
 from ._internals import kind_of_model, prefers_provider_strategy
 
+_Edits = tuple[tuple[Steering, Notes], ...]
+
 
 def steered(request: ModelRequest[Any], run: DrivenRun, call: Call | None) -> ModelRequest[Any]:
-    steering = run.steerer.steer(call, _output_tools(request) if run.steerer.may_steer else ())
-    if not steering:
+    steering, notes = (
+        run.steerer.steer(call, _output_tools(request) if run.steerer.may_steer else ()),
+        run.steerer.notes,
+    )
+    if not (steering or notes.texts):
         return request
-    if isinstance(request, _SteeredRequest):  # by another policy
-        earlier, request = request.steering, request.without_note()
-        texts = dict.fromkeys((earlier.text, steering.text))
-        steering = Steering("\n\n".join(texts), earlier.is_last or steering.is_last)
-    return _with(request, steering)
+    earlier = request.edits if isinstance(request, _SteeredRequest) else ()  # those of another policy
+    return _with(request, (*earlier, (steering, notes)))
 
 
 class _SteeredRequest(ModelRequest[Any]):
-    """Stays steered when middleware further in replaces its prompt, its tools or its model."""
+    """Stays steered when middleware further in replaces its messages, its tools or its model."""
 
-    steering: Steering
+    edits: _Edits
 
     def override(self, **overrides: Any) -> ModelRequest[Any]:
-        changed = super().override(**overrides)
-        vars(changed)["steering"] = self.steering
-        return _with(_SteeredRequest.without_note(changed), self.steering)
-
-    def without_note(self: Any) -> ModelRequest[Any]:
-        system, text = self.system_message, self.steering.text
-        if system is not None:
-            blocks = [system.content] if isinstance(system.content, str) else system.content
-            kept = [block for block in (_without(block, text) for block in blocks) if block]
-            system = system.model_copy(update={"content": "".join(kept) if isinstance(system.content, str) else kept})
-        return ModelRequest.override(self, system_message=system)
+        return _with(super().override(**overrides), self.edits)
 
 
-def _without(block: Any, text: str) -> Any:
-    if isinstance(block, str):
-        return block.removeprefix(text).replace(f"\n\n{text}", "")
-    if not block.get("text"):
-        return block
-    return (rest := _without(block["text"], text)) and {**block, "text": rest}
-
-
-def _with(request: ModelRequest[Any], steering: Steering) -> ModelRequest[Any]:
-    system, text = request.system_message or SystemMessage(""), steering.text
-    content: Any = system.content
-    if isinstance(content, str) or not content:
-        content = f"{content}\n\n{text}" if content else text
-    else:
-        content = [*content, {"type": "text", "text": text}]
-    changes = {"system_message": system.model_copy(update={"content": content})}
+def _with(request: ModelRequest[Any], edits: _Edits) -> ModelRequest[Any]:
+    ours = [text for _, notes in edits for text in notes.texts]
+    messages = [message for message in request.messages if message.text not in ours]
+    for steering, notes in edits:
+        messages = notes.added_to(messages, steering.text, HumanMessage, _identify)
+    no_tools = _no_tools(request) if any(steering.is_last for steering, _ in edits) else {}
     result = _SteeredRequest.__new__(_SteeredRequest)
     # Not by attribute, which LangChain warns of.
-    vars(result).update(vars(request), steering=steering, **changes, **(_no_tools(request) if steering.is_last else {}))
+    vars(result).update(vars(request), edits=edits, messages=messages, **no_tools)
     return result
+
+
+def _identify(message: AnyMessage) -> object:
+    return getattr(message, "tool_call_id", None), message.text
 
 
 def _no_tools(request: ModelRequest[Any]) -> dict[str, Any]:

@@ -96,14 +96,15 @@ class OwnCall:
     def _steered(self, request: Request) -> Request:
         if self._steering is None:
             self._steering = self._run.steerer.steer(self.span.call)
-        if not self._steering:
+        notes, given, settings = self._run.steerer.notes, request["input"], request["model_settings"]
+        if not (self._steering or notes.texts):
             return request
-        instructions = "\n\n".join(filter(None, [request["system_instructions"], self._steering.text]))
-        settings = request["model_settings"]
+        items = [_users_item(given)] if isinstance(given, str) else given
         if self._steering.is_last:  # providers refuse a tool choice without tools
             has_tools = request["tools"] or request["handoffs"] or request.get("prompt")
             settings = dataclasses.replace(settings, tool_choice="none" if has_tools else None)
-        return {**request, "system_instructions": instructions, "model_settings": settings}
+        noted = notes.added_to(items, self._steering.text, _users_item, _identify)
+        return {**request, "input": noted, "model_settings": settings}
 
     @property
     def _cut_text(self) -> str | None:
@@ -241,6 +242,14 @@ class InnerCall:
                 elif getattr(event, "type", "") == "response.incomplete":
                     await self._refuse_if_cut_short(span)
                 yield event
+
+
+def _users_item(text: str) -> Any:
+    return {"role": "user", "content": text}
+
+
+def _identify(item: Any) -> object:
+    return field(item, "call_id"), field(item, "content")
 
 
 def _completed(response: Response) -> ResponseCompletedEvent:

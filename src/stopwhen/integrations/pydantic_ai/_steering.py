@@ -1,10 +1,10 @@
-"""Tells the model what the run has to say, in one attempt at a request, of which the history keeps nothing."""
+"""Tell the model what the run has to say, in one attempt at a request, of which the history keeps nothing."""
 
 from __future__ import annotations
 
 from dataclasses import replace
 
-from pydantic_ai.messages import InstructionPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, UserPromptPart
 from pydantic_ai.models import ModelRequestContext
 
 from ..._ledger._calls import Call
@@ -16,12 +16,16 @@ def steer(run: DrivenRun, call: Call, request: ModelRequestContext) -> None:
     if request.attempt > 1:  # a fallback model is told the same
         run.steerer.give_back(call)
     steering = run.steerer.steer(call, [tool.name for tool in parameters.output_tools])
-    if not steering:
-        return
-    parts = parameters.instruction_parts or []
-    if (note := InstructionPart(steering.text, dynamic=True)) not in parts:  # another policy may have said it
-        parameters = replace(parameters, instruction_parts=[*parts, note])
+    if steering or run.steerer.notes.texts:
+        request.messages = run.steerer.notes.added_to(request.messages, steering.text, _note, _identify)
     if steering.is_last:
-        parameters = replace(parameters, native_tools=[])
+        request.model_request_parameters = replace(parameters, native_tools=[])
         request.model_settings = {**(request.model_settings or {}), "tool_choice": "none"}  # leaves the output tools
-    request.model_request_parameters = parameters
+
+
+def _note(text: str) -> ModelMessage:
+    return ModelRequest([UserPromptPart(text)])
+
+
+def _identify(message: ModelMessage) -> object:
+    return [(getattr(part, "tool_call_id", None), getattr(part, "content", None)) for part in message.parts]

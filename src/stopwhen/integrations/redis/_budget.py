@@ -22,16 +22,18 @@ from ..._ledger._periods import Calendar, Fixed, Period, stored_zone
 from ..._ledger._pricing import dollars
 from ..._policy._builtin import as_json, parse_number
 from ..._validate import shown
+from ..._warn import warn
 from ._holds import PICO, RedisHolds, dismiss
 from ._line import in_our_words
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Client, Link, OnError, as_text, client_for_loading, logger
-from ._scripts import CHARGE, CLEAR, HOLD, READ_THE_PRIMARY, SET_LIMITS
+from ._scripts import CHARGE, CLEAR, EVICTS_ANY_KEY, HOLD, READ_THE_PRIMARY, SET_LIMITS
 
 _RETRY_SECONDS = 0.5
 _SETTLE_POLL_SECONDS = 0.01
 _MAX_CHARGES_PER_CALL = 500
 
 _retries: set[asyncio.Task[None]] = set()
+_warned_of_eviction: weakref.WeakSet[Client] = weakref.WeakSet()
 
 
 @dataclass(eq=False)
@@ -216,6 +218,12 @@ class RedisBudget(Account):
             )
         except (ValueError, ArithmeticError):
             raise Unavailable("Redis is unavailable (a key holds something else)") from None
+        if EVICTS_ANY_KEY in refusals and self._link.client not in _warned_of_eviction:
+            _warned_of_eviction.add(self._link.client)
+            warn(
+                f"{self._label()} is in a Redis whose maxmemory-policy is allkeys-*. When that is short of memory it "
+                "may evict the totals, and a spent budget is then full again. Use noeviction or a volatile-* policy."
+            )
 
     async def _run_in_period(self, script: str, keys: list[str], amounts: list[int | str]) -> str:
         for _ in range(3):

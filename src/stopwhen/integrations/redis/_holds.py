@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from ..._ledger._account import BudgetStatus, Unavailable
-from ..._ledger._holds import Amount, Hold, Limits, Need
+from ..._ledger._holds import LEAST_SHARE, PLACE_SECONDS, SHARES, Amount, Hold, Limits, Need
 from ._keeper import Keeper, loop_for
 from ._link import Link
 
@@ -51,7 +51,8 @@ class _Lease:
         need = self.need
         prices = {name: float(getattr(need, name).scaleb(PICO)) for name in ("input_usd", "usd_per_output")}
         counts = {"input": need.input, "least": need.least, "most": need.most}
-        return {"id": self.id, "is_patient": self.is_patient, **counts, **prices}
+        counts |= {"takes_a_share": need.takes_a_share}
+        return {"id": self.id, "turn": need.turn, "is_patient": self.is_patient, **counts, **prices}
 
 
 class _Waiter(NamedTuple):
@@ -101,8 +102,9 @@ class RedisHolds:
             held = sum((lease.amount for lease in list(self._live)), Amount())
             status = self._known()
             limits, spent = Limits(status.max_total_token, status.max_usd), Amount(status.tokens, 0, status.usd)
-            lease = _Lease(need, is_patient, output=need.output_within(limits, spent + held))
-            if is_patient and lease.output < need.output_within(limits, spent):
+            wanted = need.output_alone(limits, spent)
+            lease = _Lease(need, is_patient, output=min(wanted, need.output_within(limits, spent + held)))
+            if is_patient and lease.output < wanted:
                 return None
             self._keep(lease)
         return self._as_hold(lease)
@@ -171,6 +173,8 @@ class RedisHolds:
             lease.release_at = retry_at
         orders = {
             "lease": math.ceil(LEASE_SECONDS * 1000),
+            "share": [LEAST_SHARE, SHARES],
+            "place": math.ceil(PLACE_SECONDS * 1000),
             # Read again: a release on another thread may have missed the mark in `unanswered`.
             "renew": [(lease.id, lease.as_stored()) for lease in renewed if not lease.is_released],
             "release": [(lease.id, lease.as_stored(), bool(lease.unanswered)) for lease in released],

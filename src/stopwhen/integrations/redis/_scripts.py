@@ -2,13 +2,17 @@
 
 from ._line import ON_THE_PRIMARY, TRY_AGAIN
 
+#: A line of a script's answer, with the first charge to an account.
+EVICTS_ANY_KEY = "evicts"
+
 # KEYS: spent, limits, then a receipt for each charge. ARGV: the period, then tokens and picodollars for each.
 # The period is a length in ms, or the starts of several in a row, since Redis knows no time zones.
 # Gives a line of totals, then a line for each charge that was refused. Amounts stay strings: Lua's numbers are floats.
 # If the server's clock is in none of those periods, it gives only the time.
+# The totals never expire, since a Redis that is short of memory evicts such keys. They say when their period ends.
 CHARGE = f"""
 local limits = redis.call('HMGET', KEYS[2], 'max_total_token', 'max_usd')
-local now, period, ttl, ends, over = 0, tonumber(ARGV[1]), 0, 0, false
+local now, period, ends, over = 0, tonumber(ARGV[1]), 0, false
 if period ~= 0 then
   local clock, began = redis.call('TIME'), nil
   now = clock[1] * 1000 + math.floor(clock[2] / 1000)
@@ -23,13 +27,19 @@ if period ~= 0 then
     end
     if not began or ends <= now then return string.format('%d', now) end
   end
-  ttl = redis.call('PTTL', KEYS[1])
-  -- A key outlives its expiry time by a moment.
-  over = ttl >= 0 and now - began + ttl < math.min((ends - began) / 2, 1000)
-  if over and #KEYS > 2 then
-    redis.call('PEXPIREAT', KEYS[1], 1)
-    ttl, over = -2, false
+  local stored, ttl = redis.call('HGET', KEYS[1], 'ends'), redis.call('PTTL', KEYS[1])
+  if ttl >= 0 then
+    -- Version 1 let the totals expire with their period, which they outlive by a moment.
+    local has_ended = now - began + ttl < math.min((ends - began) / 2, 1000)
+    stored = string.format('%d', has_ended and began or ends)
+    if type(redis.pcall('HSET', KEYS[1], 'ends', stored)) == 'number' then redis.pcall('PERSIST', KEYS[1]) end
   end
+  over = stored and tonumber(stored) <= now
+  if over and #KEYS > 2 then
+    redis.call('DEL', KEYS[1])
+    over = false
+  end
+  ends = math.max(ends, tonumber(stored) or 0)
 end
 
 local refusal
@@ -45,8 +55,8 @@ end
 local function charged(receipt, tokens, picousd)
   if not did('HINCRBY', KEYS[1], 'picousd', picousd) then return false end
   if did('HINCRBY', KEYS[1], 'tokens', tokens) then
-    local expires = ttl >= 0 or did('PEXPIREAT', KEYS[1], string.format('%d', ends))
-    if expires and did('SET', receipt, '1', 'EX', '86400') then return true end
+    local is_dated = ends == 0 or did('HSET', KEYS[1], 'ends', string.format('%d', ends))
+    if is_dated and did('SET', receipt, '1', 'EX', '86400') then return true end
     take_back('tokens', tokens)
   end
   take_back('picousd', picousd)
@@ -54,6 +64,12 @@ local function charged(receipt, tokens, picousd)
 end
 
 local refused = ''
+if #KEYS > 2 and redis.call('EXISTS', KEYS[1]) == 0 then
+  local memory = redis.pcall('INFO', 'memory')
+  if type(memory) == 'string' and string.find(memory, 'maxmemory_policy:allkeys') then
+    refused = string.char(10) .. '{EVICTS_ANY_KEY}'
+  end
+end
 for i = 3, #KEYS do
   if redis.call('EXISTS', KEYS[i]) == 0 and not charged(KEYS[i], ARGV[2 * i - 4], ARGV[2 * i - 3]) then
     for code in string.gmatch('{" ".join(TRY_AGAIN)}', '%S+') do
@@ -71,7 +87,7 @@ CLEAR = "return redis.call('DEL', KEYS[1])"
 
 # KEYS and ARGV: those of CHARGE, then the key of the holds, and the orders as JSON. It charges first.
 # Gives a line, then CHARGE's answer. The line says whether the releases were made, then each ask's output or "wait".
-# `fit` is `Need.output_within`, and the last loop is `Holds.reserve`.
+# `fit` is `Need.output_within`, `alone` is `Need.output_alone`, and the last loop is `Holds.reserve`.
 HOLD = (
     f"""
 local key, orders = KEYS[#KEYS], cjson.decode(ARGV[#ARGV])
@@ -128,11 +144,19 @@ local function picousd_left(limit)
   local spent_dollars, spent_rest = split(spent_usd)
   return (dollars - spent_dollars) * 1e12 + (rest - spent_rest)
 end
-local function fit(need, tokens, usd)
+local function fit(need, most, tokens, usd)
   if need.input_usd > usd then return 0 end
-  local room = math.min(need.most, tokens - need.input)
+  local room = math.min(most, tokens - need.input)
   if need.usd_per_output > 0 then room = math.min(room, (usd - need.input_usd) / need.usd_per_output) end
   return room >= need.least and math.floor(room) or 0
+end
+local function alone(need, tokens, usd)
+  local left = fit(need, 1e12, tokens, usd)
+  local share = math.max(orders.share[1], math.floor(left / orders.share[2]))
+  return math.min(left, need.most, need.takes_a_share and share or left)
+end
+local function amounts_for(need, output)
+  return need.input + output, math.ceil(need.input_usd + need.usd_per_output * output)
 end
 
 local answers = {owes and 'kept' or 'released'}
@@ -141,25 +165,37 @@ if #orders.ask > 0 then
   if max_usd == '-' then max_usd = orders.limits[2] end
   local tokens = (max_tokens == '-' and math.huge or tonumber(max_tokens)) - spent_tokens - owed_tokens
   local usd = picousd_left(max_usd) - owed_usd
-  local held_tokens, held_usd, holds = 0, 0, redis.call('HGETALL', key)
+  local held_tokens, held_usd, waiting, holds = 0, 0, {}, redis.call('HGETALL', key)
   for i = 1, #holds, 2 do
     local expires, its_tokens, its_usd = string.match(holds[i + 1], '^(%d+) (%d+) (%d+)')
     if tonumber(expires) <= now then
       redis.call('HDEL', key, holds[i])
+    elseif string.sub(holds[i], 1, 5) == 'wait:' then
+      waiting[holds[i]] = {its_tokens, its_usd}
     elseif not released[holds[i]] then
       held_tokens, held_usd = held_tokens + its_tokens, held_usd + its_usd
     end
   end
   for _, need in ipairs(orders.ask) do
     local amounts, answer = amounts_of(need.id), 'wait'
-    local output = fit(need, tokens - held_tokens, usd - held_usd)
+    local place, free_tokens, free_usd = 'wait:' .. need.turn, tokens - held_tokens, usd - held_usd
+    if waiting[place] then redis.call('HDEL', key, place) end
+    waiting[place] = nil
+    for other, wants in pairs(need.is_patient and waiting or {}) do
+      if other < place then free_tokens, free_usd = free_tokens - wants[1], free_usd - wants[2] end
+    end
+    local wanted = alone(need, tokens, usd)
+    local output = fit(need, wanted, free_tokens, free_usd)
     if amounts then
       put(need.id, amounts)
       answer = string.match(amounts, '^%d+ %d+ (%d+)')
-    elseif not (need.is_patient and output < fit(need, tokens, usd)) then
+    elseif need.is_patient and output < wanted then
+      waiting[place], wrote = {amounts_for(need, wanted)}, true
+      redis.call('HSET', key, place, string.format('%d %.0f %.0f 0', now + orders.place, unpack(waiting[place])))
+    else
       answer = string.format('%.0f', output)
       if output > 0 then
-        local its_tokens, its_usd = need.input + output, math.ceil(need.input_usd + need.usd_per_output * output)
+        local its_tokens, its_usd = amounts_for(need, output)
         put(need.id, string.format('%.0f %.0f %s', its_tokens, its_usd, answer))
         held_tokens, held_usd = held_tokens + its_tokens, held_usd + its_usd
       end
