@@ -8,7 +8,7 @@ from collections import defaultdict
 import pytest
 from hypothesis import HealthCheck, settings
 
-from stopwhen._http import _asking_for_usage, _models
+from stopwhen._http import _models
 from support import AUTOGEN, AUTOGEN_07, NOTHING_MAY_SKIP
 
 os.environ.setdefault("OPENAI_AGENTS_DISABLE_TRACING", "1")
@@ -50,9 +50,7 @@ def pytest_collection_modifyitems(config, items):
 @pytest.fixture(autouse=True)
 def unknown_servers():
     """What a server rejects is remembered by its address, and a test's server may get an earlier one's port."""
-    _models.model_at.cache_clear()
-    _asking_for_usage._rejecting.clear()
-    _asking_for_usage._suspected.clear()
+    _models._model_at.cache_clear()
 
 
 @pytest.fixture

@@ -36,11 +36,6 @@ def carrying(server, text):
     return [request.number for request in server.served if text in request]
 
 
-def users_words(request):
-    history = request.body.get("messages") or request.body.get("input") or request.body["contents"]
-    return json.dumps([message for message in history if message.get("role") == "user"])
-
-
 @pytest.mark.parametrize(("name", "mode"), FORBIDDING)
 async def test_the_last_call_has_the_instruction_and_no_tools(name, mode):
     async with block((limit := after(3)).wrap_up(LAST), name=name, mode=mode) as sdk:
@@ -48,7 +43,6 @@ async def test_the_last_call_has_the_instruction_and_no_tools(name, mode):
         with pytest.raises(sw.Interrupted):
             await sdk.ask("More")
     assert (sdk.server.calls, carrying(sdk.server, LAST)) == (4, [3])
-    assert LAST not in users_words(sdk.server.served[3])
     assert sdk.handle.last_stop.wrapped_up and limit in sdk.handle.last_stop
 
 
@@ -173,31 +167,19 @@ async def test_a_result_too_large_for_any_last_call_leaves_an_ordinary_stop():
 
 
 @pytest.mark.parametrize(("name", "mode"), UNSIGNED)
-@pytest.mark.parametrize(("repeat", "carried"), [(False, [2]), (True, [2, 4])])
-async def test_a_nudge_is_carried_by_the_next_call_alone(name, mode, repeat, carried):
+@pytest.mark.parametrize(("repeat", "carried"), [(False, [0, 0, 1, 1, 1, 1]), (True, [0, 0, 1, 1, 2, 2])])
+async def test_a_nudge_stays_where_it_was_put(name, mode, repeat, carried):
     async with block(after(2).nudge(NOTE, repeat=repeat), *[SEARCH] * 5, "Done", name=name, mode=mode) as sdk:
         assert (await sdk.work("Go")).text == "Done"
-    assert carrying(sdk.server, NOTE) == carried and NOTE not in users_words(sdk.server.served[2])
+    assert [request.raw.decode().count(NOTE) for request in sdk.server.served] == carried
     assert sdk.handle.last_stop is None
-
-
-async def test_other_models_get_one_system_message_and_it_is_the_first():
-    async with block(after(1).nudge(NOTE, repeat=True), "Fine") as sdk:
-        system = {"role": "system", "content": "Be brief."}
-        for messages in ([sdk.user("a")], [sdk.user("b")], [system, sdk.user("c")]):
-            await sdk.client.chat.completions.create(model="qwen3", messages=messages)
-    assert [request.body["messages"][:-1] for request in sdk.server.served] == [
-        [],
-        [{"role": "system", "content": NOTE}],
-        [{"role": "system", "content": f"Be brief.\n\n{NOTE}"}],
-    ]
 
 
 async def test_a_nudge_is_no_progress_to_a_loop():
     with pytest.raises(sw.Interrupted, match="Loop detected"):
         async with block(sw.LoopTermination().nudge(NOTE) | sw.LoopTermination(6), SEARCH) as sdk:
             await sdk.work("Go")
-    assert (carrying(sdk.server, NOTE), sdk.server.calls) == ([4], 7)
+    assert (carrying(sdk.server, NOTE), sdk.server.calls) == ([4, 5, 6], 7)
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -249,8 +231,13 @@ async def test_a_tools_own_call_takes_neither_the_note_nor_the_last_call():
 
     async with block(after(1).nudge(NOTE) | sw.TokenUsageTermination(1000).wrap_up(LAST), script) as sdk:
         assert (await sdk.work("Go", summarise)).text == "The answer"
-    helpers, steered = carrying(sdk.server, "Sum up."), carrying(sdk.server, NOTE) + carrying(sdk.server, LAST)
-    assert helpers and len(steered) == 2 and not {*helpers} & {*steered} and sdk.handle.last_stop.wrapped_up
+    helpers, steered = carrying(sdk.server, "Sum up."), carrying(sdk.server, NOTE)
+    assert (
+        helpers
+        and steered[-1:] == carrying(sdk.server, LAST)
+        and not {*helpers} & {*steered}
+        and sdk.handle.last_stop.wrapped_up
+    )
 
 
 @pytest.mark.parametrize("chosen", ["report", "search"])

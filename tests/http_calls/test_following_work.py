@@ -184,3 +184,50 @@ def test_the_calls_behind_a_gateway_in_this_process_count_and_the_one_to_it_does
             for _ in range(9):
                 client.post("http://127.0.0.1/v1/chat/completions", json={"model": "mine", "messages": []})
     assert server.calls == handle.usage.calls == 3 and handle.usage.total_tokens == 300
+
+
+def test_a_stream_through_a_gateway_shows_no_usage_that_was_not_asked_for_and_has_one_note(server):
+    import httpx
+
+    def gateway(request):
+        return httpx.post(f"{server.url}/chat/completions", content=request.content, verify=False)
+
+    body = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hi"}], "stream": True}
+    with httpx.Client(transport=httpx.MockTransport(gateway)) as client:
+        with sw.stop_when(sw.MaxMessageTermination(1).nudge("Hurry.")) as handle:
+            texts = [client.post("http://127.0.0.1/v1/chat/completions", json=body).text for _ in range(2)]
+    assert "usage" not in "".join(texts) and handle.usage.total_tokens == 200
+    assert server.served[1].raw.count(b"Hurry.") == 1
+
+
+def test_a_generator_behind_another_decorator_and_a_static_method_are_limited(server, ask):
+    class Service:
+        @sw.stop_when(THREE)
+        @staticmethod
+        def drafts():
+            return (ask() for _ in range(9))
+
+    with pytest.raises(sw.Interrupted):
+        list(Service().drafts())
+    assert server.calls == 3
+
+
+@pytest.mark.filterwarnings("ignore:The stop_when block saw no model call")
+def test_an_async_generator_that_is_left_is_closed_once_as_its_loop_ends():
+    events, kept = [], []
+
+    @sw.stop_when(THREE)
+    async def drafts():
+        try:
+            yield 1
+        finally:
+            await asyncio.sleep(0)
+            events.append("closed")
+
+    async def main():
+        asyncio.get_running_loop().set_exception_handler(lambda loop, context: events.append(context))
+        kept.append(drafts())
+        await anext(kept[0])
+
+    asyncio.run(main())
+    assert events == ["closed"]

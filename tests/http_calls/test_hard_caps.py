@@ -12,6 +12,7 @@ import stopwhen as sw
 from support import eventually, needs
 from support.metered_server import MeteredServer, essay, limit_of, setting
 from support.sdks import EVERY_WAY, REQUIRED, connected
+from support.shared_budgets import SharesAHardBudget
 from support.wire_server import Rejection, call
 
 pytestmark = needs(*REQUIRED, "genai_prices")
@@ -417,3 +418,38 @@ async def test_a_rejection_that_gives_no_cause_never_takes_the_limit_away():
     async with capped(tokens(15_000), server) as sdk:
         await chat(sdk)
     assert [limit_of(request) for request in server.served] == [4096]
+
+
+class TestInOneProcess(SharesAHardBudget):
+    @pytest.fixture
+    def budget(self):
+        return sw.Budget
+
+
+@pytest.mark.parametrize(
+    ("model", "options", "usd_per_output"),
+    [("gpt-audio", {"modalities": ["text", "audio"]}, 64e-6), ("gpt-5", {"service_tier": "priority"}, 20e-6)],
+)
+async def test_it_reserves_at_the_rate_that_the_request_shows(model, options, usd_per_output):
+    async with capped(sw.CostTermination(0.05, hard=True), server := MeteredServer("Fine")) as sdk:
+        await chat(sdk, model=model, **options)
+    assert 0.045 < limit_of(server.served[0]) * usd_per_output < 0.05
+
+
+async def test_it_warns_of_a_providers_own_tool_only_where_that_could_pass_it():
+    async with capped(tokens(10**9), MeteredServer("Fine")) as sdk:
+        await chat(sdk, web_search_options={})
+    with pytest.warns(sw.StopwhenWarning, match="cannot bound what a provider does by itself"):
+        async with capped(tokens(50_000), MeteredServer("Fine")) as sdk:
+            await chat(sdk, web_search_options={})
+
+
+@pytest.mark.parametrize(
+    "part",
+    [{"signature": "aB3/" * 10_000}, {"document_url": "data:application/pdf;base64," + "aB3/" * 50_000}],
+    ids=["signature", "file"],
+)
+async def test_opaque_data_is_not_taken_for_text(part):
+    async with capped(tokens(12_000), server := MeteredServer("Fine", size=1000)) as sdk:
+        await chat(sdk, [part])
+    assert server.calls == 1

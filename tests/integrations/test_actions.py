@@ -1,13 +1,14 @@
 """`wrap_up`, `nudge` and `notify` in every framework, on its real clients, with its own policy or under a block's."""
 
 import asyncio
-import json
+import itertools
 
 import pytest
 
 import stopwhen as sw
 from support import eventually
 from support.billed import ASIDE
+from support.binding_claude import BindingClaude
 from support.metered_server import MeteredServer, essay, until_told
 from support.wire_server import Reply, call
 
@@ -30,11 +31,6 @@ def carrying(server, text):
     return [request.number for request in server.served if text in request]
 
 
-def users_words(request):
-    history = request.body.get("messages") or request.body.get("input") or request.body["contents"]
-    return json.dumps([message for message in history if message.get("role") == "user"])
-
-
 def model(step=WORK, answer="The answer"):
     """Bedrock cannot forbid tools, so there the instruction must do."""
     return lambda request: answer if request.api == "bedrock" and LAST in request else until_told(step, answer)(request)
@@ -47,7 +43,7 @@ async def test_the_last_call_gives_the_runs_ordinary_answer(name, api, mode):
     async with agent_on(server := MeteredServer(model()), name, api, mode, (cap := tools(2)).wrap_up(LAST)) as agent:
         outcome = await agent.run("Work.")
         assert (outcome.texts[-1], agent.tool_runs, server.calls, outcome.unanswered) == ("The answer", 2, 3, set())
-        assert carrying(server, LAST) == [2] and LAST not in users_words(server.served[2]) + "".join(outcome.texts)
+        assert carrying(server, LAST) == [2] and LAST not in "".join(outcome.texts)
         assert agent.handle.last_stop.wrapped_up and cap in agent.handle.last_stop
         assert server.served[2].is_streamed == server.served[0].is_streamed
         await agent.run("Go on.")
@@ -186,3 +182,36 @@ async def test_a_nudge_does_not_hide_a_loop(name, api, mode, owner):
     async with agent_on(server := MeteredServer(WORK), name, api, mode, policy, owner) as agent:
         await agent.run("Work.")
     assert (carrying(server, NOTE), server.calls) == ([4], 7)
+
+
+def start_of(request):
+    """Give what a provider's cache goes by: the instructions and the tools, and then each message."""
+    body = request.body
+    settings = [body.get(key) for key in ("system", "instructions", "systemInstruction", "tools")]
+    return [
+        *settings,
+        body.get("toolConfig", {}).get("tools"),
+        *(body.get("messages") or body.get("input") or body["contents"]),
+    ]
+
+
+@ways
+async def test_each_request_begins_with_all_of_the_one_before(name, api, mode):
+    if (name, api) == ("langgraph", "bedrock"):
+        pytest.skip("An edge is steered in HTTP, and this API cannot forbid tools")
+    policy = tools(1).nudge(NOTE) | tools(3).wrap_up(LAST)
+    async with agent_on(server := MeteredServer(model()), name, api, mode, policy) as agent:
+        outcome = await agent.run("Work.")
+    assert (carrying(server, NOTE), carrying(server, LAST)) == ([1, 2, 3], [3]) and NOTE not in str(outcome.texts)
+    for earlier, later in itertools.pairwise(map(start_of, server.served)):
+        assert later[: len(earlier)] == earlier
+
+
+@pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["anthropic"]))
+@owners
+async def test_claudes_thinking_stays_valid_in_the_run_and_in_the_next(name, api, mode, owner):
+    policy, server = tools(1).nudge(NOTE) | tools(3).wrap_up(LAST), MeteredServer(BindingClaude(WORK))
+    async with agent_on(server, name, api, mode, policy, owner) as agent:
+        assert (await agent.run("Work.")).texts[-1] == "The answer" and len(server.requests) == server.calls == 4
+        if owner == "run":
+            assert (await agent.run("Go on.")).texts[-1] == "The answer" and server.calls == 8

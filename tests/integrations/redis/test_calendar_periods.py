@@ -29,7 +29,10 @@ async def test_the_stored_layout_and_config(client, period, zone, stored, in_key
     await client.hset(f"{key}:limits", "max_total_token", 50)
     budget = RedisBudget(client, "acme", 5, period=period, timezone=zone)
     status = await budget.charge(tokens=1)
-    assert (status.tokens_left, status.resets_at.timestamp()) == (42, await client.expiretime(f"{key}:spent"))
+    assert (status.tokens_left, status.resets_at.timestamp()) == (
+        42,
+        int(await client.hget(f"{key}:spent", "ends")) / 1000,
+    )
 
     config = json.loads(sw.BudgetTermination(budget).dump_component().model_dump_json())
     link = {"store": "redis", "name": "acme", "prefix": "stopwhen", "timeout": 2.0, "on_error": "stop"}

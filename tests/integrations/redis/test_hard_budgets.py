@@ -13,6 +13,7 @@ from stopwhen.integrations.redis import RedisBudget
 from support import eventually, needs
 from support.metered_server import MeteredServer, essay
 from support.sdks import Chat, connected
+from support.shared_budgets import SharesAHardBudget
 from support.wire_server import Reply
 
 pytestmark = needs("openai", "genai_prices")
@@ -135,3 +136,9 @@ async def test_with_continue_one_worker_keeps_the_cap_through_an_outage(server, 
     server.start()
     await eventually(lambda: len(asyncio.all_tasks()) == 1)
     assert 2800 < model.tokens == (await RedisBudget(client, "acme", 1).status()).tokens <= 3000
+
+
+class TestInRedis(SharesAHardBudget):
+    @pytest.fixture
+    def budget(self, client):
+        return lambda limit: hard(client, limit)[0]
