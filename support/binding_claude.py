@@ -1,4 +1,4 @@
-"""A script for a `WireServer` that binds each thinking block to all that came before it, as current Claude models do."""
+"""A script for a `WireServer` that binds each thinking block to all before it, as current Claude models do."""
 
 import json
 

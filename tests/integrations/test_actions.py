@@ -115,10 +115,10 @@ async def test_what_leaves_an_ordinary_stop(name, api, mode, other, script, requ
 @chats
 @owners
 async def test_under_a_hard_cap_the_answer_fits(name, api, mode, owner):
-    policy, answer = sw.TokenUsageTermination(5000, hard=True).wrap_up(LAST), essay(300)
+    policy, answer = sw.TokenUsageTermination(3000, hard=True).wrap_up(LAST), essay(300)
     async with agent_on(server := MeteredServer(model(answer=answer)), name, api, mode, policy, owner) as agent:
         assert (await agent.run("Work.")).texts[-1] == answer
-    assert 2500 < server.tokens <= 5000 and agent.handle.last_stop.wrapped_up
+    assert 1500 < server.tokens <= 3000 and agent.handle.last_stop.wrapped_up
 
 
 @chats
@@ -165,13 +165,13 @@ async def test_the_last_call_is_cut_when_its_grace_is_over(name, api, mode):
 
 
 @ways
-async def test_a_nudge_is_carried_by_the_next_call_alone_and_notify_is_called_once(name, api, mode):
+async def test_a_nudge_is_carried_from_the_next_call_on_and_notify_is_called_once(name, api, mode):
     heard = []
     policy = tools(1).nudge(NOTE) | tools(2).notify(heard.append) | tools(9)
     async with agent_on(server := MeteredServer(WORK, WORK, WORK, "Done"), name, api, mode, policy) as agent:
         outcome = await agent.run("Work.")
     assert (outcome.texts[-1], agent.tool_runs, agent.handle.last_stop) == ("Done", 3, None)
-    assert carrying(server, NOTE) == [1] and NOTE not in users_words(server.served[1]) + "".join(outcome.texts)
+    assert carrying(server, NOTE) == [1, 2, 3] and NOTE not in "".join(outcome.texts)
     assert [stop.firings[0].observed for stop in heard] == [2]
 
 
@@ -181,7 +181,7 @@ async def test_a_nudge_does_not_hide_a_loop(name, api, mode, owner):
     policy = sw.LoopTermination().nudge(NOTE) | sw.LoopTermination(6)
     async with agent_on(server := MeteredServer(WORK), name, api, mode, policy, owner) as agent:
         await agent.run("Work.")
-    assert (carrying(server, NOTE), server.calls) == ([4], 7)
+    assert (carrying(server, NOTE), server.calls) == ([4, 5, 6], 7)
 
 
 def start_of(request):

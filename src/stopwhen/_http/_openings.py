@@ -30,7 +30,7 @@ class Openings:
         if followed := reading.follows():
             return Opening(followed)
         opening = reading.opening()
-        text = "\n".join(words_in(list(opening)))
+        text = "\n".join(words_in(opening))
         for length, digest, mark in self._prompts:
             if len(text) >= length > 0 and hash(text[:length]) == digest:
                 self._prompts.remove((length, digest, mark))

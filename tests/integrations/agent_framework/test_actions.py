@@ -18,6 +18,7 @@ from pydantic import BaseModel
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
 from support.drivers import Call
 from support.drivers.agent_framework import Client, answer, texts_of, unanswered_in
+from support.notes import notes_in
 
 from .test_runs import PER_CALL, agent, choose, group, handoff, hanging, payment, requests, run, said, spy
 
@@ -34,10 +35,11 @@ class Invoice(BaseModel):
 class Recording(Client):
     def __init__(self, script):
         super().__init__(script)
-        self.options = []
+        self.options, self.notes = [], []
 
     async def contents(self, messages, options):
         self.options.append(dict(options))
+        self.notes.append("\n\n".join(notes_in(messages[-1].text)) or None)
         contents = await super().contents(messages, options)
         if contents and contents[0].name == "helper":
             contents[0].arguments = '{"task": "help"}'
@@ -49,7 +51,8 @@ def member(name, *steps, **options):
 
 
 def told(of):
-    return [(options.get("instructions"), options.get("tool_choice")) for options in of.client.options]
+    """Give the note at the end of each request, and its tool choice."""
+    return list(zip(of.client.notes, (options.get("tool_choice") for options in of.client.options), strict=True))
 
 
 def tools(count):
@@ -61,15 +64,18 @@ def tokens(count):
 
 
 @histories
-async def test_the_instructions_come_after_the_users_and_are_not_kept(mode, history):
+async def test_the_notes_come_last_and_only_a_history_of_whole_calls_keeps_them(mode, history):
     policy = tools(1).nudge(NOTE) | tools(3).wrap_up(LAST)
     worker = member("worker", *[Call("ping")] * 3, "end", policy=policy, instructions="Hi.", **history)
     session = worker.create_session()
     response, stop = await run(worker, mode, "go", session=session)
     assert response.text == "end" and stop.wrapped_up
-    assert told(worker) == [("Hi.", "auto"), (f"Hi.\n\n{NOTE}", "auto"), ("Hi.", "auto"), (f"Hi.\n\n{LAST}", "none")]
+    assert told(worker) == [FREE, (NOTE, "auto"), FREE, FINAL]
+    assert {options["instructions"] for options in worker.client.options} == {"Hi."}
     await run(worker, mode, "again", session=session)
-    assert requests(worker)[-1].texts == ["go", "pong", "pong", "pong", "end", "again"]
+    texts = requests(worker)[-1].texts
+    assert [text for text in texts if not notes_in(text)] == ["go", "pong", "pong", "pong", "end", "again"]
+    assert notes_in("".join(texts)) == ([NOTE, LAST] if history else [])
 
 
 @pytest.mark.parametrize(
@@ -98,7 +104,7 @@ async def test_no_call_of_the_last_reply_is_left_for_approval(mode, history):
     response, stop = await run(worker, mode, "go", session=session)
     assert not (response.user_input_requests or stop.wrapped_up or unanswered_in(response.messages))
     await run(worker, mode, "again", session=session)
-    assert requests(worker)[-1].texts == ["go", "pong", NOT_RUN, "again"]
+    assert [text for text in requests(worker)[-1].texts if not notes_in(text)] == ["go", "pong", NOT_RUN, "again"]
 
 
 @histories

@@ -18,6 +18,7 @@ from stopwhen._run._responses import INTERRUPTED
 from stopwhen.messages import HandoffMessage, ToolCallExecutionEvent, ToolCallSummaryMessage
 from support.agents import Custom, HangsOnce, Veto, diamond, run_until, speakers, tokens, total
 from support.metered_server import MeteredServer, until_told
+from support.notes import notes_in
 from support.scripted import HANG, TEAM_TYPES, Call, Scripted, agent, build_team, unanswered_calls
 from support.wire_server import call
 
@@ -32,22 +33,23 @@ async def work() -> str:
     return "worked"
 
 
-def instructions(messages):
-    return [message.content for message in messages if isinstance(message, SystemMessage)]
+def told(messages):
+    """Give the notes at the end of a request."""
+    return notes_in(messages[-1].content) if isinstance(messages[-1], UserMessage) else []
 
 
 class Worker(Scripted):
     """Takes `step` until it is told to answer."""
 
     def __init__(self, step=WORK, answer="The answer"):
-        super().__init__(lambda messages: answer if LAST in "".join(instructions(messages)) else step)
+        super().__init__(lambda messages: answer if LAST in told(messages) else step)
 
     async def create(self, messages, **options):
         self.options = options
         return await super().create(messages, **options)
 
     def carrying(self, text):
-        return [number for number, sent in enumerate(self.requests) if text in "".join(instructions(sent))]
+        return [number for number, sent in enumerate(self.requests) if text in told(sent)]
 
 
 def worker(name="a", model=None, **options):
@@ -392,13 +394,13 @@ async def test_a_team_in_a_tool_says_that_it_was_stopped_or_answers(only_last, s
 
 
 @pytest.mark.parametrize(("system", "remembers"), [("Be brief.", False), (None, False), (None, True)])
-async def test_a_note_adds_no_second_system_message(system, remembers):
+async def test_a_note_leaves_the_system_messages_as_they_are(system, remembers):
     await (memory := ListMemory()).add(MemoryContent(content="It rained.", mime_type="text/plain"))
     options = {"system_message": system, "memory": [memory] if remembers else None, "max_tool_iterations": 9}
     policy = sw.MaxToolCallTermination(1).nudge(NOTE) | tools(2)
     await team_of(policy, worker("a", model := Worker(), **options)).run(task="go")
-    before, noted, last = map(instructions, model.requests)
-    assert (noted, last) == (["\n\n".join([*before, NOTE])], ["\n\n".join([*before, LAST])])
+    before, noted, last = ([one for one in sent if isinstance(one, SystemMessage)] for sent in model.requests)
+    assert before == noted == last and list(map(told, model.requests)) == [[], [NOTE], [LAST]]
 
 
 @pytest.mark.parametrize("kind", ["round_robin", "selector", "graph", "magentic"])

@@ -14,7 +14,6 @@ from langchain.agents import create_agent
 from langchain.agents import middleware as mw
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
 from langchain.tools import tool
-from langchain_core.messages import SystemMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
@@ -22,6 +21,7 @@ from langgraph.types import Command
 from stopwhen.integrations.langchain import TerminationMiddleware
 from support.drivers import Call, Model, Reply
 from support.drivers.langchain import LangGraph, Scripted, unanswered
+from support.notes import notes_in
 
 from .test_runs import GO, kinds, ping, veto
 from .test_runs import run as run
@@ -110,22 +110,12 @@ async def test_retrying_middleware_does_not_repeat_the_last_call(run, on_failure
     assert kinds(state)[-1] == "tool" and not stop.wrapped_up and len(model.script.requests) == 2
 
 
-@pytest.mark.parametrize(
-    ("prompt", "expected"),
-    [
-        (lambda request: "New.", f"New.\n\n{LAST}"),
-        (lambda request: f"{request.system_prompt} More.", f"Old. More.\n\n{LAST}"),
-        (
-            lambda request: SystemMessage([*request.system_message.content_blocks, {"type": "text", "text": "More."}]),
-            [{"type": "text", "text": text} for text in ("Old.", "More.", LAST)],
-        ),
-    ],
-)
-async def test_the_instruction_follows_a_prompt_that_later_middleware_sets(run, prompt, expected):
-    after = [mw.dynamic_prompt(prompt)]
+async def test_the_instruction_comes_last_and_leaves_a_prompt_that_later_middleware_sets(run):
+    after = [mw.dynamic_prompt(lambda request: "New.")]
     graph, model = agent(calls(1).wrap_up(LAST), PING, "Done", after=after, system_prompt="Old.")
     await run(graph)
-    assert model.script.requests[-1].texts[0] == expected and model.offers[-1] == (["ping"], "none")
+    prompt, *_, note = model.script.requests[-1].texts
+    assert (prompt, notes_in(note), model.offers[-1]) == ("New.", [LAST], (["ping"], "none"))
 
 
 async def test_the_answer_passes_the_hooks_and_is_checkpointed_without_the_instruction(run):
@@ -186,7 +176,7 @@ async def test_two_policies_on_one_agent(run, is_swapped, limit):
     graph, model = agent(policies[0], PING, "Done", after=[Second(policies[1])])
     state, _ = await run(graph)
     assert state["messages"][-1].text == "Done" and model.offers[-1] == (["ping"], "none")
-    assert sorted(model.script.requests[-1].texts[0].split("\n\n")) == [LAST, NOTE]
+    assert sorted(notes_in("".join(model.script.requests[-1].texts))) == [LAST, NOTE]
 
 
 async def test_after_a_handoff_the_next_agent_answers_for_a_block(run):

@@ -56,7 +56,8 @@ async def test_a_provider_accepts_the_last_call_for_a_typed_answer(run, api, str
         state, stop = await run(create_agent(model, [ping], middleware=middleware, response_format=strategy(Answer)))
     last = server.requests[-1]
     assert state["structured_response"] == Answer(value=7) and stop.wrapped_up and carrying(server, LAST) == [1]
-    assert len(last["tools"]) == 1 and (last["tool_choice"] in ("none", {"type": "none"})) == (type(answer) is str)
+    assert api != "anthropic" or last["tools"] == server.requests[0]["tools"]
+    assert (last["tool_choice"] in ("none", {"type": "none"})) == (type(answer) is str)
 
 
 async def test_an_edge_goes_past_vetoed_tools_to_the_last_call_and_then_to_on_stop(run):

@@ -10,6 +10,7 @@ import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from support import NOTHING_MAY_SKIP
 from support.metered_server import MeteredServer, until_told
+from support.notes import notes_in
 from support.wire_server import call as wire_call
 
 if not NOTHING_MAY_SKIP:
@@ -47,7 +48,12 @@ def agent_of(*steps, name="assistant", tools=(ping,), **fields):
 
 
 def told(agent):
-    return [(call.system_instructions, call.model_settings.tool_choice) for call in agent.model.calls]
+    """Give each call's instructions, the notes at its end, and its tool choice."""
+    return [(call.system_instructions, *notes_of(call), call.model_settings.tool_choice) for call in agent.model.calls]
+
+
+def notes_of(call):
+    return notes_in(call.input[-1].get("content"))
 
 
 def after(count):
@@ -117,8 +123,8 @@ async def test_the_users_filter_and_tool_choice_hold_and_are_not_changed(mode):
     await run(mode, after(1).nudge(NOTE) | after(2).wrap_up(LAST), agent, run_config=config)
     assert told(agent) == [
         ("Filtered.", "required"),
-        (f"Filtered.\n\n{NOTE}", "required"),
-        (f"Filtered.\n\n{LAST}", "none"),
+        ("Filtered.", NOTE, "required"),
+        ("Filtered.", LAST, "none"),
     ]
     assert (shared.instructions, config.model_settings.tool_choice) == ("Filtered.", "required")
     assert agent.model.last_call.tools == [ping]
@@ -133,16 +139,16 @@ async def test_an_agent_that_the_filter_runs_is_not_steered(mode):
 
     agent = agent_of(ask("ping"), say("Done"))
     await run(mode, after(1).wrap_up(LAST), agent, run_config=RunConfig(call_model_input_filter=summarise))
-    assert told(summariser) == [("Be brief.", None)] * 2 and told(agent)[1] == (f"Be brief.\n\n{LAST}", "none")
+    assert told(summariser) == [("Be brief.", None)] * 2 and told(agent)[1] == ("Be brief.", LAST, "none")
 
 
 async def test_concurrent_runs_of_one_agent_are_steered_apart():
     def reply(call):
-        return say(call.system_instructions) if len(call.input) > 1 else ask("ping")
+        return say("".join(notes_of(call)) or "Free") if len(call.input) > 1 else ask("ping")
 
     agent = agent_of(*[testing.ModelStep.respond(reply)] * 4)
     ends = await asyncio.gather(run("plain", after(1).wrap_up(LAST), agent), run("stream", never(), agent))
-    assert [result.final_output for result, _ in ends] == [f"Be brief.\n\n{LAST}", "Be brief."]
+    assert [result.final_output for result, _ in ends] == [LAST, "Free"]
 
 
 @pytest.mark.parametrize(("turns", "output"), [(1, None), (2, "Done")])
@@ -161,7 +167,7 @@ async def test_a_tool_result_that_is_the_answer_needs_no_last_call(mode):
 async def test_after_a_handoff_its_target_answers(mode):
     billing = agent_of(say("Paid"), name="billing", tools=())
     result, stop = await run(mode, after(1).wrap_up(LAST), agent_of(ask("transfer_to_billing"), handoffs=[billing]))
-    assert (result.final_output, stop.wrapped_up, told(billing)) == ("Paid", True, [(f"Be brief.\n\n{LAST}", None)])
+    assert (result.final_output, stop.wrapped_up, told(billing)) == ("Paid", True, [("Be brief.", LAST, None)])
 
 
 async def test_a_button_keeps_finished_results_and_leaves_nothing_to_approve(mode, session):
@@ -212,7 +218,7 @@ async def test_what_was_due_at_a_pause_is_done_once_after_it(mode, session):
     paused, _ = await run(mode, policy(), agent, session=session)
     result, stop = await run(mode, policy(), agent, await approved(agent, paused), session=session)
     assert texts_of(await session.get_items())[-3:] == ["pong", "paid", "Done"] and result.final_output == "Done"
-    assert stop.wrapped_up and len(heard) == 1 and told(agent)[1] == (f"Be brief.\n\n{NOTE}\n\n{LAST}", "none")
+    assert stop.wrapped_up and len(heard) == 1 and told(agent)[1] == ("Be brief.", NOTE, LAST, "none")
 
 
 @pytest.mark.parametrize("behavior", ["run_llm_again", "stop_on_first_tool"])
@@ -226,7 +232,7 @@ async def test_a_button_cuts_an_approved_call_and_the_agent_answers(mode, sessio
     result, stop = await run(mode, button.wrap_up(), agent, await approved(agent, paused), session=session)
     assert texts_of(result.to_input_list())[4:] == ["pong", "paid", INTERRUPTED, "Done"] and stop.wrapped_up
     assert await session.get_items() == result.to_input_list()
-    assert texts_of(agent.model.last_call.input)[4:] == ["pong", "paid", INTERRUPTED]
+    assert texts_of(agent.model.last_call.input)[4:-1] == ["pong", "paid", INTERRUPTED]
 
 
 async def test_a_block_and_a_run_share_one_last_call(mode):
@@ -234,7 +240,7 @@ async def test_a_block_and_a_run_share_one_last_call(mode):
     async with sw.stop_when(after(1).wrap_up(NOTE)) as block:
         result = await run_in(mode, TerminationRunner(after(1).wrap_up(LAST)), agent, "go")
     assert result.final_output == "Done" and block.last_stop.wrapped_up
-    assert told(agent)[1] == (f"Be brief.\n\n{LAST}\n\n{NOTE}", "none")
+    assert told(agent)[1] == ("Be brief.", LAST, NOTE, "none")
 
 
 @pytest.mark.parametrize("parent", [agents.Runner, TerminationRunner(never())], ids=["plain parent", "with a policy"])
@@ -266,11 +272,11 @@ async def test_the_model_calls_that_serve_the_answer_are_not_refused(way, owner,
     def script(request):
         return until_told(wire_call("work"), "The answer")(request) if "Work." in request else "Fine"
 
-    policy = sw.TokenUsageTermination(5000 if hard else 1, hard=hard).wrap_up(LAST)
+    policy = sw.TokenUsageTermination(3000 if hard else 1, hard=hard).wrap_up(LAST)
     async with agent_on(server := MeteredServer(script), "openai_agents", "chat", way, policy, owner, place=place) as a:
         await a.run("Work.")
     assert a.result.final_output == "The answer" and a.handle.last_stop.wrapped_up
-    assert server.tokens <= 5000
+    assert server.tokens <= 3000
 
 
 @pytest.mark.parametrize("way", ["async", "async stream"])

@@ -9,6 +9,7 @@ import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN, stopped_subagent
 from stopwhen.messages import ToolCallRequestEvent
 from support import NOTHING_MAY_SKIP
+from support.notes import notes_in
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("pydantic_ai")
@@ -47,26 +48,26 @@ class Recording(Scripted):
     def __init__(self, script):
         super().__init__(script)
         self._profile, self.asked = {"supports_json_schema_output": True}, []
+        #: Each call's instructions, the notes at its end, and its tool choice.
+        self.told = []
 
     @classmethod
     def supported_native_tools(cls):
         return frozenset({WebSearchTool})
 
     async def request(self, messages, settings, parameters):
-        self.asked.append((settings or {}, parameters))
+        self.record(messages, settings, parameters)
         return await super().request(messages, settings, parameters)
 
     def request_stream(self, messages, settings, parameters, run_context=None):
-        self.asked.append((settings or {}, parameters))
+        self.record(messages, settings, parameters)
         return super().request_stream(messages, settings, parameters)
 
-    @property
-    def told(self):
-        """Each call's instructions and tool choice."""
-        return [
-            (*(part.content for part in parameters.instruction_parts or ()), settings.get("tool_choice"))
-            for settings, parameters in self.asked
-        ]
+    def record(self, messages, settings, parameters):
+        self.asked.append((settings or {}, parameters))
+        instructions = [part.content for part in parameters.instruction_parts or ()]
+        notes = notes_in(messages[-1].parts[-1].content)
+        self.told.append((*instructions, *notes, (settings or {}).get("tool_choice")))
 
 
 def recorded(policy, *replies, **options):

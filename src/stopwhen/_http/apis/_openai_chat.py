@@ -116,6 +116,9 @@ class OpenAIChat(Reading):
                 given = call.get("function") or call.get("custom") or {}
                 yield Asked(call.get("id"), given.get("name"), given.get("arguments", given.get("input")))
 
+    def opening(self) -> object:
+        return self.first_messages()
+
     def system(self) -> object:
         return [message for message in self.messages()[:1] if message.get("role") in ("system", "developer")]
 

@@ -134,8 +134,10 @@ class OpenAIResponses(Reading):
             elif call := _call_in(item):
                 yield call
 
-    def opening(self) -> list[object]:
-        return [self.request.get("prompt"), *super().opening()]
+    def opening(self) -> object:
+        given, template = self.request.get("input"), self.request.get("prompt")
+        opening = self.request.get("instructions"), given if isinstance(given, str) else self.first_messages()
+        return (template, *opening) if template else opening
 
     def follows(self) -> str | None:
         return self.request.get("previous_response_id")

@@ -96,7 +96,7 @@ class Other(OpenAIChat):
     def history(self) -> Iterator[Asked | Result]:
         return super().history() if self.messages() else iter(())
 
-    def opening(self) -> list[object]:
+    def opening(self) -> object:
         return super().opening() if self.messages() else [self.request.get(key) for key in ("prompt", *_PROMPTS)]
 
     def take(self, event: Json) -> None:

@@ -204,9 +204,15 @@ class Reading:
         """The request's tool calls and results, newest first."""
         raise NotImplementedError
 
-    def opening(self) -> list[object]:
-        """Give all that comes before the first reply, which the conversation's later requests repeat."""
-        return [self.system(), *itertools.takewhile(lambda message: not self.is_models(message), self.messages())]
+    def opening(self) -> object:
+        """Give all that comes before the first reply, which the conversation's later requests repeat.
+
+        Saved states know a conversation by a checksum of this, so its shape in each API is a stored format.
+        """
+        return self.system(), self.first_messages()
+
+    def first_messages(self) -> list[Json]:
+        return list(itertools.takewhile(lambda message: not self.is_models(message), self.messages()))
 
     def follows(self) -> str | None:
         """The id of the response that the request goes on from."""
@@ -342,7 +348,7 @@ def words_in(value: object) -> Iterator[str]:
     """Yield the texts of messages, in their order, without their roles, types and ids."""
     if isinstance(value, str):
         yield value
-    elif isinstance(value, list):
+    elif isinstance(value, list | tuple):
         for item in value:
             yield from words_in(item)
     elif isinstance(value, dict):

@@ -6,7 +6,7 @@ import contextlib
 from collections.abc import Iterator
 from typing import Any
 
-from agent_framework import ChatContext, FunctionTool, Message
+from agent_framework import ChatContext, FunctionTool, Message, ResponseStream
 
 from ..._run._notes import Notes
 from ..._run._responses import NOT_RUN
@@ -27,7 +27,10 @@ def steered(context: ChatContext, steering: Steering, notes: Notes) -> Iterator[
     try:
         yield
     finally:
-        context.messages, context.options = messages, options
+        context.options = options
+        # History that is written at each call keeps what the call sent, and a stream writes it after this block.
+        if not isinstance(context.result, ResponseStream):
+            context.messages = messages
 
 
 def _identify(message: Message) -> object:
