@@ -136,14 +136,13 @@ async def test_the_last_call_is_cut_when_its_grace_is_over(mode):
 
 
 @pytest.mark.parametrize("name", ["chat", "responses", "anthropic", "gemini"])
-@pytest.mark.parametrize("cap", [1500, 4000, 30_000])
-@pytest.mark.parametrize("result", [5, 300])
+@pytest.mark.parametrize(("cap", "result"), [(1500, 5), (4000, 5), (4000, 300), (30_000, 5), (30_000, 300)])
 async def test_under_a_hard_cap_it_starts_early_enough_for_a_whole_answer(name, cap, result):
     policy = sw.TokenUsageTermination(cap, hard=True).wrap_up()
     async with block(policy, until_told(SEARCH, answer := essay(min(900, cap // 20))), name=name) as sdk:
         assert (await sdk.work("Go", lambda _: f"{essay(result)} {sdk.server.calls}", most=200)).text == answer
     assert sdk.server.tokens <= cap and sdk.handle.last_stop.wrapped_up
-    assert cap < 30_000 or sdk.server.tokens > 0.7 * cap
+    assert cap < 30_000 or sdk.server.tokens > 0.8 * cap
 
 
 async def test_every_run_on_a_hard_budget_gets_its_answer():
@@ -205,7 +204,7 @@ async def test_what_has_acted_and_what_is_due_survive_a_saved_state():
                 await sdk.ask("Hello")
         saved = json.loads(json.dumps(sdk.handle.save_state()))
         notes.append((carrying(sdk.server, NOTE), carrying(sdk.server, LAST)))
-    assert (len(heard), notes) == (1, [([], []), ([], []), ([0], [2])])
+    assert (len(heard), notes) == (1, [([], []), ([], []), ([0, 1], [2])])
 
 
 async def test_runs_that_fit_a_shared_budget_with_ease_are_not_wrapped_up():

@@ -95,13 +95,13 @@ def test_dollars_need_no_limit_and_use_the_policys_own_prices(ask, server):
 
 def test_a_model_without_a_price_stops_only_a_limit_in_dollars_and_its_reply_is_kept(ask, server):
     server.script, replies = [Reply("Paid for.", model="unheard-of")], []
-    with sw.stop_when(sw.TokenUsageTermination(1000)) as handle:
-        ask(), ask()
-    assert (handle.usage.calls, handle.usage.usd) == (2, None)
     with pytest.raises(ValueError, match=r"No price .* 'unheard-of'"):
         with sw.stop_when(sw.CostTermination(1, prices={"another": (1, 1)})):
             replies += [ask()]
             ask()
+    with sw.stop_when(sw.TokenUsageTermination(1000)) as handle:
+        ask(), ask()
+    assert (handle.usage.calls, handle.usage.usd) == (2, None)
     assert replies == ["Paid for."] and server.calls == 3
 
 

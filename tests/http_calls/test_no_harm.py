@@ -15,7 +15,7 @@ import pytest
 import stopwhen as sw
 from support import needs
 from support.sdks import EVERY_WAY, REQUIRED, Bedrock, Chat, connected
-from support.wire_server import Reply, WireServer, call
+from support.wire_server import Rejection, Reply, WireServer, call
 
 pytestmark = needs(*REQUIRED, "httpx", "httpx2")
 NO_LIMIT = sw.MaxMessageTermination(1000)
@@ -150,7 +150,8 @@ async def test_a_signed_body_is_never_edited(library, header):
 
 @every_library
 async def test_a_server_that_rejects_the_request_for_usage_is_asked_once(library):
-    with WireServer(lambda request: 400 if "stream_options" in request else "Hi") as server:
+    rejection = Rejection("Unknown field: stream_options")
+    with WireServer(lambda request: rejection if "stream_options" in request else "Hi") as server:
         with sw.stop_when(NO_LIMIT) as handle:
             for _ in range(3):
                 assert b"[DONE]" in await post(library, f"{server.url}/chat/completions", STREAMED)

@@ -134,7 +134,6 @@ def test_embeddings_without_a_price_warn_once_and_end_no_run(post):
         ("/chat", {"messages": HELLO}),
         ("/v1/tokenize", {"model": "m", "prompt": "Hello"}),
         ("/api/show", {"model": "llama3"}),
-        ("/survey/responses", {"model": "Golf", "score": 3}),
         ("/predict", {"model": "churn", "inputs": [[1, 2]]}),
         ("/history/save", {"model": "gpt-4o", "messages": HELLO}),
         ("/audit", {"model": "gpt-4o", "prompt": "Hello", "completion": "Hi"}),
@@ -147,6 +146,14 @@ def test_an_apps_own_request_passes_untouched_also_after_the_stop(post, path, bo
     assert handle.usage.calls == 1
 
 
+def test_so_does_one_at_a_path_that_ends_like_a_providers(post):
+    with WireServer("Fine.") as server, sw.stop_when(sw.MaxMessageTermination(1)) as handle:
+        post(f"{server.url}/chat/completions", ASK)
+        post(f"{server.root}/survey/responses", answer := {"model": "Golf", "score": 3})
+    assert server.requests[-1].body == answer and handle.usage.calls == 1
+
+
+@pytest.mark.filterwarnings("ignore:The stop_when block saw no model call")
 def test_one_that_only_looks_like_a_call_costs_nothing(post):
     with WireServer() as server, sw.stop_when(sw.MaxMessageTermination(1) | sw.TokenUsageTermination(1)) as handle:
         post(f"{server.root}/templates", {"model": "gpt-4o", "prompt": "Be brief."})
@@ -198,7 +205,7 @@ def test_an_api_at_any_path_is_limited_once_it_has_given_a_reply(post):
     assert server.calls == handle.usage.calls == 2 and handle.usage.output_tokens > 0
 
 
-@pytest.mark.parametrize(("makes_progress", "calls"), [(False, 4), (True, 9)])
+@pytest.mark.parametrize(("makes_progress", "calls"), [(False, 3), (True, 9)])
 def test_a_prompt_that_grows_by_each_step_is_one_conversation(post, makes_progress, calls):
     prompt = "Find it."
     with WireServer("Action: look") as server, suppress(sw.Interrupted), sw.stop_when(sw.LoopTermination()):

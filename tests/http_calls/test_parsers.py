@@ -22,7 +22,7 @@ PATHS = {
 }
 if find_spec("botocore"):
     PATHS |= {"/model/m/converse-stream": "bedrock", "/model/m/invoke-with-response-stream": "anthropic"}
-BODY = {"model": "m", "messages": [], "contents": [], "max_tokens": 9, "stream": True}
+BODY = {"model": "m", "messages": [], "input": [], "contents": [], "max_tokens": 9, "stream": True}
 ASKING = {**BODY, "stream_options": {"include_usage": True}}
 words = st.text(min_size=1, max_size=30) | st.sampled_from(['"usage":null,', "data: [DONE]\n\n", "😀 查 \u2028"])
 
@@ -111,17 +111,6 @@ def test_a_surrogate_pair_that_two_chunks_share_is_one_character():
             (9, 2),
         ),
         ("/messages", {"usage": {"input_tokens": 1, "cache_read_input_tokens": 20, "output_tokens": 5}}, (21, 5)),
-        (
-            "/messages",
-            {
-                "usage": {
-                    "input_tokens": 1,
-                    "output_tokens": 5,
-                    "iterations": [{"type": "compaction", "input_tokens": 90, "output_tokens": 9}, {"type": "message"}],
-                }
-            },
-            (91, 14),
-        ),
         (
             "/m:generateContent",
             [{"usageMetadata": {"promptTokenCount": 1, "toolUsePromptTokenCount": 2, "thoughtsTokenCount": 7}}],

@@ -162,7 +162,7 @@ async def test_a_stream_that_is_closed_early_is_estimated_and_counts_as_a_call(n
 
 @every_way
 async def test_a_request_that_the_provider_refuses_costs_nothing(name, mode):
-    with WireServer(403) as server:
+    with WireServer(401) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(Exception, match="Refused") as caught, sw.stop_when(NO_LIMIT) as handle:
                 await sdk.ask("Hi")

@@ -81,7 +81,7 @@ async def test_a_reply_that_keeps_repeating_is_cut_charged_and_hung_up_on(name, 
     assert len(seen) < 300 and sdk.handle.usage.estimated and sdk.handle.usage.output_tokens > 20
 
 
-@pytest.mark.filterwarnings("ignore:.* never fires in this stop_when block")
+@pytest.mark.filterwarnings("ignore:.* never fires for .* in this stop_when block")
 async def test_the_trees_meaning_holds_for_a_stream():
     for policy in (sw.LoopTermination() & sw.MaxMessageTermination(9), sw.LoopTermination().only_from("critic")):
         async with watched(policy, CHANT) as sdk:

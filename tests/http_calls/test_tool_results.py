@@ -143,7 +143,10 @@ def test_one_whose_calls_were_rejected_does_not():
     ids=repr,
 )
 def test_a_condition_on_a_name_that_nothing_gives_warns_once_and_before_a_long_block_ends(policy):
-    with WireServer("APPROVE") as server, pytest.warns(sw.StopwhenWarning, match="never fires in this") as caught:
+    with (
+        WireServer("APPROVE") as server,
+        pytest.warns(sw.StopwhenWarning, match="never fires for .* in this") as caught,
+    ):
         with sw.stop_when(policy):
             for _ in range(12):
                 ask(server, [TASK])

@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import json
 
 import pytest
 
@@ -171,7 +172,10 @@ async def test_a_nudge_is_carried_from_the_next_call_on_and_notify_is_called_onc
     async with agent_on(server := MeteredServer(WORK, WORK, WORK, "Done"), name, api, mode, policy) as agent:
         outcome = await agent.run("Work.")
     assert (outcome.texts[-1], agent.tool_runs, agent.handle.last_stop) == ("Done", 3, None)
-    assert carrying(server, NOTE) == [1, 2, 3] and NOTE not in "".join(outcome.texts)
+    is_kept_by_the_service = "previous_response_id" in server.served[-1].body
+    assert carrying(server, NOTE) == ([1] if is_kept_by_the_service else [1, 2, 3]) and NOTE not in "".join(
+        outcome.texts
+    )
     assert [stop.firings[0].observed for stop in heard] == [2]
 
 
@@ -186,7 +190,8 @@ async def test_a_nudge_does_not_hide_a_loop(name, api, mode, owner):
 
 def start_of(request):
     """Give what a provider's cache goes by: the instructions and the tools, and then each message."""
-    body = request.body
+    # LangChain puts this in for the signatures that the scripted model leaves out, since the user's last message.
+    body = json.loads(json.dumps(request.body).replace(', "thoughtSignature": "skip_thought_signature_validator"', ""))
     settings = [body.get(key) for key in ("system", "instructions", "systemInstruction", "tools")]
     return [
         *settings,
@@ -202,6 +207,8 @@ async def test_each_request_begins_with_all_of_the_one_before(name, api, mode):
     policy = tools(1).nudge(NOTE) | tools(3).wrap_up(LAST)
     async with agent_on(server := MeteredServer(model()), name, api, mode, policy) as agent:
         outcome = await agent.run("Work.")
+    if "previous_response_id" in server.served[-1].body:
+        pytest.skip("The service keeps the history")
     assert (carrying(server, NOTE), carrying(server, LAST)) == ([1, 2, 3], [3]) and NOTE not in str(outcome.texts)
     for earlier, later in itertools.pairwise(map(start_of, server.served)):
         assert later[: len(earlier)] == earlier

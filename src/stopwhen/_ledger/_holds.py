@@ -99,9 +99,8 @@ class Holds:
             now = time.monotonic()
             self._waiting = {turn: one for turn, one in self._waiting.items() if one[1] > now and turn != need.turn}
             ahead = [amount for turn, (amount, _) in self._waiting.items() if is_patient and turn < need.turn]
-            held = sum(
-                [*self._held.values(), *ahead], Amount()
-            )  # first, so that a call which settles now is not missed
+            # The holds are read first, so that a call which settles now is not missed.
+            held = sum([*self._held.values(), *ahead], Amount())
             settled = spent()
             wanted = need.output_alone(limits, settled)
             output = min(wanted, need.output_within(limits, settled + held))

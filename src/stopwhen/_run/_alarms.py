@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import contextlib
+import contextvars
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -24,6 +25,8 @@ class _Alarm:
     after: float
     due: float
     timer: asyncio.Handle
+    #: Not the timer's own, since a loop may keep a cancelled timer until it is due, and with it the whole run.
+    context: contextvars.Context
 
 
 class Alarms:
@@ -66,18 +69,19 @@ class Alarms:
         if key in self._pending:
             self._pending[key].due = max(due, self._pending[key].due)
         elif self._ring is not None:
-            timer = asyncio.get_running_loop().call_later(due - monotonic(), self._due, key)
-            self._pending[key] = _Alarm(leaf, after, due, timer)
+            loop = asyncio.get_running_loop()
+            timer = loop.call_later(due - monotonic(), self._due, key, context=contextvars.Context())
+            self._pending[key] = _Alarm(leaf, after, due, timer, contextvars.copy_context())
             if self._ring is None:  # another thread has just cancelled them all
                 self._clear()
 
     def _due(self, key: object) -> None:
         alarm = self._pending.pop(key)
         if monotonic() < alarm.due:  # it was put off, or the loop rounds its timers down as uvloop does
-            self._set(key, alarm.leaf, alarm.after, alarm.due)
+            alarm.context.run(self._set, key, alarm.leaf, alarm.after, alarm.due)
         elif self._ring is not None and (ring := self._ring()) is not None:
-            _ringing.set((id(alarm.leaf), alarm.after))
-            ring(alarm.leaf)
+            alarm.context.run(_ringing.set, (id(alarm.leaf), alarm.after))
+            alarm.context.run(ring, alarm.leaf)
 
     def cancel(self) -> None:
         self._ring = None

@@ -144,7 +144,7 @@ async def test_holds_on_each_node(cluster, connect, names):
         assert node.ask("HLEN", key) == 1 and await other._reserve(need, is_patient=True) is None
         receipt = one._charge(450, Decimal(0))
         hold.release()
-        await eventually(lambda node=node, key=key: not node.ask("EXISTS", key))
+        await eventually(lambda node=node, key=key: all("wait:" in field for field in node.ask("HKEYS", key)))
         hold = await other._reserve(need, is_patient=True)
         assert hold.output == (await receipt).tokens == 450
         hold.release()

@@ -60,7 +60,8 @@ async def relay(relay, admin):
 
 
 def held(admin):
-    return sum(int(value.split()[1]) for value in admin.hvals(HOLDS))
+    """Give the tokens that calls hold. The key also has the places of those that wait."""
+    return sum(int(value.split()[1]) for name, value in admin.hgetall(HOLDS).items() if not name.startswith("wait:"))
 
 
 def block_until(is_true):
@@ -136,7 +137,7 @@ def test_it_decides_as_a_budget_in_one_process_does(server, admin):
                     for budget in (local, remote):
                         await budget.set_limits(**{value[0]: raised(*value)})
             await end(remote, *(hold for _, hold in holds))
-            assert await remote.status() == await local.status() and not admin.exists(HOLDS)
+            assert await remote.status() == await local.status() and not held(admin)
 
     @settings(max_examples=200, deadline=None)
     @given(

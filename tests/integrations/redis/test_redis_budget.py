@@ -70,7 +70,10 @@ async def test_a_name_is_only_data(client):
 async def test_a_period_follows_the_servers_clock(client):
     daily, brief = (RedisBudget(client, "acme", 10, period=period) for period in (timedelta(1), timedelta(0, 0.05)))
     status = await daily.charge(tokens=3)
-    assert await client.expiretime("stopwhen:v1:budget:{acme}:86400000:spent") == status.resets_at.timestamp()
+    assert (
+        int(await client.hget("stopwhen:v1:budget:{acme}:86400000:spent", "ends"))
+        == status.resets_at.timestamp() * 1000
+    )
     assert status.resets_at.timestamp() % 86400 == 0
     assert (await brief.charge(tokens=10)).is_spent
 

@@ -15,7 +15,7 @@ LIMITS = "stopwhen:v1:budget:{acme}:86400000:limits"
 REFUSALS = {
     **{
         command: (f"ACL SETUSER default -{command}", f"ACL SETUSER default +{command}", "not permitted")
-        for command in ("set", "hincrby", "pexpireat", "evalsha")
+        for command in ("set", "hincrby", "hset", "evalsha")
     },
     "memory": ("CONFIG SET maxmemory 1", "CONFIG SET maxmemory 0", "out of memory"),
     "type of spent": (f"SET {SPENT} x", f"DEL {SPENT}", "holds something else"),
@@ -33,12 +33,12 @@ async def test_a_refused_charge_is_reported_and_lands_whole_and_once(client, cap
     assert words in await spend.check([CALL])
     assert budget.unwritten == (100, Decimal("0.1")) and "100 tokens" in caplog.text
     if await client.type(SPENT) == b"hash":
-        assert set(await client.hvals(SPENT)) <= {b"0", b"x"}
+        assert set(await client.hmget(SPENT, "tokens", "picousd")) <= {b"0", b"x", None}
     await client.execute_command(*cure.split())
     await eventually(lambda: len(asyncio.all_tasks()) == 1)
     status = await budget.status()
     assert (status.tokens, status.usd, budget.unwritten) == (100, Decimal("0.1"), (0, 0))
-    assert await client.ttl(SPENT) > 0
+    assert int(await client.hget(SPENT, "ends")) == status.resets_at.timestamp() * 1000
 
 
 async def test_a_refused_charge_blocks_no_later_run_but_counts_against_it(client):
