@@ -29,7 +29,7 @@ bench: .venv/ready redis
 	.venv/bin/python -m benchmarks.http_calls
 	.venv/bin/python -m benchmarks.against_release $(RELEASED)
 	.venv/bin/python -m benchmarks.redis_budgets
-	.venv/bin/python -m benchmarks.estimates
+	.venv/bin/python -m benchmarks.hard_caps
 
 stress: .venv/ready
 	STOPWHEN_STRESS_ENDINGS=10000 .venv/bin/python -m pytest tests/integrations/autogen/test_stress.py

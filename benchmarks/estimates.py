@@ -1,47 +1,59 @@
-"""How far the estimate of uncounted tokens is from real tokenizers, which come from the Hugging Face hub."""
+"""How far a hard cap's estimate of a request's input is from the provider's count, on recorded calls.
+
+    python -m benchmarks.estimates calls.jsonl.xz
+
+Each line of the file has `calls`, each with a `url`, a `status`, and the bodies that were `sent` and `got`.
+"""
 
 import json
-from pathlib import Path
+import lzma
+import re
+import statistics
+import sys
+import warnings
+from collections import defaultdict
+from contextlib import suppress
 
-from huggingface_hub import hf_hub_download
-from tokenizers import Tokenizer
+import httpx
 
-from stopwhen._ledger._estimate import tokens_in_text
+import stopwhen as sw
 
-ROOT = Path(__file__).parents[1]
-TOKENIZERS = ("HuggingFaceTB/SmolLM2-135M-Instruct", "FacebookAI/xlm-roberta-base")
-# These two were written by a model.
-ENGLISH = """Thank you for your patience. I have looked into the delivery of your order, and it seems that the parcel
-left our warehouse on Tuesday but was held at the regional depot because the address label could not be read. I have
-asked the carrier to release it today, so it should reach you by the end of the week. If it has not arrived by then,
-reply to this message and we will send a replacement at no extra cost. As an apology for the inconvenience, I have also
-refunded the shipping fee, which will appear on your statement within five working days."""
-CHINESE = """感谢您的耐心等待。我已经查询了您的订单，包裹在周二已经离开我们的仓库，
-但是因为地址标签无法识别，被暂时留在了地区分拣中心。
-我已经请承运商今天放行，预计本周末之前可以送达。
-如果到时候仍然没有收到，请直接回复这条消息，我们会免费为您重新发货。
-为了表示歉意，我还退还了运费，这笔款项会在五个工作日内显示在您的账单上。
-另外，建议您核对一下账户里保存的收货地址，以免以后再出现类似的问题。"""
-ORDERS = [
-    {
-        "id": f"ord_{n * 7919:x}",
-        "total": round(n * 13.37, 2),
-        "paid": n % 2 == 0,
-        "placed_at": f"2026-03-{n:02}T10:15:00Z",
-    }
-    for n in range(1, 29)
-]
-SAMPLES = {
-    "English": ENGLISH.replace("\n", " "),
-    "Chinese": CHINESE.replace("\n", ""),
-    "code": (ROOT / "support" / "wire_server.py").read_text(encoding="utf-8"),
-    "JSON": json.dumps(ORDERS),
+#: A request is of the first kind that its JSON shows.
+KINDS = {
+    "a provider's own tools": r'"type": ?"(web_|file_search|code_|mcp|image_gen|advisor|tool_search)|google_?[sS]earch',
+    "a history that the provider keeps": r'"(previous_response_id|conversation|cachedContent)": ?"',
+    "images, sound or files": r'(image|audio|video)/|pdf|"(image|image_url|input_image|input_audio|document|file_id)"',
+    "text, with or without tools": "",
 }
 
+
+def replayed(call, cap):
+    """Send a call to its recorded answer under a hard cap, and give the block's handle."""
+    sent, got = (call[side].encode(errors="surrogateescape") for side in ("sent", "got"))
+    client = httpx.Client(transport=httpx.MockTransport(lambda _: httpx.Response(200, content=iter([got]))))
+    with suppress(sw.Interrupted), sw.stop_when(sw.TokenUsageTermination(cap, hard=True)) as handle:
+        client.post(call["url"], content=sent)
+    return handle
+
+
+def ratio_of(call):
+    """Give the estimate, which a refusal names, over the provider's count. Gives None if either is missing."""
+    refusal = re.search(r"about (\d+) input", str(replayed(call, 1).last_stop))
+    usage = replayed(call, 10**12).usage
+    return int(refusal[1]) / usage.input_tokens if refusal and usage.input_tokens and not usage.estimated else None
+
+
+def main(file):
+    ratios = defaultdict(list)
+    with lzma.open(file, "rt", encoding="utf-8") as lines:
+        for call in (call for line in lines for call in json.loads(line)["calls"] if call["status"] < 300):
+            if ratio := ratio_of(call):
+                ratios[next(kind for kind, sign in KINDS.items() if re.search(sign, call["sent"]))].append(ratio)
+    for kind, values in ratios.items():
+        too_low = sum(value < 1 for value in values) / len(values)
+        print(f"{kind}: {len(values)} calls, median {statistics.median(values):.2f}x, too low in {too_low:.1%}")
+
+
 if __name__ == "__main__":
-    for name in TOKENIZERS:
-        tokenizer = Tokenizer.from_file(hf_hub_download(name, "tokenizer.json"))
-        counts = {kind: len(tokenizer.encode(text, add_special_tokens=False)) for kind, text in SAMPLES.items()}
-        print(
-            name, *(f"{kind} {tokens_in_text(SAMPLES[kind]) / count:.2f}x" for kind, count in counts.items()), sep=", "
-        )
+    warnings.simplefilter("ignore", sw.StopwhenWarning)
+    main(*sys.argv[1:])

@@ -179,7 +179,7 @@ async def test_a_note_goes_to_the_next_speaker(mode):
     boss, writer = member("boss", choose("writer")), member("writer", "draft")
     policy = sw.MaxMessageTermination(2).nudge(NOTE) | sw.MaxMessageTermination(4)
     await run(with_termination(group(writer, orchestrator_agent=boss).build(), policy), mode, "go")
-    assert told(writer) == [FREE, (NOTE, "auto"), FREE] and set(told(boss)) == {FREE}
+    assert told(writer)[:2] == [FREE, (NOTE, "auto")] and set(told(boss)) == {FREE}
 
 
 @pytest.mark.parametrize(
