@@ -36,9 +36,9 @@ async def share_used(cap, sentences):
     """Run a tool loop with even steps until it is told to answer. Give its calls, and its share of the cap."""
     answer = essay(200)
     with MeteredServer(until_told(call("search", query="rain"), answer)) as server:
-        async with connected("chat", "async", server) as sdk:
-            async with sw.stop_when(sw.TokenUsageTermination(cap, hard=True).wrap_up()):
-                reply = await sdk.work(SENTENCE * 20, lambda _: SENTENCE * sentences, most=500)
+        policy = sw.TokenUsageTermination(cap, hard=True).wrap_up()
+        async with connected("chat", "async", server) as sdk, sw.stop_when(policy):
+            reply = await sdk.work(SENTENCE * 20, lambda _: SENTENCE * sentences, most=500)
     assert reply.text == answer
     return server.calls, server.tokens / cap
 

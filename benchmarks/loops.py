@@ -17,6 +17,7 @@ from stopwhen.testing import replay
 
 TRANSCRIPTS = Path(sys.argv[1] if len(sys.argv) > 1 else Path(__file__).parents[2] / "shared" / "transcripts")
 SINGLE_AGENT_FILES = ["mini_swe", "super_bench", "intercode", "webshop", "react_qa"]
+TEAM_FILES = ["negotiation", "chatdev", "mint_team", "repair_agent"]
 
 
 class ThreeExactRepeats(TerminationCondition):
@@ -133,6 +134,16 @@ def conversations():
             print(f"{condition!r}, {name}: stops {stopped} of {len(runs)}, saves {saved:.0%} of messages")
 
 
+def teams():
+    """Replay each run without its last message, since a stop there would lose nothing."""
+    for name in TEAM_FILES:
+        runs = read(f"{name}.jsonl.xz")
+        for label, succeeded in (("succeeded", True), ("failed", False)):
+            group = [run["messages"][:-1] for run in runs if run["succeeded"] == succeeded]
+            stopped = sum(replay(LoopTermination(), messages).stopped for messages in group)
+            print(f"LoopTermination(), {name}, {label}: stops {stopped} of {len(group)}")
+
+
 async def speed():
     rng = random.Random(0)
     words = ["".join(rng.choices("abcdefghijklmnopqrstuvwxyz", k=rng.randint(2, 9))) for _ in range(50_000)]
@@ -159,6 +170,7 @@ if __name__ == "__main__":
     if TRANSCRIPTS.is_dir():
         asyncio.run(single_agents())
         conversations()
+        teams()
     else:
         print("Accuracy is not measured: pass the folder with the public runs.")
     asyncio.run(speed())

@@ -40,7 +40,10 @@ class Handler(BaseHTTPRequestHandler):
         request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
         self.server.attempts.append(request)
         if status := self.server.refuse(request):
-            return self.send_json(status, {"error": {"message": f"refused attempt {len(self.server.attempts)}"}})
+            fields = f", with {list(request)}" if status in (400, 422) else ""
+            return self.send_json(
+                status, {"error": {"message": f"refused attempt {len(self.server.attempts)}{fields}"}}
+            )
         if fault := self.fault_in(request):
             self.server.rejected += 1
             return self.send_json(400, {"error": {"message": fault}})

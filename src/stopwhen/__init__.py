@@ -9,6 +9,7 @@ from .base import AndTerminationCondition, OrTerminationCondition, StopRecord, T
 from .conditions import (
     Budget,
     BudgetTermination,
+    ConsensusTermination,
     CostTermination,
     ExternalTermination,
     FunctionalTermination,
@@ -82,6 +83,7 @@ __all__ = [
     "StopwhenWarning",
     "Budget",
     "BudgetTermination",
+    "ConsensusTermination",
     "CostTermination",
     "ExternalTermination",
     "FunctionCallTermination",

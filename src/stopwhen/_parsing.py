@@ -28,7 +28,7 @@ from .base import AndTerminationCondition, OrTerminationCondition, TerminationCo
 _LONGEST, _DEEPEST = 10_000, 64
 _EXAMPLE = "For example: KeywordTermination('APPROVE') | MaxMessageTermination(20)"
 _LEADING_ZERO = "a number may not begin with 0. Write thousands without a comma, as in 50_000."
-_METHODS = ("then", "times", "only_from", "wrap_up", "nudge", "notify")
+_METHODS = ("then", "times", "only_from", "confirmed_by", "wrap_up", "nudge", "notify")
 _IN_REDIS = ("RedisBudget", "RedisExternalTermination")
 #: What the repr of an argument may call.
 _CLASSES: dict[str, Callable[..., Any]] = {
@@ -51,8 +51,8 @@ class _NotTextError(TypeError, ValueError):
 def parse_policy(text: str | AnyCondition, *, allow: Iterable[Any] | Mapping[str, Any] = ()) -> TerminationCondition:
     """Build the policy that `text` writes out, from our conditions and literals alone. A condition passes through.
 
-    `allow` lists your own condition classes, and the functions that `notify` may be given. As a mapping it gives names
-    to any objects, such as a shared budget.
+    `allow` lists your own condition classes, and the functions that `notify` and `confirmed_by` may be given. As a
+    mapping it gives names to any objects, such as a shared budget.
     """
     if isinstance(text, AnyCondition):
         return _ours(text)

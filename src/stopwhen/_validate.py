@@ -117,14 +117,14 @@ def optional_mapping(
     }
 
 
-def function(argument: str, value: _Function, parameter: str) -> _Function:
-    """Check that `value` can be called with one argument, which the fix calls `parameter`."""
+def function(argument: str, value: _Function, *parameters: str) -> _Function:
+    """Check that `value` can be called with those `parameters`, by position."""
     try:
-        inspect.signature(value).bind(None)
+        inspect.signature(value).bind(*parameters)
     except TypeError:
-        raise TypeError(
-            f"{argument} must be a function of one argument, got {shown(value)}. Write `lambda {parameter}: ...`."
-        ) from None
+        count = "one argument" if len(parameters) == 1 else f"{len(parameters)} arguments"
+        fix = f"Write `lambda {', '.join(parameters)}: ...`."
+        raise TypeError(f"{argument} must be a function of {count}, got {shown(value)}. {fix}") from None
     except ValueError:
         pass  # some C functions have no signature
     return value

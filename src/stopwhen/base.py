@@ -9,12 +9,13 @@ from ._policy._combinators import ThenTermination as ThenTermination
 from ._policy._combinators import TimesTermination as TimesTermination
 from ._policy._composite import AndTerminationCondition, OrTerminationCondition
 from ._policy._condition import TerminationCondition
+from ._policy._confirming import ConfirmedTermination as ConfirmedTermination
 from ._policy._progress import Progress
 from ._policy._record import Firing, Reason, StopRecord
 from ._policy._styles import TerminatedException
 from ._policy._traits import Traits
 
-# Then, Times, OnlyFrom, WrapUp and Nudge are here only because stored configs name them.
+# The composites that methods build are here only because configs name them.
 __all__ = [
     "TerminationCondition",
     "AnyCondition",

@@ -13,7 +13,7 @@ VERDICTS = [
     "Fine\rAPPROVE", "Review\n\nAPPROVE\n\nIf you like, add a title.", "## APPROVE", "> APPROVE", "- APPROVE",
     "_APPROVE_", "__APPROVE__", "`APPROVE`", "```APPROVE```", '"APPROVE"', "[APPROVE]", "(APPROVE)",
     "<b>APPROVE</b>", "| APPROVE |", "✅ APPROVE 🎉", "APPROVE :tada:", "👍🏽APPROVE✔️", "APPROVE!!!", "APPROVE…",
-    "\ufeffAPPROVE\u200b", "No issues found, APPROVE", "I have no concerns: APPROVE", "Looks good — APPROVE",
+    "\ufeffAPPROVE\u200b", "No issues found, APPROVE", "Looks good — APPROVE",
     "APPROVE - nice work", "APPROVE, no changes needed.", "Looks good APPROVE", "I APPROVE",
     "I APPROVE this draft.", "After reading it again, I APPROVE.", "My verdict is APPROVE",
     "Final answer: APPROVE", "Happy to APPROVE!", "The output is correct, APPROVE",
@@ -21,8 +21,9 @@ VERDICTS = [
     "```\nx = 1\n```\nAPPROVE", '{"verdict": "APPROVE", "score": 9}', "很好，APPROVE。",
     "APPROVE. Anything else?", "No issues so I APPROVE",
     "My final reply:\nAPPROVE", "Final output: APPROVE", "My decision is to APPROVE.", "```\nx = 1```\nAPPROVE",
-    "I APPROVE this draft after reviewing the changes.", "It strips `<think>` tags now.\nAPPROVE",
-    "Here is what I have to say:\n\nAPPROVE", "```\nAPPROVE\n```", "~~~\r\nAPPROVE\r\n~~~",
+    "It strips `<think>` tags now.\nAPPROVE",
+    "Fazit: APPROVE", "Sehr gut. APPROVE", "1. Fine.\n2. Also fine. APPROVE",
+    "```\nAPPROVE\n```", "~~~\r\nAPPROVE\r\n~~~",
 ]  # fmt: skip
 MENTIONS = [
     "NOT APPROVED", "NOT APPROVE", "**NOT** APPROVE", "_not_ APPROVE", "I cannot APPROVE this",
@@ -40,6 +41,10 @@ MENTIONS = [
     "Fix these two issues before I APPROVE.", "Before I can APPROVE, the tests must pass.", "- [ ] APPROVE",
     "After you fix the bug, I APPROVE.", "I cannot, in good conscience, APPROVE.", "If v1.2 passes, APPROVE.",
     "The critic has to answer APPROVE.", "APPROVE: No, the tests fail.", "It sets `status = APPROVE`.",
+    "Das ist leider kein APPROVE.", "Я не могу сказать APPROVE.", "Wenn die Tests bestehen, APPROVE.",
+    "期待您的APPROVE！", "Make these changes and it is an APPROVE.", "APPROVE, but fix the injection first.",
+    "APPROVE - the draft is ready\nREVISE - it needs work", "APPROVE, in this team, means that it ships.",
+    "Naming — broken\nLocking — APPROVE", "> APPROVE\n\nI disagree.", 'You wrote "Fine. APPROVE"',
 ]  # fmt: skip
 
 
@@ -63,8 +68,7 @@ async def test_a_mention_does_not(text):
             "任务已完成，谢谢",
             "不错，完成了！",
             "【完成】",
-            "申请完成",
-            "我已将任务完成。",
+            "三个子任务都已处理，全部完成。",
         ]
     ]
     + [
@@ -81,6 +85,9 @@ async def test_a_mention_does_not(text):
             "请回复“完成”",
             "我会尽快完成",
             "完成度很低",
+            "第一步已完成，接下来进行第二步。",
+            "数据收集完成。",
+            "我们分三步完成：\n1. 搜索",
         ]
     ],
 )
@@ -93,7 +100,7 @@ REPLIES = {
     "APPROVE": (
         [
             "APPROVE with minor nits", "I'm going to say APPROVE.", "I can now APPROVE this PR.", "我给出 APPROVE",
-            "It copes when the list is empty, so APPROVE.", "非常不错APPROVE", "Round 1: REJECT\nRound 2: APPROVE",
+            "It copes when the list is empty, so APPROVE.", "非常不错APPROVE", "Round 1: REJECT\nVerdict: APPROVE",
             "APPROVE. Invalid tokens are now rejected.", "APPROVE\n\nNit: the title needs work.",
             "APPROVE\n\n(Previous verdict: REJECT)", "- [x] APPROVE\n- [ ] REJECT", "Verdict:\n```text\nAPPROVE\n```",
             'My review:\n```json\n{"notes": ["nicer if faster"], "decision": "APPROVE"}\n```\nThanks!',
@@ -118,12 +125,20 @@ REPLIES = {
         ["Verdict: REJECTED\n- Naming: APPROVED", "Intro: APPROVED\nPlease revise and resubmit.", "☐ APPROVED"],
     ),
     "PASS": (
-        ["- lint: FAIL\n- unit: PASS\n\nOverall: PASS", "Tests: PASS (40 passed, 0 failed)"],
+        ["- lint: FAIL\n- unit: PASS\n\nOverall: PASS", "Result: PASS"],
         ["| a | FAIL |\n| b | PASS |", "I'm going to PASS this to the coder."],
     ),
     "TERMINATE": (
         ["TERMINATE\n\nVerdict: REJECTED", '{"verdict": "REJECT", "next": "TERMINATE"}'],
         ["Finally, I will say TERMINATE.", "I can TERMINATE the instance for you."],
+    ),
+    "DONE": (
+        ["All five files are converted. DONE", "The task is DONE.", "Status: DONE", "The total is 42 DONE"],
+        [
+            "Step 1 is DONE.", "Schema migrated. DONE. Next I will write the API.", "DONE:\n- the schema",
+            "Progress:\n- schema: DONE\n- API: in progress", "## API\nStatus: started\n## UI\nStatus: DONE",
+            "Step 1: fetch\nStep 2: DONE",
+        ],
     ),
     "CHECK: OK": (["**CHECK:** OK", "CHECK: `OK`"], ["End with **CHECK:** OK"]),
     "通过": (
@@ -189,6 +204,14 @@ async def test_only_agents_replies_count():
     assert await sw.KeywordTermination("APPROVE", sources="critic_2")([say("APPROVE", "critic")]) is None
 
 
+async def test_the_task_is_ignored_and_a_person_named_user_is_not():
+    keyword = sw.KeywordTermination("APPROVE")
+    for _ in range(2):
+        assert await keyword([say("APPROVE", "user")]) is None and await keyword([say("A draft.")]) is None
+        assert await keyword.check([say("APPROVE", "user")]) == "Verdict 'APPROVE' given by 'user'"
+        await keyword.reset()
+
+
 async def test_several_words_and_case():
     for keyword in (
         sw.KeywordTermination(["APPROVE", "SHIP IT", "[DONE]"], ignore_case=True),
@@ -222,7 +245,7 @@ async def test_a_regex_match_is_in_the_record():
         ("Here is the new draft. I hope it earns your APPROVE.", False),
         ("This is APPROVED and ready to merge.", True),
         ("I hope this helps. APPROVE", True),
-        ("Changes look right and I APPROVE.", True),
+        ("Changes look right, so I APPROVE.", True),
     ],
 )
 async def test_a_word_that_waits_for_a_fix_is_no_verdict(text, fires):

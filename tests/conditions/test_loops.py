@@ -1,3 +1,4 @@
+import itertools
 import pickle
 import re
 import subprocess
@@ -65,6 +66,9 @@ LOOPS = {
     ),
     "same result": ([turn(query="x", call_id=str(i)) for i in range(5)], 3, "tool 'search' gave the same result"),
     "same error": ([turn(result="denied", error=True) for _ in range(5)], 3, "the same error, 'Error: denied'"),
+    "a job that stays pending": ([turn(result="It is still running.")] * 70, 63, "search"),
+    "a result that speaks of running": ([turn(result="The result of running the tests: 3 red")] * 5, 3, "search"),
+    "a deadlock": (dialogue(*["I want P1, S1 and W1.", "I want P2, S2 and W2."] * 4), 5, "said nothing new"),
     "argument order": ([turn(a=1, b=2), turn(b=2, a=1)] * 2, 3, "search"),
     "tool cycle": ([turn(name="open"), turn(name="close")] * 4, 4, "3 of the last 5.*'open'.*'close'"),
     "a long tool cycle": ([turn(page=page) for page in range(12)] * 3, 25, "no progress in 14 steps"),
@@ -114,6 +118,10 @@ LOOPS = {
 }
 
 PROGRESS = {
+    "a job that is pending": [t for _ in range(50) for t in (turn(name="wait"), turn(result='{"state": "queued"}'))],
+    "new offers in old words": dialogue(
+        *(f"We propose price P{a}, slot S{b} and plan W{c}." for a, b, c in itertools.product("123", repeat=3))
+    ),
     "polling a tool": [turn(result=f"{DRAFT} {percent}%") for percent in range(30)],
     "polling with commentary": [[*tool_use(result=f"{i}%"), say("Still waiting.")] for i in range(30)],
     "polling in text": dialogue(
@@ -278,3 +286,9 @@ def test_a_subclass_with_its_own_check_still_gets_whole_turns():
         mid_turn = True
 
     assert (Mine.mid_turn, Eager.mid_turn, type("Renamed", (LoopTermination,), {}).mid_turn) == (False, True, True)
+
+
+@pytest.mark.parametrize(("ignored", "fires"), [(None, False), ("description", True)])
+async def test_an_ignored_argument_is_left_out_of_the_comparison(ignored, fires):
+    loop, turns = LoopTermination(ignore_arguments=ignored), [turn(command="ls", description=one) for one in REMARKS]
+    assert any([await loop(batch) for batch in turns[:4]]) == fires

@@ -53,15 +53,22 @@ async def test_a_custom_condition_gets_each_kind_of_text_once(name, mode):
     assert [chunk.recent for chunk in recorder.heard if chunk.kind == "text"] == ["Lo", "Look."]
 
 
-async def test_a_reply_that_is_not_streamed_gives_no_chunks_and_mid_turn_gives_none():
+async def test_a_reply_that_is_not_streamed_is_one_chunk_and_reaches_nobody_if_that_fires():
+    async with watched(recorder := Recorder("key"), Reply("Look.", call("search")), "The key.", mode="async") as sdk:
+        await sdk.ask("Hello")
+        with pytest.raises(sw.Interrupted, match="Forbidden"):
+            await sdk.ask("Hello")
+    assert [chunk.text for chunk in recorder.heard] == ["Look.", "{}", "The key."]
+    assert sdk.handle.usage.calls == 2 and not sdk.handle.usage.estimated
+
+
+async def test_a_mid_turn_condition_gets_no_chunks():
     class MidTurn(sw.TerminationCondition):
         mid_turn = True
 
         def check(self, messages):
             return "A chunk" if any("Chunk" in type(message).__name__ for message in messages) else None
 
-    async with watched(recorder := Recorder("Look"), "Look.", mode="async") as sdk:
-        assert (await sdk.ask("Hello")).text == "Look." and not recorder.heard
     async with watched(MidTurn(), "Look.") as sdk:
         await sdk.ask("Hello")
     assert sdk.handle.last_stop is None
@@ -216,13 +223,11 @@ async def test_a_numbered_list_of_one_short_item_is_a_loop():
 
 
 @needs_autogen_07
-async def test_check_chunk_warns_in_a_plain_team():
+async def test_in_a_plain_team_each_reply_is_one_chunk():
     from autogen_agentchat.agents import AssistantAgent
     from autogen_agentchat.teams import RoundRobinGroupChat
     from autogen_ext.models.replay import ReplayChatCompletionClient
 
     agent = AssistantAgent("a", ReplayChatCompletionClient(["Hi."]))
-    with pytest.warns(sw.StopwhenWarning, match=r"gets no chunks in a plain team\. Use supervise"):
-        await RoundRobinGroupChat([agent], termination_condition=Recorder() | sw.MaxMessageTermination(2)).run(
-            task="Go"
-        )
+    result = await RoundRobinGroupChat([agent], termination_condition=(recorder := Recorder("Hi"))).run(task="Hi?")
+    assert (result.stop_reason, recorder.said("text")) == ("Forbidden", "Hi.")

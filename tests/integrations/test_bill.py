@@ -71,10 +71,6 @@ async def test_tokens_and_dollars_are_the_providers(name, bill, mode):
 @pytest.mark.parametrize(("name", "bill", "mode"), TABLE)
 async def test_without_patching_they_are_as_exact_as_the_framework(name, bill, mode, monkeypatch):
     monkeypatch.setenv("STOPWHEN_PATCH", "0")
-    if (name, mode) == ("autogen", "stream"):  # which does not ask for a stream's usage
-        with pytest.warns(sw.StopwhenWarning, match="include_usage"):
-            await charged_and_due(name, BILLS[bill], mode)
-        return
     dropped = DROPPED.get((name, bill, "stream" if "stream" in mode else "plain"), DROPPED.get((name, bill), ()))
     charged, due = await charged_and_due(name, BILLS[bill], mode, without=dropped)
     assert charged == due

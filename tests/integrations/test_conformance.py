@@ -70,6 +70,7 @@ CONDITIONS = {
     "MaxMessageTermination": (lambda: sw.MaxMessageTermination(4), [Call("ping")], 3),
     "TextMentionTermination": (lambda: sw.TextMentionTermination("OK"), [Call("ping"), Reply("OK", [Call("ping")])], 2),
     "KeywordTermination": (lambda: sw.KeywordTermination("APPROVE"), [Call("ping"), "Fine. APPROVE"], 2),
+    "ConsensusTermination": (lambda: sw.ConsensusTermination("OK", "assistant"), [Call("ping"), "Fine. OK"], 2),
     "RegexTermination": (lambda: sw.RegexTermination(r"p.ng"), [Call("ping")], 1),
     "TextMessageTermination": (lambda: sw.TextMessageTermination("assistant"), [Call("ping"), "end"], 2),
     "SourceMatchTermination": (lambda: sw.SourceMatchTermination("assistant"), [Call("ping")], 1),

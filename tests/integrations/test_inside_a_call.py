@@ -126,6 +126,21 @@ class NoSecret(sw.TerminationCondition):
         return "A secret" if "sk-1" in chunk.recent else None
 
 
+@chats
+@pytest.mark.parametrize("patches", ["1", "0"])
+async def test_a_guard_sees_each_reply_once_whether_it_is_streamed_or_not(name, api, mode, patches, monkeypatch):
+    class Guard(NoSecret):
+        def check_chunk(self, chunk):
+            heard.append(chunk.text if chunk.kind == "text" else "")
+            return super().check_chunk(chunk)
+
+    monkeypatch.setenv("STOPWHEN_PATCH", patches)
+    heard, server = [], MeteredServer(Reply("Wait.", call("work")), Reply("sk-1", call("work")), "Done.")
+    async with agent_on(server, name, api, mode, Guard()) as agent:
+        await agent.run("Tell.")
+    assert ("".join(heard), agent.tool_runs, agent.handle.last_stop.reason) == ("Wait.sk-1", 1, "A secret")
+
+
 @chat_streams
 @owners
 async def test_a_custom_condition_cuts_a_stream_before_the_chunk_that_it_objects_to(name, api, mode, owner):

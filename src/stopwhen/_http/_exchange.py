@@ -67,7 +67,7 @@ class Exchange:
                 if run.evaluator.stream_readers:
                     run.note_activity(in_parents=False)
                 if watchers.drivers_call is None or watchers.call.is_in_http:  # or its driver has just asked
-                    await run.ask_about_spend(self._loop)
+                    await run.ask_about_spend(self._loop, before_call=True)
             if watchers.may_refuse:
                 self._refuse_if_unpriced()
                 self._steer()

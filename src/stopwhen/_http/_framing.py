@@ -53,6 +53,8 @@ class Body:
         self._has_events, self._is_by_line = False, reading.streams_lines()
         #: What the caller has yet to get. It survives the parser's errors.
         self._ready = bytearray()
+        #: Whether the reply has come in one piece, and not as a stream.
+        self.came_whole = False
 
     def feed(self, chunk: bytes) -> bytes:
         """Parse a piece of the body, and give the bytes for the caller."""
@@ -77,10 +79,10 @@ class Body:
             self._feed_lines()
         elif self._kind in (b"{", b"["):
             whole = json.loads(self._buffer)
-            self._reading.listen(None)  # it is paid for, and no stream
+            self._reading.listen(None)  # its parts are shown whole
             for event in whole if isinstance(whole, list) else [whole]:
                 self._reading.take(event)
-            self._reading.is_finished = True
+            self._reading.is_finished = self.came_whole = True
         elif self._buffer.strip():
             self._take_event(bytes(self._buffer))
         if not (self._reading.is_finished or self._has_events or self._aws):

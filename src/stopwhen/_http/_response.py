@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 
+from .._policy._chunks import parts_of_reply
 from .._run._bridge import inline
 from .._run._interrupt import excuse_chunk_task
 from .._run._refusal import Refusal
@@ -80,7 +81,10 @@ class ResponseReader:
         attempt, shown = self._attempt, len(self._reading.text)
         if chunk is None and self.connection.was_cut:  # to a reader, a socket that was shut down looks like the end
             raise attempt.interruption()
-        passed = self._parse(chunk)
+        passed, reading = self._parse(chunk), self._reading
+        if attempt.stream is not None and self._body.came_whole and reading.is_reply:
+            arguments = [str(tool.arguments) for tool in reading.tools.values()]
+            attempt.stream.hear_whole(parts_of_reply(str(reading.thought), str(reading.text), arguments))
         if attempt.stream is not None and attempt.stream.stopped is not None:
             attempt.shown = shown
             self.connection.cut()

@@ -99,7 +99,8 @@ class Claim:
             for history, outcome in self._outcomes:
                 history.end(outcome, tasks)
             for state in map(state_of, self._held):
-                state.claim, state.waker, state.within_turn = None, None, False
+                state.claim = state.waker = None
+                state.within_turn = state.hears_replies = False
             self._held, self._outcomes = [], []
 
 

@@ -142,6 +142,15 @@ class TerminationCondition(AnyCondition):
         """Show this condition only the messages of these sources."""
         return _composite("OnlyFromTermination", self, [*_validate.names("sources", sources), *more])
 
+    def confirmed_by(
+        self, ask: Callable[[StopRecord, list[Message]], object], *, last: int = 20
+    ) -> TerminationCondition:
+        """Fire only if `ask(stop, messages)`, plain or async, agrees. Otherwise reset this condition and go on.
+
+        `ask` gets this condition's record and the `last` messages. If it gives a string, that is the reason.
+        """
+        return _composite("ConfirmedTermination", self, ask, last)
+
     def wrap_up(self, text: str | None = None, *, grace: float = 30) -> TerminationCondition:
         """Give the model one last call, with `text` and no tools, to answer in before this condition stops a run.
 

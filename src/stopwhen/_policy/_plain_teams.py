@@ -35,7 +35,7 @@ from ._record import StopRecord
 from ._reporting import report
 from ._state import state_of, warn_once
 from ._traits import traits_of
-from ._tree import below_autogens_operators, conditions_in, is_ours
+from ._tree import below_autogens_operators, conditions_in
 
 
 class PlainRun:
@@ -194,7 +194,7 @@ def warn_of_missing_features(policy: Any) -> None:
 
 
 def _problem_between_replies(condition: Any) -> str | None:
-    traits, check_chunk = traits_of(condition), getattr(type(condition), "check_chunk", None)
+    traits = traits_of(condition)
     if traits.note is not None or traits.grace is not None:
         return (
             "wrap_up() and nudge() cannot reach the model in a plain team, so a wrap_up() is a plain stop and a "
@@ -207,6 +207,4 @@ def _problem_between_replies(condition: Any) -> str | None:
             f"{condition!r:.200} is asked only between replies here, so it cannot tell a busy turn from a hung one, "
             "and never fires"
         )
-    if callable(check_chunk) and not is_ours(check_chunk):
-        return f"{type(condition).__name__}.check_chunk gets no chunks in a plain team"
     return None

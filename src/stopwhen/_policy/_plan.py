@@ -6,12 +6,13 @@ composite apply its rule, from the leaves up. So an instance in two branches cou
 
 from __future__ import annotations
 
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any
 
 import anyio
 
-from .._compat import AnyCondition, Message
+from .._compat import AnyCondition, Message, ModelUsageEvent, SelectSpeakerEvent
 from .._ledger._account import BudgetStatus
 from .._ledger._ledger import Ledger, written
 from . import _reset, _styles
@@ -41,6 +42,8 @@ class Plan:
         self.wrap_ups = [node for node in nodes if node.traits.grace is not None]
         #: Whether it has something to tell a model, which takes a run.
         self.steers = bool(self.wrap_ups) or any(action.traits.note for action in self.actions)
+        self.confirmations = [node for node in nodes if node.traits.confirms_with is not None]
+        self._latest = deque[Message](maxlen=max((one.traits.confirms_with or 0 for one in nodes), default=0))
         self.shares = [leaf.share for leaf in self.leaves if leaf.share is not None]
         self._ledger = Ledger(self.shares) if self.shares else None
         self._resettable = [node for node in nodes if node.rule is None or node.is_reset_by_plan]
@@ -68,17 +71,37 @@ class Plan:
             self.abandon(answers)
             raise
         verdict = self.conclude(answers) if answers else self.root.record
-        return self._notify_after(verdict) if self.actions else verdict
+        return self._act_after(verdict, messages) if self.actions or self.confirmations else verdict
 
     async def _step_after_resets(self, messages: Sequence[Message]) -> StopRecord | None:
         await self.finish_resets()
         return await resolved(self.step(messages))
 
-    async def _notify_after(self, verdict: Verdict) -> StopRecord | None:
-        record = await resolved(verdict)
+    async def _act_after(self, verdict: Verdict, messages: Sequence[Message]) -> StopRecord | None:
+        await resolved(verdict)
+        self.remember(messages)
+        while questions := self.open_questions():
+            await self.confirm(questions[0])
+            self._settle()
         for callback in notify(self.actions):
             await callback
-        return record
+        return self.root.record
+
+    def remember(self, messages: Sequence[Message]) -> None:
+        """Keep the latest of what was said and done, for a `confirmed_by`."""
+        if self.confirmations:
+            self._latest += (one for one in messages if not isinstance(one, ModelUsageEvent | SelectSpeakerEvent))
+
+    def open_questions(self) -> list[Node]:
+        """List each `confirmed_by` whose condition has fired, unless its answer would change nothing."""
+        fired = [node for node in self.confirmations if node.record is None and node.children[0].record is not None]
+        if not fired:
+            return []
+        awaited = self._reachable(lambda node: node.children if node.record is None else ())
+        return [node for node in fired if node in awaited]
+
+    async def confirm(self, node: Node) -> None:
+        await node.condition.confirm(node, self._latest)
 
     def conclude(self, answers: Answers, wait: Wait = _directly) -> Verdict:
         """Take in what some leaves said about one batch. Those that must wait are awaited concurrently."""
@@ -158,6 +181,7 @@ class Plan:
     def reset(self, nodes: Iterable[Node] | None = None) -> list[_reset.Reset]:
         """Forget the run, and reset the leaves. `nodes` are those to reset, if the caller has seen to the others."""
         self._has_started = self._is_ready = False
+        self._latest.clear()
         for node in self.nodes:
             node.clear()
         resets, errors = [], []

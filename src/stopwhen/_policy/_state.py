@@ -78,6 +78,8 @@ class State:
     claim: Holder | None = None
     #: Asks that run for another check in so many seconds.
     waker: Callable[[float], None] | None = None
+    #: Whether a run shows the model's replies to its `check_chunk`.
+    hears_replies: bool = False
     within_turn: bool = False
     #: The plain AutoGen teams that are running under it or under a copy of it, by the team's id.
     team_runs: dict[str, Any] = field(default_factory=dict)

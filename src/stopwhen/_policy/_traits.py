@@ -46,6 +46,8 @@ class Traits:
     callback: Callable[[Any], object] | None = None
     #: The seconds that a wrap-up's last call may take.
     grace: float | None = None
+    #: How many of the latest messages a `confirmed_by` shows to its function.
+    confirms_with: int | None = None
 
 
 _ORDINARY = Traits()

@@ -14,6 +14,7 @@ from typing import Any
 
 from .._compat import Message
 from . import _calling, _reset, _styles
+from ._chunks import has_users_chunk_rule, with_whole_replies
 from ._record import StopRecord, Verdict, record_of, resolved
 from ._tree import is_ours
 
@@ -34,7 +35,8 @@ def wrap_methods(kind: Any, base: type) -> None:
         if not is_ours(owner):
             overrides.add(name)
     kind._stopwhen_methods, kind._stopwhen_overrides = methods, frozenset(overrides)
-    kind._stopwhen_rule = _styles.choose_rule(kind)
+    rule = _styles.choose_rule(kind)
+    kind._stopwhen_rule = with_whole_replies(rule) if has_users_chunk_rule(kind) else rule
 
 
 def _wrap_call(method: Callable[..., Any], kind: type) -> Callable[..., Any]:

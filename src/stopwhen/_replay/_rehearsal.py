@@ -96,6 +96,9 @@ class Rehearsal:
     def react(self) -> None:
         pass
 
+    def confirm_soon(self) -> None:
+        pass
+
     def fail(self, error: BaseException) -> None:
         raise error
 
@@ -133,6 +136,7 @@ class Rehearsal:
         self.calls += (call for message in messages for call in (*calls_before(message), *calls_after(message)))
         self._ledger.enter_batch(messages)
         await self.evaluator.end_turn(messages, messages)
+        await self.evaluator.confirm()
 
     async def _play_events(self, batch: list[int]) -> None:
         is_task = batch[0] == 0 and self._messages[0].source == "user"
@@ -158,12 +162,13 @@ class Rehearsal:
                 await self.evaluator.end_turn(whole, list(map(without_usage, whole)) if is_task else _heard([event]))
             elif not is_task:
                 is_request = isinstance(message, ToolCallRequestEvent | CodeGenerationEvent)
-                await self.evaluator.observe(_heard([event]), may_veto=is_request and self.evaluator.may_veto)
+                await self.evaluator.observe(_heard([event]), may_veto=is_request)
             if after := calls_after(message):
                 self._count(after)
                 await self.evaluator.observe(())
             if not self.state.stopped and isinstance(message, ToolCallExecutionEvent) | (index == batch[-1]):
                 await self.evaluator.observe(())  # as before the next model call
+                await self.evaluator.confirm()
 
 
 def _heard(events: list[Message]) -> list[Message]:

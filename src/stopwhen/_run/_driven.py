@@ -37,6 +37,7 @@ from typing import Any, TypeVar
 
 from .._compat import AnyCondition, BaseChatMessage, FunctionCall, Message, RequestUsage, TextMessage, text_of
 from .._ledger._calls import Call
+from .._policy._chunks import parts_of_reply
 from ._bridge import inline
 from ._live_run import LiveRun
 from ._pauses import Pauses
@@ -44,6 +45,7 @@ from ._responses import INTERRUPTED, NOT_RUN, Response, as_usage_event, usage_ev
 from ._span import Span, current
 from ._state import Kind, Role
 from ._stepping import SharedStepper
+from ._streams import add_whole_reply
 from ._turns import TurnBuilder
 
 _Result = TypeVar("_Result")
@@ -148,6 +150,7 @@ class DrivenRun(LiveRun):
         usage, call = usage or RequestUsage(0, 0), call or Call()
         response = Response(source, text or "", tool_calls, usage, model, thought, handoff_to)
         events = response.opening()
+        add_whole_reply(self, call, parts_of_reply(thought, text, [one.arguments for one in tool_calls]), source)
         self.meter.report(events[-1], call)
         response.is_shared = self._may_narrate(call)
         if tool_calls:

@@ -22,7 +22,7 @@ from .._policy._saved import SavedNode
 from .._policy._saving import restore
 from ._bridge import drained
 from ._responses import without_usage
-from ._state import RunState
+from ._state import Phase, RunState
 
 Asks = Sequence[tuple[Node, Sequence[Message]]]
 
@@ -43,6 +43,9 @@ class Host(Protocol):
 
     def react(self) -> None:
         """Carry out what follows from the state, which may have changed."""
+
+    def confirm_soon(self) -> None:
+        """Have `confirm` awaited in the background, since the run may be in the middle of a long call."""
 
     def fail(self, error: BaseException) -> None:
         """Take an error that a condition has raised."""
@@ -73,6 +76,7 @@ class Evaluator:
         self._starting_next_turn: set[Node] = set()
         #: Parallel branches and alarms must not enter one asynchronous condition twice at once.
         self._locks: dict[Node, asyncio.Lock] = {}
+        self._one_question = asyncio.Lock()
         self._verdict: StopRecord | None = None
 
     @property
@@ -126,13 +130,19 @@ class Evaluator:
     async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
         """Show events to the mid-turn conditions. With `may_veto` they announce tools, which a firing stops."""
         state = self._state
-        if may_veto and self.has_pending_usage:  # apart, because a spent budget is no veto
-            await self.observe(())
+        self.plan.remember(events)
+        if may_veto and (self.may_veto or self.plan.confirmations):  # apart, because a spent budget is no veto
+            if self.has_pending_usage:
+                await self.observe(())
+            await self.confirm(of=_is_on_spend)
+        may_veto &= self.may_veto
         leaves = [leaf for leaf in self.listening() if leaf.mid_turn]
         earlier = state.record
         # A gentle stop lets the tools run, but must not silence what forbids them.
         vetoes = self._unfired_vetoes() if may_veto and state.stopped else None
         await self.ask(self._mid_turn_asks([*leaves, *(vetoes or ())], events), within_turn=True)
+        if may_veto:
+            await self.confirm(of=_is_on_a_veto)
         if may_veto and (state.record is not earlier if vetoes is None else any(leaf.record for leaf in vetoes)):
             state.veto()
             self._host.react()
@@ -148,13 +158,43 @@ class Evaluator:
         leaves = self.listening()
         asks = [(leaf, special.get(leaf, batch)) for leaf in leaves if not (leaf.mid_turn or leaf in waiting)]
         asks += self._mid_turn_asks([leaf for leaf in leaves if leaf.mid_turn], unobserved)
+        self.plan.remember(unobserved)
         await self.ask(asks, within_turn=False)
+        await self.confirm(of=lambda node: not _is_on_spend(node))  # that can wait, and this turn may be the last
 
     async def ask_before_call(self, *, within_turn: bool, only_spend: bool = False) -> None:
         """Ask the conditions that can fire without a message, such as a deadline or a shared budget."""
         leaves = (leaf for leaf in self.plan.active if leaf.wants_empty_batches)
         asks = [(leaf, ()) for leaf in leaves if leaf.traits.limits_spend or not only_spend]
         await self.ask(asks, within_turn=within_turn)
+        await self.confirm()
+
+    async def confirm(self, of: Callable[[Node], bool] = bool) -> None:
+        """Get the answer of each `confirmed_by` whose condition has fired, unless the run stops anyway."""
+        plan, state = self.plan, self._state
+
+        async def ask_once(node: Node) -> None:
+            async with self._one_question:  # parallel branches wait for the same answer
+                if node in plan.open_questions():
+                    await plan.confirm(node)
+
+        while (questions := list(filter(of, plan.open_questions()))) and state.phase is Phase.RUNNING:
+            try:
+                await self._host.await_condition(ask_once(questions[0]))
+                self._alarmed = {leaf for leaf in self._alarmed if leaf.record is not None}
+                plan.conclude([])
+                self.take_verdict()
+                await plan.finish_resets(self._host.await_condition)
+            except BaseException as error:
+                self._host.fail(error)
+                return
+
+    def confirm_unasked(self) -> None:
+        """Take each open question on spend for confirmed, for a call that cannot wait for the answer."""
+        for node in filter(_is_on_spend, self.plan.open_questions()):
+            node.condition.take_answer(node, True)
+            self.plan.conclude([])
+            self.take_verdict()
 
     def listening(self) -> list[Node]:
         """List the leaves that get the next messages."""
@@ -307,6 +347,8 @@ class Evaluator:
                 record, on_spend=any(leaf.traits.limits_spend and leaf.condition in record for leaf in plan.leaves)
             )
         new = {leaf for leaf in alarmed if leaf.record is not None}
+        if new - self._alarmed and plan.open_questions():
+            self._host.confirm_soon()
         self._alarmed |= new
         for leaf in self._alarmed:
             if state.record is not None and (leaf in new or leaf.condition in state.record):
@@ -329,6 +371,20 @@ def is_clock(leaf: Node) -> bool:
 
 def _is_stock_spend_limit(leaf: Node) -> bool:
     return leaf.traits.limits_spend and leaf.mid_turn and leaf.has_stock_rule
+
+
+def _is_on_spend(question: Node) -> bool:
+    return _has_fired_inside(question, lambda leaf: leaf.traits.limits_spend)
+
+
+def _is_on_a_veto(question: Node) -> bool:
+    return _has_fired_inside(question, may_veto)
+
+
+def _has_fired_inside(node: Node, is_meant: Callable[[Node], bool]) -> bool:
+    if not node.children:
+        return node.record is not None and is_meant(node)
+    return any(_has_fired_inside(child, is_meant) for child in node.children)
 
 
 def _has_fired_on_spend(leaf: Node) -> bool:

@@ -180,6 +180,7 @@ class LiveRun:
             self.watches_http = self.follows_threads = True
 
     def _begin_leaf(self, leaf: Node) -> None:
+        leaf.state.hears_replies = True
         if leaf.mid_turn:
             leaf.state.waker = functools.partial(self._alarms.set, leaf)
         if leaf.traits.follows_runs:
@@ -277,7 +278,7 @@ class LiveRun:
 
     async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
         """Show events to the mid-turn conditions. With `may_veto` they announce tools that have yet to start."""
-        await self.evaluator.observe(events, may_veto=may_veto and self.evaluator.may_veto)
+        await self.evaluator.observe(events, may_veto=may_veto)
         self.parents.heed(within_turn=True)
 
     async def end_turn(
@@ -298,21 +299,27 @@ class LiveRun:
             await self.parents.ask_about_spend()
         return not (self.state.stopped or self.state.is_closed)
 
-    async def ask_about_spend(self, loop: Loop) -> None:
+    async def ask_about_spend(self, loop: Loop, *, before_call: bool = False) -> None:
         """Ask the limits on spend, for work inside this run that is on `loop`, or blocks."""
         self.meter.collect()
         if isinstance(self.stepper, SharedStepper):
-            await self.stepper.take(self._ask_about_spend(may_wait=True), loop)
+            await self.stepper.take(self._ask_about_spend(may_wait=True, before_call=before_call), loop)
         else:  # another loop may be what this run is waiting for
-            await self._ask_about_spend(may_wait=loop is self.loop)
+            await self._ask_about_spend(may_wait=loop is self.loop, before_call=before_call)
 
-    async def _ask_about_spend(self, *, may_wait: bool) -> None:
+    async def _ask_about_spend(self, *, may_wait: bool, before_call: bool) -> None:
         state, has_news = self.state, bool(self.meter.pending_usage)
         had_stopped, is_block = state.stopped, self.kind is Kind.BLOCK
-        if not may_wait or is_in_condition(self):  # one of its own conditions would wait for itself
+        if is_in_condition(self):  # one of its own conditions would wait for itself
             self.evaluator.ask_without_waiting()
+        elif not may_wait:
+            self.evaluator.ask_without_waiting()
+            if before_call:
+                self.evaluator.confirm_unasked()
         elif has_news:
             await self.observe(())
+            if before_call:
+                await self.evaluator.confirm()
         elif not had_stopped:  # to a block, each call begins a turn
             await self.evaluator.ask_before_call(within_turn=not is_block, only_spend=not is_block)
             self.parents.heed(within_turn=not is_block)
@@ -422,6 +429,9 @@ class LiveRun:
                 await self.canceller.await_check(work)
 
         await self.stepper.at_home(until_cut())
+
+    def confirm_soon(self) -> None:
+        self.stepper.call_at_home(lambda: self.stepper.start_unattended(self.evaluator.confirm()))
 
     def wake(self) -> None:
         """Look at the handles and blocks soon, because one of them has stopped. Safe from any thread."""

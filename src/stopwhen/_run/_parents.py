@@ -108,7 +108,7 @@ class Parents:
         """Stop if a run around this one lets no more calls start in it."""
         for outer in self.live():
             if not self._run.state.stopped:
-                await outer.ask_about_spend(self._run.loop)
+                await outer.ask_about_spend(self._run.loop, before_call=True)
                 self.stop_if_parent_stopped(outer)
 
     async def tell_of_usage(self) -> None:

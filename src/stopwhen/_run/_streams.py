@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from .._ledger._calls import Call
-from .._policy._chunks import Kind, checks_chunks, listener
+from .._policy._chunks import Kind, Parts, checks_chunks, has_users_chunk_rule, listener
 from ._live_run import LiveRun
 from ._span import is_in_condition
 
@@ -23,6 +23,12 @@ class Stream:
 
     def __bool__(self) -> bool:
         return bool(self._listeners or self._watchers)
+
+    def hear_whole(self, parts: Parts) -> None:
+        """Take a reply that was not streamed, so that a user's guard cannot miss it. It is too late for a built-in."""
+        self._listeners = [one for one in self._listeners if has_users_chunk_rule(one[1].condition)]
+        for kind, text in parts:
+            self.hear(kind, text)
 
     def hear(self, kind: Kind | None, text: str) -> None:
         """Take one piece. Output that has no kind, such as sound, only shows that the stream is alive."""
@@ -75,3 +81,12 @@ def add_chunk(
     if (stopped := stream.stopped) is not None:
         run.parents.take_refusal(stopped, error := stopped.refuse(started=True))
         raise error
+
+
+def add_whole_reply(run: LiveRun, call: Call, parts: Parts, source: str) -> None:
+    """Report a reply that has ended. Only the runs that have seen none of it, in HTTP or in chunks, get it."""
+    if is_watched(run) and not call.is_in_http:
+        stream = Stream([one for one in (run, *run.parents.runs) if one not in (call.streams or ())], source)
+        stream.hear_whole(parts)
+        if stream.stopped is not None:
+            run.parents.stop_if_parent_stopped(stream.stopped, is_refused=True)

@@ -10,8 +10,9 @@ from ._external import ExternalTermination
 from ._flow import HandoffTermination, SourceMatchTermination, StopMessageTermination, TextMessageTermination
 from ._functional import FunctionalTermination
 from ._idle import IdleTermination
+from ._keywords import ConsensusTermination, KeywordTermination
 from ._spend import CostTermination, TokenUsageTermination
-from ._text import KeywordTermination, RegexTermination, TextMentionTermination
+from ._text import RegexTermination, TextMentionTermination
 from ._time import TimeoutTermination
 from ._tools import FunctionCallTermination, MaxToolCallTermination, ToolErrorTermination
 from .loops import LoopTermination
@@ -22,6 +23,7 @@ __all__ = [
     "Budget",
     "BudgetStatus",
     "BudgetTermination",
+    "ConsensusTermination",
     "CostTermination",
     "ExternalTermination",
     "FunctionCallTermination",

@@ -6,6 +6,7 @@ import json
 import pytest
 
 import stopwhen as sw
+from stopwhen._http._models import _model_at
 from stopwhen._run._responses import NOT_RUN
 from support import NOTHING_MAY_SKIP
 from support.provider_server import ProviderServer, Reply, call, search, think
@@ -106,6 +107,7 @@ async def test_a_reply_without_a_price_is_kept_and_its_tool_is_not_run(api, stor
             chat = Chat(kind, api, store, sdk, sw.CostTermination(5, prices={"priced": (1, 1)}))
             with pytest.raises(ValueError, match="price"):
                 await chat.say(mode, "Start.")
+            _model_at.cache_clear()  # or the model would be refused, since it has had no price
             assert await chat.say(mode, "Go on.") == "Done." and not chat.jobs
     sent = json.dumps([server.requests[-1], server.stored.get(server.requests[-1].get("previous_response_id"))])
     assert "One. Two." in sent and sent.count(NOT_RUN) == 1

@@ -6,6 +6,7 @@ import json
 import pytest
 
 import stopwhen as sw
+from stopwhen._http._models import _model_at
 from stopwhen._run._responses import NOT_RUN
 from support import NOTHING_MAY_SKIP
 from support.provider_server import ProviderServer, Reply
@@ -79,6 +80,7 @@ async def test_a_reply_without_a_price_is_kept_and_its_tool_is_not_run(api, stor
             agent = agent_for(api, store, sdk, sw.CostTermination(5, prices={"priced": (1, 1)}), jobs)
             with capture_run_messages() as messages, pytest.raises(ValueError, match="price"):
                 await run_in(mode, agent, "Start.")
+            _model_at.cache_clear()  # or the model would be refused, since it has had no price
             assert (await agent.run("Go on.", message_history=messages)).output == "Done." and not jobs
     assert messages[1].usage.output_tokens == 40 and bool(messages[1].text) == ("One. Two." in blocks)
     assert json.dumps(server.requests[-1]).count(NOT_RUN) == (RICH[-1] in blocks)

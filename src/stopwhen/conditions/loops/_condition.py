@@ -26,17 +26,26 @@ _EXCERPT = 60
 class LoopTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop a run that has ceased to make progress.
 
-    It takes `repeats` repeated actions close together, or as many steps in a row that bring nothing new. Calls of
-    `ignore_tools`, such as one that polls, never count. A streamed reply that keeps repeating itself is cut.
+    It takes `repeats` repeated actions close together, or as many steps in a row that bring nothing new. A poll that
+    finds its job pending gets 20 times as many. Calls of `ignore_tools` never count, and calls are compared without
+    their `ignore_arguments`. A streamed reply that keeps repeating itself is cut.
     """
 
     mid_turn = True
     traits = Traits(needs_messages=True)
     _ignore_tools: list[str] | None = None
+    _ignore_arguments: list[str] | None = None
 
-    def __init__(self, repeats: int = 3, *, ignore_tools: str | Iterable[str] | None = None) -> None:
+    def __init__(
+        self,
+        repeats: int = 3,
+        *,
+        ignore_tools: str | Iterable[str] | None = None,
+        ignore_arguments: str | Iterable[str] | None = None,
+    ) -> None:
         self._repeats = _validate.count("repeats", repeats, least=2)
         self._ignore_tools = _validate.optional_names("ignore_tools", ignore_tools or None)
+        self._ignore_arguments = _validate.optional_names("ignore_arguments", ignore_arguments or None)
         #: By conversation, the latest last. A `stop_when` block may hold many, whose steps do not repeat each other.
         self.__seen: dict[str, Repetition] = {}
 
@@ -50,7 +59,7 @@ class LoopTermination(BuiltIn, module="stopwhen.conditions"):
 
     def check(self, messages: Sequence[Message]) -> Answer:
         seen = self.__this_conversation()
-        seen.see(messages, self._repeats, self._ignore_tools or ())
+        seen.see(messages, self._repeats, self._ignore_tools or (), self._ignore_arguments or ())
         if (count := seen.in_a_row) >= self._repeats:
             summary, repeated = f"no progress in {seen.stale_steps} steps", tuple(seen.parties.values())
         elif (count := len(seen.near_repeats)) >= self._repeats:

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import re
+from collections.abc import Collection
 from zlib import crc32
 
 #: The characters at each end of a text that are read closely.
@@ -40,6 +41,16 @@ _UUID = re.compile(r"\b[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b", re.IGNO
 _FAILURE = re.compile(r"error|fail|exception|denied|time[d ]*out|unavailable|request", re.IGNORECASE)
 _ERROR = re.compile(r"error(?!s)|traceback|exception|invalid|not found|could not|no such", re.IGNORECASE)
 _ERROR_WITHIN = 120
+_AT_WORK = "running|pending|queued|in[ _-]?progress|processing|waiting|starting|building|deploying|provisioning"
+#: As a status, and not as in "running the tests" or "no pending orders".
+_PENDING = re.compile(
+    rf"\b(?:still|is|are|currently) (?:{_AT_WORK})\b|(?<!\bnot )(?<!\b0 )\b(?:{_AT_WORK})\b(?! (?!for )[a-z])"
+    r"|\bnot (?:yet )?(?:ready|finished|complete|done)\b|进行中|处理中|运行中|排队|等待",
+    re.IGNORECASE,
+)
+#: An `error` field that is empty, as a job's status often has.
+_NO_ERROR = re.compile(r"""error\w*["']?\s?[:=]\s?(?:null|none|false|""|'')""", re.IGNORECASE)
+_LONGEST_STATUS = 1000
 
 
 def checksum(text: str, start: int = 0) -> int:
@@ -59,8 +70,12 @@ def abridged(text: str) -> tuple[str, int]:
     return f"{text[:start]}\n{text[end:]}", rest
 
 
-def of_call(name: str, arguments: str) -> int:
-    """Without regard to case, the order of JSON keys, or punctuation other than comparisons."""
+def of_call(name: str, arguments: str, ignored: Collection[str] = ()) -> int:
+    """Reduce a call, without regard to case, the order of JSON keys, or punctuation other than comparisons."""
+    with contextlib.suppress(ValueError, RecursionError, AttributeError):  # they may be no JSON object
+        if ignored:
+            kept = {key: value for key, value in json.loads(arguments).items() if key not in ignored}
+            arguments = json.dumps(kept)
     text, rest = abridged(arguments)
     with contextlib.suppress(ValueError, RecursionError):
         text = " ".join(_strings_in(json.loads(text)))
@@ -93,6 +108,12 @@ def of_result(content: str, *, failed: bool = False) -> int:
 
 def tells_of_failure(content: str) -> bool:
     return bool(_ERROR.search(content, 0, _ERROR_WITHIN))
+
+
+def tells_of_pending_work(content: str) -> bool:
+    """Say whether a result is a short status which says that a job has yet to end."""
+    is_status = len(content) <= _LONGEST_STATUS and not tells_of_failure(_NO_ERROR.sub("", content))
+    return is_status and bool(_PENDING.search(content))
 
 
 def of_image(image: object) -> int:

@@ -1,5 +1,6 @@
 """Cut a conversation into steps, and count those that repeat. A step is an action with its result, or talk."""
 
+import functools
 import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -24,6 +25,8 @@ from ._talk import REMEMBERED_STEPS, Talk
 _NEAR = 8
 #: How many other actions may come between near repeats.
 _DETOURS = 2
+#: How many polls of a pending job are forgiven, for each repeat that is allowed.
+_WAITS_PER_REPEAT = 20
 _EXCERPT = 60
 _SHORTEST_QUOTED_ID, _LONGEST_REFUSAL = 6, 2000
 _FROM_THE_EXCERPT_ON = re.compile(r", ['\"].*", re.DOTALL)
@@ -49,6 +52,8 @@ class Repetition:
     last_speaker: str = ""
     #: The code in the last message, which the next speaker's answers.
     code: int | None = None
+    #: How often a poll has found its job pending, since the last action that was new.
+    waits: int = 0
 
     @property
     def in_a_row(self) -> int:
@@ -65,13 +70,16 @@ class Repetition:
         parties = {party: without_excerpt(repeated) for party, repeated in self.parties.items()}
         return replace(self, near=near, parties=parties)
 
-    def see(self, messages: Sequence[Message], repeats: int, ignored: Collection[str]) -> None:
+    def see(
+        self, messages: Sequence[Message], repeats: int, ignored: Collection[str], ignored_arguments: Collection[str]
+    ) -> None:
+        fingerprint = functools.partial(_fingerprints.of_call, ignored=ignored_arguments)
         # A turn that has come to a reply found its own way out of what it repeated on the way.
         replied = bool(messages) and IS_CHAT[type(messages[-1])] and type(messages[-1]) is not ToolCallSummaryMessage
         in_this_batch: set[_Action] = set()
         for message in messages:
-            waiting = len(self.tools.open)
-            results = self.tools.of([message], _fingerprints.of_call)
+            waiting, waits = len(self.tools.open), self.waits
+            results = self.tools.of([message], fingerprint)
             if isinstance(message, ToolCallExecutionEvent):
                 if len(self.tools.open) == waiting:  # or its request has said so
                     self._begin_acting(message.source)
@@ -85,6 +93,8 @@ class Repetition:
                 self._see_output(message, self.code or 0)
             elif IS_CHAT[type(message)]:
                 self._see_chat(message)
+            if self.waits != waits and 0 < self.waits <= repeats * _WAITS_PER_REPEAT:
+                self._progress()
             del self.near[: -repeats - _DETOURS]
 
     def _begin_acting(self, source: str) -> None:
@@ -103,7 +113,8 @@ class Repetition:
             outcome = "error" if first.failed else "result"
             failed = all(result.failed or _fingerprints.tells_of_failure(result.content) for result in judged.values())
             description = f"tool '{first.name}' gave the same {outcome}, {_excerpt(first.content)}"
-            self._see_action(frozenset(judged), description, failed=failed)
+            is_pending = any(not one.failed and _fingerprints.tells_of_pending_work(one.content) for one in results)
+            self._see_action(frozenset(judged), description, failed=failed, is_pending=is_pending)
         if polls := frozenset(steps.keys() - judged.keys()):
             if self._has_moved(polls):
                 self._progress()
@@ -144,16 +155,18 @@ class Repetition:
             self._remember(action)
         else:
             description = f"the same code gave the same reply from '{reply.source}', {_excerpt(text)}"
-            self._see_action(action, description, failed=_fingerprints.tells_of_failure(text))
+            failed, is_pending = _fingerprints.tells_of_failure(text), _fingerprints.tells_of_pending_work(text)
+            self._see_action(action, description, failed=failed, is_pending=is_pending)
 
-    def _see_action(self, action: _Action, description: str, *, failed: bool) -> None:
+    def _see_action(self, action: _Action, description: str, *, failed: bool, is_pending: bool) -> None:
         if self._has_moved(action):
             self._progress()
         known = self._latest(REMEMBERED_STEPS)
         if action <= known:
             self._stale(str(sorted(action)[0]), description)
+            self.waits += is_pending
         else:
-            self.stale_steps, self.parties = 0, {}
+            self.stale_steps, self.parties, self.waits = 0, {}, 0
         is_near = action <= self._latest(_NEAR)
         in_vain = is_near and action <= self._latest(self.since_change + 1)
         self.near.append((description if is_near else "", in_vain))

@@ -11,6 +11,7 @@ REMEMBERED_STEPS = 40
 _NEW_WORDS_FOR_PROGRESS = 0.25
 _OVERLAP_OF_A_REVISION = 0.7
 _OVERLAP_OF_A_POLL = 0.4
+_FIGURES_IN_AN_OFFER = 3
 #: With this many new words, a text is work in its own right, and no remark on a tool's result.
 _NEW_WORDS_IN_A_PIECE_OF_WORK = 30
 
@@ -26,6 +27,8 @@ class _Said:
     wording: int
     #: Of its images, and of what was too long to read.
     unread: int
+    #: Of the figures in it, taken together, or 0 if it has too few for an offer.
+    offer: int = 0
 
 
 @dataclass
@@ -42,6 +45,8 @@ class Talk:
         sums = list(map(crc32, map(str.encode, words)))
         pairs = frozenset([first << 16 ^ second for first, second in pairwise(sums)])
         said = _Said(speaker, frozenset(sums), pairs, checksum(" ".join(filter(str.isalpha, words))), rest ^ images)
+        figures = sorted({word for word in words if not word.isalpha()})
+        said.offer = checksum(" ".join(figures)) if len(figures) >= _FIGURES_IN_AN_OFFER else 0
         new_words = said.words.difference(self.last_heard)
         if beside_action:
             is_progress = len(new_words) >= _NEW_WORDS_IN_A_PIECE_OF_WORK
@@ -66,6 +71,9 @@ class Talk:
 
     def _is_progress(self, said: _Said, new_words: frozenset[int], numbers: set[int]) -> bool:
         if new_words and len(new_words) >= _NEW_WORDS_FOR_PROGRESS * len(said.words):
+            return True
+        # Known figures in a new combination are an offer that nobody has made.
+        if said.offer and not numbers & new_words and all(said.offer != earlier.offer for earlier in self.recent):
             return True
         last = next((earlier for earlier in reversed(self.recent) if earlier.speaker == said.speaker), None)
         if last is not None and numbers & new_words and _overlap(said.words, last.words) >= _OVERLAP_OF_A_POLL:

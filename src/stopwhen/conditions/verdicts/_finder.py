@@ -2,34 +2,27 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from .._wording import UNSPACED
-from ._blocks import Block, parsed, split
-from ._cues import APPROVAL, CONTEXT, NEGATION, REJECTION, Statement, statement
+from ._places import OPPOSITE, VERDICT_LABEL, WORD, Place
+from ._replies import parsed, prose_of, without_markup
 
-_LETTER = f"[^\\W_{UNSPACED}]"
-_MARKUP = r"(?:[*_`]|</?(?:b|i|em|strong|code)>){0,6}"
+_APPROVAL = r"\b(?:approved?|accept(?:ed)?|pass(?:ed)?|lgtm)\b|通过|批准|合格"
+_REJECTION = (
+    r"\b(?:reject(?:ed)?|denied|declined|fail(?:ed)?|blocked|incomplete|hold|(?:please )?revise(?: and resubmit)?"
+    r"|request[ _]changes|changes[ _](?:requested|required)|needs[ _](?:more[ _])?(?:changes|work|revisions?)"
+    r"|pending(?! \w)|in[ _]progress|not[ _]started)\b|驳回|拒绝|打回|需要?修改|进行中"
+)
 #: These end the talk whatever its outcome, so a rejection does not contradict them.
 _ENDING = re.compile(r"\b(?:terminate|stop|exit|quit|end)\b|结束|终止", re.IGNORECASE)
-_STATED_VERDICT = re.compile(r"(?:verdict|decision|overall (?:status|result)|结论)[*_]{0,2}[:：]\s*(.+)", re.IGNORECASE)
+_VERDICT_FIELD = re.compile(VERDICT_LABEL)
+_OTHERS_FIELD = re.compile(r"prev|prior|old\b|expected|example|default|const|properties|options|history|上一|示例")
 
-#: Names of fields that hold a verdict, weakest first.
-_VERDICT_FIELDS = [
-    re.compile(r"(?:verdict|decision|status|state|result|outcome|action|answer|vote|结论|结果|状态)$"),
-    re.compile(
-        r"^(?:review ?)?(?:verdict|decision|recommendation|conclusion|judge?ment)$"
-        r"|^(?:审核|评审)?(?:结论|决定)$|^(?:审核|评审)结果$"
-    ),
-    re.compile(
-        r"^(?:final|overall) ?(?:verdict|decision|recommendation|status|result)$"
-        r"|^overall$|^(?:最终|总体)(?:结论|结果|决定)$"
-    ),
-]
-_NO_VERDICT_FIELD = re.compile(
-    r"^(?:enum|const|default|properties|\$defs|options|choices|history|format|template)$"
-    r"|^(?:prev|prior|earlier|old\b|expected|example|allowed|possible|if\b|on\b|上一?[轮次]|示例)|schema$"
-)
-_UNFINISHED = re.compile(r"pending|progress|running|continue|hold|waiting|needs|待|进行中", re.IGNORECASE)
+
+class _Conclusion(NamedTuple):
+    at: int
+    #: For the keyword, or against it.
+    gives: bool
 
 
 class VerdictFinder:
@@ -37,119 +30,76 @@ class VerdictFinder:
         self._keywords = [_Keyword(word, ignore_case) for word in words]
 
     def find(self, text: str, typed: str | None = None) -> str | None:
-        """The word given as the verdict of a message with this `text` and, as JSON, these `typed` fields."""
-        present = [k for k in self._keywords if k.may_be_in(text) or (typed and k.may_be_in(typed))]
-        if not present:
-            return None
-        prose, blocks = split(text)
-        fields = parsed(typed) if typed else None
-        found = None
-        for keyword in present:
-            said = keyword.in_fields(fields) or keyword.in_reply(prose, blocks)
-            if said and said.gives:
-                if said.concludes:
-                    return keyword.word
-                found = found or keyword.word
-        return found
+        """Give the word that is the verdict of a message with this `text` and, as JSON, these `typed` fields."""
+        given = {}
+        for keyword in self._keywords:
+            if keyword.may_be_in(text) or (typed and keyword.may_be_in(typed)):
+                conclusion = keyword.in_fields(parsed(typed or "")) or keyword.in_reply(text)
+                if conclusion and conclusion.gives:
+                    given[keyword.word] = conclusion.at
+        return max(given, key=given.__getitem__, default=None)
 
 
 class _Keyword:
     def __init__(self, word: str, ignore_case: bool) -> None:
         self.word = word
-        flags = re.IGNORECASE if ignore_case else 0
-        phrase = _with_markup(word)
-        before = f"(?<!{_LETTER})(?<!{_LETTER}[-_/])" if re.match(_LETTER, word[0]) else ""
-        after = f"(?![-_./]?{_LETTER})" if re.match(_LETTER, word[-1]) else ""
-        self._anywhere = re.compile(phrase, flags)
-        self._whole = re.compile(before + phrase + after, flags)
+        # Emphasis may come between its parts, as in "**RESULT:** PASS".
+        parts = (r"\s{1,4}" if part.isspace() else re.escape(part) for part in re.findall(r"\w+|\s+|.", word))
+        self._pattern = re.compile("[*_`]{0,6}".join(parts), re.IGNORECASE if ignore_case else 0)
         self._ends_talk = bool(_ENDING.search(word))
-        if self._ends_talk:
-            alike, opposite = phrase, r"\bcontinue\b(?-i:(?<=CONTINUE))"
-        elif re.search(REJECTION, word, re.IGNORECASE):
-            alike, opposite = REJECTION, APPROVAL
-        else:
-            alike, opposite = APPROVAL, REJECTION
+        is_rejection = re.search(_REJECTION, word, re.IGNORECASE)
+        opposite = r"(?-i:\bCONTINUE\b)" if self._ends_talk else _APPROVAL if is_rejection else _REJECTION
         # Next to Chinese, \b does not see where an English word ends.
-        self._alike = re.compile(f"{phrase}|{alike}", re.IGNORECASE | re.ASCII)
-        self._opposite = re.compile(rf"(?:{NEGATION}{phrase}|{opposite})(?![-./]?[a-z])", re.IGNORECASE | re.ASCII)
+        self._opposite = re.compile(opposite, re.IGNORECASE | re.ASCII)
+        #: A word such as DONE, which is as often said of one step.
+        self._tells_of_progress = not (self._ends_talk or is_rejection or re.search(_APPROVAL, word, re.IGNORECASE))
 
     def may_be_in(self, text: str) -> bool:
-        return bool(self._anywhere.search(text)) or (not self.word.isascii() and "\\u" in text)  # JSON's escapes
+        return bool(self._pattern.search(text)) or (not self.word.isascii() and "\\u" in text)  # JSON's escapes
 
-    def in_reply(self, prose: str, blocks: Sequence[Block] = ()) -> Statement | None:
-        """The last conclusion. Without one, the last statement, but a passed item does not outweigh a failed one."""
-        said = [s for match in self._whole.finditer(prose) if (s := statement(prose, *match.span(), gives=True))]
-        for block in blocks:
-            inner = self.in_fields(block.value)
-            if inner and (inner.concludes or not isinstance(block.value, str)):
-                said.append(inner._replace(at=block.at))
-        if said or len(prose) <= CONTEXT:
-            said += [s for m in self._opposite.finditer(prose) if (s := statement(prose, *m.span(), gives=False))]
-        last = max(said, key=lambda s: (s.concludes, s.at, s.gives), default=None)
-        if last and last.item:
-            other = _STATED_VERDICT.search(prose, last.at)
-            if other and not self._ends_talk and not self._alike.search(other[1]):
-                return Statement(other.start(), gives=False, concludes=True)
-            return next((s for s in said if not s.gives), last)
-        return last
+    def in_reply(self, reply: str) -> _Conclusion | None:
+        """Give the last statement that stands as a verdict, or that denies the word."""
+        prose = prose_of(re.sub(f"[{WORD}{OPPOSITE}]", "", reply), self._as_line)
+        text = without_markup(self._opposite.sub(OPPOSITE, self._pattern.sub(WORD, prose)))
+        for at in reversed([found.start() for found in re.finditer(f"[{WORD}{OPPOSITE}]", text)]):
+            place, is_keyword = Place(text, at), text[at] == WORD
+            if place.is_verdict():
+                return _Conclusion(at, is_keyword and not (self._tells_of_progress and place.is_before_more_work()))
+            if is_keyword and place.is_denied():
+                return _Conclusion(at, gives=False)
+        return None
 
-    def in_fields(self, value: object) -> Statement | None:
-        """What the foremost fields agree on: verdict fields before others, outer before inner, lists last."""
-        if isinstance(value, str):
-            return self.in_reply(split(value)[0])
-        best: tuple[bool, bool, int, int] | None = None
-        gives = False
-        for key, leaf, depth, listed in _leaves(value):
-            name = key.lower().replace("_", " ")
-            weight = max((n for n, field in enumerate(_VERDICT_FIELDS, 1) if field.search(name)), default=0)
-            if isinstance(leaf, bool):
-                weight, says = 2, self._in_flag(key, leaf)
+    def in_fields(self, fields: object) -> _Conclusion | None:
+        """Give what the foremost fields agree on: those named like a verdict before others, and outer before inner."""
+        said: dict[tuple[bool, int], list[bool]] = {}
+        for name, value, depth in _fields_in(fields):
+            is_named_so = bool(_VERDICT_FIELD.fullmatch(name.lower().replace("_", " "))) and not self._ends_talk
+            if isinstance(value, bool):
+                is_named_so, gives = True, self._in_flag(name, value)
             else:
-                says = self._in_field(leaf, weight, nested=listed or depth > 2)
-            rank = (not listed, weight > 0, -depth, weight)
-            if says is not None and (best is None or rank >= best):
-                gives = says and (gives or rank != best)
-                best = rank
-        return None if best is None else Statement(0, gives, concludes=best[0] and best[3] > 1)
+                conclusion = self.in_reply(value)
+                gives = conclusion.gives if conclusion else False if is_named_so else None
+            if gives is not None:
+                said.setdefault((is_named_so, -depth), []).append(gives)
+        return _Conclusion(0, all(said[max(said)])) if said else None
 
-    def _in_flag(self, key: str, value: bool) -> bool | None:
-        key = re.sub(r"^(?:is_|是否)", "", key)
-        if self._anywhere.fullmatch(key):
+    def _in_flag(self, name: str, value: bool) -> bool | None:
+        name = re.sub("^(?:is_|是否)", "", name)
+        if self._pattern.fullmatch(name):
             return value
-        return False if (self._opposite if value else self._alike).fullmatch(key) else None
+        return False if not value and re.fullmatch(_APPROVAL, name) and not self._ends_talk else None
 
-    def _in_field(self, text: str, weight: int, *, nested: bool) -> bool | None:
-        if (said := self.in_fields(text)) and (said.gives or said.concludes or weight):
-            return said.gives
-        if not weight or self._alike.fullmatch(text) or self.word.endswith(text):
-            return None
-        if self._ends_talk:
-            return False if text.lower() == "continue" else None
-        return False if weight > 1 or nested or _UNFINISHED.search(text) else None
+    def _as_line(self, fields: object) -> str:
+        conclusion = self.in_fields(fields)
+        return "." if conclusion is None else WORD if conclusion.gives else OPPOSITE
 
 
-def _with_markup(word: str) -> str:
-    """A pattern for `word` that allows emphasis between its parts."""
-    first, *others = re.findall(rf"\s*(?:(?:{_LETTER}|_)+|\S)", word)
-    pattern: str = re.escape(first)
-    for part in others:
-        gap = rf"(?:{re.escape(part[: -len(part.lstrip())])}|[ \t\xa0]{{1,4}}){_MARKUP}" if part[0].isspace() else ""
-        pattern += _MARKUP + gap + re.escape(part.lstrip())
-    return pattern
-
-
-def _leaves(value: object) -> Iterator[tuple[str, str | bool, int, bool]]:
-    """Each text or flag with its key, its depth and whether it is in a list."""
-    stack = [("", value, 0, False)]
-    while stack:
-        key, value, depth, listed = stack.pop()
+def _fields_in(value: object) -> Iterator[tuple[str, str | bool, int]]:
+    """Yield each text or flag with its name and its depth. What is in a list is about one item, and is left out."""
+    pending = [("", value, 0)]
+    while pending:
+        name, value, depth = pending.pop()
         if isinstance(value, dict):
-            stack += [
-                (name, inner, depth + 1, listed)
-                for name, inner in value.items()
-                if not _NO_VERDICT_FIELD.search(name.lower().replace("_", " "))
-            ]
-        elif isinstance(value, list):
-            stack += [(key[:CONTEXT], inner, depth + 1, True) for inner in value]
+            pending += [(key, inner, depth + 1) for key, inner in value.items() if not _OTHERS_FIELD.match(key.lower())]
         elif isinstance(value, str | bool):
-            yield key, value, depth, listed
+            yield name, value, depth

@@ -12,11 +12,12 @@ from autogen_core.tools import StaticWorkbench, TextResultContent, ToolResult
 from ..._compat import BaseAgentEvent, BaseChatMessage, ModelClientStreamingChunkEvent
 from ..._context import Variable, new_variable
 from ..._ledger._usage import cleaned
+from ..._policy._chunks import parts_of_reply
 from ..._run._interrupt import Interrupted
 from ..._run._responses import NOT_RUN
 from ..._run._span import Span, current
 from ..._run._state import Role
-from ..._run._streams import add_chunk, wants_chunks
+from ..._run._streams import add_chunk, add_whole_reply, wants_chunks
 from . import _internals
 from ._cancelling import shielded_mcp_command
 from ._discovery import Reach
@@ -194,6 +195,9 @@ async def _report(
     scope: Scope, result: CreateResult, clients: list[object], options: dict[str, Any], span: Span
 ) -> None:
     assert span.call is not None
+    text, calls = (result.content, []) if isinstance(result.content, str) else (None, result.content)
+    parts = parts_of_reply(result.thought, text, [call.arguments for call in calls])
+    add_whole_reply(scope.run.policy, span.call, parts, span.source or scope.run.policy.meter.speaker)
     if span.call.cut_text is not None and isinstance(result.content, str):
         scope.reply_was_cut(result.content)
     if span.call.attempt is not None and not result.usage.prompt_tokens:  # the client was not shown it
