@@ -1,4 +1,4 @@
-"""A LangChain agent. The model is scripted, and polls a tool for ever."""
+"""A LangChain agent. The model is scripted, and calls one tool for ever."""
 
 from itertools import count
 
@@ -30,7 +30,7 @@ def replies():
 
 def order_status() -> str:
     """Look up the order."""
-    return "pending"
+    return "No such order."
 
 
 def main():

@@ -1,4 +1,4 @@
-"""A Microsoft Agent Framework agent. The model is scripted, and polls a tool for ever."""
+"""A Microsoft Agent Framework agent. The model is scripted, and calls one tool for ever."""
 
 import asyncio
 from itertools import count
@@ -31,7 +31,7 @@ class ScriptedClient(FunctionInvocationLayer, ChatMiddlewareLayer, BaseChatClien
 
 async def order_status() -> str:
     """Look up the order."""
-    return "pending"
+    return "No such order."
 
 
 async def main():

@@ -1,4 +1,4 @@
-"""The shared policy in the OpenAI Agents SDK. The model is scripted, and polls a tool for ever."""
+"""The shared policy in the OpenAI Agents SDK. The model is scripted, and calls one tool for ever."""
 
 from agents import Agent, Usage, function_tool, set_tracing_disabled
 from agents.testing import ScriptedModel, function_call
@@ -11,7 +11,7 @@ from stopwhen.integrations.openai_agents import TerminationRunner
 @function_tool
 def order_status() -> str:
     """Look up the order."""
-    return "pending"
+    return "No such order."
 
 
 def main():

@@ -1,4 +1,4 @@
-"""A hand-written loop around a chat completions API. The model is scripted, and polls a tool for ever."""
+"""A hand-written loop around a chat completions API. The model is scripted, and calls one tool for ever."""
 
 import asyncio
 from itertools import count
@@ -20,7 +20,7 @@ async def create(model, messages):
 
 
 async def order_status():
-    return "pending"
+    return "No such order."
 
 
 async def main():

@@ -1,4 +1,4 @@
-"""A Pydantic AI agent. The model is scripted, and polls a tool for ever."""
+"""A Pydantic AI agent. The model is scripted, and calls one tool for ever."""
 
 import asyncio
 import os
@@ -20,7 +20,7 @@ async def poll(messages, info):
 
 
 async def order_status() -> str:
-    return "pending"
+    return "No such order."
 
 
 agent = Agent(

@@ -131,14 +131,15 @@ class NoSecret(sw.TerminationCondition):
 async def test_a_guard_sees_each_reply_once_whether_it_is_streamed_or_not(name, api, mode, patches, monkeypatch):
     class Guard(NoSecret):
         def check_chunk(self, chunk):
-            heard.append(chunk.text if chunk.kind == "text" else "")
+            heard.append(chunk.text)
             return super().check_chunk(chunk)
 
     monkeypatch.setenv("STOPWHEN_PATCH", patches)
-    heard, server = [], MeteredServer(Reply("Wait.", call("work")), Reply("sk-1", call("work")), "Done.")
+    heard, server = [], MeteredServer(call("work"), call("work", key="sk-1"), "Done.")
     async with agent_on(server, name, api, mode, Guard()) as agent:
         await agent.run("Tell.")
-    assert ("".join(heard), agent.tool_runs, agent.handle.last_stop.reason) == ("Wait.sk-1", 1, "A secret")
+    assert "".join(heard).replace(" ", "").startswith('{}{"key":"sk-1') and "".join(heard).count("key") == 1
+    assert (agent.tool_runs, agent.handle.last_stop.reason) == (1, "A secret")
 
 
 @chat_streams

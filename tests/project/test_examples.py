@@ -21,11 +21,12 @@ EXPECTED = {
         "the server billed: 5 calls, 500 tokens\n  handle.usage:      5 calls, 500 tokens",
     ],
     "custom_condition.py": ["13 words written", "Stopped by the budget: True"],
+    "judge.py": ["'No'", "STOPPED: The judge says that the task is done"],
     "progress_bars.py": ["messages |####", "Maximum number of messages 8 reached"],
     "stop_button.py": ["External termination requested"],
     "swarm_handoff.py": ["Handoff to user from refunds detected.", "Text 'DONE' mentioned"],
 }
-#: One policy in every framework, with a model that polls a tool for ever.
+#: One policy in every framework, with a model that calls one tool for ever.
 FRAMEWORKS = {
     "own_loop.py": "stopwhen",
     "langchain_agent.py": "langchain",

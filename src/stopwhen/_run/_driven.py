@@ -150,7 +150,9 @@ class DrivenRun(LiveRun):
         usage, call = usage or RequestUsage(0, 0), call or Call()
         response = Response(source, text or "", tool_calls, usage, model, thought, handoff_to)
         events = response.opening()
-        add_whole_reply(self, call, parts_of_reply(thought, text, [one.arguments for one in tool_calls]), source)
+        if not self.is_streaming:
+            add_whole_reply(self, call, parts_of_reply(thought, text, [one.arguments for one in tool_calls]), source)
+        self.is_streaming = False
         self.meter.report(events[-1], call)
         response.is_shared = self._may_narrate(call)
         if tool_calls:

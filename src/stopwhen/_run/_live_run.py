@@ -95,6 +95,8 @@ class LiveRun:
         #: The latest refusal of a call in its work.
         self.refusal: Refusal | None = None
         self.has_ended_inner_run = False
+        #: Whether its driver has reported chunks since the latest response.
+        self.is_streaming = False
         #: Whether HTTP has shown it a model call, even one that was not sent or was rejected, or a run has begun in it.
         self.has_seen_work = self.has_inner_runs = False
 

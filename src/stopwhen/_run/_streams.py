@@ -76,6 +76,7 @@ def add_chunk(
         streams[run] = Stream(runs, source or run.meter.speaker)
     if (stream := streams[run]) is None:
         return
+    run.is_streaming = True
     run.meter.note_chunk(text, source or run.meter.speaker, input_tokens)
     stream.hear(kind if text else None, text)
     if (stopped := stream.stopped) is not None:
