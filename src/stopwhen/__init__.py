@@ -38,6 +38,7 @@ _LATER = {
     "Run": "._run._own_loop",
     "RunHandle": "._run._handle",
     "Usage": "._ledger._totals",
+    "as_predicate": "._replay._predicate",
     "parse_policy": "._parsing",
     "stop_when": "._http._stop_when",
     "supervise": ".supervision",
@@ -48,6 +49,7 @@ if TYPE_CHECKING:
     from ._http._stop_when import BlockHandle, stop_when
     from ._ledger._totals import Usage
     from ._parsing import parse_policy
+    from ._replay._predicate import as_predicate
     from ._run._handle import RunHandle
     from ._run._interrupt import Interrupted
     from ._run._own_loop import Run
@@ -68,6 +70,7 @@ else:
 
 __all__ = [
     "supervise",
+    "as_predicate",
     "stop_when",
     "parse_policy",
     "BlockHandle",

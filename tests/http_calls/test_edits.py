@@ -152,3 +152,11 @@ def test_our_output_limit_is_lowered_to_the_accounts_allowance_and_never_dropped
         with sw.stop_when(sw.TokenUsageTermination(50_000, hard=True)):
             assert post(server, CHAT, model="m", messages=HELLO).is_success
     assert 4000 < limit_of(server.served[0]) < 8000
+
+
+def test_a_note_goes_before_the_start_of_the_reply(post):
+    prefill = {"role": "assistant", "content": "{"}
+    *earlier, last = last_call(
+        post, "/v1/messages", model="claude-haiku-4-5", max_tokens=99, messages=[*HELLO, prefill]
+    )["messages"]
+    assert last == prefill and NOTE in json.dumps(earlier)

@@ -8,6 +8,7 @@ import pytest
 
 import stopwhen as sw
 from support import eventually, needs
+from support.metered_server import MeteredServer, essay
 from support.sdks import connected
 from support.wire_server import Reply, WireServer
 
@@ -160,3 +161,18 @@ async def test_a_model_without_a_price_is_paid_for_once_until_the_list_has_it():
             undo.callback(data_snapshot.set_custom_snapshot, None)
             data_snapshot.set_custom_snapshot(data_snapshot.DataSnapshot(providers, from_auto_update=True))
             assert await ask() == pytest.approx(listed("gpt-4o", input_tokens=60, output_tokens=40))
+
+
+@pytest.mark.parametrize("model", ["openai/gpt-4o", "newlab/first-model"])
+@pytest.mark.filterwarnings("ignore:.* knows no price for")
+def test_a_hard_cap_reserves_at_the_rate_that_the_provider_has_charged(model):
+    def with_cost(body):
+        if usage := body.get("usage"):
+            usage["cost"] = usage["prompt_tokens"] * 1e-5 + usage["completion_tokens"] * 4e-5
+        return body
+
+    with MeteredServer(essay(2000), edit=with_cost) as server, contextlib.suppress(sw.Interrupted):
+        with sw.stop_when(sw.CostTermination(0.2, hard=True)) as handle:
+            while True:
+                post(server, CHAT, model=model, messages=HELLO)
+    assert 0.16 < handle.usage.usd <= 0.2

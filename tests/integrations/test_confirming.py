@@ -100,3 +100,14 @@ def test_it_goes_on_after_a_pause():
                 hello(server)
             saved = json.loads(json.dumps(handle.save_state()))
     assert asked_at == [2, 4] and handle.progress().used == 2 and "Fine" not in json.dumps(saved)
+
+
+def test_a_confirmed_stop_stands_after_a_pause():
+    answers = iter(["Enough"])
+    policy = sw.MaxMessageTermination(1).confirmed_by(lambda stop, messages: next(answers, False))
+    with WireServer("Fine.") as server:
+        with sw.stop_when(policy) as handle:
+            hello(server)
+        with pytest.raises(sw.Interrupted, match="Enough"), sw.stop_when(policy, resume=handle.save_state()):
+            hello(server)
+    assert server.calls == 1

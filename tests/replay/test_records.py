@@ -147,3 +147,82 @@ def test_what_is_no_run_is_refused_with_the_cause(run, text):
 def test_a_policy_as_text_points_to_parse_policy(function):
     with pytest.raises(TypeError, match="parse_policy"):
         function("LoopTermination()", [TASK])
+
+
+CALL = {"id": "1", "type": "function", "function": {"name": "find", "arguments": "{}"}}
+#: The task, a call of `find` and its result.
+STEPS = {
+    "Gemini": [
+        {"role": "user", "parts": [{"text": "Go."}]},
+        {"role": "model", "parts": [{"function_call": {"name": "find", "args": {}}, "text": None}]},
+        {"role": "user", "parts": [{"functionResponse": {"name": "find", "response": {"result": "Nothing"}}}]},
+    ],
+    "Bedrock": [
+        {"role": "user", "content": [{"text": "Go."}]},
+        {"role": "assistant", "content": [{"toolUse": {"toolUseId": "1", "name": "find", "input": {}}}]},
+        {"role": "user", "content": [{"toolResult": {"toolUseId": "1", "content": [{"text": "Nothing"}]}}]},
+    ],
+    "Agent Framework": [
+        {"type": "message", "role": "user", "contents": [{"type": "text", "text": "Go."}]},
+        {"role": "assistant", "contents": [{"type": "function_call", "call_id": "1", "name": "find"}]},
+        {"role": "tool", "contents": [{"type": "function_result", "call_id": "1", "result": "Nothing"}]},
+    ],
+    "AG2": [
+        {**TASK, "name": "admin"},
+        {"role": "assistant", "name": "a", "content": "None", "tool_calls": [CALL]},
+        {"role": "tool", "content": "", "tool_responses": [{"tool_call_id": "1", "content": "Nothing"}]},
+    ],
+    "a result whose id has another key": [
+        TASK,
+        {"role": "assistant", "tool_calls": [CALL]},
+        {"role": "tool", "tool_call_ids": ["1"], "content": "Nothing"},
+    ],
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.parametrize("key", ["messages", "traj"])
+def test_calls_and_results_are_read_under_any_key(name, key):
+    task, *step = STEPS[name]
+    run = json.dumps({"id": 7, "tags": ["x"], key: [task, *step * 3]})
+    assert replay(sw.MaxToolCallTermination(2, tools="find"), run).index == 4
+    assert replay(sw.TextMentionTermination("Nothing"), run).index == 2
+
+
+def test_named_speakers_keep_their_names():
+    log = [{"role": "user", "name": name, "content": "APPROVE"} for name in ("admin", "writer", "critic", "writer")]
+    assert [replay(sw.KeywordTermination("APPROVE", sources=by), log).index for by in (None, "critic")] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("message", "text"),
+    [
+        ({"role": "assistant", "content": [{"type": "tool_call"}]}, r"chat message, but content\[0\] .*'tool_call'"),
+        ({"role": "assistant", "content": [{"type": "text", "value": "Hi"}]}, r"content\[0\] lacks 'text'"),
+        ({"role": "assistant", "text": "Hi"}, "lacks 'content'"),
+        ({"role": "assistant", "content": "", "toolCalls": [CALL]}, "under 'toolCalls'"),
+        ({"role": "assistant", "tool_calls": [{**CALL, "result": "No"}]}, "has its result under 'result'"),
+        ({"role": "model", "parts": [{"mystery": 1}]}, r"Gemini content, but parts\[0\] has the fields"),
+        ({"role": "assistant", "contents": [{"type": "mystery"}]}, r"Agent Framework message, but contents\[0\]"),
+        ({"type": "ai", "content": [{"type": "mystery"}]}, r"LangChain message, but content\[0\]"),
+        ({"role": "assistant", "parts": [{"type": "text", "content": "Hi"}]}, "OpenTelemetry"),
+        ({"from": "gpt", "value": "Hi"}, "ShareGPT"),
+        ({"type": "assistant", "message": ANSWER}, "a message under 'message'"),
+        ({"role": "critic", "content": "Hi"}, "its role is 'critic'"),
+    ],
+)
+def test_what_is_not_understood_is_refused_with_its_position(message, text):
+    with pytest.raises(ValueError, match=rf"^messages\[1\] .*{text}"):
+        replay(LIMIT, [TASK, message])
+
+
+def test_two_lists_of_messages_and_results_of_no_call_are_refused():
+    with pytest.raises(ValueError, match=r"each of the keys \['chosen', 'rejected'\]"):
+        replay(LIMIT, {"chosen": [TASK], "rejected": [TASK]})
+    with pytest.raises(ValueError, match=r"messages\[2\] is a tool result, but"):
+        replay(LIMIT, [TASK, STEPS["AG2"][1], {"role": "tool", "tool_call_id": "other", "content": "No"}])
+
+
+def test_a_late_stop_warns_after_a_typed_answer_too():
+    with pytest.warns(sw.StopwhenWarning, match="replayed as one run"):
+        replay(LIMIT, STEPS["Bedrock"] * 2)

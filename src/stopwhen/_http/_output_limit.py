@@ -17,6 +17,8 @@ _LEAST_MAXIMUM = 4096
 _RATE = re.compile(r"limit:? (\d+), (?:used:? (\d+), )?requested:? ~?(\d+)")
 #: A lower limit than this would cut ordinary replies short, so the caller had better wait.
 _LEAST_WORTH_TRYING = 1024
+#: A budget for thinking is lowered if it leaves less than this.
+_ROOM_TO_ANSWER = 300
 #: With these, "too large" is about the account, and does not mean that the model's own maximum is lower.
 _ABOUT_AN_ALLOWANCE = (402, 403, 413, 429)
 _TOO_HIGH = re.compile(r"too (?:large|high|big)|exceed|maximum|at most|range|less than|greater than|larger than|[<>]")
@@ -54,6 +56,11 @@ class OutputLimit:
         least = self._reading.least_thinking + 1 if must_think else self._reading.least_output
         return min(self.most, least * self._choices)
 
+    @property
+    def least_thinking(self) -> int:
+        """The output that may go to thinking, however far the request's budget for that is lowered."""
+        return min([self._reading.least_thinking, *self._thinking.values()]) if self._thinking else 0
+
     def _key(self) -> Path | None:
         keys = (key for key in self._reading.limit_keys() if key not in {*self._model.rejected_keys, *self._tried})
         return next(keys, None)
@@ -70,7 +77,7 @@ class OutputLimit:
         for key in self._users or filter(None, [self._key()]):
             request = _with(request, key, min(self.ours, self._users.get(key, self.ours)))
         for key, budget in self._thinking.items():
-            if budget >= self.ours:  # which would leave nothing for the answer
+            if budget > self.ours - _ROOM_TO_ANSWER:
                 request = _with(request, key, min(budget, max(self._reading.least_thinking, self.ours // 2)))
         return request
 

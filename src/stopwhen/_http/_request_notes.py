@@ -44,8 +44,9 @@ class RequestNotes:
 
     def add(self, text: str) -> None:
         """Put a note at the end, unless it is there: the request may have come through the app's own gateway."""
-        if not "".join(words_in(self._messages[-1:])).endswith(marked(text)):
-            self._ours[len(self._messages)] = marked(text)
+        count = len(self._messages) - self._reading.ends_in_prefill()
+        if not "".join(words_in(self._messages[count - 1 : count])).endswith(marked(text)):
+            self._ours[count] = marked(text)
 
     def keep(self) -> None:
         """Have the run's later requests repeat the notes, which the provider has now seen."""

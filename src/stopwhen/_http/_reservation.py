@@ -44,6 +44,8 @@ _UNBOUNDED = (
 )
 #: A cap with room for this much more input is in no danger from a provider's own tools.
 _MOST_ADDED_INPUT = 1_000_000
+#: How many times dearer than its input we take the output of a model with no listed price to be.
+_MOST_OUTPUT_TO_INPUT = 8
 _NO_LIMIT = "cannot lower the output limit of {}, so one reply may pass it. Set that limit yourself."
 
 
@@ -68,7 +70,7 @@ class Reservation:
         """Fire a cap that might have no room for a last call after this one, and say whether one has fired."""
         caps = [] if is_last else [(run, cap) for run, cap in self._caps if _may_yet_wrap_up(run, cap)]
         for run, cap in caps:
-            if not cap.has_room_to_go_on(self._need(cap), self._guess):
+            if not cap.has_room_to_go_on(self._need(cap), self._guess, self._limit.least_thinking):
                 cap.end("The rest was kept for a last answer.")
                 run.heed_caps(is_final=False)
                 return True
@@ -145,7 +147,7 @@ class Reservation:
         if (pricing := cap.pricing) is None:
             return need
         try:
-            input_usd, whole = self._cost(pricing, 0), self._cost(pricing, need.most)
+            input_usd, whole = self._most_cost(pricing, 0), self._most_cost(pricing, need.most)
         except ValueError:
             cap.warn_once(
                 "price",
@@ -154,6 +156,22 @@ class Reservation:
             )
             return need
         return dataclasses.replace(need, input_usd=input_usd, usd_per_output=(whole - input_usd) / need.most)
+
+    def _most_cost(self, pricing: Pricing, output: int) -> Decimal:
+        """Price the call with that much output: as listed, or like its model's latest call if that was dearer."""
+        latest = self._model.latest_usage
+        if latest is None or (bill := bill_of(latest)) is None or bill.usd is None:
+            return self._cost(pricing, output)
+        name, tokens_in, tokens_out = self._model.reported_name, latest.prompt_tokens, latest.completion_tokens
+        charged = pricing.cost(usage_event("", latest, name))
+        try:
+            unbilled = billed(tokens_in, tokens_out, dataclasses.replace(bill, usd=None))
+            listed = pricing.cost(usage_event("", unbilled, name))
+            return self._cost(pricing, output) * (charged / listed if charged > listed > 0 else 1)
+        except ValueError:  # one bill does not tell the two rates apart, so each is taken at its highest
+            per_input = charged / max(1, tokens_in + tokens_out)
+            per_output = charged * _MOST_OUTPUT_TO_INPUT / max(1, tokens_in + _MOST_OUTPUT_TO_INPUT * tokens_out)
+            return per_input * self._guess.tokens + per_output * output
 
     def _cost(self, pricing: Pricing, output: int) -> Decimal:
         """Price the call with that much output, at the dearest rate that the request allows."""

@@ -15,6 +15,10 @@ from ._claim import already_in_run, forget_last_stops
 from ._record import StopRecord, as_message
 from ._reporting import as_a_part, report_direct_stop
 
+_USE_A_PREDICATE = (
+    "In another library's termination slot, pass stopwhen.as_predicate(policy). Elsewhere, use stopwhen.messages."
+)
+
 
 async def call(condition: Any, messages: Sequence[Message], from_override: bool = False) -> StopMessage | None:
     """Take the messages since the last call, and give a StopMessage if the run should stop.
@@ -91,11 +95,18 @@ def reset(condition: Any) -> _reset.Reset:
 
 
 def require_messages(messages: Any) -> None:
-    if isinstance(messages, BaseMessage | str) or not isinstance(messages, Iterable):
-        raise TypeError(f"messages must be a list of messages, got {_validate.shown(messages)}. Put it in [...].")
+    if isinstance(messages, BaseMessage | str | dict) or not isinstance(messages, Iterable):
+        fix = _USE_A_PREDICATE if _is_anothers(messages) else "Put it in [...]."
+        raise TypeError(f"messages must be a list of messages, got {_validate.shown(messages)}. {fix}")
     for index, message in enumerate(messages):
         if not hasattr(message, "source"):
-            raise TypeError(
-                f"messages[{index}] must be a message, got {_validate.shown(message)}. "
-                "Use stopwhen.messages.TextMessage(source=..., content=...)."
+            fix = (
+                _USE_A_PREDICATE
+                if _is_anothers(message)
+                else "Use stopwhen.messages.TextMessage(source=..., content=...)."
             )
+            raise TypeError(f"messages[{index}] must be a message, got {_validate.shown(message)}. {fix}")
+
+
+def _is_anothers(message: object) -> bool:
+    return isinstance(message, dict) or (not isinstance(message, BaseMessage) and hasattr(message, "role"))

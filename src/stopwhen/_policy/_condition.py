@@ -62,7 +62,12 @@ class TerminationCondition(AnyCondition):
             return await _calling.call(self, messages)
 
     else:
-        __call__ = _calling.call
+
+        def __call__(self, messages):
+            """Take the messages since the last call. Awaiting the result gives a StopMessage if the run should stop."""
+            if type(messages) is dict:  # AG2 would not await the result, and would take it for "stop"
+                _calling.require_messages(messages)
+            return _calling.call(self, messages)
 
     # A subclass that overrides one of the next three reaches it only through `super()`. That is each first branch.
 

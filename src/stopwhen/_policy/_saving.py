@@ -104,9 +104,11 @@ class Saver:
 
 
 def _composites_state(node: Node) -> Any:
-    """Give a number for `times`, a pair for an action, and for any other the order in which its children fired."""
+    """Give a number for `times`, a pair for an action or a confirmed stop, or else the order of the firings."""
     if node.traits.note or node.traits.callback:
         return [node.count, len(node.due)] if node.count else None
+    if node.traits.confirms_with is not None and node.record is not None:
+        return [node.count, node.record.reason]
     if node.count:  # the firing that completed a `times` is its child's record, and is counted again on resuming
         return node.count - (node.record is not None) or None
     return list(node.order) or None
@@ -118,6 +120,11 @@ def _restore_composite(node: Node, state: Any) -> None:
     elif state and (node.traits.note or node.traits.callback):
         (node.count, owed), node.unreported = state, []
         node.due = [node.children[0].record or record_of(node.condition, "", "stopwhen")] * owed
+    elif state and node.traits.confirms_with is not None:
+        node.count = state[0]
+        if node.children[0].record is not None:  # or its limit has been raised
+            node.count -= 1
+            node.condition.take_answer(node, state[1])
     elif state:
         node.order = [index for index in state if node.children[index].record is not None]
 

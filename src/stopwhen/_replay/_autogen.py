@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -18,6 +19,14 @@ _TYPES: dict[str, Any] = {
 }
 _NEVER_SHOWN = {"ModelClientStreamingChunkEvent", "SelectSpeakerEvent", "SelectorEvent", "UserInputRequestedEvent"}
 _ORCHESTRATOR = "MagenticOneOrchestrator"
+
+
+def is_like(record: object) -> bool:
+    """Say whether a record seems to be one of AutoGen's messages, valid or not."""
+    if not isinstance(record, Mapping):
+        return isinstance(record, BaseChatMessage | BaseAgentEvent)
+    is_named_so = re.fullmatch(r"(?:[A-Z][a-z]+){2,}(?:\[.*)?", str(record.get("type")))
+    return "role" not in record and ("source" in record or bool(is_named_so))
 
 
 def message_from(record: object, position: str) -> Message:

@@ -11,6 +11,8 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Set
 from typing import Any, NamedTuple
 
+from ._reading import dumped, format_of
+
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _BLANK = re.compile(r"[ \t\r\n]*")
 #: Where an object keeps the messages of its run.
@@ -26,8 +28,27 @@ class Found(NamedTuple):
 
 def is_run(value: object) -> bool:
     if isinstance(value, Mapping):
-        return any(key in value for key in RUN_KEYS)
+        return any(key in value for key in RUN_KEYS) or bool(keys_of_messages(value))
     return isinstance(value, list | tuple) or hasattr(value, "messages")
+
+
+def keys_of_messages(run: Mapping[str, object]) -> list[str]:
+    """List the keys under which an object that is no message itself has a list of them."""
+    if _seems_a_message(run) or {"output", "response_id"} <= run.keys():  # the second is a response of the Agents SDK
+        return []
+    return [key for key, value in run.items() if isinstance(value, list) and any(map(_seems_a_message, value[:1]))]
+
+
+def _seems_a_message(value: object) -> bool:
+    value = dumped(value)
+    if not isinstance(value, dict):
+        return False
+    return (
+        bool(format_of(value))
+        or "role" in value
+        or {"from", "value"} <= value.keys()
+        or {"source", "type"} <= value.keys()
+    )
 
 
 def runs_in(source: Any) -> Iterator[Found]:

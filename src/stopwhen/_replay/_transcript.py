@@ -11,7 +11,8 @@ from typing import Any
 from .._compat import BaseAgentEvent, BaseChatMessage, Message, ToolCallExecutionEvent, ToolCallRequestEvent
 from .._validate import shown
 from .._warn import warn
-from . import _autogen, _frameworks, _providers
+from . import _autogen, _reading
+from ._files import keys_of_messages
 from ._turns import Turns
 
 _REPR = re.compile(r"([A-Z][\w\[\]]*\()?\w+=")
@@ -48,24 +49,23 @@ class Transcript:
 
 def read(run: Any) -> Transcript:
     records = [_as_saved(record, f"messages[{index}]") for index, record in enumerate(_records_of(run))]
-    if not any(map(_is_foreign, records[:1])):
+    if all(map(_autogen.is_like, records[:1])):
         messages = [_autogen.message_from(record, f"messages[{index}]") for index, record in enumerate(records)]
         saved = (record if isinstance(record, Mapping) else vars(record) for record in records)
         is_dated = all("created_at" in record for record in saved) and all(hasattr(m, "created_at") for m in messages)
         return Transcript(messages, list(range(len(records))), len(records), is_dated)
     turns = Turns()
     for turns.place, record in enumerate(records):
-        try:
-            if not (isinstance(record, Mapping) and (_frameworks.add(record, turns) or _providers.add(record, turns))):
-                raise ValueError(f"messages[{turns.place}] is no message of the kind before it, got {shown(record)}.")
-        except (AttributeError, KeyError, TypeError) as error:
-            problem = f"it lacks {error}" if isinstance(error, KeyError) else "a field has another type"
-            raise ValueError(f"messages[{turns.place}] is not a valid message: {problem}: {shown(record)}.") from None
+        _reading.add(record, turns, f"messages[{turns.place}]")
     turns.end_response()
     placed = zip(turns.messages, turns.places, strict=True)
     if not any(isinstance(message, ToolCallExecutionEvent) for message in turns.messages) and any(
         isinstance(message, ToolCallRequestEvent) and place < len(records) - 1 for message, place in placed
     ):
+        if turns.stray_result is not None:
+            raise ValueError(
+                f"messages[{turns.stray_result}] is a tool result, but the reply before it has no call with its id."
+            )
         warn(
             "A run has tool calls but none of their results, so conditions on tools may not stop it. "
             "Save the whole history, with the results."
@@ -79,7 +79,10 @@ def _records_of(run: Any) -> Iterable[object]:
         states = run.get("agent_states")
         holders = states.values() if isinstance(states, Mapping) else [run]  # a team's manager has the whole thread
         threads = (holder.get("message_thread") for holder in holders if isinstance(holder, Mapping))
-        records = next((thread for thread in threads if thread is not None), run.get("messages"))
+        keys = ["messages"] if "messages" in run else keys_of_messages(run)
+        if len(keys) > 1:
+            raise ValueError(f"messages has a list of messages under each of the keys {shown(keys)}. Pass one of them.")
+        records = next((thread for thread in threads if thread is not None), run[keys[0]] if keys else None)
     if isinstance(records, str | Mapping | BaseChatMessage | BaseAgentEvent) or not isinstance(records, Iterable):
         _refuse_mistaken(run, "messages")
         got = f"an object with the keys {shown(list(run))}" if isinstance(run, Mapping) else shown(run)
@@ -91,7 +94,7 @@ def _as_saved(record: object, position: str) -> object:
     """Other frameworks' objects are read as their dumps are."""
     if isinstance(record, BaseChatMessage | BaseAgentEvent):
         return record
-    if not _is_foreign(record):
+    if not _reading.format_of(record):
         _refuse_mistaken(record, position)
     blocks = record.get("content") if isinstance(record, Mapping) and record.get("role") == "assistant" else None
     for part in blocks if isinstance(blocks, list) else [record]:
@@ -100,14 +103,10 @@ def _as_saved(record: object, position: str) -> object:
                 f"{position} has only the text of an object, as json.dump(default=str) writes it: {shown(part)}. "
                 "Save it with default=pydantic_core.to_jsonable_python."
             )
-    return record if isinstance(record, Mapping) else _frameworks.dumped(record)
+    return record if isinstance(record, Mapping) else _reading.dumped(record)
 
 
 def _refuse_mistaken(value: object, position: str) -> None:
     for mark, problem in _MISTAKEN.items():
         if mark in value if isinstance(value, Mapping) else hasattr(value, mark):
             raise TypeError(f"{position} {problem}.")
-
-
-def _is_foreign(record: object) -> bool:
-    return isinstance(record, Mapping) and (_frameworks.is_theirs(record) or _providers.is_theirs(record))

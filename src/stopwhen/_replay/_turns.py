@@ -14,7 +14,7 @@ _as_time = TypeAdapter(datetime).validate_python
 
 
 class Turns:
-    def __init__(self) -> None:
+    def __init__(self, *, has_begun: bool = False) -> None:
         self.messages: list[Message] = []
         self.places: list[int] = []
         #: Of the record that is being read.
@@ -26,6 +26,9 @@ class Turns:
         self.starts: list[int] = []
         #: The place of the first user message that follows an answer, where no `run_id` says what it belongs to.
         self.follow_up: int | None = None
+        #: The place of the first tool result that answers no call.
+        self.stray_result: int | None = None
+        self._has_begun = has_begun
         self._response: Response | None = None
         #: The latest record that belongs to it.
         self._latest: tuple[int, object] = (0, None)
@@ -43,11 +46,16 @@ class Turns:
         self.run_id = run_id
         self.starts.append(len(self.messages))
 
-    def add_task(self, text: str) -> None:
-        if self._response and not self._response.calls and self.run_id is None and self.follow_up is None:
+    def add_task(self, text: str, name: str | None = None) -> None:
+        """Add a message of the role `user`. After the task, one with a name is another agent's, as in a group chat."""
+        if name and name != "user" and self._has_begun:
+            self.add_response(text, source=name)
+            return
+        if self._response and self.run_id is None and self.follow_up is None:
             self.follow_up = self.place
         self.end_response()
         self._add([TextMessage(source="user", content=text)], self.place, self.time)
+        self._has_begun = True
 
     def add_response(
         self,
@@ -61,7 +69,7 @@ class Turns:
         goes_on: bool = False,
     ) -> None:
         """One that `goes_on` is an item of the response before it, unless that has had a result."""
-        earlier = self._response
+        earlier, self._has_begun = self._response, True
         if not (goes_on and earlier is not None and not earlier.results):
             self.end_response()
             earlier = self._response = Response(source or "assistant", "", [], usage, model, "", None)
@@ -71,15 +79,21 @@ class Turns:
     def add_result(
         self, call_id: str | None, name: str | None, text: str, *, is_error: bool = False, is_output: bool = False
     ) -> None:
-        """With `is_output`, its call was accepted as the run's typed answer."""
+        """Add a tool's result. With `is_output`, its call was accepted as the run's typed answer.
+
+        One without an id answers the first open call of its name, or else the first of all.
+        """
         if self._response is None:  # its call is in a part of the history that was not saved
             return
         response = self._response
         if not response.events:
             self._add(response.opening(), *self._latest)
+        named = [call for call in response.unanswered if call.name == name] or response.unanswered
         call = next(
-            (call for call in response.unanswered if call.id == call_id or (not call_id and call.name == name)), None
+            (call for call in (response.unanswered if call_id else named) if call_id in (None, "", call.id)), None
         )
+        if call is None and self.stray_result is None:
+            self.stray_result = self.place
         if call is not None:
             response.unanswered.remove(call)
             response.output = call.arguments if is_output else response.output
@@ -93,3 +107,12 @@ class Turns:
                 self._add(response.opening(), *self._latest)
             if response.calls:
                 self._add(response.ending(), *self._latest)
+
+    def take_finished(self) -> list[Message]:
+        """Give the messages of the turns that are over, and forget them. One with tool calls ends at their results."""
+        response = self._response
+        if response is not None and (not response.calls or (response.events and not response.unanswered)):
+            self.end_response()
+        count = len(self.messages) - len(self._response.events if self._response else ())
+        finished, self.messages, self.places = self.messages[:count], self.messages[count:], self.places[count:]
+        return finished

@@ -93,7 +93,7 @@ class SpendCap(Cap):
         """Say whether a call fits with all its output, going by what is last known."""
         return need.output_within(*self._standing()) == need.most
 
-    def has_room_to_go_on(self, need: Need, guess: Guess) -> bool:
+    def has_room_to_go_on(self, need: Need, guess: Guess, least_thinking: int) -> bool:
         """Say whether there is room for this call and a last one after it, if steps are like those so far.
 
         This call will cost what is likely. But the last one will be admitted by an estimate that errs high.
@@ -101,7 +101,7 @@ class SpendCap(Cap):
         limits, spent = self._standing()
         whole = Need(0, 0, 10**9, usd_per_output=need.usd_per_output).output_within(limits, Amount())
         answer = min(_MOST_ANSWER, max(_LEAST_ANSWER, whole // 20), int(whole * 0.15))
-        answer = max(need.least, min(need.most, answer))
+        answer = max(need.least, min(need.most, answer + least_thinking))
         self._growth = max(self._growth, guess.tokens - guess.known if guess.known else 0)
         seen_output, seen_growth = int(self._output * _STEP_MARGIN), int(self._growth * _STEP_MARGIN)
         likely = need.with_input(guess.likely)

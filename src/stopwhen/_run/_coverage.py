@@ -86,7 +86,7 @@ def _names_in(policy: AnyCondition) -> Iterator[tuple[AnyCondition, str]]:
     """Yield each source and handoff target that the policy names, with its condition."""
     for condition in filter(builtin_of, conditions_in(policy)):
         arguments = vars(condition)
-        names = [*(arguments.get("_sources") or ()), arguments.get("_source"), arguments.get("_target")]
+        names = [*(arguments.get("_sources") or ()), *map(arguments.get, ("_source", "_target", "_author"))]
         yield from ((condition, name) for name in names if name)
 
 

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from time import monotonic
 from typing import Any, Protocol
 
@@ -176,7 +176,8 @@ class Evaluator:
         async def ask_once(node: Node) -> None:
             async with self._one_question:  # parallel branches wait for the same answer
                 if node in plan.open_questions():
-                    await plan.confirm(node)
+                    with self._without_idling():
+                        await plan.confirm(node)
 
         while (questions := list(filter(of, plan.open_questions()))) and state.phase is Phase.RUNNING:
             try:
@@ -188,6 +189,18 @@ class Evaluator:
             except BaseException as error:
                 self._host.fail(error)
                 return
+
+    @contextmanager
+    def _without_idling(self) -> Iterator[None]:
+        """Tell the idle limits of a wait, which may be for a person."""
+        limits = [leaf.condition for leaf in self.plan.active if leaf.traits.watches_activity]
+        for limit in limits:
+            limit.note_activity(1)
+        try:
+            yield
+        finally:
+            for limit in limits:
+                limit.note_activity(-1)
 
     def confirm_unasked(self) -> None:
         """Take each open question on spend for confirmed, for a call that cannot wait for the answer."""

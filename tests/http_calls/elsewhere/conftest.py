@@ -8,8 +8,10 @@ import pytest
 
 FRAMEWORKS = {
     "test_adk.py": "google.adk",
+    "test_ag2.py": "autogen",
     "test_clients.py": "smolagents",
     "test_crewai.py": "crewai",
+    "test_semantic_kernel.py": "semantic_kernel",
     "test_strands.py": "strands",
 }
 

@@ -68,7 +68,9 @@ class Gemini(Reading):
 
     def take(self, event: Json) -> None:
         self.model = event.get("modelVersion") or self.model
-        self.usage.update(event.get("usageMetadata") or ())
+        self.usage.update(
+            (key, value) for key, value in (event.get("usageMetadata") or {}).items() if value is not None
+        )
         for details in self.usage.values():
             for detail in items(details):
                 detail["modality"] = _MODALITIES.get(detail.get("modality"), detail.get("modality"))  # type: ignore[index, arg-type]
@@ -86,7 +88,7 @@ class Gemini(Reading):
                     self._queries.update(filter(None, (own.get("args") or {}).get("queries") or ()))
                 elif candidate.get("index"):
                     self.unshown.add(as_text(part.get("text") or part.get("functionCall")))
-                elif (call := part.get("functionCall")) and call.get("name"):
+                elif (call := _either(part, "functionCall", "function_call")) and call.get("name"):
                     self.add_tool(len(self.tools), call.get("id"), call["name"], call.get("args"))
                 else:
                     (self.thought if part.get("thought") else self.text).add(part.get("text"))

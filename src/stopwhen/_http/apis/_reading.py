@@ -153,7 +153,8 @@ class Reading:
         if self.usage.get("is_byok"):
             upstream = (self.usage.get("cost_details") or {}).get("upstream_inference_cost")
             return (cost or 0) + upstream if upstream else None
-        is_meant = isinstance(cost, int | float) and (0 < cost < 10**6 or (cost == 0 and "is_byok" in self.usage))
+        may_be_free = "is_byok" in self.usage or self._asked_for.endswith(":free")  # to others, 0 means unknown
+        is_meant = isinstance(cost, int | float) and (0 < cost < 10**6 or (cost == 0 and may_be_free))
         return cost if is_meant else None
 
     @property
@@ -195,6 +196,10 @@ class Reading:
     def is_models(self, message: Json) -> bool:
         """Say whether one of the `messages` is part of a reply."""
         return message.get("role") in ("assistant", "model")
+
+    def ends_in_prefill(self) -> bool:
+        """Say whether the last message is the start of the reply, which the model is to go on with."""
+        return any(self.is_models(last) and (self.is_claude or last.get("prefix")) for last in self.messages()[-1:])
 
     def offers(self, tool: str) -> bool:
         """Say whether the model may call a tool of that name."""

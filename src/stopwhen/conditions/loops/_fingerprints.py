@@ -41,11 +41,13 @@ _UUID = re.compile(r"\b[0-9a-f]{8}(?:-?[0-9a-f]{4}){3}-?[0-9a-f]{12}\b", re.IGNO
 _FAILURE = re.compile(r"error|fail|exception|denied|time[d ]*out|unavailable|request", re.IGNORECASE)
 _ERROR = re.compile(r"error(?!s)|traceback|exception|invalid|not found|could not|no such", re.IGNORECASE)
 _ERROR_WITHIN = 120
-_AT_WORK = "running|pending|queued|in[ _-]?progress|processing|waiting|starting|building|deploying|provisioning"
+_AT_WORK = "running|pending|queued|in[ _-]?progress|(?:process|wait|start|build|creat|deploy|provision)ing"
 #: As a status, and not as in "running the tests" or "no pending orders".
 _PENDING = re.compile(
-    rf"\b(?:still|is|are|currently) (?:{_AT_WORK})\b|(?<!\bnot )(?<!\b0 )\b(?:{_AT_WORK})\b(?! (?!for )[a-z])"
-    r"|\bnot (?:yet )?(?:ready|finished|complete|done)\b|进行中|处理中|运行中|排队|等待",
+    rf"\b(?:still|is|are|currently) (?:{_AT_WORK})\b"
+    rf"|(?<!\bnot )(?<!\b0 )(?<!already )(?:{_AT_WORK})\b(?!\?| (?!for )[a-z])"
+    r"|\bnot (?:yet )?(?:ready|finished|complete|done)\b|\b(?:done|ready|finished)\W{1,4}false"
+    r"|进行中|处理中|运行中|排队|等待",
     re.IGNORECASE,
 )
 #: An `error` field that is empty, as a job's status often has.
@@ -72,10 +74,12 @@ def abridged(text: str) -> tuple[str, int]:
 
 def of_call(name: str, arguments: str, ignored: Collection[str] = ()) -> int:
     """Reduce a call, without regard to case, the order of JSON keys, or punctuation other than comparisons."""
-    with contextlib.suppress(ValueError, RecursionError, AttributeError):  # they may be no JSON object
-        if ignored:
-            kept = {key: value for key, value in json.loads(arguments).items() if key not in ignored}
-            arguments = json.dumps(kept)
+
+    def without_ignored(fields: dict[str, object]) -> dict[str, object]:
+        return {key: value for key, value in fields.items() if key not in ignored}
+
+    with contextlib.suppress(ValueError, RecursionError):
+        arguments = json.dumps(json.loads(arguments, object_hook=without_ignored)) if ignored else arguments
     text, rest = abridged(arguments)
     with contextlib.suppress(ValueError, RecursionError):
         text = " ".join(_strings_in(json.loads(text)))

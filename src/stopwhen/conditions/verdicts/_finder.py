@@ -64,7 +64,8 @@ class _Keyword:
         for at in reversed([found.start() for found in re.finditer(f"[{WORD}{OPPOSITE}]", text)]):
             place, is_keyword = Place(text, at), text[at] == WORD
             if place.is_verdict():
-                return _Conclusion(at, is_keyword and not (self._tells_of_progress and place.is_before_more_work()))
+                is_void = place.is_taken_back() or (self._tells_of_progress and place.is_before_more_work())
+                return _Conclusion(at, is_keyword and not is_void)
             if is_keyword and place.is_denied():
                 return _Conclusion(at, gives=False)
         return None

@@ -25,37 +25,40 @@ VERDICT_LABEL = (
 _STATUS_LABEL = (
     r"(?:(?:my|the|task|review) )*(?:status|result|outcome|answer|review|ergebnis|résultat|resultado|状态|结果)"
 )
+_ADVERBS = r"(?:(?:hereby|fully|gladly|happily|now|therefore|officially) )*"
+_I_SAY = rf"(?:i|we|i'm going to|i will now) {_ADVERBS}(?:say|vote)"
 _LABEL = re.compile(
-    rf"\W*(?:here(?: is|'s) )?(?:(?P<verdict>{VERDICT_LABEL})|{_STATUS_LABEL})(?: (?:in|as) json.*)?\W*"
+    rf"\W*(?:here(?: is|'s) )?(?:(?P<verdict>{VERDICT_LABEL}|{_I_SAY})|{_STATUS_LABEL})(?: (?:in|as) json.*)?\W*"
 )
 _ANY_STATUS = re.compile(rf"^\W*{_STATUS_LABEL}\W*[:：]", re.MULTILINE)
 
 _THE_WORK = (
-    r"(?:it|this|everything|(?:this|the|your|all|all the)(?: final| revised| updated| new| whole| entire)? "
+    r"(?:it|this|that|everything(?: on the list| you asked for)?"
+    r"|(?:this|the|your|all|all the)(?: final| revised| updated| new| whole| entire)? "
     r"(?:tasks?|work|job|pr|pull request|changes?|patch|code|draft|version|design|plan|proposal|submission|one))"
 )
-_ADVERBS = r"(?:(?:hereby|fully|gladly|happily|now|therefore|officially) )*"
 #: All that may stand before the word in its clause: the speaker who gives it, or the whole work.
 _GIVER = re.compile(
-    rf"\W*(?:(?:overall|now) )?(?:(?:i|we)(?: can now| do)? {_ADVERBS}|(?:i'm |i am |we're )?(?:happy|glad|pleased) to"
-    rf"|(?:i|we|i'm going to) {_ADVERBS}(?:say|vote)|(?:i'm )?marking {_THE_WORK}(?: as)?|{VERDICT_LABEL} is(?: to)?"
-    rf"|{_THE_WORK}(?: is| are| has been| have been|'s)? {_ADVERBS}|all|task|(?:i'm|i am|we're|we are)(?: all| now)?"
+    rf"\W*(?:(?:overall|now) )?(?:(?:i|we)(?: can| do)? {_ADVERBS}|(?:i'm |i am |we're )?(?:happy|glad|pleased) to"
+    rf"|{_I_SAY}|(?:i'm )?marking {_THE_WORK}(?: as)?|{VERDICT_LABEL} is(?: to)?|.* is hereby"
+    rf"|{_THE_WORK}(?: is| are| has been| have been|'s)? {_ADVERBS}(?:an? )?"
+    r"|all|task|(?:i'm|i am|we're|we are)(?: all| now)?"
     r"|(?:(?:本次|所有|全部|整个|整体|代码)?(?:任务|工作|审核|评审|审查)"
     r"|我给出|我|予以|可以(?=\W*$)|[均都]|已经?|全部|顺利|圆满)+)\W*"
 )
 #: All that may follow it in its clause.
 _REMARK = re.compile(
-    rf"[了啦]?\W*?(?: {_THE_WORK}| (?:this|your) \w+)?"
-    r"(?: now| as[ -]is| from me| for (?:merge|release|publication)| and ready (?:to|for) \w+"
+    rf"(?:[了啦]|します|しました|です|합니다|입니다)?\W*?(?: {_THE_WORK}| (?:this|your) \w+)?"
+    r"(?: now| (?:now that|because) .*| as[ -]is| from me| for (?:merge|release|publication)| and ready (?:to|for) \w+"
     r"| with (?:\w+ ){0,2}(?:minor|small|optional|no) (?:nits?|comments?|suggestions?|notes?|reservations?))?\W*"
 )
 #: The end of a sentence that has lost its full stop: praise, a figure, an address or an emoji.
 _UNPUNCTUATED_END = re.compile(
     r"(?:\b(?:good|great|fine|job|to me|thanks|lgtm)|不错|很好"
-    r"|\d[%)]?\s|://\S+\s|[\u2600-\u27bf\U0001f300-\U0001faff])\W*$"
+    r"|\d[%)]?\s|\w[/.]\w\S*\s|[\u2600-\u27bf\U0001f300-\U0001faff])\W*$"
 )
 
-_SENTENCE_END = re.compile(r"(?<!\b\w\.\w)\.(?![a-z\d])|[!?。！？…\n]")
+_SENTENCE_END = re.compile(r"(?<!\b\w\.\w)\.(?![a-z\d])|[!?。！？…।۔؟】\n]")
 _CLAUSE_BREAK = re.compile(rf"[,;，；、—–(（]|\s-+\s|\b(?:so|therefore)\b|所以|因此|(?<=[{UNSPACED}]) (?=\W*$)")
 _COLON = re.compile(r"[:：](?!//|\d)")
 #: A line that ends so, or a heading, introduces the next one.
@@ -87,6 +90,7 @@ _ONLY_IF = re.compile(r"\W*(?:but )?only (?:if|when|once|after)\b")
 _NEGATION = re.compile(
     r"(?:\b(?:not|cannot|no longer|\w+n't|nicht|kein|pas|não|не)\b(?: \w+){0,2}|[不未没無无]\w?)\W*$"
 )
+_SECOND_THOUGHTS = re.compile(r"(?:^|[.!。！\n])\W*(?:wait|actually|on second thought|correction)\b|等等[，,！]|更正")
 _WORK_GOES_ON = re.compile(
     r"\b(?:next(?! time)|moving on|step \d|in progress|remain(?:s|ing)|still (?:need|to|have)"
     r"|now (?:i|for|on|\w+ing))\b|接下来|下一步|下面|现在开始|进行中|第.{1,2}步"
@@ -125,6 +129,9 @@ class Place:
         """Say whether the word is negated, as in "I cannot APPROVE this"."""
         return bool(_NEGATION.search(self._lead) and _REMARK.fullmatch(self._remark))
 
+    def is_taken_back(self) -> bool:
+        return bool(_SECOND_THOUGHTS.search(self._after))
+
     def is_before_more_work(self) -> bool:
         return bool(_WORK_GOES_ON.search(self._after))
 
@@ -132,7 +139,7 @@ class Place:
         """Say whether the word is asked, quoted, described, given on a condition, or one of several choices."""
         end = self._after[len(self._rest) :]
         return bool(
-            end.startswith(("?", "？"))
+            end.startswith(("?", "？", "؟"))
             or _OPEN_QUOTE.search(self._line.rstrip('"“「« '))
             or any(map(_CONDITION.search, self._earlier_clauses + self._later_clauses))
             or any(map(_RESERVATION.search, self._later_clauses))

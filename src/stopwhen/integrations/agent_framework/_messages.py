@@ -89,20 +89,6 @@ def text_of(messages: Iterable[Message], kind: str = "text") -> str:
     return "".join([content.text or "" for content in contents_of(messages, kind)])
 
 
-def as_chat_messages(message: Message) -> list[dict[str, Any]]:
-    """Give a message as OpenAI's chat API has it, without approvals."""
-    records: list[dict[str, Any]] = [
-        {"role": "tool", "tool_call_id": result.call_id, "content": result_text(result)}
-        for result in contents_of([message], "function_result")
-    ]
-    calls = [{"id": one.id, "function": {"name": one.name, "arguments": one.arguments}} for one in calls_of([message])]
-    if message.role == "assistant" and (calls or message.text):
-        records.append({"role": "assistant", "name": message.author_name, "content": message.text, "tool_calls": calls})
-    elif (task := task_of([message])) is not None:
-        records.append({"role": "user", "content": task})
-    return records
-
-
 def chunk_of(content: Content) -> tuple[str, Kind]:
     """Give a streamed content's text and kind. The text is empty for content that conditions do not read."""
     if content.type == "function_call":

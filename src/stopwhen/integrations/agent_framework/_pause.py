@@ -8,7 +8,7 @@ from agent_framework import AgentSession, Content, Message
 
 from ..._run._driven import DrivenRun
 from .._recounting import recount
-from ._messages import answered_calls, as_chat_messages, task_of
+from ._messages import answered_calls, task_of
 
 _KEY = "stopwhen_paused"
 
@@ -34,6 +34,6 @@ async def resume_if_answered(
         if states := (session and session.state.get(_KEY)) or next(filter(None, carried), None):
             await run.resume(states)
         else:
-            await recount(run, [record for message in history for record in as_chat_messages(message)])
+            await recount(run, history)
     elif session is not None:
         session.state.pop(_KEY, None)
