@@ -44,7 +44,7 @@ MENTIONS = [
     "Das ist leider kein APPROVE.", "Я не могу сказать APPROVE.", "Wenn die Tests bestehen, APPROVE.",
     "期待您的APPROVE！", "Make these changes and it is an APPROVE.", "APPROVE, but fix the injection first.",
     "APPROVE - the draft is ready\nREVISE - it needs work", "APPROVE, in this team, means that it ships.",
-    "Verdict: APPROVE\n\nWait, I missed an injection.",
+    "Verdict: APPROVE\n\nWait, I missed an injection.", "还有两处错误，改完我再给 APPROVE。",
     "Naming — broken\nLocking — APPROVE", "> APPROVE\n\nI disagree.", 'You wrote "Fine. APPROVE"',
 ]  # fmt: skip
 

@@ -4,6 +4,7 @@ import re
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from .._wording import UNSPACED
 from ._places import OPPOSITE, VERDICT_LABEL, WORD, Place
 from ._replies import parsed, prose_of, without_markup
 
@@ -15,6 +16,7 @@ _REJECTION = (
 )
 #: These end the talk whatever its outcome, so a rejection does not contradict them.
 _ENDING = re.compile(r"\b(?:terminate|stop|exit|quit|end)\b|结束|终止", re.IGNORECASE)
+_SPACE_FOR_A_COMMA = re.compile(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")
 _VERDICT_FIELD = re.compile(VERDICT_LABEL)
 _OTHERS_FIELD = re.compile(r"prev|prior|old\b|expected|example|default|const|properties|options|history|上一|示例")
 
@@ -59,7 +61,7 @@ class _Keyword:
 
     def in_reply(self, reply: str) -> _Conclusion | None:
         """Give the last statement that stands as a verdict, or that denies the word."""
-        prose = prose_of(re.sub(f"[{WORD}{OPPOSITE}]", "", reply), self._as_line)
+        prose = _SPACE_FOR_A_COMMA.sub("，", prose_of(re.sub(f"[{WORD}{OPPOSITE}]", "", reply), self._as_line))
         text = without_markup(self._opposite.sub(OPPOSITE, self._pattern.sub(WORD, prose)))
         for at in reversed([found.start() for found in re.finditer(f"[{WORD}{OPPOSITE}]", text)]):
             place, is_keyword = Place(text, at), text[at] == WORD

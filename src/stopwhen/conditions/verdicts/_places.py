@@ -6,8 +6,6 @@ miss, and never a wrong stop. Each occurrence is judged on a bounded context, so
 
 import re
 
-from .._wording import UNSPACED
-
 #: These stand in a text for the keyword and for its opposites, so that the patterns below serve any keyword.
 WORD, OPPOSITE = "\ue000", "\ue001"
 _CONTEXT = 200
@@ -23,7 +21,8 @@ VERDICT_LABEL = (
 )
 #: These may also be about one part among several.
 _STATUS_LABEL = (
-    r"(?:(?:my|the|task|review) )*(?:status|result|outcome|answer|review|ergebnis|résultat|resultado|状态|结果)"
+    r"(?:(?:my|the|task|review) )*(?:status|result|outcome|answer|review"
+    r"|ergebnis|statut|résultat|estado|resultado|статус|状态|结果)"
 )
 _ADVERBS = r"(?:(?:hereby|fully|gladly|happily|now|therefore|officially) )*"
 _I_SAY = rf"(?:i|we|i'm going to|i will now) {_ADVERBS}(?:say|vote)"
@@ -35,22 +34,25 @@ _ANY_STATUS = re.compile(rf"^\W*{_STATUS_LABEL}\W*[:：]", re.MULTILINE)
 _THE_WORK = (
     r"(?:it|this|that|everything(?: on the list| you asked for)?"
     r"|(?:this|the|your|all|all the)(?: final| revised| updated| new| whole| entire)? "
-    r"(?:tasks?|work|job|pr|pull request|changes?|patch|code|draft|version|design|plan|proposal|submission|one))"
+    r"(?:tasks?|work|job|pr|pull request|changes?|patch|code|draft|version|design|proposal|submission|one"
+    r"|report|document|article|essay|poem|solution|implementation))"
 )
 #: All that may stand before the word in its clause: the speaker who gives it, or the whole work.
 _GIVER = re.compile(
-    rf"\W*(?:(?:overall|now) )?(?:(?:i|we)(?: can| do)? {_ADVERBS}|(?:i'm |i am |we're )?(?:happy|glad|pleased) to"
+    rf"\W*(?:(?:overall|now) )?(?:(?:i|we)(?: can| do)? {_ADVERBS}|(?:i'm going to|i'll) go ahead and"
+    rf"|consider {_THE_WORK}|(?:i'm |i am |we're )?(?:happy|glad|pleased) to"
     rf"|{_I_SAY}|(?:i'm )?marking {_THE_WORK}(?: as)?|{VERDICT_LABEL} is(?: to)?|.* is hereby"
-    rf"|{_THE_WORK}(?: is| are| has been| have been|'s)? {_ADVERBS}(?:an? )?"
+    rf"|{_THE_WORK}(?: is| are| has been| have been|'s)? {_ADVERBS}(?:an? |\w+ed and )?"
     r"|all|task|(?:i'm|i am|we're|we are)(?: all| now)?"
     r"|(?:(?:本次|所有|全部|整个|整体|代码)?(?:任务|工作|审核|评审|审查)"
-    r"|我给出|我|予以|可以(?=\W*$)|[均都]|已经?|全部|顺利|圆满)+)\W*"
+    r"|我给出|我|予以|同意|可以(?=\W*$)|[均都]|已经?|全部|顺利|圆满)+)\W*"
 )
 #: All that may follow it in its clause.
 _REMARK = re.compile(
     rf"(?:[了啦]|します|しました|です|합니다|입니다)?\W*?(?: {_THE_WORK}| (?:this|your) \w+)?"
-    r"(?: now| (?:now that|because) .*| as[ -]is| from me| for (?:merge|release|publication)| and ready (?:to|for) \w+"
-    r"| with (?:\w+ ){0,2}(?:minor|small|optional|no) (?:nits?|comments?|suggestions?|notes?|reservations?))?\W*"
+    r"(?: now| here| (?:now that|because) .*| as[ -]is| from me| for (?:merge|release|publication)| and ready (?:to|for) \w+"
+    r"| with (?:\w+ ){0,2}(?:minor|small|optional|no) (?:nits?|comments?|suggestions?|notes?"
+    r"|changes|reservations?))?\W*"
 )
 #: The end of a sentence that has lost its full stop: praise, a figure, an address or an emoji.
 _UNPUNCTUATED_END = re.compile(
@@ -59,11 +61,11 @@ _UNPUNCTUATED_END = re.compile(
 )
 
 _SENTENCE_END = re.compile(r"(?<!\b\w\.\w)\.(?![a-z\d])|[!?。！？…।۔؟】\n]")
-_CLAUSE_BREAK = re.compile(rf"[,;，；、—–(（]|\s-+\s|\b(?:so|therefore)\b|所以|因此|(?<=[{UNSPACED}]) (?=\W*$)")
+_CLAUSE_BREAK = re.compile(r"[,;，；、—–(（]|\s-+\s|\b(?:so|therefore)\b|所以|因此")
 _COLON = re.compile(r"[:：](?!//|\d)")
 #: A line that ends so, or a heading, introduces the next one.
 _INTRODUCTION = re.compile(
-    r"(?:[:：]|\b(?:reply|respond|end) with|\bsay)[ \t]*\n\s*"
+    r"(?:[:：]|\b(?:reply|respond|end) with|\b(?:say|not|cannot))[ \t]*\n\s*"
     r"|^(#+ .*)\n\s*(?=\W*\Z)",
     re.MULTILINE,
 )
@@ -92,7 +94,7 @@ _NEGATION = re.compile(
 )
 _SECOND_THOUGHTS = re.compile(r"(?:^|[.!。！\n])\W*(?:wait|actually|on second thought|correction)\b|等等[，,！]|更正")
 _WORK_GOES_ON = re.compile(
-    r"\b(?:next(?! time)|moving on|step \d|in progress|remain(?:s|ing)|still (?:need|to|have)"
+    r"\b(?:next(?! time)|moving on|step \d|in progress|(?<!none )(?<!nothing )remain(?:s|ing)|still (?:need|to|have)"
     r"|now (?:i|for|on|\w+ing))\b|接下来|下一步|下面|现在开始|进行中|第.{1,2}步"
 )
 
