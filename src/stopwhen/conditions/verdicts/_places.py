@@ -50,9 +50,9 @@ _GIVER = re.compile(
 #: All that may follow it in its clause.
 _REMARK = re.compile(
     rf"(?:[了啦]|します|しました|です|합니다|입니다)?\W*?(?: {_THE_WORK}| (?:this|your) \w+)?"
-    r"(?: now| here| (?:now that|because) .*| as[ -]is| from me| for (?:merge|release|publication)| and ready (?:to|for) \w+"
-    r"| with (?:\w+ ){0,2}(?:minor|small|optional|no) (?:nits?|comments?|suggestions?|notes?"
-    r"|changes|reservations?))?\W*"
+    r"(?: now| here| (?:now that|because) .*| as[ -]is| from me| for (?:merge|release|publication)"
+    r"| and ready (?:to|for) \w+| with (?:\w+ ){0,2}(?:minor|small|optional|no) "
+    r"(?:nits?|comments?|suggestions?|notes?|changes|reservations?))?\W*"
 )
 #: The end of a sentence that has lost its full stop: praise, a figure, an address or an emoji.
 _UNPUNCTUATED_END = re.compile(
