@@ -22,6 +22,7 @@ VERDICTS = [
     "APPROVE. Anything else?", "No issues so I APPROVE",
     "My final reply:\nAPPROVE", "Final output: APPROVE", "My decision is to APPROVE.", "```\nx = 1```\nAPPROVE",
     "It strips `<think>` tags now.\nAPPROVE",
+    "| Docs | fine |\n| **Overall** | APPROVE |",
     "Fazit: APPROVE", "Sehr gut. APPROVE", "1. Fine.\n2. Also fine. APPROVE",
     "```\nAPPROVE\n```", "~~~\r\nAPPROVE\r\n~~~",
 ]  # fmt: skip
@@ -45,6 +46,9 @@ MENTIONS = [
     "期待您的APPROVE！", "Make these changes and it is an APPROVE.", "APPROVE, but fix the injection first.",
     "APPROVE - the draft is ready\nREVISE - it needs work", "APPROVE, in this team, means that it ships.",
     "Verdict: APPROVE\n\nWait, I missed an injection.", "还有两处错误，改完我再给 APPROVE。",
+    "Only the planner may end this, by sending\n\nAPPROVE\n\non a line of its own.", "Intro — APPROVE. Redo the rest.",
+    "You wrote:\n\n> Fine. APPROVE.\n\nThat was the old draft.", '{"next": "coder", "on_success": "APPROVE"}',
+    "intro ...... REJECT\nending ..... APPROVE", "Later I will post the following.\n\nAPPROVE\n\nFor now, go on.",
     "Naming — broken\nLocking — APPROVE", "> APPROVE\n\nI disagree.", 'You wrote "Fine. APPROVE"',
 ]  # fmt: skip
 

@@ -30,6 +30,7 @@ REQUIRES = {
     "operating.md": needs("pydantic_settings"),
     "resuming.md": needs("openai"),
     "stop-when.md": needs("openai"),
+    "group-chats.md": needs("agent_framework_orchestrations"),
     "guide.md": needs("genai_prices"),
 }
 
@@ -104,3 +105,8 @@ def test_links_and_make_targets_exist(page):
 def test_the_reference_names_everything_public(module):
     reference = (ROOT / "docs" / "reference.md").read_text(encoding="utf-8")
     assert [name for name in import_module(module).__all__ if not re.search(rf"\b{name}\b", reference)] == []
+
+
+def test_the_guide_shows_a_built_ins_own_rule():
+    _, _, body = inspect.getsource(import_module("stopwhen").SourceMatchTermination.check).partition("\n")
+    assert body in (ROOT / "docs" / "guide.md").read_text(encoding="utf-8")

@@ -18,7 +18,9 @@ _REJECTION = (
 _ENDING = re.compile(r"\b(?:terminate|stop|exit|quit|end)\b|结束|终止", re.IGNORECASE)
 _SPACE_FOR_A_COMMA = re.compile(f"(?<=[{UNSPACED}]) (?=[{UNSPACED}])")
 _VERDICT_FIELD = re.compile(VERDICT_LABEL)
-_OTHERS_FIELD = re.compile(r"prev|prior|old\b|expected|example|default|const|properties|options|history|上一|示例")
+_OTHERS_FIELD = re.compile(
+    r"prev|prior|old\b|expected|example|default|const|properties|options|history|(?:on|if|when)_|上一|示例"
+)
 
 
 class _Conclusion(NamedTuple):

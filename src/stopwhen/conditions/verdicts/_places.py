@@ -16,13 +16,13 @@ VERDICT_LABEL = (
     r"(?:verdict|decision|conclusion|recommendation|assessment|judge?ment|vote|overall"
     r"|(?:final|overall) (?:answer|reply|output|result|status|grade)"
     r"|urteil|fazit|entscheidung|veredi[ct]+o|verdetto|d[eé]cisi[oó]ne?|decisão|conclusi[oó]ne?|вердикт|решение|итог"
-    r"|(?:我的|最终|总体|审核|评审|审查)*(?:结论|結論|决定|判定)|(?:最终|审核|评审|审查)(?:结果|意见)"
-    r"|결론|판정)(?: finale?)?"
+    r"|(?:我的|最终|最終|总体|综合|総合|审核|评审|审查)*(?:结论|結論|决定|判定|評価)"
+    r"|(?:最终|整体|审核|评审|审查|审批)(?:结果|意见|状态)|(?:최종 )?(?:결론|판정))(?: finale?)?"
 )
 #: These may also be about one part among several.
 _STATUS_LABEL = (
-    r"(?:(?:my|the|task|review) )*(?:status|result|outcome|answer|review"
-    r"|ergebnis|statut|résultat|estado|resultado|статус|状态|结果)"
+    r"(?:(?:my|the|task|review) )*(?:status|result|outcome|answer|review|grade|action"
+    r"|(?:gesamt)?ergebnis|statut|résultat|estado|resultado|статус|状态|结果|結果|(?:검토 )?결과)(?: final)?"
 )
 _ADVERBS = r"(?:(?:hereby|fully|gladly|happily|now|therefore|officially) )*"
 _I_SAY = rf"(?:i|we|i'm going to|i will now) {_ADVERBS}(?:say|vote)"
@@ -39,19 +39,19 @@ _THE_WORK = (
 )
 #: All that may stand before the word in its clause: the speaker who gives it, or the whole work.
 _GIVER = re.compile(
-    rf"\W*(?:(?:overall|now) )?(?:(?:i|we)(?: can| do)? {_ADVERBS}|(?:i'm going to|i'll) go ahead and"
-    rf"|consider {_THE_WORK}|(?:i'm |i am |we're )?(?:happy|glad|pleased) to"
-    rf"|{_I_SAY}|(?:i'm )?marking {_THE_WORK}(?: as)?|{VERDICT_LABEL} is(?: to)?|.* is hereby"
-    rf"|{_THE_WORK}(?: is| are| has been| have been|'s)? {_ADVERBS}(?:an? |\w+ed and )?"
+    rf"\W*(?:overall|(?:i|we)(?: can| do)? {_ADVERBS}(?:confirm )?|(?:i'm going to|i'll) go ahead and"
+    rf"|consider {_THE_WORK}|(?:i'm |i am |we're )?(?:happy|glad|pleased) to(?: say)?"
+    rf"|{_I_SAY}|(?:i'm )?marking {_THE_WORK}(?: as)?|{VERDICT_LABEL}(?: is(?: to)?|[是为は은])|.* is hereby"
+    rf"|(?:overall )?{_THE_WORK}(?: is| are| has been| have been|'s)? {_ADVERBS}(?:an? |\w+ed and )?"
     r"|all|task|(?:i'm|i am|we're|we are)(?: all| now)?"
-    r"|(?:(?:本次|所有|全部|整个|整体|代码)?(?:任务|工作|审核|评审|审查)"
-    r"|我给出|我|予以|同意|可以(?=\W*$)|[均都]|已经?|全部|顺利|圆满)+)\W*"
+    r"|(?:本次|所有|全部|整个|整体|任务|工作|(?:代码)?(?:审核|评审|审查)|验收"
+    r"|我|现在|给出|宣布|予以|同意|可以(?=\W*$)|[均都]|已经?|顺利|圆满)+)\W*"
 )
 #: All that may follow it in its clause.
 _REMARK = re.compile(
-    rf"(?:[了啦]|します|しました|です|합니다|입니다)?\W*?(?: {_THE_WORK}| (?:this|your) \w+)?"
-    r"(?: now| here| (?:now that|because) .*| as[ -]is| from me| for (?:merge|release|publication)"
-    r"| and ready (?:to|for) \w+| with (?:\w+ ){0,2}(?:minor|small|optional|no) "
+    rf"(?:[了啦]| ?(?:と?します|しました|です|합니다|입니다))?\W*?(?: {_THE_WORK}| (?:this|your) \w+)?"
+    r"(?: now| here| (?:now that|because) .*| as[ -](?:is|written)| from me| for (?:merge|release|publication|production)"
+    r"| and ready (?:to|for) \w+| with (?:\w+ ){0,2}(?:minor|small|tiny|optional|no(?: further)?) "
     r"(?:nits?|comments?|suggestions?|notes?|changes|reservations?))?\W*"
 )
 #: The end of a sentence that has lost its full stop: praise, a figure, an address or an emoji.
@@ -65,23 +65,26 @@ _CLAUSE_BREAK = re.compile(r"[,;，；、—–(（]|\s-+\s|\b(?:so|therefore)\b
 _COLON = re.compile(r"[:：](?!//|\d)")
 #: A line that ends so, or a heading, introduces the next one.
 _INTRODUCTION = re.compile(
-    r"(?:[:：]|\b(?:reply|respond|end) with|\b(?:say|not|cannot))[ \t]*\n\s*"
+    r"(?:[:：]|\b(?:reply|respond|end) with|\b(?:say|not|cannot))[ \t]*\n\s*(?=[^\W\d]|\W*\Z)"
     r"|^(#+ .*)\n\s*(?=\W*\Z)",
     re.MULTILINE,
 )
+_TABLE_ROW = re.compile(r"^\|([^|\n]+)\|(?= *\Z)", re.MULTILINE)
 _ITEM = re.compile(
     r"\s*(?:[-+•>|☐□] ?(?! ?\[x\])|\d+[.)、](?!\d)|\[ \]"
-    r"|(?:step|phase|task|part) \d|第.{1,2}[步项]|步骤)"
+    r"|(?:step|phase|task|part) \d|第.{1,2}[步项]|步骤|.*\.{4})"
 )
 _ENTRY = re.compile(rf"\W*(?:[{WORD}{OPPOSITE}]\W*(?:[:：—–]| - )|[^.!。\n]{{1,40}}(?:[—–]| - ))")
+#: In the middle of a text, a word is shown and not said after these: an unfinished sentence, a pointer, an indent.
+_SHOWS_WHAT_FOLLOWS = re.compile(r"(?:\b(?:\w+,? ){4}[a-z]+|\bthe following\b.{0,30})\n\s*$|\n {4,}$")
 _OPEN_QUOTE = re.compile(r'\{[^}]*$|[“「«][^”」»]*$|^[^"]*\w[^"]*"[^"]*$')
 
 _CONDITION = re.compile(
     r"^\W*(?:(?:but|and|only|nur|solo|только) )*(?:if|when|once|unless|until|before|provided|assuming|pending"
-    r"|as soon as|after(?! (?:\w+ ){0,2}(?:review|read|check|consider))|subject to|conditional\w*|on (?:the )?condition"
-    r"|otherwise|wenn|falls|sobald|nach\w*|si|se|[cq]uando|quand|lorsqu\w*|une fois|dès|una (?:vez|volta)|assim que"
-    r"|après|después|als|zodra|jeśli|если|когда|после|как только)\b"
-    r"|如果|若|一旦|只要|前提|[后後时時]\W*$|(?:たら|れば|なら|場合は?|면)\W*$"
+    r"|as soon as|after(?! (?:\w+ ){0,2}(?:review|read|check|consider|weigh))|subject to|conditional\w*"
+    r"|on (?:the )?condition|otherwise|wenn|falls|sobald|nach\w*|si|se|[cq]uando|quand|lorsqu\w*|une fois|dès"
+    r"|una (?:vez|volta)|assim que|après|después|als|zodra|jeśli|если|когда|после|как только)\b"
+    r"|如果|若|一旦|只要|前提是|[后後时時]\W*$|(?:たら|れば|なら|場合は?|면)\W*$"
     r"|\b(?:not|cannot|never|\w+n't)\W*$"
 )
 _RESERVATION = re.compile(
@@ -92,10 +95,14 @@ _ONLY_IF = re.compile(r"\W*(?:but )?only (?:if|when|once|after)\b")
 _NEGATION = re.compile(
     r"(?:\b(?:not|cannot|no longer|\w+n't|nicht|kein|pas|não|не)\b(?: \w+){0,2}|[不未没無无]\w?)\W*$"
 )
-_SECOND_THOUGHTS = re.compile(r"(?:^|[.!。！\n])\W*(?:wait|actually|on second thought|correction)\b|等等[，,！]|更正")
+_SECOND_THOUGHTS = re.compile(
+    r"(?:^|[.!。！\n])\W*(?:(?:ah|oh|no|non|nein|but|hmm)\W+)*"
+    r"(?:wait|actually|on second thought|correction|edit|sorry|oops|scratch that"
+    r"|warte|(?:un )?momento?|halt|attend(?:s|ez)|espera|perd[oó]n|стоп|подожди(?:те)?)\b|等等[，,！]|不对[，,！]|更正|待って"
+)
 _WORK_GOES_ON = re.compile(
-    r"\b(?:next(?! time)|moving on|step \d|in progress|(?<!none )(?<!nothing )remain(?:s|ing)|still (?:need|to|have)"
-    r"|now (?:i|for|on|\w+ing))\b|接下来|下一步|下面|现在开始|进行中|第.{1,2}步"
+    r"\b(?:next(?! time)|moving on|step \d|in progress|(?<!none )(?<!nothing )remain(?:s|ing)(?!(?: work)?: none)"
+    r"|still (?:need|to|have)|now (?:i|for|on|\w+ing))\b|接下来|下一步|下面|现在开始|进行中|第.{1,2}步"
 )
 
 
@@ -104,7 +111,7 @@ class Place:
 
     def __init__(self, text: str, at: int) -> None:
         self._text, self._word = text, text[at]
-        self._before = _INTRODUCTION.sub(r"\1: ", text[max(0, at - _CONTEXT) : at])
+        self._before = _TABLE_ROW.sub(r"- \1:", _INTRODUCTION.sub(r"\1: ", text[max(0, at - _CONTEXT) : at]))
         self._after = text[at + 1 : at + _CONTEXT]
         #: What comes before it in its line, in its sentence and in its clause, and what comes after.
         self._line = self._before.rpartition("\n")[2]
@@ -124,7 +131,7 @@ class Place:
         if self._is_item():
             return self._ends_the_reply_after_a_list()
         if not _is_blank(self._giver):
-            return True
+            return not _COLON.match(self._rest)  # which makes it a heading
         return self._is_last_clause() if not _is_blank(self._lead) else self._begins_its_sentence()
 
     def is_denied(self) -> bool:
@@ -173,13 +180,15 @@ class Place:
         return _is_blank(self._after) and (is_alone or (follows_a_sentence and WORD not in self._before))
 
     def _is_last_clause(self) -> bool:
-        is_in_last_line = _is_blank(self._after.partition("\n")[2])
-        return is_in_last_line and not (self._later_clauses or _COLON.search(self._lead))
+        """Say whether its clause is in the last line. A dash may also join an entry, so then nothing may follow."""
+        follows_a_dash = self._lead.rstrip().endswith(("-", "—", "–"))
+        is_last = _is_blank(self._after if follows_a_dash else self._after.partition("\n")[2])
+        return is_last and not (self._later_clauses or _COLON.search(self._lead))
 
     def _begins_its_sentence(self) -> bool:
         """Say whether any words after it are its reason, and not those of a heading or a definition."""
         if not self._later_clauses:
-            return True
+            return _is_blank(self._after) or not _SHOWS_WHAT_FOLLOWS.search(self._before)
         other_lines = [*self._before.splitlines(), *self._after.splitlines()[1:]]
         if any(re.match(rf"\W*(?:[{WORD}{OPPOSITE}]|todo)", line) for line in other_lines):
             return False
