@@ -23,6 +23,7 @@ bench: .venv/ready redis
 	.venv/bin/python -m benchmarks.checks
 	.venv/bin/python -m benchmarks.imports
 	.venv/bin/python -m benchmarks.supervision
+	.venv/bin/python -m benchmarks.verdicts
 	.venv/bin/python -m benchmarks.loops
 	.venv/bin/python -m benchmarks.streams
 	.venv/bin/python -m benchmarks.frameworks

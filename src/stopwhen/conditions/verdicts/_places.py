@@ -50,8 +50,9 @@ _GIVER = re.compile(
 #: All that may follow it in its clause.
 _REMARK = re.compile(
     rf"(?:[了啦]| ?(?:と?します|しました|です|합니다|입니다))?\W*?(?: {_THE_WORK}| (?:this|your) \w+)?"
-    r"(?: now| here| (?:now that|because) .*| as[ -](?:is|written)| from me| for (?:merge|release|publication|production)"
-    r"| and ready (?:to|for) \w+| with (?:\w+ ){0,2}(?:minor|small|tiny|optional|no(?: further)?) "
+    r"(?: now| here| (?:now that|because) .*| as[ -](?:is|written)| from me"
+    r"| for (?:merge|release|publication|production)| and ready (?:to|for) \w+"
+    r"| with (?:\w+ ){0,2}(?:minor|small|tiny|optional|no(?: further)?) "
     r"(?:nits?|comments?|suggestions?|notes?|changes|reservations?))?\W*"
 )
 #: The end of a sentence that has lost its full stop: praise, a figure, an address or an emoji.
@@ -65,7 +66,7 @@ _CLAUSE_BREAK = re.compile(r"[,;，；、—–(（]|\s-+\s|\b(?:so|therefore)\b
 _COLON = re.compile(r"[:：](?!//|\d)")
 #: A line that ends so, or a heading, introduces the next one.
 _INTRODUCTION = re.compile(
-    r"(?:[:：]|\b(?:reply|respond|end) with|\b(?:say|not|cannot))[ \t]*\n\s*(?=[^\W\d]|\W*\Z)"
+    r"(?:[:：]|\b(?:reply|respond|end) with|\b(?:say|not|cannot))[ \t]*\n\s*(?=[^\W\d]|[\"“]|\W*\Z)"
     r"|^(#+ .*)\n\s*(?=\W*\Z)",
     re.MULTILINE,
 )
@@ -98,7 +99,8 @@ _NEGATION = re.compile(
 _SECOND_THOUGHTS = re.compile(
     r"(?:^|[.!。！\n])\W*(?:(?:ah|oh|no|non|nein|but|hmm)\W+)*"
     r"(?:wait|actually|on second thought|correction|edit|sorry|oops|scratch that"
-    r"|warte|(?:un )?momento?|halt|attend(?:s|ez)|espera|perd[oó]n|стоп|подожди(?:те)?)\b|等等[，,！]|不对[，,！]|更正|待って"
+    r"|warte|(?:un )?momento?|halt|attend(?:s|ez)|espera|perd[oó]n|стоп|подожди(?:те)?)\b"
+    r"|等等[，,！]|不对[，,！]|更正|待って"
 )
 _WORK_GOES_ON = re.compile(
     r"\b(?:next(?! time)|moving on|step \d|in progress|(?<!none )(?<!nothing )remain(?:s|ing)(?!(?: work)?: none)"
@@ -177,7 +179,8 @@ class Place:
         is_alone = not self._before.strip("-+•>| \n")
         numbers = self._line.lstrip()[:1].isdigit()  # the stop after an item's number ends no sentence
         follows_a_sentence = len(self._earlier_sentences) > numbers and _is_blank(self._lead)
-        return _is_blank(self._after) and (is_alone or (follows_a_sentence and WORD not in self._before))
+        is_the_only_one = WORD not in self._before and OPPOSITE not in self._before
+        return _is_blank(self._after) and (is_alone or (follows_a_sentence and is_the_only_one))
 
     def _is_last_clause(self) -> bool:
         """Say whether its clause is in the last line. A dash may also join an entry, so then nothing may follow."""
