@@ -38,7 +38,8 @@ def parts_in(message: Json, key: str, known: Collection[str], kind_key: str = "t
 
 def keyed_parts_in(message: Json, key: str, known: Collection[str]) -> list[Json]:
     """Do the same for parts whose kind is the name of their field, which may be in camel case."""
-    parts: list[Json] = [{name: value for name, value in part.items() if value is not None} for part in message[key]]
+    given = ({"text": part} if isinstance(part, str) else part for part in message[key])
+    parts: list[Json] = [{name: value for name, value in part.items() if value is not None} for part in given]
     for index, part in enumerate(parts):
         if part and not any(name.replace("_", "").lower() in known for name in part):
             raise Misread(f"{key}[{index}] has the fields {shown(list(part))}, which are not understood")

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from .._compat import FunctionCall
 from .._http.apis import Json, as_text
 from .._ledger._reported import langchains_usage, pydantic_ais_usage
+from .._ledger._usage import detailed
 from ._formats import Format, parts_in, role_of
 from ._providers import ANTHROPICS_PARTS, OPENAIS_PARTS, text_in
 from ._turns import Turns
@@ -144,7 +145,10 @@ def _add_semantic_kernels(message: Json, turns: Turns) -> None:
             for part in parts
             if part["type"] == "function_call"
         ]
-        turns.add_response(text, calls, thought=_joined(parts, "reasoning"), source=name)
+        counts = (message.get("metadata") or {}).get("usage")
+        usage = detailed(counts.get("prompt_tokens"), counts.get("completion_tokens")) if counts else None
+        thought, model = _joined(parts, "reasoning"), message.get("ai_model_id")
+        turns.add_response(text, calls, thought=thought, usage=usage, model=model, source=name)
     elif role == "user" and not text.startswith("Transferred to "):  # its group chat says so before each reply
         turns.add_task(text, name)
     for part in parts:

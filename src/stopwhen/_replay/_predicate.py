@@ -24,6 +24,10 @@ _NOT_IN_A_HISTORY = {
     "HandoffTermination": "no handoffs",
     "StopMessageTermination": "no StopMessage",
 }
+_HIDE_TOOL_CALLS = {
+    "agent_framework": "stopwhen.integrations.agent_framework.with_termination",
+    "semantic_kernel": "`with stop_when(...)` around the chat",
+}
 _ON_TOOLS = {"MaxToolCallTermination", "FunctionCallTermination", "ToolErrorTermination"}
 
 
@@ -61,7 +65,7 @@ class Predicate:
 
     def __call__(self, said: Any) -> bool:
         is_history = not isinstance(said, Mapping) and hasattr(said, "__len__") and not isinstance(said, str)
-        records = self._new_in(said) if is_history else [] if said is self._latest_message else [said]
+        records = self._new_in(said) if is_history else [] if self._is_repeat(said) else [said]
         self._latest_message = None if is_history else said
         if self._has_fired:
             if not records:  # some libraries ask twice
@@ -76,6 +80,13 @@ class Predicate:
         self._has_fired = self.last_stop is not None
         return self._has_fired
 
+    def _is_repeat(self, message: Any) -> bool:
+        """Say whether that message has just been judged. After a stop, AG2 asks again with its sender's copy."""
+        latest = self._latest_message
+        if self._has_fired and isinstance(message, Mapping) and isinstance(latest, Mapping):
+            return all(message.get(key) == latest.get(key) for key in ("name", "content"))
+        return message is latest
+
     def _new_in(self, history: Sequence[object]) -> list[object]:
         if (records := self._bookmark.advance(history)) is None:
             self.reset()
@@ -83,11 +94,11 @@ class Predicate:
         return records or []
 
     def _refuse_unseen_tools(self, record: object) -> None:
-        """Raise ValueError if a condition waits for tool calls, which Agent Framework keeps out of a chat's history."""
-        if type(record).__module__.startswith("agent_framework") and self._on_tools:
+        """Raise ValueError if a condition waits for tool calls, which some libraries keep out of a chat's history."""
+        if self._on_tools and (library := type(record).__module__.partition(".")[0]) in _HIDE_TOOL_CALLS:
             raise ValueError(
-                f"as_predicate cannot serve {self._on_tools[0]!r:.200} here, because Agent Framework's chats show no "
-                "tool calls. Use stopwhen.integrations.agent_framework.with_termination, or stop_when."
+                f"as_predicate cannot serve {self._on_tools[0]!r:.200} here, because the chats of {library} show no "
+                f"tool calls. Put that condition in {_HIDE_TOOL_CALLS[library]}."
             )
 
     async def _judge(self, messages: list[Message]) -> StopRecord | None:

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import re
 
+from pydantic.alias_generators import to_camel
+
 from .._compat import FunctionCall
 from .._http._metering import usage_of
 from .._http.apis import Json, OpenAIChat, Reading, Result
@@ -69,7 +71,10 @@ def _add_chat_message(record: Json, turns: Turns) -> None:
 def _check_reply(record: Json) -> None:
     if not _REPLY_KEYS & record.keys():
         raise KeyError("content")
+    is_empty = not any(map(record.get, _REPLY_KEYS))
     for key in record.keys() - _REPLY_KEYS:
+        if record[key] and is_empty and key in ("text", "message", "value", "output", "response"):
+            raise Misread(f"its text is under {key!r}, and not under 'content'")
         if record[key] and _SPEAKS_OF_CALLS.fullmatch(key):
             raise Misread(f"its tool calls are under {key!r}, and not under 'tool_calls'")
     for index, call in enumerate(record.get("tool_calls") or ()):
@@ -119,7 +124,11 @@ def _add_geminis(record: Json, turns: Turns) -> None:
     content = record["candidates"][0]["content"] if "candidates" in record else record
     parts = keyed_parts_in(content, "parts", _GEMINIS_PARTS)
     if role_of({"role": content.get("role") or "user"}, "user", "model", "tool", "function") == "model":
-        _add_response(Gemini("", {}), {**record, "candidates": [{"content": {"parts": parts}}]}, turns)
+        about = {to_camel(key): value for key, value in record.items()}  # the SDK also saves in snake case
+        usage = {to_camel(key): value for key, value in (about.get("usageMetadata") or {}).items()}
+        response = {**about, "usageMetadata": usage, "candidates": [{"content": {"parts": parts}}]}
+        # A chat that streams keeps each chunk as a content.
+        _add_response(Gemini("", {}), response, turns, goes_on="candidates" not in record)
     elif not _add_results(Gemini("", {"contents": [{"parts": parts}]}), turns):
         turns.add_task(text_in(parts))
 

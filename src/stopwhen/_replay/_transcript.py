@@ -82,6 +82,9 @@ def _records_of(run: Any) -> Iterable[object]:
         keys = ["messages"] if "messages" in run else keys_of_messages(run)
         if len(keys) > 1:
             raise ValueError(f"messages has a list of messages under each of the keys {shown(keys)}. Pass one of them.")
+        single = [key for key, value in run.items() if _reading.format_of(value)]
+        if keys and (others := [key for key in (*keys_of_messages(run), *single) if key not in keys]):
+            warn(f"A run also has messages under {shown(others)}, which are left out. Add them to {shown(keys[0])}.")
         records = next((thread for thread in threads if thread is not None), run[keys[0]] if keys else None)
     if isinstance(records, str | Mapping | BaseChatMessage | BaseAgentEvent) or not isinstance(records, Iterable):
         _refuse_mistaken(run, "messages")
@@ -94,7 +97,8 @@ def _as_saved(record: object, position: str) -> object:
     """Other frameworks' objects are read as their dumps are."""
     if isinstance(record, BaseChatMessage | BaseAgentEvent):
         return record
-    if not _reading.format_of(record):
+    saved = record if isinstance(record, Mapping) else _reading.dumped(record)
+    if not _reading.format_of(saved):
         _refuse_mistaken(record, position)
     blocks = record.get("content") if isinstance(record, Mapping) and record.get("role") == "assistant" else None
     for part in blocks if isinstance(blocks, list) else [record]:
@@ -103,7 +107,7 @@ def _as_saved(record: object, position: str) -> object:
                 f"{position} has only the text of an object, as json.dump(default=str) writes it: {shown(part)}. "
                 "Save it with default=pydantic_core.to_jsonable_python."
             )
-    return record if isinstance(record, Mapping) else _reading.dumped(record)
+    return saved
 
 
 def _refuse_mistaken(value: object, position: str) -> None:

@@ -29,6 +29,7 @@ class Turns:
         #: The place of the first tool result that answers no call.
         self.stray_result: int | None = None
         self._has_begun = has_begun
+        self._lone_result: str | None = None
         self._response: Response | None = None
         #: The latest record that belongs to it.
         self._latest: tuple[int, object] = (0, None)
@@ -84,6 +85,7 @@ class Turns:
         One without an id answers the first open call of its name, or else the first of all.
         """
         if self._response is None:  # its call is in a part of the history that was not saved
+            self._lone_result = text
             return
         response = self._response
         if not response.events:
@@ -115,4 +117,7 @@ class Turns:
             self.end_response()
         count = len(self.messages) - len(self._response.events if self._response else ())
         finished, self.messages, self.places = self.messages[:count], self.messages[count:], self.places[count:]
+        lone_result, self._lone_result = self._lone_result, None
+        if lone_result is not None and not (finished or self._response):  # all that shows of a handoff without words
+            return [TextMessage(source="assistant", content=lone_result)]
         return finished
