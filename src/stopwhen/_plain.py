@@ -61,8 +61,9 @@ def picklable(value: object, depth: int = 0) -> Any:
     if isinstance(value, _COLLECTIONS) and depth < _DEEPEST:
         kind = next(kind for kind in _COLLECTIONS if isinstance(value, kind))
         return kind(picklable(item, depth + 1) for item in value)
-    return value if _is_our_dataclass(value) else plain(value)
+    return value if _is_our_dataclass(value) else plain(value, depth)
 
 
 def _is_our_dataclass(value: object) -> bool:
-    return dataclasses.is_dataclass(value) and type(value).__module__.startswith("stopwhen.")
+    """Whether the value is one of the ledger's, such as a `BudgetStatus`, which hold only figures."""
+    return dataclasses.is_dataclass(value) and type(value).__module__.startswith("stopwhen._ledger.")

@@ -79,7 +79,8 @@ def text(argument: str, value: object) -> str:
 
 def regex(argument: str, pattern: str | re.Pattern[str], flags: int = 0) -> re.Pattern[str]:
     if isinstance(pattern, re.Pattern):
-        flags, pattern = flags | pattern.flags, pattern.pattern
+        flags |= pattern.flags & ~int(re.UNICODE)  # `re` adds that one itself, and it would clash with re.ASCII
+        pattern = pattern.pattern
     try:
         return re.compile(text(argument, pattern), flags)
     except (re.error, OverflowError, RecursionError) as error:

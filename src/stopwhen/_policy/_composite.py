@@ -16,6 +16,7 @@ from ._node import Measure, Node
 from ._plan import own_plan
 from ._progress import Progress
 from ._record import joined
+from ._styles import builtin_of
 from ._traits import Traits, traits_of
 from ._tree import Branch, children_of, fold, operands_of, operator_of
 
@@ -181,7 +182,8 @@ def _express(condition: AnyCondition, parts: list[str]) -> str:
         return expression
     operator = operator_of(condition)
     if operator is None or len(parts) == 1:
-        return f"{type(condition).__name__}({', '.join(parts)})"
+        kind = (operator and builtin_of(condition)) or type(condition)  # `OrTermination` would need a list
+        return f"{kind.__name__}({', '.join(parts)})"
     return f" {operator} ".join(map(bracketed, children_of(condition), parts))
 
 

@@ -171,6 +171,7 @@ class ToolErrorTermination(BuiltIn, module="stopwhen.conditions"):
 
 def _with_inline_flags(regex: re.Pattern[str]) -> str:
     """Write a pattern with its flags inside it, so that one string holds all of it in a repr and a config."""
-    given = regex.flags & ~re.compile(regex.pattern).flags
-    letters = "".join(letter for letter in "aimsx" if given & re.RegexFlag[letter.upper()])
+    start = re.match(r"(?:\(\?[a-z]+\))+", regex.pattern)
+    inline = start[0] if start else ""
+    letters = "".join(one for one in "aimsx" if regex.flags & re.RegexFlag[one.upper()] and one not in inline)
     return f"(?{letters}){regex.pattern}" if letters else regex.pattern
