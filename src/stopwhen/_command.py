@@ -138,8 +138,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     options.files += rest
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    if options.allow:
+        sys.path.append(os.getcwd())
     try:
-        sys.path += [os.getcwd()] * bool(options.allow)
         allowed = {name.rpartition(":")[2]: resolve_name(name) for name in options.allow}
         policy = parse_policy(options.policy, allow=allowed)
         pricing = None if options.model is None else Pricing(options.model, None, None)
@@ -196,7 +197,8 @@ def _result(policy: AnyCondition, found: Found, mid_turn: bool, pricing: Pricing
     try:
         return replay_one(policy, transcript, mid_turn=mid_turn, pricing=pricing)
     except Exception as error:
-        return f"{found.place and found.place + ': '}the policy raised {type(error).__name__}: {error}"
+        problem = f"the policy raised {type(error).__name__}: {error}"
+        return f"{found.place}: {problem}" if found.place else problem
 
 
 def _say(text: str) -> None:

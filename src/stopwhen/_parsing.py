@@ -20,7 +20,7 @@ from importlib import import_module
 from keyword import iskeyword
 from typing import Any, NoReturn
 
-from . import base, conditions
+from . import conditions
 from ._compat import AnyCondition
 from ._validate import did_you_mean, shown
 from .base import AndTerminationCondition, OrTerminationCondition, TerminationCondition
@@ -33,12 +33,12 @@ _IN_REDIS = ("RedisBudget", "RedisExternalTermination")
 #: What the repr of an argument may call.
 _CLASSES: dict[str, Callable[..., Any]] = {
     **{name: getattr(conditions, name) for name in conditions.__all__ if name.endswith(("Termination", "Budget"))},
-    **{name: getattr(base, name) for name in ("OrTerminationCondition", "AndTerminationCondition")},
-    **{
-        f"{prefix}{kind.__name__}": kind
-        for prefix in ("", "datetime.")
-        for kind in (datetime.timedelta, datetime.timezone)
-    },
+    "OrTerminationCondition": OrTerminationCondition,
+    "AndTerminationCondition": AndTerminationCondition,
+    "timedelta": datetime.timedelta,
+    "timezone": datetime.timezone,
+    "datetime.timedelta": datetime.timedelta,
+    "datetime.timezone": datetime.timezone,
     "Decimal": Decimal,
 }
 _CONSTANTS = {"inf": math.inf, **{f"re.{name}": flag for name, flag in re.RegexFlag.__members__.items()}}
@@ -189,10 +189,8 @@ class _Parser:
             self._fail(node, f"{name} is a class. Write {name}(...).")
         values = _CONSTANTS | self._allowed
         if name not in values:
-            hint = (
-                did_you_mean(name, [*values, *self._classes]) or " Put text in quotes, or pass the object in `allow`."
-            )
-            self._fail(node, f"unknown name {shown(name)}.{hint}")
+            fix = did_you_mean(name, [*values, *self._classes]) or " Put text in quotes, or pass the object in `allow`."
+            self._fail(node, f"unknown name {shown(name)}.{fix}")
         return values[name]
 
     def _joined(self, node: ast.BinOp, depth: int) -> Any:

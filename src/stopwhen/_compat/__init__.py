@@ -68,6 +68,8 @@ __all__ = [
 
 Message: TypeAlias = BaseAgentEvent | BaseChatMessage
 
+_autogen_core = import_module("autogen_core") if HAS_AUTOGEN else None
+
 
 class ModelUsageEvent(BaseAgentEvent):
     """The tokens of one model call, in `models_usage`. `metadata["model"]` names the model where it is known."""
@@ -93,10 +95,8 @@ def autogen_name(kind: type) -> str | None:
 
 def current_agent_id() -> Any:
     """Give the id of the AutoGen agent or manager that is running, whose `key` names its team. None outside any."""
-    if not HAS_AUTOGEN:
-        return None
     try:
-        return import_module("autogen_core").MessageHandlerContext.agent_id()
+        return _autogen_core and _autogen_core.MessageHandlerContext.agent_id()
     except RuntimeError:
         return None
 

@@ -17,7 +17,7 @@ _BYTES_PER_TOKEN = 3
 _TEMPLATE = 32
 #: No tokenizer is further from the rule than this, and no hidden prompt longer. Beyond them, the cause was another.
 _MOST_SCALE, _MOST_HIDDEN = 3, 2000
-_REMEMBERED_REQUESTS, _REMEMBERED_LESSONS = 256, 8
+_REMEMBERED_REQUESTS, _REMEMBERED_SAMPLES = 256, 8
 
 
 class _Shape(NamedTuple):
@@ -46,8 +46,10 @@ class Forecast:
 
     def __init__(self, identify: Callable[[Any], object]) -> None:
         self._identify = identify
+        #: The latest requests, each with the provider's count of its input.
         self._requests: deque[tuple[_Shape, int]] = deque(maxlen=_REMEMBERED_REQUESTS)
-        self._lessons: deque[tuple[Guess, int]] = deque(maxlen=_REMEMBERED_LESSONS)
+        #: The latest guesses, each with the provider's count of its new part. They calibrate the estimate.
+        self._samples: deque[tuple[Guess, int]] = deque(maxlen=_REMEMBERED_SAMPLES)
 
     def guess(self, settings: Any, messages: Sequence[Any], *, hidden: int, history: int) -> Guess:
         """Estimate a request. `hidden` is the prompt that the provider adds, and `history` the one that it keeps."""
@@ -80,21 +82,21 @@ class Forecast:
 
     def _corrections(self) -> tuple[float, float]:
         """Give how many tokens the provider counts for each of ours, and how many it adds to a conversation."""
-        lessons = list(self._lessons)
-        ours, theirs = sum(guess.new for guess, _ in lessons), sum(added for _, added in lessons)
+        samples = list(self._samples)
+        ours, theirs = sum(guess.new for guess, _ in samples), sum(added for _, added in samples)
         scale = min(_MOST_SCALE, max(1, _MARGIN * theirs / ours)) if ours else 1
-        return scale, max([0, *(_MARGIN * added - guess.new * scale for guess, added in lessons if not guess.known)])
+        return scale, max([0, *(_MARGIN * added - guess.new * scale for guess, added in samples if not guess.known)])
 
     def _usual_scale(self) -> float:
         """Give the most that the provider has lately counted for each of our tokens in a step."""
-        steps = [added / guess.new for guess, added in list(self._lessons) if guess.known and guess.new]
+        steps = [added / guess.new for guess, added in list(self._samples) if guess.known and guess.new]
         return max(steps, default=_MOST_SCALE)
 
     def learn(self, guess: Guess, counted: int) -> None:
         added = max(0, counted - guess.known)
         self._requests.append((guess.shape, counted))
         if guess.is_all_text and added <= _MOST_SCALE * guess.new + _MOST_HIDDEN:
-            self._lessons.append((guess, added))
+            self._samples.append((guess, added))
 
 
 def _size(settings: Any, messages: Sequence[Any]) -> int:

@@ -14,7 +14,7 @@ from ._calls import Call, UnclaimedCalls, call_behind, live_ledgers, serials
 from ._pricing import Pricing
 from ._usage import cleaned
 
-#: That of the innermost `stop_when` block.
+#: The ledger of the innermost `stop_when` block.
 enclosing: Variable[Ledger | None] = new_variable("stopwhen_ledger", default=None)
 
 
@@ -59,7 +59,7 @@ class Payer:
         try:
             if self.pricing is not None or self.account._limits()[1] is not None:
                 for message in messages:
-                    usd += self._cost(self.priced(), message)
+                    usd += self._cost(message)
         finally:  # tokens that cannot be priced were spent all the same
             self.receipt = self.account._charge(tokens, usd)
 
@@ -70,9 +70,9 @@ class Payer:
                 usd = max(usd, self.pricing.cost(final) - self.pricing.cost(charged))
         return self.account._charge(max(0, _tokens(final) - _tokens(charged)), usd)
 
-    def _cost(self, pricing: Pricing, message: Message) -> Decimal:
+    def _cost(self, message: Message) -> Decimal:
         try:
-            return pricing.cost(message)
+            return self.priced().cost(message)
         except ValueError:
             if self.account._limits()[1] is None:  # nothing depends on the price
                 return Decimal(0)
@@ -91,6 +91,14 @@ class Share:
     payer: Payer
     sources: frozenset[str] | None = None
     active: bool = True
+
+    def takes_on(self, message: Message, paid: set[Hashable]) -> bool:
+        """Say whether the share must pay for a call, and if so add its account to those that have `paid` for it."""
+        account = self.payer.account._identity()
+        if not self.active or account in paid or (self.sources is not None and message.source not in self.sources):
+            return False
+        paid.add(account)
+        return True
 
 
 class Ledger:
@@ -116,8 +124,7 @@ class Ledger:
         call.counted_by.add(self.serial)
         self.usage.prompt_tokens += usage.prompt_tokens
         self.usage.completion_tokens += usage.completion_tokens
-        if self.shares:
-            self._charge([(message, call)])
+        self._charge([(message, call)])
 
     def enter_batch(self, messages: Sequence[Message]) -> None:
         """Charge the calls in a batch that a policy is given directly, as by a plain team."""
@@ -141,24 +148,14 @@ class Ledger:
 
     def charge_difference(self, charged: Message, final: Message, paid: set[Hashable]) -> list[Awaitable[BudgetStatus]]:
         """Charge what an estimate left out, and give the writes that have yet to be awaited."""
-        writes = []
-        for share in self.shares:
-            account = share.payer.account._identity()
-            if share.active and account not in paid and (share.sources is None or final.source in share.sources):
-                paid.add(account)
-                writes.append(share.payer.pay_difference(charged, final))
+        writes = [share.payer.pay_difference(charged, final) for share in self.shares if share.takes_on(final, paid)]
         return [write for write in writes if not isinstance(write, BudgetStatus)]
 
     def _charge(self, calls: Sequence[tuple[Message, Call]]) -> None:
         errors = []
         for share in self.shares:
-            account, owed = share.payer.account._identity(), []
-            for message, call in calls if share.active else ():
-                if account not in call.paid and (share.sources is None or message.source in share.sources):
-                    call.paid.add(account)
-                    owed.append(message)
             try:
-                if owed:
+                if owed := [message for message, call in calls if share.takes_on(message, call.paid)]:
                     share.payer.pay(owed)
             except Exception as error:  # one account's unknown price must not spare the others
                 errors.append(error)

@@ -1,7 +1,6 @@
 """From a message's usage to dollars, exactly."""
 
 import functools
-import itertools
 import re
 from collections.abc import Callable, Mapping, Sequence
 from decimal import Decimal
@@ -65,8 +64,8 @@ class Pricing:
         bill = bill_of(usage) or _NO_BILL
         if (price := self.price_of(source, model, bill, is_strict=is_strict)) is None:
             return exact(bill.usd or 0)
-        for fee in () if is_strict else fees_in(bill.units):
-            if not (isinstance(price, Listed) and price.has_price_for(fee)):
+        for fee in fees_in(bill.units):
+            if not (is_strict or (isinstance(price, Listed) and price.has_price_for(fee))):
                 self._warn_once(_NO_FEE.format(fee=fee.replace("_", " "), model=_validate.shown(model)))
         if not bill.steps:
             return price(usage)
@@ -110,11 +109,13 @@ class Pricing:
         if configured and _bare(configured) != configured.lower() and _bare(configured) in map(str.lower, asked):
             provider = None  # the user has named it
             names = [configured if name.lower() == _bare(configured) else name for name in names]
-        for own, others in ((asked, names), ([configured] if configured else [],) * 2):
-            listed = (listed_price(name, bill.url, provider) for name in others)
-            if price := next(filter(None, itertools.chain(map(self._own_price, own), listed)), None):
+        for name in asked:
+            if price := self._own_price(name):
                 return price
-        return None
+        for name in names:
+            if price := listed_price(name, bill.url, provider):
+                return price
+        return (self._own_price(configured) or listed_price(configured, bill.url, provider)) if configured else None
 
     def _own_price(self, model: str) -> _Price | None:
         for _, name in spellings(model):

@@ -51,7 +51,7 @@ def detailed(prompt: Any, completion: Any, total: Any = None, /, **details: Any)
 
 
 def billed(prompt: int, completion: int, bill: Bill | None) -> RequestUsage:
-    """AutoGen's class has no room for a bill, and its comparisons and dumps ignore the attribute."""
+    """Make a usage that carries a bill. AutoGen's class has no such field, so its comparisons and dumps ignore it."""
     usage = RequestUsage(prompt, completion)
     if bill is not None:
         vars(usage)["_stopwhen_bill"] = bill

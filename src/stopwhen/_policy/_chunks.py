@@ -51,11 +51,12 @@ def with_whole_replies(rule: Rule) -> Rule:
     """Extend a rule to show each message to `check_chunk` first, where no run shows it the model's replies."""
 
     def ask(condition: Any, messages: Sequence[Message]) -> object:
-        for message in () if condition._stopwhen.hears_replies else messages:
-            listen = listener(condition, message.source)
-            for kind, text in _parts_of_message(message):
-                if record := listen(kind, text):
-                    return record
+        if not condition._stopwhen.hears_replies:
+            for message in messages:
+                listen = listener(condition, message.source)
+                for kind, text in _parts_of_message(message):
+                    if record := listen(kind, text):
+                        return record
         return rule(condition, messages)
 
     return ask

@@ -116,9 +116,8 @@ def dump_child(condition: Any) -> ComponentModel:
     ours = PROVIDERS[f"stopwhen.conditions.{name}"]
     attributes = {key.lstrip("_"): value for key, value in vars(condition).items()}
     attributes.setdefault("text", attributes.get("termination_text"))
-    return dump(
-        ours(**{key: attributes[key] for key in ours.component_config_schema.model_fields if key in attributes})
-    )
+    arguments = {key: attributes[key] for key in ours.component_config_schema.model_fields if key in attributes}
+    return dump(ours(**arguments))
 
 
 def load(model: ComponentModel | dict[str, Any], expected: type, allow: Iterable[type]) -> Any:

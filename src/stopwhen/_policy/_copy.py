@@ -26,19 +26,9 @@ _Condition = TypeVar("_Condition", bound=AnyCondition)
 
 # A copy of an event, queue or client would be cut off from whoever holds the other end.
 _SHARED_PACKAGES = frozenset(
-    {
-        "asyncio",
-        "_asyncio",
-        "anyio",
-        "trio",
-        "threading",
-        "_thread",
-        "queue",
-        "multiprocessing",
-        "concurrent",
-        "logging",
-    }
-    | {"httpx", "openai", "anthropic", "redis", "stopwhen"}
+    {"asyncio", "_asyncio", "anyio", "trio"}
+    | {"threading", "_thread", "queue", "multiprocessing", "concurrent"}
+    | {"logging", "httpx", "openai", "anthropic", "redis", "stopwhen"}
 )
 _SHARED_CLASSES = frozenset({"ChatCompletionClient", "CancellationToken"})
 _IMMUTABLE = frozenset({str, bytes, int, float, bool, type(None)})

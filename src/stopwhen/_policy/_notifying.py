@@ -23,7 +23,8 @@ def notify(actions: Iterable[Node]) -> list[Coroutine[Any, Any, None]]:
             except Exception:
                 _log()
             else:
-                pending += [_finish(result)] if inspect.isawaitable(result) else []
+                if inspect.isawaitable(result):
+                    pending.append(_finish(result))
     return pending
 
 

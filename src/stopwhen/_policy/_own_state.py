@@ -32,11 +32,11 @@ _BUILTIN_STATE = {
 _MOST_PARTS = 500
 
 
-def is_users(condition: object) -> bool:
+def is_custom(condition: object) -> bool:
     return type(condition) is not builtin_of(condition)
 
 
-def has_pair(condition: object) -> bool:
+def saves_itself(condition: object) -> bool:
     """Whether a user has given the condition `save_state` and `load_state`. A built-in's own are saved apart."""
     methods = [getattr(type(condition), name, None) for name in ("save_state", "load_state")]
     return all(map(callable, methods)) and not all(map(is_ours, methods))

@@ -25,7 +25,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from .._compat import Message, current_agent_id
+from .._compat import Message, current_agent_id, inside_a_team
 from . import _reset, _styles
 from ._claim import Claim, is_in_use
 from ._handles import entered
@@ -75,7 +75,7 @@ class PlainRun:
 
     def conclude(self, record: StopRecord | None) -> StopRecord | None:
         """Give the stop for this check: the policy's `record`, or else that of a handle which has been pressed."""
-        for handle in self._handles if record is None else ():
+        for handle in self._handles:
             if record is None and (record := handle.pressed(within_turn=False)) and handle.is_first_to_hear():
                 report("stop", record)
         if record is not None:
@@ -188,7 +188,9 @@ def reset_for_this_team(condition: Any) -> _reset.Reset | None:
 
 def warn_of_missing_features(policy: Any) -> None:
     """Warn once of each part of a policy that cannot work between replies, if a team is what asks it."""
-    for condition in conditions_in(policy) if current_agent_id() is not None else ():
+    if not inside_a_team():
+        return
+    for condition in conditions_in(policy):
         if problem := _problem_between_replies(condition):
             warn_once(condition, "plain team", f"{problem}. Use supervise(team).")
 

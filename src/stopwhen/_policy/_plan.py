@@ -40,7 +40,7 @@ class Plan:
         self.leaves = [node for node in nodes if node.rule is None]
         self.actions = [node for node in nodes if node.traits.note or node.traits.callback]
         self.wrap_ups = [node for node in nodes if node.traits.grace is not None]
-        #: Whether it has something to tell a model, which takes a run.
+        #: Whether the policy has something to tell a model, which takes a run.
         self.steers = bool(self.wrap_ups) or any(action.traits.note for action in self.actions)
         self.confirmations = [node for node in nodes if node.traits.confirms_with is not None]
         self._latest = deque[Message](maxlen=max((one.traits.confirms_with or 0 for one in nodes), default=0))
@@ -127,8 +127,8 @@ class Plan:
     def abandon(self, answers: Answers) -> None:
         """Keep the firings so far after a leaf has raised, and drop the checks that have not begun."""
         for _, verdict in answers:
-            if not isinstance(verdict, StopRecord):
-                getattr(verdict, "close", lambda: None)()
+            if close := getattr(verdict, "close", None):
+                close()
         self.conclude([(leaf, verdict) for leaf, verdict in answers if isinstance(verdict, StopRecord)])
 
     def _settle(self) -> None:
@@ -140,7 +140,7 @@ class Plan:
                     node.publish(node.record)
         reachable = self._reachable(lambda node: node.rule.waiting_on(node) if node.rule and node.is_open else ())
         self.active = [leaf for leaf in self.leaves if leaf in reachable and leaf.record is None]
-        for leaf in self.leaves if self.shares else ():
+        for leaf in self.leaves:
             if leaf.share is not None:
                 is_asked = leaf in self.active
                 leaf.was_active |= is_asked
@@ -157,14 +157,15 @@ class Plan:
         return found
 
     def start(self) -> None:
-        if not self._has_started:
-            self._look_before_start()
+        self._look_before_start()
         self._has_started = self._is_ready = True
 
     def _look_before_start(self) -> None:
-        for node in self.nodes:
-            node.forget()
-        self.note_terminated(self.leaves)
+        """Read the leaves anew until the first batch, since they may be used or reset on their own before then."""
+        if not self._has_started:
+            for node in self.nodes:
+                node.forget()
+            self.note_terminated(self.leaves)
 
     def note_terminated(self, leaves: Iterable[Node]) -> None:
         """Take note of the leaves that are terminated before their first batch, such as a limit of 0."""
@@ -174,8 +175,7 @@ class Plan:
         self._settle()
 
     def is_terminated(self) -> bool:
-        if not self._has_started:
-            self._look_before_start()
+        self._look_before_start()
         return self.root.record is not None
 
     def reset(self, nodes: Iterable[Node] | None = None) -> list[_reset.Reset]:
@@ -201,7 +201,7 @@ class Plan:
     # What a run asks of its plan besides a step.
 
     def progress(self) -> Progress:
-        self.is_terminated()
+        self._look_before_start()
         return fold(self.root, lambda node: node.children, Node.progress)
 
     def resetting(self) -> list[Node]:

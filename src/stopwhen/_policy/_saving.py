@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from ._node import Node
-from ._own_state import changed_attributes, has_pair, is_plain, is_users, outline, save_own, unsavable
+from ._own_state import changed_attributes, is_custom, is_plain, outline, save_own, saves_itself, unsavable
 from ._plan import Plan, own_plan
 from ._record import ALREADY_TERMINATED, Reason, StopRecord, record_of
 from ._saved import SavedNode, SavedStop, damaged
@@ -50,7 +50,7 @@ def _in_words(shape: Shape) -> str:
 
 def limits_of(plan: Plan) -> list[float | None]:
     """List the limits of the built-ins, so that no code of the user's runs."""
-    return [_gauge(leaf)[1] for leaf in plan.leaves if not is_users(leaf.condition)]
+    return [_gauge(leaf)[1] for leaf in plan.leaves if not is_custom(leaf.condition)]
 
 
 def _gauge(leaf: Node) -> tuple[float | None, float | None]:
@@ -62,35 +62,40 @@ def _gauge(leaf: Node) -> tuple[float | None, float | None]:
     return None, None
 
 
+def _stored_limit(leaf: Node) -> float | None:
+    limit = _gauge(leaf)[1]
+    return None if limit is None else float(limit)
+
+
 class Saver:
     """A saver is made when a run starts, so that it can tell which of the users' conditions have changed since."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
-        users = [leaf for leaf in plan.leaves if is_users(leaf.condition)]
-        self._at_start = {leaf: outline(leaf.condition) for leaf in users if not has_pair(leaf.condition)}
+        users = [leaf for leaf in plan.leaves if is_custom(leaf.condition)]
+        self._at_start = {leaf: outline(leaf.condition) for leaf in users if not saves_itself(leaf.condition)}
         self._inner = {leaf: Saver(own_plan(leaf.condition)) for leaf in users if isinstance(leaf.condition, Branch)}
 
     def save(self, problems: list[Exception]) -> list[SavedNode]:
         """Give the state of each node, and add to `problems` the error of each condition that cannot be saved."""
-        nodes = zip(self._plan.nodes, shape_of(self._plan.nodes), strict=True)
-        return [
-            SavedNode(kind=kind, children=children, state=_composites_state(node))
-            if children
-            else self._save_leaf(node, problems)
-            for node, (kind, children) in nodes
-        ]
+        saved = []
+        for node, (kind, children) in zip(self._plan.nodes, shape_of(self._plan.nodes), strict=True):
+            if children:
+                saved.append(SavedNode(kind=kind, children=children, state=_composites_state(node)))
+            else:
+                saved.append(self._save_leaf(node, problems))
+        return saved
 
     def _save_leaf(self, leaf: Node, problems: list[Exception]) -> SavedNode:
-        condition, limit = leaf.condition, _gauge(leaf)[1]
-        saved = SavedNode(kind=_kind(leaf), limit=None if limit is None else float(limit))
+        condition = leaf.condition
+        saved = SavedNode(kind=_kind(leaf), limit=_stored_limit(leaf))
         if not (leaf.traits.is_asked_anew or is_autogens_button(condition)):
             if leaf.record is not None and leaf.record is not ALREADY_TERMINATED:
                 saved.stop = _saved_stop(leaf.record)
             if hasattr(builtin := builtin_of(condition), "save_state"):
                 saved.state = builtin.save_state(condition)
         try:
-            if has_pair(condition):
+            if saves_itself(condition):
                 saved.custom = [save_own(condition)]
             elif leaf in self._at_start:
                 changed = changed_attributes(condition, self._at_start[leaf])
@@ -158,18 +163,23 @@ def _restore_leaf(leaf: Node, saved: SavedNode) -> None:
             builtin_of(condition).load_state(condition, saved.state)
         except (AttributeError, LookupError, TypeError, ValueError, ArithmeticError):
             damaged(f"the state of its {saved.kind} has other fields")
-    if saved.custom and has_pair(condition):
+    if saved.custom and saves_itself(condition):
         condition.load_state(saved.custom[0])
-    for name, value in saved.attributes.items() if is_users(condition) else ():
-        if is_plain(getattr(condition, name, None)):  # a saved state replaces no method, and no object of the user's
+    for name, value in saved.attributes.items():
+        # A saved state replaces no method, and no object of the user's.
+        if is_custom(condition) and is_plain(getattr(condition, name, None)):
             object.__setattr__(condition, name, copy.deepcopy(value))
     if saved.inside is not None and isinstance(condition, Branch):
         restore(own_plan(condition), saved.inside)
-    if saved.stop is None or leaf.record is not None:
-        return
-    stop, limit = saved.stop, _gauge(leaf)[1]
+    if saved.stop is not None and leaf.record is None:
+        _restore_stop(leaf, saved, saved.stop)
+
+
+def _restore_stop(leaf: Node, saved: SavedNode, stop: SavedStop) -> None:
+    """Fire a leaf that had fired when it was saved, unless its limit, or one inside it, has been raised since."""
+    condition, limit = leaf.condition, _gauge(leaf)[1]
     record = record_of(condition, Reason(stop.reason, limit=limit, observed=stop.observed), stop.source)
-    if saved.limit == (None if limit is None else float(limit)):
+    if saved.limit == _stored_limit(leaf):
         if saved.inside is None or own_plan(condition).root.record or not any(node.stop for node in saved.inside):
             leaf.fire(record)
     elif _is_reached(leaf):

@@ -148,12 +148,20 @@ async def _ask_users_call(condition: Any, messages: Sequence[Message]) -> StopMe
 
 
 async def _ask_foreign(condition: AnyCondition, messages: Sequence[Message]) -> StopMessage | None:
-    # AutoGen's button tells nobody of a press, so its copies look. The first to see one passes it on and uses it up.
-    for original in originals_of(condition) if is_autogens_button(condition) else ():
-        if vars(original).get("_setted"):
-            for button in with_copies(original):
-                button._setted = button is not original or state_of(original).claim is not None
+    if is_autogens_button(condition):
+        _fetch_press(condition)
     return await condition(messages)
+
+
+def _fetch_press(button: AnyCondition) -> None:
+    """Look for a press on the originals of a copy of AutoGen's button, which tells nobody when it is pressed.
+
+    The first copy to see a press passes it to the others, and uses it up unless a run is using the original.
+    """
+    for original in originals_of(button):
+        if vars(original).get("_setted"):
+            for one in with_copies(original):
+                one._setted = one is not original or state_of(original).claim is not None
 
 
 async def call_inherited(condition: Any, messages: Sequence[Message]) -> StopMessage | None:

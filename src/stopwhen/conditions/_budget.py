@@ -110,14 +110,9 @@ class BudgetTermination(Cap, module="stopwhen.conditions"):
         self.__status = status
         if not (status.is_spent or self.no_room):
             return None
-        used: float
-        limit: float | None
-        used, limit, unit = _gauge(status)
-        if status.tokens_left == 0 or status.max_usd is None or (unit == "tokens" and status.usd_left != 0):
-            used, limit = status.tokens, status.max_total_token
-            spent = f"{used} of {limit} tokens"
-        else:
-            spent = f"{dollars(status.usd)} of {dollars(status.max_usd)}"
+        # If both limits are reached, the reason names the tokens.
+        used, limit, unit = _gauge(replace(status, max_usd=None) if status.tokens_left == 0 else status)
+        spent = f"{used} of {limit} tokens" if unit == "tokens" else f"{dollars(status.usd)} of {dollars(limit)}"
         reason = self.with_no_room(f"{self._budget._label()} spent: {spent}")
         return Reason(reason, limit=limit, observed=used, status=status)
 

@@ -49,8 +49,9 @@ class TokenUsageTermination(Cap, module="stopwhen.conditions"):
             usage = message.models_usage
             if usage is not None:
                 prompt, completion = usage.prompt_tokens, usage.completion_tokens
-                if not (type(prompt) is int is type(completion) and prompt > 0 <= completion):  # rare, and slow
-                    has_usage(self, [message])
+                # Cleaning is slow, and only an odd report needs it.
+                if type(prompt) is not int or type(completion) is not int or prompt <= 0 or completion < 0:
+                    has_usage(self, [message])  # for its warning
                     prompt, completion = astuple(cleaned(usage))
                 self._prompt_token_count += prompt
                 self._completion_token_count += completion

@@ -60,9 +60,8 @@ class RegexTermination(BuiltIn, module="stopwhen.conditions"):
 
     def check(self, messages: Sequence[Message]) -> Answer:
         for message in messages:
-            if (self._sources is None or message.source in self._sources) and (
-                match := self.__regex.search(text_of(message))
-            ):
+            is_heard = self._sources is None or message.source in self._sources
+            if is_heard and (match := self.__regex.search(text_of(message))):
                 return Reason(
                     f"Pattern '{self._pattern}' matched",
                     observed=match[0],

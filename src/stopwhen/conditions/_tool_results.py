@@ -59,9 +59,6 @@ class ToolResults:
             for result in cast(ToolCallExecutionEvent, message).content:
                 name = tool_name(result)
                 asked, number = self.open.pop(f"{message.source} {result.call_id}", (name, fingerprint(name or "", "")))
-                results.append(
-                    ToolResult(
-                        message.source, name or asked, number, result.content, tool_failed(result), result.call_id
-                    )
-                )
+                name, failed = name or asked, tool_failed(result)
+                results.append(ToolResult(message.source, name, number, result.content, failed, result.call_id))
         return results

@@ -126,10 +126,8 @@ class Repetition:
         code, previous, self.code, self.last_speaker = self.code, self.last_speaker, None, speaker
         if speaker in self.acting:
             self.acting.remove(speaker)
-            is_remark = not isinstance(message, HandoffMessage)
-            if not isinstance(message, ToolCallSummaryMessage) and self.talk.hear(
-                speaker, text, beside_action=is_remark
-            ):
+            is_summary, is_remark = isinstance(message, ToolCallSummaryMessage), not isinstance(message, HandoffMessage)
+            if not is_summary and self.talk.hear(speaker, text, beside_action=is_remark):
                 self._progress()
             return
         if code is not None and speaker != previous:
@@ -209,10 +207,9 @@ def _without_its_id(result: ToolResult) -> str:
 
 
 def _images_in(message: Message) -> int:
-    images = (
-        (part for part in message.content if not isinstance(part, str)) if type(message) is MultiModalMessage else ()
-    )
-    return sum(map(_fingerprints.of_image, images))
+    if type(message) is not MultiModalMessage:
+        return 0
+    return sum(_fingerprints.of_image(part) for part in message.content if not isinstance(part, str))
 
 
 def _said_nothing(speaker: str, text: str) -> str:
