@@ -1,4 +1,4 @@
-"""`stopwhen replay`: what a policy would have done to past runs."""
+"""The command `stopwhen replay`, which shows what a policy would have done to past runs."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ class _Total:
     messages: int = 0
     messages_saved: int = 0
     tokens_saved: int = 0
-    #: Of the runs that have a price, and how many have none.
+    #: The dollars saved in the runs that have a price, and how many runs have none.
     usd_saved: float = 0.0
     unpriced: int = 0
     errors: int = 0
@@ -54,6 +54,8 @@ def _counted(number: int, noun: str) -> str:
 
 
 class _Table:
+    """Prints the results as a table for people, one row for each run."""
+
     def __init__(self) -> None:
         self._without_usage = 0
 
@@ -90,7 +92,7 @@ class _Table:
 
 
 class _Json:
-    """Written as it goes, so that memory is that of one run."""
+    """Prints the results as one JSON document. Each run is written as it comes, so that only one is in memory."""
 
     def __init__(self) -> None:
         self._separator = ""
@@ -131,6 +133,7 @@ def _arguments() -> argparse.ArgumentParser:
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
+    """Run the command, and give its exit status."""
     parser = _arguments()
     options, rest = parser.parse_known_args(arguments)  # files after an option are left over
     if unknown := [word for word in rest if word.startswith("-") and word != "-"]:
@@ -180,7 +183,7 @@ def _report(policy: AnyCondition, options: argparse.Namespace, pricing: Pricing 
 def _results(
     policy: AnyCondition, file: str, mid_turn: bool, pricing: Pricing | None
 ) -> Iterator[tuple[str, Replay | str]]:
-    """A string says why there is no result."""
+    """Yield the place of each run in a file, with its replay or with the text of what went wrong."""
     try:
         for found in runs_in(sys.stdin.buffer if file == "-" else Path(file)):
             yield found.place, _result(policy, found, mid_turn, pricing)

@@ -12,7 +12,9 @@ _Result = TypeVar("_Result")
 
 
 def _guarded(change: Callable[[_Value], _Result]) -> Callable[[_Value], _Result]:
-    """Before 3.12 the collector can run in the middle of `change`. If a finalizer then sets any variable, as those of
+    """Protect a change of a context variable from the garbage collector.
+
+    Before 3.12 the collector can run in the middle of `change`. If a finalizer then sets any variable, as those of
     litellm's streams do, Python goes on to use freed memory (CPython's gh-148891).
     """
     if sys.version_info >= (3, 12):
@@ -29,13 +31,18 @@ def _guarded(change: Callable[[_Value], _Result]) -> Callable[[_Value], _Result]
 
 
 class Variable(Generic[_Value]):
+    """A `ContextVar` that is safe to set and reset while finalizers run."""
+
     def __init__(self, plain: ContextVar[_Value]) -> None:
         self.get: Callable[[], _Value] = plain.get
         self.set: Callable[[_Value], Token[_Value]] = _guarded(plain.set)
         self._reset = _guarded(plain.reset)
 
     def reset(self, token: Token[_Value]) -> bool:
-        """False in another context than the token's, as when abandoned work is collected. That one is left alone."""
+        """Restore the value from before `token`, and say whether that was possible.
+
+        The running context may be another than the token's, as when abandoned work is collected. It is then left alone.
+        """
         try:
             self._reset(token)
         except ValueError:
@@ -43,7 +50,7 @@ class Variable(Generic[_Value]):
         return True
 
     def holding(self, value: _Value) -> _Holding[_Value]:
-        """For the length of a `with` block."""
+        """Set the variable to `value` for the length of a `with` block."""
         return _Holding(self, value)
 
 

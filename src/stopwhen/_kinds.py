@@ -13,7 +13,7 @@ _MAX_CLASSES = 1024
 
 
 class _Subclasses(dict[type, bool]):
-    """`table[type(message)]` is `isinstance(message, bases)`."""
+    """A cache of class tests, in which `table[type(message)]` is `isinstance(message, bases)`."""
 
     def __init__(self, *bases: type) -> None:
         self._bases = bases

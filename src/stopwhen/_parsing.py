@@ -1,4 +1,4 @@
-"""A policy from the text that `repr` writes. The text is only parsed: nothing in it is run."""
+"""Build a policy from the text that its `repr` writes. The text is only parsed: nothing in it is run."""
 
 from __future__ import annotations
 
@@ -45,14 +45,19 @@ _CONSTANTS = {"inf": math.inf, **{f"re.{name}": flag for name, flag in re.RegexF
 
 
 class _NotTextError(TypeError, ValueError):
-    """Also a ValueError, because pydantic lets a validator's TypeError escape."""
+    """The policy is no text. This is also a ValueError, because pydantic lets a validator's TypeError escape."""
 
 
 def parse_policy(text: str | AnyCondition, *, allow: Iterable[Any] | Mapping[str, Any] = ()) -> TerminationCondition:
-    """Build the policy that `text` writes out, from our conditions and literals alone. A condition passes through.
+    """Build a policy from text, such as "KeywordTermination('APPROVE') | MaxMessageTermination(20)".
+
+    The text may hold the built-in conditions, their methods, `|`, `&` and literal values. Nothing in it is run. A
+    condition that is given in place of a text passes through.
 
     `allow` lists your own condition classes, and the functions that `notify` and `confirmed_by` may be given. As a
     mapping it gives names to any objects, such as a shared budget.
+
+    Raises ValueError, with the place of the mistake, if the text is no policy.
     """
     if isinstance(text, AnyCondition):
         return _ours(text)
@@ -84,6 +89,8 @@ def _named(allow: Any) -> dict[str, Any]:
 
 
 class _Parser:
+    """Walks the syntax tree of a policy's text, and builds only what is allowed."""
+
     def __init__(self, text: str, allowed: dict[str, Any]) -> None:
         self._lines, self._allowed = re.split(r"\r\n|\r|\n", text.removeprefix("\ufeff").rstrip()), allowed
         own = {
@@ -118,7 +125,7 @@ class _Parser:
         self._fail_at(line, column, "a bracket has no partner" if "does not match" in problem else problem)
 
     def _missing_operator(self) -> tuple[int, int] | None:
-        """Where a name follows a call that is no argument of another. Python would ask for a comma."""
+        """Find the line and column where `|` or `&` is missing after a call. Python would ask for a comma there."""
         tokens = tokenize.generate_tokens(io.StringIO(self._source).readline)
         in_call = [False]
         with suppress(tokenize.TokenError, SyntaxError, IndexError):
@@ -174,7 +181,10 @@ class _Parser:
         self._fail(node, "only conditions, `|`, `&` and literal values are allowed")
 
     def _literal(self, node: ast.Constant) -> Any:
-        """Refuses what Python reads otherwise than it was meant. `repr` writes neither: its backspace is `\\x08`."""
+        """Give a literal's value, but refuse a leading zero or a backspace, which Python reads otherwise than meant.
+
+        `repr` writes neither of them: it spells a backspace in hexadecimal.
+        """
         lines = [line.encode() for line in self._lines[node.lineno - 2 : (node.end_lineno or node.lineno) - 1]]
         lines[-1] = lines[-1][: node.end_col_offset]
         written = b"\n".join(lines)[node.col_offset :].decode()
@@ -194,7 +204,7 @@ class _Parser:
         return values[name]
 
     def _joined(self, node: ast.BinOp, depth: int) -> Any:
-        """A chain of one operator is flat, however long it is."""
+        """Build a chain of `|` or of `&`, or a union of `re` flags. A chain is flat, so it may have any length."""
         operands, rest = [node.right], node.left
         while isinstance(rest, ast.BinOp) and type(rest.op) is type(node.op):
             operands.append(rest.right)
@@ -207,6 +217,7 @@ class _Parser:
         return self._built(node, kind, [self._condition(operand, depth) for operand in operands], {})
 
     def _called(self, node: ast.Call, depth: int) -> Any:
+        """Build what a call stands for: a condition, the result of a condition's method, or an argument's value."""
         function, name, given = node.func, _dotted(node.func), list(node.args)
         arguments: list[Any] = []
         if name == "float" and [getattr(one, "value", None) for one in given] == ["inf"]:

@@ -1,4 +1,4 @@
-"""Values as a log, a terminal, JSON or a pickle can take them."""
+"""Convert any value to a form that a log, a terminal, JSON or a pickle can take."""
 
 import dataclasses
 import math

@@ -24,7 +24,7 @@ _short.maxlevel = 2
 
 
 def shown(value: object) -> str:
-    """A repr that is short and quick, whatever the value."""
+    """Give a repr for an error message, which is short and quick whatever the value."""
     try:
         return _short.repr(value)[:_LONGEST_SHOWN]
     except ValueError:  # an int of thousands of digits
@@ -32,12 +32,13 @@ def shown(value: object) -> str:
 
 
 def did_you_mean(given: object, known: Iterable[str], cutoff: float = 0.8) -> str:
+    """Give a sentence that suggests the nearest known name, with a space before it, or "" if none is near."""
     nearest = difflib.get_close_matches(str(given)[:_LONGEST_SHOWN], known, n=1, cutoff=cutoff)
     return f" Did you mean {nearest[0]!r}?" if nearest else ""
 
 
 def limit(argument: str, value: _Number, *, fix: str = "Pass the limit at which to stop.") -> _Number:
-    """A number from 0 to infinity."""
+    """Check that `value` is a number from 0 to infinity."""
     if isinstance(value, bool) or not isinstance(value, Real | Decimal):
         raise TypeError(f"{argument} must be a number, got {shown(value)}. Pass an int or a float.")
     try:
@@ -91,7 +92,7 @@ def regex(argument: str, pattern: str | re.Pattern[str], flags: int = 0) -> re.P
 
 
 def names(argument: str, value: str | Iterable[str]) -> list[str]:
-    """One or more strings. A bare string is one name, never a sequence of letters."""
+    """Check that `value` is one or more strings, and list them. A bare string is one name, never its letters."""
     if isinstance(value, str):
         return [text(argument, value)]
     if isinstance(value, bytes) or not isinstance(value, Iterable):

@@ -1,8 +1,10 @@
+"""The class of every warning that the library gives."""
+
 import warnings
 
 
 class StopwhenWarning(UserWarning):
-    """A limit cannot be enforced as written. The text gives the consequence and the fix."""
+    """Warns that a policy cannot work as written. The text gives the consequence and the fix."""
 
 
 def warn(text: str, stacklevel: int = 2) -> None:

@@ -1,4 +1,4 @@
-"""`supervise(team)`: limits that hold in the middle of a turn."""
+"""Supervise an AutoGen team, so that its limits hold in the middle of a turn."""
 
 from __future__ import annotations
 
@@ -19,7 +19,13 @@ if TYPE_CHECKING or CAN_SUPERVISE:
 
 
 def supervise(team: Team) -> SupervisedTeam:
-    """Wrap an AutoGen team so that its policy can cut a turn, sees every token, and leaves it able to run again."""
+    """Wrap an AutoGen team, so that its `termination_condition` can cut a turn and sees every token.
+
+    The result is a `Team` that is run as before, and can run again after a stop. Its `last_stop` says why the latest
+    run was stopped, and its `last_usage` what that run spent.
+
+    Raises RuntimeError unless AutoGen AgentChat 0.7 is installed.
+    """
     if not CAN_SUPERVISE:
         found = "it is not installed" if AUTOGEN_VERSION is None else f"version {AUTOGEN_VERSION} is installed"
         raise RuntimeError(

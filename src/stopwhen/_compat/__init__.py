@@ -72,7 +72,10 @@ _autogen_core = import_module("autogen_core") if HAS_AUTOGEN else None
 
 
 class ModelUsageEvent(BaseAgentEvent):
-    """The tokens of one model call, in `models_usage`. `metadata["model"]` names the model where it is known."""
+    """Reports the tokens of one model call, in `models_usage`. A `mid_turn` condition gets one for each call of a run.
+
+    `metadata["model"]` names the model where it is known, and `metadata["estimated"]` is set on an estimate.
+    """
 
     content: Literal[""] = ""
     type: Literal["ModelUsageEvent"] = "ModelUsageEvent"
@@ -82,14 +85,14 @@ class ModelUsageEvent(BaseAgentEvent):
 
 
 def text_of(message: Message) -> str:
-    """`message.to_text()`, also on the AutoGen versions that lack it."""
+    """Give the text of a message, as `message.to_text()` does. This also works on AutoGen 0.4.5, which lacks that."""
     if type(message) is TextMessage:
         return message.content
     return message.to_text() if hasattr(message, "to_text") else _text_without_to_text(message)
 
 
 def autogen_name(kind: type) -> str | None:
-    """The name of a class that is AutoGen's own (not a user's subclass), else None."""
+    """Give the name of a class that is AutoGen's own. For any other, a user's subclass included, give None."""
     return kind.__name__ if kind.__module__.startswith("autogen_agentchat.") else None
 
 
@@ -102,27 +105,27 @@ def current_agent_id() -> Any:
 
 
 def inside_a_team() -> bool:
-    """Whether an AutoGen team's manager or agent is what is running."""
+    """Say whether the running code was called by an AutoGen team's manager or agent."""
     return current_agent_id() is not None
 
 
 def load_with_autogen(model: ComponentModel) -> AnyCondition | None:
-    """Load by AutoGen's rules, which import the module that a config names. None without AutoGen."""
+    """Load a config by AutoGen's rules, which import the module that it names. Gives None without AutoGen."""
     return AnyCondition.load_component(model) if HAS_AUTOGEN else None
 
 
 def _text_without_to_text(message: Any) -> str:
-    """What `to_text()` gives in AutoGen 0.7, for the versions that lack it."""
+    """Give what `to_text()` does in AutoGen 0.7, for the versions that lack it."""
     if isinstance(message, MultiModalMessage):
         return "\n".join(part if isinstance(part, str) else "<image>" for part in message.content)
     return str(message.content)
 
 
 def tool_name(result: FunctionExecutionResult) -> str | None:
-    """None on AutoGen 0.4.5, where only the request has the name."""
+    """Give the name of the tool behind a result, or None on AutoGen 0.4.5, where only the request has it."""
     return getattr(result, "name", None)
 
 
 def tool_failed(result: FunctionExecutionResult) -> bool:
-    """AutoGen 0.4.5 has no `is_error`, and marks a failure only in the text."""
+    """Say whether a tool call has failed. AutoGen 0.4.5 has no `is_error`, and marks a failure only in the text."""
     return bool(result.is_error) if hasattr(result, "is_error") else result.content.startswith("Error: ")

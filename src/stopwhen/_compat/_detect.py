@@ -1,3 +1,5 @@
+"""Find out whether AutoGen is installed, and which version."""
+
 from importlib import import_module
 from importlib.util import find_spec
 

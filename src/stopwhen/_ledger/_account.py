@@ -19,7 +19,11 @@ from ._pricing import exact
 
 @dataclass(frozen=True)
 class BudgetStatus:
-    """What a budget has spent in its current period, and what is left. None stands for no limit or no period."""
+    """What a budget has spent in its current period, and what is left.
+
+    `tokens` and `usd` are the totals so far, and `resets_at` is when they next start from zero. Dollars are `Decimal`.
+    None stands for no limit or no period.
+    """
 
     tokens: int
     usd: Decimal
@@ -37,6 +41,7 @@ class BudgetStatus:
 
     @property
     def is_spent(self) -> bool:
+        """Whether either limit has been reached."""
         return self.tokens_left == 0 or self.usd_left == 0
 
 
@@ -58,7 +63,10 @@ def checked_limits(
 
 
 class Account(ABC):
-    """What `BudgetTermination` needs of a budget. Its methods are async, so that one kind can replace another."""
+    """An account that many runs spend from: a `Budget` or a `RedisBudget`.
+
+    This class is for annotations, not for subclassing. Its methods are async, so that one kind can replace another.
+    """
 
     #: How to rebuild each kind of account from a config.
     _loaders: ClassVar[dict[str, Callable[[Mapping[str, Any]], Account]]] = {}
@@ -75,7 +83,7 @@ class Account(ABC):
 
     @abstractmethod
     async def status(self) -> BudgetStatus:
-        """What is spent and left."""
+        """Give what has been spent in the current period, and what is left."""
 
     @abstractmethod
     async def set_limits(self, *, max_total_token: float | None = None, max_usd: float | Decimal | None = None) -> None:
@@ -86,7 +94,7 @@ class Account(ABC):
         """Set the totals to zero, and keep the limits."""
 
     async def charge(self, *, tokens: int = 0, usd: float | Decimal = 0) -> BudgetStatus:
-        """Add spending that no run reports, such as a paid tool's."""
+        """Add spending that no run reports, such as a paid tool's, and give the new status."""
         if _validate.limit("usd", usd) == float("inf"):
             raise ValueError(f"usd must be finite, got {usd!r}. Pass the amount that was spent.")
         status = self._charge(_validate.count("tokens", tokens, least=0), exact(usd))
@@ -99,24 +107,25 @@ class Account(ABC):
 
     @abstractmethod
     def _charge(self, tokens: int, usd: Decimal) -> BudgetStatus | Awaitable[BudgetStatus]:
-        """The charge is safe once this returns, even if the result is never awaited."""
+        """Add to the totals, and give the new status. The charge is safe even if the result is never awaited."""
 
+    @abstractmethod
     def _reserve(self, need: Need, *, is_patient: bool) -> Hold | Awaitable[Hold | None] | None:
-        """As `Holds.reserve`, and atomic for all who share the account."""
-        raise NotImplementedError
+        """Hold room for a call, as `Holds.reserve` does, atomically for all who share the account."""
 
     async def _settle(self) -> None:  # noqa: B027 - only a remote account has anything to do
-        """A run has ended."""
+        """Wait, at the end of a run, until its charges and releases have been written."""
 
     def _identity(self) -> Hashable:
+        """Give a key that is equal for all objects that stand for one account, so that it pays once for a call."""
         return id(self)
 
+    @abstractmethod
     def _as_known(self) -> BudgetStatus:
-        """Without asking any server."""
-        raise NotImplementedError
+        """Give the status as it was last known, without asking any server."""
 
     def _limits(self) -> tuple[float | None, Decimal | None]:
-        """As last known."""
+        """Give the limits on tokens and on dollars, as they were last known."""
         return self._max_total_token, self._max_usd
 
     def _label(self) -> str:
@@ -155,8 +164,10 @@ class Account(ABC):
 class Budget(Account):
     """A spending account that many runs share, across the tasks and threads of one process.
 
-    With `period="day"` or `"month"`, the totals start anew with each one in `timezone`, which is UTC by default.
-    With a timedelta, they do at each multiple of it since the Unix epoch.
+    Give it a limit on tokens, on dollars or on both, and pass it to a `BudgetTermination`.
+
+    With `period="day"` or `"month"`, the totals start anew with each one in `timezone`, which is an IANA name or a
+    tzinfo, and UTC by default. With a timedelta, they do at each multiple of it since the Unix epoch.
     """
 
     def __init__(

@@ -30,22 +30,22 @@ class HttpAttempt(Protocol):
     is_blocking: bool
 
     def event(self) -> Message:
-        """Give its usage so far."""
+        """Give an event with the attempt's usage so far."""
 
     def count(self) -> None:
-        """Count it in all its runs."""
+        """Count the attempt in all its runs."""
 
     def count_so_far(self, meter: Any) -> None:
-        """Count it in a run that ends before it does."""
+        """Count the attempt in a run that ends before it does."""
 
     def reported(self, message: Message) -> Call:
-        """End it, because a driver has reported its response. Gives its identity."""
+        """End the attempt, because a driver has reported its response, and give its call."""
 
     def hurry(self) -> None:
-        """Send it again as the last call, if a deadline has left time only for that."""
+        """Have the request sent again as the last call, if a deadline has left time only for that."""
 
     def cut(self) -> None:
-        """Break off its connection. Safe from any thread."""
+        """Break off the attempt's connection. Safe from any thread."""
 
 
 class Figures(NamedTuple):
@@ -55,6 +55,8 @@ class Figures(NamedTuple):
 
 
 class Call:
+    """One model call, with what the runs, drivers and accounts that see it must know of each other."""
+
     #: Its latest attempt, until that is counted, and then the figures that HTTP gave.
     attempt: HttpAttempt | None = None
     figures: Figures | None = None
@@ -100,6 +102,7 @@ class Call:
 
 
 def call_behind(message: object) -> Call | None:
+    """Give the call that was attached to a message or to a usage, if any."""
     found = _behind.get(id(message))
     return None if found is None else found[1]
 

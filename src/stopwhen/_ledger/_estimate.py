@@ -1,4 +1,4 @@
-"""Tokens that no provider has counted. The estimate errs high, so that a limit errs toward holding."""
+"""Estimate tokens that no provider has counted. The estimate errs high, so that a limit errs toward holding."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ _PIECES = re.compile(
 _WIDE = re.compile(r"[^\x00-\u07ff]")
 _EXTRA_PER_WIDE = 0.3
 _SAMPLE = 20_000
-#: An image, a sound or a file, whose data says little of its tokens.
+#: The tokens assumed for an image, a sound or a file, whose data says little of its tokens.
 ATTACHMENT_TOKENS = 1600
 _DATA = {"data", "bytes", "file_data", "result", "audio"}
 #: These hold a model's earlier reasoning or a search's results, encrypted, at about so many characters for a token.
@@ -27,7 +27,7 @@ _DATA_URL = re.compile(r"data:[^,]{0,100};base64,")
 
 
 def tokens_in_text(text: str) -> int:
-    """A long text is judged by fifty samples."""
+    """Estimate the tokens of a text. A long one is judged by fifty samples."""
     if len(text) <= _SAMPLE:
         return _PIECES.subn("", text)[1] + math.ceil(_WIDE.subn("", text)[1] * _EXTRA_PER_WIDE)
     step, size = len(text) // 50, _SAMPLE // 50

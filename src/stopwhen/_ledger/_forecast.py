@@ -1,4 +1,4 @@
-"""A request's input tokens, before it is sent. It errs high, and learns from what the provider has counted."""
+"""Forecast a request's input tokens before it is sent. A forecast errs high, and learns from the provider's counts."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _REMEMBERED_REQUESTS, _REMEMBERED_SAMPLES = 256, 8
 
 
 class _Shape(NamedTuple):
-    """What tells a request again when a later one repeats it. No text is kept."""
+    """A shape recognises a request when a later one repeats it. It keeps no text."""
 
     messages: int
     #: A hash of its first and its last message.
@@ -42,7 +42,10 @@ class Guess:
 
 
 class Forecast:
-    """For one model at one address. A conversation's request holds the one before, whose count is known."""
+    """Forecasts the requests to one model at one address.
+
+    A conversation's request holds the one before it, whose count is known, so only the new part is estimated.
+    """
 
     def __init__(self, identify: Callable[[Any], object]) -> None:
         self._identify = identify
@@ -93,6 +96,7 @@ class Forecast:
         return max(steps, default=_MOST_SCALE)
 
     def learn(self, guess: Guess, counted: int) -> None:
+        """Take note of the input tokens that the provider has `counted` for a request."""
         added = max(0, counted - guess.known)
         self._requests.append((guess.shape, counted))
         if guess.is_all_text and added <= _MOST_SCALE * guess.new + _MOST_HIDDEN:

@@ -48,6 +48,7 @@ class Need:
     turn: str = ""
 
     def with_input(self, tokens: int) -> Need:
+        """Give the need of the same call with another number of input tokens."""
         return replace(self, input=tokens, input_usd=self.input_usd * tokens / self.input)
 
     def output_alone(self, limits: Limits, spent: Amount) -> int:
@@ -56,10 +57,11 @@ class Need:
         return min(left, self.most, max(LEAST_SHARE, left // SHARES) if self.takes_a_share else left)
 
     def with_output(self, output: int) -> Amount:
+        """Give what the call costs if it writes that many tokens."""
         return Amount(self.input, output, self.input_usd + self.usd_per_output * output)
 
     def output_within(self, limits: Limits, spent: Amount) -> int:
-        """0 if the call does not fit."""
+        """Give the most output that keeps the call within the limits, or 0 if not even its least does."""
         after = spent + self.with_output(0)
         rooms: list[float] = [self.most]
         if limits.total is not None:
@@ -75,7 +77,10 @@ class Need:
 
 
 class Hold(NamedTuple):
-    """With an `output` of 0 the call does not fit. `release` comes after the call's charge, from any thread."""
+    """The room that is set aside for one call. An `output` of 0 means that the call does not fit.
+
+    Call `release` after the call's charge, from any thread.
+    """
 
     output: int
     release: Callable[[], object] = lambda: None
@@ -93,7 +98,7 @@ class Holds:
     def reserve(self, need: Need, limits: Limits, spent: Callable[[], Amount], *, is_patient: bool) -> Hold | None:
         """Hold room for a call. Gives None while other holds, or calls that came first, take room that it would have.
 
-        If it is not patient, it takes what is free.
+        A call that is not patient does not wait, and takes what is free.
         """
         with self._lock:
             now = time.monotonic()

@@ -1,4 +1,4 @@
-"""Who pays for a call. Conditions only read what has been spent."""
+"""Decide who pays for a call, so that each account is charged once for it."""
 
 from __future__ import annotations
 
@@ -24,6 +24,7 @@ def _tokens(message: Message) -> int:
 
 
 async def written(receipt: Awaitable[BudgetStatus]) -> None:
+    """Await a charge to a remote account, which writes it."""
     with contextlib.suppress(Unavailable):  # the account keeps the charge, and says so
         await receipt
 
@@ -55,6 +56,7 @@ class Payer:
         return self.pricing
 
     def pay(self, messages: Sequence[Message]) -> None:
+        """Charge the account for the calls on these messages, and keep its answer in `receipt`."""
         tokens, usd = sum(map(_tokens, messages)), Decimal(0)
         try:
             if self.pricing is not None or self.account._limits()[1] is not None:
@@ -64,6 +66,7 @@ class Payer:
             self.receipt = self.account._charge(tokens, usd)
 
     def pay_difference(self, charged: Message, final: Message) -> BudgetStatus | Awaitable[BudgetStatus]:
+        """Charge what a call's `final` usage has over the estimate that was `charged`."""
         usd = Decimal(0)
         if self.pricing is not None:
             with contextlib.suppress(ValueError):  # its run has ended, so nobody is left to tell
@@ -133,7 +136,10 @@ class Ledger:
             self._charge(calls)
 
     def _call_of(self, message: Message) -> Call:
-        """Outside any run or team, every message is a new call. Inside, another policy may have seen it first."""
+        """Find the call whose usage a message carries.
+
+        Outside any run or team, every message is a new call. Inside, another policy may have seen it first.
+        """
         reported, in_team = call_behind(message), inside_a_team()
         call = reported or call_behind(message.models_usage)  # counted at its client, or in HTTP
         if call is None or self.serial in call.counted_by or not (call.is_in_a_live_run or (in_team and reported)):

@@ -39,7 +39,7 @@ _TOTALS |= {"promptTokenCount", "candidatesTokenCount", "totalTokenCount", "inpu
 
 
 def searches(calls: Iterable[tuple[str | None, str | None]]) -> Counter[str]:
-    """The units for (tool, action) of the calls that a provider has run. To open or read a page is free."""
+    """Count the billed searches among the (tool, action) pairs that a provider has run. To open a page is free."""
     return Counter(_SEARCHES[tool] for tool, action in calls if tool in _SEARCHES and action in (None, "search"))
 
 
@@ -53,7 +53,7 @@ def has_genai_prices() -> bool:
 
 
 def spellings(model: str) -> Iterator[tuple[str | None, str]]:
-    """(provider, name) for "gpt-4o", "openai:gpt-4o", "openai/gpt-4o" and "openrouter/openai/gpt-4o"."""
+    """Yield each way to read a name such as "openai:gpt-4o" or "openrouter/openai/gpt-4o" as (provider, model)."""
     model = model.strip().lower()[:_LONGEST_NAME]
     yield None, model
     for separator in re.finditer("[:/]", model):
@@ -61,7 +61,7 @@ def spellings(model: str) -> Iterator[tuple[str | None, str]]:
 
 
 def edition() -> object:
-    """Give what tells today's list from the one before an update, by which all that we derive from it is kept."""
+    """Give a key that changes when the price list is updated. Whatever is derived from the list is cached by it."""
     module = sys.modules.get("genai_prices.data_snapshot")
     return module and (id(snapshot := module.get_snapshot()), snapshot.timestamp)
 
@@ -72,7 +72,7 @@ def listed_price(model: str, url: str | None = None, provider: str | None = None
 
 @functools.lru_cache(maxsize=1024)
 def _listed_price(model: str, url: str | None, provider: str | None, edition: object) -> Listed | None:
-    """One model costs different amounts at different hosts, so whatever names its provider comes first."""
+    """Look a model up. It costs different amounts at different hosts, so whatever names its provider comes first."""
     if not has_genai_prices():
         return None
     import genai_prices
@@ -100,6 +100,8 @@ def _has_details(raw: Mapping[str, Any]) -> bool:
 
 
 class Listed:
+    """One model's listed price at one provider. Call it with a usage to get the dollars."""
+
     def __init__(self, provider: str, name: str) -> None:
         self._provider, self._name = provider, name
         self._flat_rates = functools.lru_cache(maxsize=8)(self._find_flat_rates)
@@ -129,13 +131,17 @@ class Listed:
         return genai_prices.calc_price(usage, self._name, provider_id=self._provider, price_context=context).total_price
 
     def _find_flat_rates(self, minute: int, *context: tuple[str, str]) -> tuple[Decimal, Decimal] | None:
-        """A lookup costs more than a Redis round trip. Without tiers or fees, one a minute follows price changes."""
+        """Give the rates of input and output per million tokens, or None if the price has tiers or fees.
+
+        A lookup costs more than a Redis round trip, so the rates are cached by the `minute`, which follows price
+        changes.
+        """
         cost, huge = functools.partial(self._cost, context=dict(context)), 10**8
         rates = cost(1, 0) * MILLION, cost(0, 1) * MILLION
         return rates if cost(huge, huge) == huge * sum(rates) / MILLION else None
 
     def _units(self, bill: Bill) -> dict[str, Any]:
-        """As genai-prices reads this provider's usage, or else that of the API's own provider."""
+        """Give a bill's units, as genai-prices reads this provider's usage, or else that of the API's own provider."""
         import genai_prices
 
         if bill.api is not None and bill.raw:

@@ -18,7 +18,7 @@ _EXAMPLE = "For example: period='day', period='month' or period=timedelta(hours=
 
 
 class Fixed:
-    """Starts at each multiple of its length."""
+    """A period that starts at each multiple of its length."""
 
     def __init__(self, length: timedelta) -> None:
         self.length, self.ms = length, length // _MILLISECOND
@@ -31,11 +31,11 @@ class Fixed:
 
 
 class Calendar:
-    """Starts at the first moment of each local day or month."""
+    """A period that starts at the first moment of each local day or month."""
 
     def __init__(self, unit: str, zone: tzinfo) -> None:
         self.unit, self.zone = unit, zone
-        #: One that every process reads alike, if the zone has any.
+        #: A name for the zone that every process reads alike, if it has one.
         self.zone_name = _name_of(zone)
         self._latest = (0, 0, 0, 0)
 
@@ -43,7 +43,7 @@ class Calendar:
         return self.starts_around(now)[2]
 
     def starts_around(self, now: int) -> tuple[int, int, int, int]:
-        """Of the period before the one that holds `now`, of that one, and of the next two."""
+        """Give four starts: of the period before the one that holds `now`, of that one, and of the next two."""
         known = self._latest
         if not known[1] <= now < known[2]:
             today = self._date_at(now // 1000)
@@ -66,7 +66,7 @@ class Calendar:
         return date(year, month + 1, 1)
 
     def _start_of(self, day: date) -> int:
-        """Found by search, since a local midnight may be skipped or come twice."""
+        """Find the first moment of a local day. That takes a search, since midnight may be skipped or come twice."""
         utc_midnight = (day - _EPOCH).days * _DAY
         quarters = range(utc_midnight - _DAY, utc_midnight + 2 * _DAY, _QUARTER_HOUR)
         inside = next(second for second in quarters if self._date_at(second) >= day)
@@ -131,7 +131,7 @@ def _name_of(zone: object) -> str | None:
 
 
 def stored_zone(name: str) -> str | tzinfo:
-    """The `timezone` that has this `zone_name`."""
+    """Turn a stored `zone_name` back into a `timezone` argument."""
     if isinstance(name, str) and name.startswith(("UTC+", "UTC-")):
         return datetime.strptime(name, "UTC%z").tzinfo or name
     return name

@@ -1,4 +1,4 @@
-"""From a message's usage to dollars, exactly."""
+"""Turn a message's usage into dollars, exactly."""
 
 import functools
 import re
@@ -23,16 +23,19 @@ _NO_FEE = (
 
 
 def exact(amount: float | Decimal) -> Decimal:
-    """0.1 as the tenth that was meant, not the nearest binary fraction."""
+    """Convert an amount to a Decimal, so that 0.1 is the tenth that was meant, and not the nearest binary fraction."""
     return amount if isinstance(amount, Decimal) else Decimal(repr(float(amount)))
 
 
 def dollars(amount: float | Decimal) -> str:
+    """Write an amount with two to six decimals, as in $1.50 or $0.000125."""
     whole, _, cents = f"{exact(amount):.6f}".partition(".")
     return f"${whole}.{cents.rstrip('0'):0<2}"
 
 
 class Pricing:
+    """Prices calls by a condition's arguments `model`, `models` and `prices`, and by genai-prices."""
+
     def __init__(
         self, model: str | None, models: Mapping[str, str] | None, prices: Mapping[str, Sequence[float]] | None
     ) -> None:
@@ -104,6 +107,7 @@ class Pricing:
         return {**vars(self), "_found": {}}
 
     def _find_price(self, reported: str | None, configured: str | None, bill: Bill) -> _Price | None:
+        """Find a price for the call's own model, or else for the configured one. The user's prices come first."""
         names, provider = [name for name in (reported, bill.named) if name], bill.provider
         asked = [name for name in (*names, bill.requested) if name]
         if configured and _bare(configured) != configured.lower() and _bare(configured) in map(str.lower, asked):
@@ -154,7 +158,7 @@ def _at_rates(rates: Sequence[Decimal], usage: RequestUsage) -> Decimal:
 
 @functools.lru_cache(maxsize=1024)
 def _bare(model: str) -> str:
-    """Without its provider. The colon in "llama3:8b" starts a tag, not a name."""
+    """Give a model's name without its provider. The colon in "llama3:8b" starts a tag, not a name."""
     return re.sub(r"^[a-z_-]+[:/](?=[a-z])(?!latest$)", "", model.lower())
 
 

@@ -14,7 +14,7 @@ _Json = Mapping[str, Any]
 
 
 def langchains_usage(counts: _Json | None, about: _Json, blocks: Iterable[_Json]) -> RequestUsage | None:
-    """From a message's `usage_metadata`, `response_metadata` and content blocks."""
+    """Read a usage from a LangChain message's `usage_metadata`, `response_metadata` and content blocks."""
     if not counts:
         return None
     # With a service tier, OpenAI's keys start with its name.
@@ -45,7 +45,7 @@ def _searches_in(about: _Json, blocks: Iterable[_Json]) -> Mapping[str, int]:
 
 
 def pydantic_ais_usage(usage: _Json, response: _Json) -> RequestUsage:
-    """From the fields of a response and of its usage, which has genai-prices' own names."""
+    """Read a usage from the fields of a Pydantic AI response and of its usage, which has genai-prices' own names."""
     units = {unit: count for unit, count in usage.items() if isinstance(count, int | float)}
     units["web_searches"] = units.get("web_searches") or (usage.get("details") or {}).get("web_search_requests", 0)
     chosen = response.get("pricing_provider")

@@ -19,10 +19,13 @@ _MOST_UNPRICED = 256
 
 @dataclass(frozen=True)
 class Usage:
-    """What some calls have spent. `usd` is None if one has no known price.
+    """What some model calls have spent.
 
-    `estimated` says that some tokens were not the provider's count. The `cached_tokens` are those of the input that
-    were read from a cache, and the `reasoning_tokens` are part of the output.
+    - `calls`, `input_tokens`, `output_tokens` and `total_tokens`: the totals. Input counts whether cached or not.
+    - `usd`: the cost, by the policy's prices or else the listed ones. It is None if a call has no known price.
+    - `estimated`: whether some tokens are our estimate, and not the provider's count.
+    - `cached_tokens`: the part of the input that was read from the provider's cache.
+    - `reasoning_tokens`: the part of the output that was reasoning.
     """
 
     calls: int
@@ -35,10 +38,13 @@ class Usage:
     reasoning_tokens: int = 0
 
     def to_dict(self) -> dict[str, Any]:
+        """Give the fields as JSON data."""
         return asdict(self)
 
 
 class Totals:
+    """Adds up the usage events of one run."""
+
     def __init__(self, pricing: Pricing | None) -> None:
         self._pricing = pricing
         self.calls = self._input = self._output = self._cached = self._reasoning = 0
@@ -67,11 +73,13 @@ class Totals:
                 self._usd = sum((self._pricing.cost(event, is_strict=True) for event in events), usd)
 
     def go_on_from(self, usd: str | None, estimated: bool, **counts: int) -> None:
+        """Take over the totals of a saved run."""
         self.calls, self._input, self._output = counts["calls"], counts["input_tokens"], counts["output_tokens"]
         self._cached, self._reasoning = counts["cached_tokens"], counts["reasoning_tokens"]
         self._usd, self._estimated = None if usd is None else Decimal(usd), estimated
 
     def read(self, uncounted: Iterable[Message]) -> Usage:
+        """Give the totals with the `uncounted` events added, which are not kept."""
         self._price()
         both = copy.copy(self)
         both._unpriced = []

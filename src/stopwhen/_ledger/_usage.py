@@ -39,7 +39,10 @@ class Bill:
 
 
 def detailed(prompt: Any, completion: Any, total: Any = None, /, **details: Any) -> RequestUsage:
-    """From a framework's figures. Some providers' reasoning shows only in the `total`."""
+    """Make a usage from a framework's figures, with the fields of a `Bill` as its `details`.
+
+    What the `total` has over the two counts is output, since some providers' reasoning shows only there.
+    """
     prompt, completion = whole(prompt), whole(completion)
     if prompt and total:
         completion = max(completion, whole(total) - prompt)
@@ -74,7 +77,7 @@ def is_estimated(usage: RequestUsage) -> bool:
 
 
 def cleaned(usage: RequestUsage) -> RequestUsage:
-    """`usage` in whole numbers from 0. What is no such count, as None or a negative, is 0: it refunds nothing."""
+    """Give `usage` in whole numbers from 0. What is no such count, as None or a negative, is 0: it refunds nothing."""
     prompt, completion = usage.prompt_tokens, usage.completion_tokens
     if type(prompt) is int and type(completion) is int and prompt >= 0 and completion >= 0:
         return usage

@@ -25,7 +25,7 @@ GRACE_SECONDS = 30
 
 
 class WrapUpTermination(Combinator, module="stopwhen.base"):
-    """`condition.wrap_up()`: before it stops the run, the model gets one last call to answer in."""
+    """Give the model one last call to answer in, before the condition stops a run. `wrap_up()` builds this."""
 
     def __init__(self, condition: AnyCondition, text: str | None = None, grace: float = GRACE_SECONDS) -> None:
         self._conditions = (_validate.condition("condition", condition),)
@@ -106,7 +106,7 @@ class _Aside(Combinator):
 
 
 class NudgeTermination(_Aside, module="stopwhen.base"):
-    """`condition.nudge(text)`: the next model call carries a note, and the run goes on."""
+    """Add a note to the next model call when the condition fires, and let the run go on. `nudge()` builds this."""
 
     method = "nudge"
 
@@ -117,7 +117,7 @@ class NudgeTermination(_Aside, module="stopwhen.base"):
 
 
 class NotifyTermination(_Aside, module="stopwhen.base"):
-    """`condition.notify(callback)`: the callback gets the record, and the run goes on."""
+    """Give the record to a callback when the condition fires, and let the run go on. `notify()` builds this."""
 
     method = "notify"
 
@@ -129,6 +129,7 @@ class NotifyTermination(_Aside, module="stopwhen.base"):
         self.traits = Traits(can_stop=False, callback=callback)
 
     def __copy__(self) -> NotifyTermination:
+        """Copy the notification. A replay's copy calls nothing."""
         twin = super().__copy__()
         if rehearsing.get():
             twin.traits = Traits(can_stop=False, callback=lambda stop: None)

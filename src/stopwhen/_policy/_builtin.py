@@ -79,6 +79,7 @@ class BuiltIn(TerminationCondition, Component[Any]):
 
 
 def takes_builtin_arguments(condition: BuiltIn) -> bool:
+    """Whether the condition has its built-in's `__init__`, and so can be rebuilt from the same arguments."""
     return type(condition).__init__ is condition._stopwhen_builtin.__init__
 
 

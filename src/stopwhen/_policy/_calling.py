@@ -18,6 +18,7 @@ from ._reporting import as_a_part, report_direct_stop
 _USE_A_PREDICATE = (
     "In another library's termination slot, pass stopwhen.as_predicate(policy). Elsewhere, use stopwhen.messages."
 )
+_USE_A_TEXT_MESSAGE = "Use stopwhen.messages.TextMessage(source=..., content=...)."
 
 
 async def call(condition: Any, messages: Sequence[Message], from_override: bool = False) -> StopMessage | None:
@@ -80,11 +81,13 @@ def _prepare(condition: Any) -> None:
 
 
 async def call_for_reason(condition: Any, messages: Sequence[Message]) -> str | None:
+    """Call the condition, and give the text of its StopMessage. This is `check`, as used from outside."""
     stop = await condition(messages)
     return None if stop is None else str(stop.content)
 
 
 def is_terminated(condition: Any) -> bool:
+    """Read `terminated` of the condition, or in a plain team of the object that judges that team's run."""
     team = _plain_teams.run_of_this_team(condition)
     return _styles.is_terminated(condition if team is None else team.policy)
 
@@ -95,18 +98,16 @@ def reset(condition: Any) -> _reset.Reset:
 
 
 def require_messages(messages: Any) -> None:
+    """Raise TypeError, with the fix, unless `messages` is a list of messages."""
     if isinstance(messages, BaseMessage | str | dict) or not isinstance(messages, Iterable):
-        fix = _USE_A_PREDICATE if _is_anothers(messages) else "Put it in [...]."
+        fix = _USE_A_PREDICATE if _is_foreign_message(messages) else "Put it in [...]."
         raise TypeError(f"messages must be a list of messages, got {_validate.shown(messages)}. {fix}")
     for index, message in enumerate(messages):
         if not hasattr(message, "source"):
-            fix = (
-                _USE_A_PREDICATE
-                if _is_anothers(message)
-                else "Use stopwhen.messages.TextMessage(source=..., content=...)."
-            )
+            fix = _USE_A_PREDICATE if _is_foreign_message(message) else _USE_A_TEXT_MESSAGE
             raise TypeError(f"messages[{index}] must be a message, got {_validate.shown(message)}. {fix}")
 
 
-def _is_anothers(message: object) -> bool:
+def _is_foreign_message(message: object) -> bool:
+    """Say whether an object looks like another library's message."""
     return isinstance(message, dict) or (not isinstance(message, BaseMessage) and hasattr(message, "role"))

@@ -19,9 +19,13 @@ _RECENT = 1000
 
 
 class Chunk(NamedTuple):
-    """A piece of a streamed reply. `recent` ends with `text`, after up to 1,000 earlier characters of its kind.
+    """A piece of a streamed reply, as `check_chunk(self, chunk)` gets it. That returns a reason to stop, or None.
 
-    `notes` is a dict of the condition's own, for what it keeps from piece to piece of this reply and kind.
+    - `text`: the new piece.
+    - `kind`: "text", "thinking" or "tool_arguments".
+    - `source`: the agent that is replying.
+    - `recent`: `text`, after up to 1,000 earlier characters of its kind.
+    - `notes`: a dict of the condition's own, for what it keeps from piece to piece of this reply and kind.
     """
 
     text: str

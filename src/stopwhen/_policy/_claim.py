@@ -27,8 +27,9 @@ def is_in_use(policy: AnyCondition) -> bool:
 
 
 class Claim:
-    """A claim takes a fresh copy of a policy. An AutoGen team's takes the user's own, if no run is using a part of it.
+    """A claim reserves a policy's conditions for one run, until it is released.
 
+    An AutoGen team's claim takes the user's own objects, if no run is using one of them. Any other takes a fresh copy.
     `caller` is what the code that started the run is waiting for, and `is_current` is a method of the run.
     """
 

@@ -32,7 +32,7 @@ class Combinator(Composite):
 
 
 class ThenTermination(Combinator, module="stopwhen.base"):
-    """`first.then(second)`: `second` starts with the batch after the one in which `first` fired."""
+    """Stop when `second` fires, which starts with the batch after the one in which `first` did. See `then()`."""
 
     arity = 2
 
@@ -60,7 +60,7 @@ class ThenTermination(Combinator, module="stopwhen.base"):
 
 
 class TimesTermination(Combinator, module="stopwhen.base"):
-    """`condition.times(count)`: its `count`-th firing. It is reset between firings."""
+    """Stop at the `count`-th firing of a condition, which is reset between firings. `times()` builds this."""
 
     def __init__(self, condition: AnyCondition, count: int) -> None:
         self._conditions = (_validate.condition("condition", condition),)
@@ -94,7 +94,7 @@ class TimesTermination(Combinator, module="stopwhen.base"):
 
 
 class OnlyFromTermination(Combinator, module="stopwhen.base"):
-    """`condition.only_from(sources)`: it sees only those sources' messages."""
+    """Show a condition only the messages of `sources`, and stop when it fires. `only_from()` builds this."""
 
     def __init__(self, condition: AnyCondition, sources: str | Iterable[str]) -> None:
         self._conditions = (_validate.condition("condition", condition),)
@@ -112,7 +112,7 @@ class OnlyFromTermination(Combinator, module="stopwhen.base"):
 
 
 class QuorumTermination(Composite, module="stopwhen.conditions"):
-    """Fires once at least `needed` of its conditions have, in the same batch or in different ones."""
+    """Stop once at least `needed` of the conditions have fired, in the same batch or in different ones."""
 
     def __init__(self, needed: int, conditions: Iterable[AnyCondition]) -> None:
         self._needed = _validate.count("needed", needed)

@@ -61,7 +61,7 @@ class Composite(BuiltIn, Branch):
         if self.is_met([record is not None for record in records]):
             fired = [record for index in node.order if (record := records[index]) is not None]
             node.record = joined(node.condition, fired)
-            # It waits for a wrap-up's last call, unless the plain stops among them are enough.
+            # The stop waits for a wrap-up's last call, unless the plain stops among them are enough.
             if not self.is_met([record is not None and record.instruction is None for record in records]):
                 node.record = node.record.replace(instruction=next(filter(None, (one.instruction for one in fired))))
 
@@ -130,7 +130,10 @@ class _Operator(Composite):
 
 
 class OrTerminationCondition(_Operator, module="stopwhen.base"):
-    """Fires when any of its conditions does."""
+    """Stop when any of the conditions fires. `a | b` builds this.
+
+    Every condition sees each batch, and the reason names all that fired in it.
+    """
 
     symbol = "|"
 
@@ -139,7 +142,10 @@ class OrTerminationCondition(_Operator, module="stopwhen.base"):
 
 
 class AndTerminationCondition(_Operator, module="stopwhen.base"):
-    """Fires when all of its conditions have, in the same batch or in different ones."""
+    """Stop when all of the conditions have fired, in the same batch or in different ones. `a & b` builds this.
+
+    A condition that has fired is not asked again until the reset.
+    """
 
     symbol = "&"
 
@@ -148,14 +154,14 @@ class AndTerminationCondition(_Operator, module="stopwhen.base"):
 
 
 class OrTermination(OrTerminationCondition):
-    """`OrTerminationCondition`, given a list."""
+    """Stop when any condition in a list fires. `OrTermination([a, b])` means `a | b`."""
 
     def __init__(self, conditions: Iterable[AnyCondition]) -> None:
         super().__init__(*_validate.conditions(conditions))
 
 
 class AndTermination(AndTerminationCondition):
-    """`AndTerminationCondition`, given a list."""
+    """Stop when all conditions in a list have fired. `AndTermination([a, b])` means `a & b`."""
 
     def __init__(self, conditions: Iterable[AnyCondition]) -> None:
         super().__init__(*_validate.conditions(conditions))
@@ -166,6 +172,7 @@ def can_stop(condition: AnyCondition) -> bool:
 
 
 def require_stops(conditions: Iterable[AnyCondition], where: str) -> None:
+    """Raise ValueError if one of the conditions can never stop a run, since `where` would wait for it for ever."""
     for condition in conditions:
         if not can_stop(condition):
             raise ValueError(
@@ -175,6 +182,7 @@ def require_stops(conditions: Iterable[AnyCondition], where: str) -> None:
 
 
 def _express(condition: AnyCondition, parts: list[str]) -> str:
+    """Write a condition as an expression, given the expressions of its children."""
     if not parts:
         name = autogen_name(type(condition))
         return repr(condition) if name is None else f"autogen_agentchat.conditions.{name}(...)"

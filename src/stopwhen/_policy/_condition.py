@@ -21,12 +21,20 @@ _Expected = TypeVar("_Expected")
 class TerminationCondition(AnyCondition):
     """A stateful rule that says when a run should stop.
 
-    To write one, define `check(self, messages)`, plain or async. It gets the messages since the last check, and
-    returns the reason to stop, or None. If it keeps state, also define `reset`.
+    Give a condition to a team or a run, or await it with each batch of new messages. Once it has fired, it stays
+    `terminated` until `reset()`, and `last_stop` says why. `a | b` fires when either has, and `a & b` when both have.
+
+    To write one, define `check(self, messages)`, plain or async. That gets the messages since the last check, and
+    returns the reason to stop, or None. A subclass may also define:
+
+    - `reset(self)`, if it keeps state.
+    - `mid_turn = True`, to be checked in the middle of a turn where the run allows it. `check` then gets each event as
+      it happens, and often an empty batch.
+    - `check_chunk(self, chunk)`, to watch streamed text. See `Chunk`.
+    - `save_state(self)` and `load_state(self, state)`, to go on after a pause. The state is JSON data.
+    - `traits`, to tell a run how to treat it. See `Traits`.
     """
 
-    #: Set to True to be checked in the middle of a turn, where the run allows it. `check` then gets each event as it
-    #: happens, and often an empty batch.
     mid_turn: bool = False
 
     _terminated: bool = False
@@ -64,24 +72,28 @@ class TerminationCondition(AnyCondition):
     else:
 
         def __call__(self, messages):
-            """Take the messages since the last call. Awaiting the result gives a StopMessage if the run should stop."""
+            """Take the messages since the last call. Awaiting the result gives a StopMessage to stop, or else None.
+
+            Raises TerminatedException if the condition has fired since its last reset.
+            """
             if type(messages) is dict:  # AG2 would not await the result, and would take it for "stop"
                 _calling.require_messages(messages)
             return _calling.call(self, messages)
 
-    # A subclass that overrides one of the next three reaches it only through `super()`. That is each first branch.
+    # In each of the next three, the first branch serves a subclass's `super()` call, and the second any other caller.
 
     def check(self, messages: Sequence[Message]) -> Any:
-        """Give the reason to stop, or None. From outside, `await condition.check(messages)` is a whole call.
+        """Give the reason to stop, or None, for the messages since the last check.
 
-        The return type is Any so that an override may be plain or async.
+        From outside, `await condition.check(messages)` does what `await condition(messages)` does, and gives the reason
+        as a string. The return type is Any so that an override may be plain or async.
         """
         if self._stopwhen.depth:
             return _wrapping.inherited_answer(self, None)
         return _calling.call_for_reason(self, messages)
 
     def reset(self) -> Any:
-        """Make the condition as new, but for `last_stop`. Works with or without `await`."""
+        """Make the condition as new, except that `last_stop` stays. This works with or without `await`."""
         if "reset" in self._stopwhen_methods:
             vars(self).pop("_terminated", None)
             return _reset.Reset()
@@ -157,18 +169,25 @@ class TerminationCondition(AnyCondition):
         return _composite("ConfirmedTermination", self, ask, last)
 
     def wrap_up(self, text: str | None = None, *, grace: float = 30) -> TerminationCondition:
-        """Give the model one last call, with `text` and no tools, to answer in before this condition stops a run.
+        """Give the model one last call to answer in, before this condition stops a run.
 
-        After a deadline or a button, that has `grace` seconds.
+        That call has no tools, and carries `text`, or by default a request for a final answer. After a deadline or a
+        button, it may take `grace` seconds. In a plain AutoGen team, a wrap-up is a plain stop.
         """
         return _composite("WrapUpTermination", self, text, grace)
 
     def nudge(self, text: str, *, repeat: bool = False) -> TerminationCondition:
-        """Add `text` to the next model call when this condition fires. The run goes on."""
+        """Add `text` to the next model call when this condition fires, and let the run go on.
+
+        That happens once in a run. With `repeat`, the condition is reset after each firing, and may fire again.
+        """
         return _composite("NudgeTermination", self, text, repeat)
 
     def notify(self, callback: Callable[[StopRecord], object], *, repeat: bool = False) -> TerminationCondition:
-        """Give the record to `callback`, plain or async, when this condition fires. The run goes on."""
+        """Give the record to `callback`, plain or async, when this condition fires, and let the run go on.
+
+        That happens once in a run, or with `repeat` at each firing. An error in the callback is only logged.
+        """
         return _composite("NotifyTermination", self, callback, repeat)
 
     def progress(self) -> Progress:
@@ -176,7 +195,10 @@ class TerminationCondition(AnyCondition):
         return Progress(self, _describing.label(self), _styles.is_terminated(self))
 
     def dump_component(self) -> ComponentModel:
-        """Give the condition's arguments, without its state, in AutoGen's component format."""
+        """Give the condition's arguments, without its state, in AutoGen's component format.
+
+        Raises NotImplementedError if the condition holds a function or an in-process `Budget`, or has no `_to_config`.
+        """
         return _config.dump(self)
 
     @overload
@@ -207,7 +229,11 @@ class TerminationCondition(AnyCondition):
         *,
         allow: Iterable[type[AnyCondition]] = (),
     ) -> Any:
-        """Build a condition from our config or AutoGen's. Custom classes but this one load only if in `allow`."""
+        """Build a condition from what `dump_component()` gave, ours or AutoGen's. No module is imported.
+
+        A custom class loads only if it is in `allow`, or if it is or extends the custom class on which this is called.
+        Raises ValueError for a bad config, and TypeError if the result is not of the `expected` class.
+        """
         return _config.load(model, expected or (AnyCondition if cls is TerminationCondition else cls), allow)
 
     @reprlib.recursive_repr()

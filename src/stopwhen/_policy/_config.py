@@ -1,4 +1,4 @@
-"""Conditions to and from AutoGen's component format. Loading imports nothing."""
+"""Convert conditions to and from AutoGen's component format. Loading imports nothing."""
 
 from __future__ import annotations
 
@@ -44,7 +44,7 @@ def _provider_of(kind: Any) -> str:
 
 
 def _can_load(kind: type) -> bool:
-    """`Component` brings a `_from_config` that only raises."""
+    """Say whether a class has a schema and a `_from_config`. The one that `Component` brings only raises."""
     builder = getattr(kind, "_from_config", None)
     is_own = builder is not None and not str(builder.__module__).startswith("autogen_core.")
     return is_own and hasattr(kind, "component_config_schema")
@@ -58,6 +58,7 @@ def _has_no_config(kind: type) -> NotImplementedError:
 
 
 def _loadable(kind: Any, settings: object) -> dict[str, Any]:
+    """Give what `_to_config` returned as a dict, having checked that it would load again."""
     if not _can_load(kind) or not isinstance(settings, BaseModel):
         raise _has_no_config(kind)
     # AutoGen drops every None, and with it those that are required or that override a default.
@@ -99,7 +100,7 @@ def dump(condition: Any) -> ComponentModel:
 
 
 def dump_child(condition: Any) -> ComponentModel:
-    """AutoGen's own conditions are dumped as ours, because its configs lose arguments."""
+    """Dump a condition inside a composite. One of AutoGen's is dumped as ours, because its config loses arguments."""
     name = autogen_name(type(condition))
     if name is None:
         try:
@@ -121,6 +122,7 @@ def dump_child(condition: Any) -> ComponentModel:
 
 
 def load(model: ComponentModel | dict[str, Any], expected: type, allow: Iterable[type]) -> Any:
+    """Build the condition in a config, which must be an `expected`. Of custom classes, only those allowed load."""
     allowed = dict(_allowed.get() or {})
     if isinstance(allow, str | type) or not isinstance(allow, Iterable):
         raise TypeError(f"allow must be a list of classes, got {shown(allow)}. Write allow=[MyCondition].")
@@ -139,7 +141,7 @@ def load(model: ComponentModel | dict[str, Any], expected: type, allow: Iterable
 
 
 def _own_classes(expected: type) -> Iterator[type]:
-    """To name a class of your own is to allow it, and its subclasses."""
+    """Yield `expected` and its subclasses if it is a user's class, since to name a class is to allow it."""
     is_ours = expected.__module__.startswith(("stopwhen.", "autogen_agentchat."))
     if issubclass(expected, AnyCondition) and not is_ours:
         yield expected
@@ -167,6 +169,7 @@ def _as_model(model: object) -> ComponentModel:
 
 
 def load_child(model: ComponentModel) -> AnyCondition:
+    """Build one condition of a config, under the rules of the `load` that is in progress."""
     allowed = _allowed.get()
     provider = model.provider
     kind: Any = (allowed or {}).get(provider) or PROVIDERS.get(provider.replace("autogen_agentchat.", "stopwhen.", 1))
@@ -234,6 +237,7 @@ def _build(kind: Any, model: ComponentModel) -> Any:
 
 
 def _validated(kind: Any, stored: Mapping[str, Any]) -> Any:
+    """Give a stored config as an instance of the class's schema. Raises ValueError if it does not fit."""
     name, schema, config = kind.__name__, kind.component_config_schema, dict(stored)
     if schema.model_config.get("extra") != "allow":
         known = {

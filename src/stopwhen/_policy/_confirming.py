@@ -22,7 +22,7 @@ from ._tree import children_of, conditions_in
 
 
 class ConfirmedTermination(Combinator, module="stopwhen.base"):
-    """`condition.confirmed_by(ask)`: it fires if `ask` agrees with its condition, and otherwise resets that.
+    """Stop if `ask` agrees with a condition's firing, and otherwise reset the condition. `confirmed_by()` builds this.
 
     A firing of the condition only opens a question. The plan calls `confirm` once it is clear that the run would go on.
     """
@@ -51,6 +51,7 @@ class ConfirmedTermination(Combinator, module="stopwhen.base"):
         self.take_answer(node, await answer if inspect.isawaitable(answer) else answer)
 
     def take_answer(self, node: Node, answer: object) -> None:
+        """Fire if the answer is truthy, with it as the reason if it is a string. Otherwise reset the condition."""
         node.count += 1
         if not answer:
             node.children[0].rearm()

@@ -1,4 +1,4 @@
-"""`fresh()`: copy a tree of conditions for a run of its own.
+"""Copy a tree of conditions for a run of its own, as `fresh()` does.
 
 A copy shares what the user passed to a condition, since the rest of the program holds that too. It gets its own of the
 conditions inside, and of whatever the condition made itself. A leaf that is in two branches stays one leaf.
@@ -50,6 +50,7 @@ def shallow(condition: _Condition) -> _Condition:
 
 
 def fresh(condition: _Condition) -> _Condition:
+    """Give a reset copy of a tree of conditions. This is `TerminationCondition.fresh`."""
     twin = _Copier(condition).copy_tree(condition)
     for part in below_autogens_operators(twin):
         _styles.reset_condition(part)
@@ -88,6 +89,7 @@ class _Copier:
         return cast(AnyCondition, self._memo[id(original)])
 
     def _rebuild(self, original: Any, children: list[AnyCondition]) -> None:
+        """Make the twin of one condition, given the twins of its children, and put it in the memo."""
         twin = self._memo[id(original)] = copy.copy(original)
         state, attributes = state_of(original), vars(twin)
         attributes["_stopwhen"] = State(arguments=state.arguments, label=state.label)
@@ -107,6 +109,7 @@ class _Copier:
             slot.__set__(twin, self._copy_value(slot.__get__(twin)))
 
     def _copy_value(self, value: Any) -> Any:
+        """Copy an attribute's value. What cannot or must not be copied is shared."""
         if type(value) in _IMMUTABLE:
             return value
         if id(value) in self._memo:

@@ -23,6 +23,8 @@ class Handled(Protocol):
 
 
 class Handle(Protocol):
+    """What a run needs of its handles. `HandledRuns` says what each method means."""
+
     #: The `stop_when` block whose handle it is, if any.
     block: Any
 

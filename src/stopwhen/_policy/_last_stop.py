@@ -1,4 +1,4 @@
-"""Whose run `policy.last_stop` tells of, when one policy serves many runs.
+"""Decide whose run `policy.last_stop` tells of, when one policy serves many runs.
 
 A run's callers are the tasks that are waiting for it, and its thread. A reader who is among them gets that run's
 record. Any other reader gets the latest run's, unless an earlier one might be theirs.
@@ -39,6 +39,7 @@ class RunHistory:
         self._is_contested = False
 
     def begin(self, tasks: list[asyncio.Task[Any]]) -> Outcome:
+        """Note the start of a run that these tasks and this thread wait for, and give its outcome to fill in."""
         has_same_caller = any(self._by_caller.get(task) is self.latest for task in tasks)
         self._is_contested |= not (self.latest.was_read or has_same_caller)
         self._runs += 1

@@ -66,6 +66,7 @@ class Node:
         self.forget()
 
     def forget(self) -> None:
+        """Forget what the node has recorded in this run."""
         self.record: StopRecord | None = None
         #: The places of the children that have fired, in that order.
         self.order: list[int] = []
@@ -78,6 +79,7 @@ class Node:
         self.was_active = False
 
     def _bind(self) -> None:
+        """Set `ask`, the function that shows a leaf a batch. It is chosen once, to keep a check fast."""
         # The plan itself charges a stock budget, so that is only read.
         is_charged = self.share is not None and self.has_stock_rule
         self._ask_all = self.condition.read_account if is_charged else _styles.rule_of(self.condition)
@@ -94,6 +96,7 @@ class Node:
         return self.sources is None or source in self.sources
 
     def admitted(self, messages: Sequence[Message]) -> list[Message]:
+        """Give those of the messages, and of a plain team's bill, whose source the node sees."""
         own = [message for message in messages if self.admits(message.source)]
         return BilledBatch(own, self.admitted(messages.bill)) if isinstance(messages, BilledBatch) else own
 
@@ -125,7 +128,7 @@ class Node:
         return self.record is None or self.record.instruction is not None
 
     def publish(self, record: StopRecord) -> None:
-        """Let a composite inside the plan show that it has fired."""
+        """Set `terminated` and `last_stop` of a composite inside the plan, which has fired."""
         self.state.outcome.stop, self.state.has_fired = record, True
         vars(self.condition)["_terminated"] = True
 
@@ -134,7 +137,7 @@ class Node:
         return due
 
     def clear(self) -> None:
-        """Forget the run, and that a composite has been published."""
+        """Forget the run, and undo `publish`."""
         self.forget()
         self.begun = False
         if self.children:

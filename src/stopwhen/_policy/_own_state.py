@@ -33,6 +33,7 @@ _MOST_PARTS = 500
 
 
 def is_custom(condition: object) -> bool:
+    """Whether the condition's class is anything but one of our built-ins, as a subclass of one is."""
     return type(condition) is not builtin_of(condition)
 
 
@@ -43,6 +44,7 @@ def saves_itself(condition: object) -> bool:
 
 
 def save_own(condition: Any) -> Any:
+    """Call a custom condition's `save_state`. Raises TypeError if that is async, or gives what JSON cannot hold."""
     name = type(condition).__name__
     if any(map(inspect.iscoroutinefunction, (condition.save_state, condition.load_state))):
         raise TypeError(f"{name}.save_state and load_state must be plain methods. Remove `async`.")
@@ -90,6 +92,7 @@ def _outline(root: object, passed: set[int]) -> object:
 
 
 def changed_attributes(condition: object, at_start: dict[str, object]) -> dict[str, Any]:
+    """Give the attributes that have changed since `outline` gave `at_start`."""
     attributes = own_attributes(condition)
     return {name: attributes[name] for name, now in outline(condition).items() if now != at_start.get(name)}
 

@@ -39,7 +39,10 @@ from ._tree import below_autogens_operators, conditions_in
 
 
 class PlainRun:
-    """One run of one plain team, under one of our conditions. Unless that `decides`, AutoGen's And holds it."""
+    """One run of one plain team, under one of our conditions.
+
+    The condition `decides` if its firing is enough to stop the team. It is not if AutoGen's And holds the condition.
+    """
 
     def __init__(
         self, condition: Any, team_id: str, caller: asyncio.Future[Any] | None, *, decides: bool = True
@@ -70,6 +73,7 @@ class PlainRun:
             self.meter = import_module("stopwhen._http._team_meter").TeamMeter(self._claim.plan, team_id)
 
     def billed(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Give the batch with the bill of the calls behind it, if the run has a meter."""
         is_task, self.expects_task = self.expects_task, False
         return messages if self.meter is None else self.meter.billed(messages, is_task=is_task)
 

@@ -33,6 +33,8 @@ def _directly(work: Coroutine[Any, Any, None]) -> Awaitable[None]:
 
 
 class Plan:
+    """The nodes of one policy, with the record of which have fired since the last reset."""
+
     def __init__(self, nodes: list[Node]) -> None:
         #: Children come before their parents.
         self.nodes = nodes
@@ -78,6 +80,7 @@ class Plan:
         return await resolved(self.step(messages))
 
     async def _act_after(self, verdict: Verdict, messages: Sequence[Message]) -> StopRecord | None:
+        """Await the verdict, then put the questions of `confirmed_by` and call the callbacks of `notify`."""
         await resolved(verdict)
         self.remember(messages)
         while questions := self.open_questions():
@@ -150,6 +153,7 @@ class Plan:
             self._is_ready = False
 
     def _reachable(self, children_of: Callable[[Node], Sequence[Node]]) -> set[Node]:
+        """Find the nodes that can be reached from the root, going by `children_of`."""
         found = {self.root}
         for node in reversed(self.nodes):
             if node in found:
@@ -234,7 +238,10 @@ class Plan:
         return StopRecord(reason=reason, source="stopwhen", firings=tuple(spent))
 
     def unread_receipts(self, but: Sequence[Node] = ()) -> Answers:
-        """Give the charges to remote accounts that no leaf will await. They are written only when they are awaited."""
+        """List the charges to remote accounts, except those of the leaves in `but`, which await their own.
+
+        A charge is written only when it is awaited.
+        """
         payers = ((leaf, leaf.share.payer) for leaf in self.leaves if leaf.share is not None and leaf not in but)
         receipts = [(leaf, payer.read()) for leaf, payer in payers if payer.receipt is not None]
         return [(leaf, written(receipt)) for leaf, receipt in receipts if not isinstance(receipt, BudgetStatus)]

@@ -35,7 +35,15 @@ _TITLES = {
 
 @dataclass(frozen=True)
 class Progress:
-    """A snapshot of how close a condition is to firing. `used` and `limit` are None where there is no such figure."""
+    """A snapshot of how close a condition is to firing. Print it for a tree, or use `to_dict()` for JSON.
+
+    - `condition` and `fired`: the condition, and whether it has fired.
+    - `label` and `title`: a description that may show its arguments, and a short name for people.
+    - `used`, `limit` and `unit`: how far it has come. The first two are None where there is no such figure.
+    - `fraction`: from 0 to 1, for a progress bar. It follows from `used` and `limit`, unless there are children. For
+      `|` it is that of the nearest limit, and for `&` that of the furthest.
+    - `children`: the progress of a composite's conditions.
+    """
 
     if TYPE_CHECKING:
         condition: AnyCondition
@@ -49,9 +57,7 @@ class Progress:
     limit: float | None = None
     unit: str = ""
     children: tuple[Progress, ...] = ()
-    #: A short name for people.
     title: str = field(default="", repr=False)
-    #: From 0 to 1, for a progress bar. A composite states its own. For any other, it follows from `used` and `limit`.
     fraction: float = field(default=0.0, repr=False)
 
     def __post_init__(self, condition: AnyCondition) -> None:  # type: ignore[override]

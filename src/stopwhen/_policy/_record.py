@@ -64,7 +64,12 @@ class _Absent:
 
 
 class Firing(_Record):
-    """One condition's part in a stop. `limit` and `observed` are None where the condition has no such value."""
+    """One condition's part in a stop.
+
+    - `condition` and `reason`: the condition that fired, and its own reason.
+    - `limit` and `observed`: its limit, and what it saw. Each is None where the condition has no such value.
+    - `details`: whatever else its `Reason` was given. Like `observed`, this may quote the conversation.
+    """
 
     if TYPE_CHECKING:
         condition: AnyCondition
@@ -116,12 +121,19 @@ def _unpickled_firing(condition: Any, reason: str, limit: Any, observed: Any, de
 
 
 class StopRecord(_Record):
-    """An immutable record of one stop. `condition in record` says whether that condition helped to cause it."""
+    """An immutable record of one stop, as `last_stop` gives it.
+
+    - `reason` and `source`: those of the StopMessage.
+    - `firings`: a `Firing` for each condition that caused the stop.
+    - `wrapped_up`: whether the run's last reply is the answer that a `wrap_up` asked for.
+
+    `condition in record` says whether that condition, or a `fresh()` copy of it, is a cause, and `record[condition]`
+    gives its `Firing`. A record always pickles.
+    """
 
     reason: str
     source: str
     firings: tuple[Firing, ...] = ()
-    #: Whether the run's last reply is the answer that a `wrap_up` asked for.
     wrapped_up: bool = False
     #: The identities of the composites that fired.
     composites: tuple[Any, ...] = Field(default=(), repr=False)

@@ -89,6 +89,7 @@ def begin(reset: Callable[[], object], pending: list[Reset], *, is_async: bool) 
 
 
 def all_of(resets: Iterable[Reset]) -> Reset:
+    """Give one `Reset` that waits for all of these."""
     unfinished = [reset for reset in resets if not reset.is_done]
     return Reset(functools.partial(finish, unfinished) if unfinished else None)
 

@@ -28,11 +28,11 @@ class SavedNode(_Part):
     kind: str
     #: Places among the nodes, which come children first.
     children: list[NonNegativeInt] = []
-    #: Tells whether the user has changed it since.
+    #: The condition's limit, kept to tell whether the user has changed that since.
     limit: int | float | None = None
     stop: SavedStop | None = None
     state: Any = None
-    #: A custom condition's own, and the nodes inside a composite that has code of its own.
+    #: What a custom condition's `save_state` gave, and the nodes inside a composite that has code of its own.
     custom: Any = None
     inside: list[SavedNode] | None = None
     #: The plain attributes that a custom condition without `save_state` has changed.
@@ -61,6 +61,8 @@ class SavedTurn(_Part):
 
 
 class Saved(_Part):
+    """The whole state of a run. Its JSON has a checksum, so that a damaged state is refused."""
+
     nodes: list[SavedNode]
     usage: SavedUsage | None = None
     turns: list[SavedTurn] = []
@@ -99,7 +101,7 @@ def _kind_of(data: object) -> str:
 
 
 def _checksum(body: object) -> int:
-    """Stores reorder keys, write 1.0 as 1, and round the last digits."""
+    """Compute a checksum that survives a store, which may reorder keys, write 1.0 as 1, and round the last digits."""
     plain = json.loads(json.dumps(body), parse_int=_rounded, parse_float=_rounded)
     return zlib.crc32(json.dumps(plain, sort_keys=True).encode())
 

@@ -20,6 +20,7 @@ Shape = list[tuple[str, list[int]]]
 
 
 def shape_of(nodes: Sequence[Node]) -> Shape:
+    """List the kind of each node and the places of its children. A state resumes only in a plan of its shape."""
     places = {node: index for index, node in enumerate(nodes)}
     return [(_kind(node), [places[child] for child in node.children]) for node in nodes]
 
@@ -68,7 +69,7 @@ def _stored_limit(leaf: Node) -> float | None:
 
 
 class Saver:
-    """A saver is made when a run starts, so that it can tell which of the users' conditions have changed since."""
+    """Saves a plan's state. It is made when a run starts, to tell which custom conditions have changed since."""
 
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
@@ -120,6 +121,7 @@ def _composites_state(node: Node) -> Any:
 
 
 def _restore_composite(node: Node, state: Any) -> None:
+    """Put back what `_composites_state` gave."""
     if isinstance(state, int):
         node.count = state
     elif state and (node.traits.note or node.traits.callback):
@@ -142,6 +144,7 @@ def _saved_stop(record: StopRecord) -> SavedStop:
 
 
 def restore(plan: Plan, saved: Sequence[SavedNode]) -> None:
+    """Put a saved state into a plan. Raises ValueError if the state is damaged, or is of another shape."""
     require_shape(plan.nodes, saved)
     plan.start()
     for node, own in zip(plan.nodes, saved, strict=True):

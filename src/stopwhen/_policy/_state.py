@@ -52,6 +52,8 @@ class Holder(Protocol):
 
 @dataclass(slots=True, eq=False)
 class State:
+    """Everything that the library keeps on one condition, in its attribute `_stopwhen`."""
+
     identity: Identity = field(default_factory=Identity)
     #: What its constructor was given. None where that is not known, as after pickling.
     arguments: tuple[object, ...] | None = None
@@ -130,6 +132,7 @@ def adopt(original: Any, twin: Any) -> None:
 
 
 def originals_of(condition: Any) -> list[Any]:
+    """List the living conditions that this one is a copy of, the nearest last."""
     return [original for reference in state_of(condition).originals if (original := reference()) is not None]
 
 
@@ -141,6 +144,7 @@ def users_own(condition: Any) -> Any:
 
 
 def with_copies(condition: Any) -> list[Any]:
+    """List the condition and its living copies."""
     with family_lock:
         return [condition, *(state_of(condition).copies or {}).values()]
 

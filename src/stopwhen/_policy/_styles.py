@@ -50,7 +50,7 @@ def builtin_of(condition: object) -> Any:
 
 
 def has_stock_rule(condition: object) -> bool:
-    """Whether its rule is a built-in's as it stands."""
+    """Whether the condition's rule is a built-in's, which no user has overridden."""
     return builtin_of(condition) is not None and not overrides_of(condition) & {"check", "__call__"}
 
 
@@ -189,6 +189,7 @@ def latch(condition: Any, record: StopRecord) -> None:
 
 
 def _says_terminated(condition: Any) -> bool:
+    """Read the condition's `terminated` as it was written, without the latch."""
     written = condition._stopwhen_methods.get("terminated")
     if written is None:
         return bool(condition._terminated)

@@ -35,10 +35,12 @@ def is_ours(definition: object) -> bool:
 
 
 def operands_of(condition: Any) -> Sequence[AnyCondition]:
+    """Give the conditions of a plain Or or And, and none for any other condition."""
     return condition._conditions if operator_of(condition) else ()
 
 
 def children_of(condition: Any) -> Sequence[AnyCondition]:
+    """Give the conditions of any composite of ours, or of AutoGen's Or or And."""
     return condition._conditions if issubclass(type(condition), Branch) else operands_of(condition)
 
 
@@ -50,7 +52,10 @@ def conditions_in(root: AnyCondition) -> list[AnyCondition]:
 
 
 def below_autogens_operators(root: AnyCondition, only: str = "|&") -> list[AnyCondition]:
-    """List `root`, or if it is AutoGen's own Or or And, the conditions that those call, through `only` these."""
+    """List the conditions that AutoGen's own Or and And would call, starting at `root`. Any other root gives itself.
+
+    The walk passes through the operators whose symbols are in `only`.
+    """
     found, pending = [], [root]
     while pending:
         condition = pending.pop()

@@ -51,6 +51,8 @@ def _wrap_call(method: Callable[..., Any], kind: type) -> Callable[..., Any]:
 
 
 def _wrap_check(method: Any, kind: type) -> Callable[..., Any]:
+    """Wrap `check`: from outside it is a whole call, and during a call it is the method as written."""
+
     @functools.wraps(method)
     def check(self: Any, messages: Sequence[Message], *args: Any, **kwargs: Any) -> Any:
         if self._stopwhen_methods["check"] is method and not self._stopwhen.depth:

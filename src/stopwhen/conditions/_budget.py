@@ -23,10 +23,11 @@ from ._cap import Cap, has_usage, nearest_to_limit
 
 
 class BudgetTermination(Cap, module="stopwhen.conditions"):
-    """Charge a shared budget, and stop when it is spent. A reset or `fresh()` keeps the same account.
+    """Charge the run's model calls to a shared `budget`, and stop when that is spent.
 
-    `model`, `models` and `prices` price the calls, as in `CostTermination`. If it is `hard`, each call first reserves
-    the most that it can cost.
+    The budget is a `Budget` or a `RedisBudget`. A reset or `fresh()` keeps the same account and its totals. `model`,
+    `models` and `prices` price the calls, as in `CostTermination`. With `hard=True`, each call first reserves the most
+    that it can cost, so that none passes the limit.
     """
 
     #: What kept a hard cap from reserving room for a call. The run sets it.

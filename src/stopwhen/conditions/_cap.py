@@ -22,6 +22,7 @@ class Cap(BuiltIn):
     no_room = ""
 
     def with_no_room(self, reason: str) -> str:
+        """Add `no_room` to a reason, if the run has set it."""
         return f"{reason.removesuffix('.')}. {self.no_room}" if self.no_room else reason
 
 
@@ -48,6 +49,6 @@ def _warn_of_no_usage(condition: BuiltIn, message: Message) -> None:
 
 
 def nearest_to_limit(gauges: Iterable[tuple[float, float | None, str]]) -> tuple[float, float, str]:
-    """Of several gauges, each with what is used, its limit and its name, give the fullest that has a limit."""
+    """Give the fullest of the gauges that have a limit. A gauge is what is used, its limit and its name."""
     limited = [(used, limit, name) for used, limit, name in gauges if limit is not None]
     return max(limited, key=lambda gauge: gauge[0] / gauge[1] if gauge[1] else 1)

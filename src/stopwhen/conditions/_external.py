@@ -17,7 +17,7 @@ PRESS_WAITS_SECONDS = 2.0
 
 
 class ExternalTermination(BuiltIn, module="stopwhen.conditions"):
-    """Stop when `set()` is called. That and `clear()` are safe from any thread.
+    """Stop when `set()` is called, as by a stop button. `set()` and `clear()` are safe from any thread.
 
     A press from inside a run, as by a tool, stops that run alone. Any other stops every run in progress under this
     button or a copy of it, and one that starts within two seconds. An AutoGen team's next run is stopped however late.

@@ -38,7 +38,7 @@ class HandoffTermination(BuiltIn, module="stopwhen.conditions"):
 
 
 class SourceMatchTermination(BuiltIn, module="stopwhen.conditions"):
-    """Stop when one of `sources` has answered."""
+    """Stop at a message or event from one of `sources`. A string is one name."""
 
     def __init__(self, sources: str | Iterable[str]) -> None:
         self._sources = _validate.names("sources", sources)

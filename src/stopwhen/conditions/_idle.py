@@ -17,7 +17,11 @@ from .._policy._traits import Traits
 
 
 class IdleTermination(BuiltIn, module="stopwhen.conditions"):
-    """Stop when there has been no chunk, message or tool result for `seconds`. A wait for a person does not count."""
+    """Stop when there has been no chunk, message or tool result for `seconds`.
+
+    A wait for a person does not count. A plain AutoGen team asks only between replies, so there the condition never
+    fires: use `supervise(team)`.
+    """
 
     mid_turn = True
     traits = Traits(cuts=True, is_asked_anew=True, watches_activity=True)

@@ -21,7 +21,10 @@ if TYPE_CHECKING:
 class KeywordTermination(BuiltIn, module="stopwhen.conditions"):
     """Stop when an agent or a person gives one of the words as a verdict.
 
-    The task is left out, unless `sources` names `user`.
+    A verdict stands on its own, as in "The total is 42. TERMINATE" or "Verdict: APPROVE". A word that is only
+    mentioned, as in a question, a quotation or code, is none. So tell the agent to put it on a line of its own.
+
+    Only chat messages are read, from `sources` or from anyone. The task is left out, unless `sources` names `user`.
     """
 
     def __init__(

@@ -20,7 +20,11 @@ _UNITS = {"max_total_token": "tokens", "max_prompt_token": "prompt tokens", "max
 
 
 class TokenUsageTermination(Cap, module="stopwhen.conditions"):
-    """Stop when the tokens that messages report reach a limit. If it is `hard`, no call may pass it."""
+    """Stop when the run's tokens reach a limit on their total, on the prompts or on the completions.
+
+    Give at least one of the three. Prompts count whether cached or not, and completions include reasoning. With
+    `hard=True`, no call may pass a limit, except in a plain AutoGen team, which asks only between replies.
+    """
 
     def __init__(
         self,
@@ -111,10 +115,14 @@ class TokenUsageTermination(Cap, module="stopwhen.conditions"):
 
 
 class CostTermination(Cap, module="stopwhen.conditions"):
-    """Stop when the run's model calls have cost `max_usd`. If it is `hard`, no call may pass it.
+    """Stop when the run's model calls have cost `max_usd`. With `hard=True`, no call may pass it.
 
     A call is priced by its own model where that is known and has a price, else by its agent's entry in `models`, else
-    by `model`. `prices` maps a model to (input, output) in USD per million tokens, and overrides genai-prices.
+    by `model`. A call without any price raises ValueError.
+
+    The dollars are those that the provider reports, or else those of genai-prices, the `cost` extra. `prices` wins over
+    both. It maps a model to (input, output) in USD per million tokens, and the rates of cache reads and cache writes
+    may follow.
     """
 
     def __init__(

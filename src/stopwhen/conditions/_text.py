@@ -11,7 +11,11 @@ from .._policy._record import Answer, Reason
 
 
 class TextMentionTermination(BuiltIn, module="stopwhen.conditions"):
-    """Stop when a text appears anywhere in a message or event, as a plain substring."""
+    """Stop when a text appears anywhere in a message or event, as a plain substring.
+
+    With `sources`, only their messages are read. The task counts too: to stop on a verdict alone, use
+    `KeywordTermination`. `termination_text` is another name for `text`.
+    """
 
     not_in_config = ("termination_text",)
     _sources: list[str] | None = None
@@ -47,7 +51,10 @@ class TextMentionTermination(BuiltIn, module="stopwhen.conditions"):
 
 
 class RegexTermination(BuiltIn, module="stopwhen.conditions"):
-    """Stop when a regular expression matches anywhere in a message or event."""
+    """Stop when a regular expression matches anywhere in a message or event, from `sources` or from anyone.
+
+    In `last_stop`, the firing's `observed` is the matched text, and its `details` have `groups` and `named`.
+    """
 
     def __init__(
         self, pattern: str | re.Pattern[str], sources: str | Iterable[str] | None = None, *, flags: int = 0

@@ -14,7 +14,11 @@ from .._policy._traits import Traits
 
 
 class TimeoutTermination(BuiltIn, module="stopwhen.conditions"):
-    """Stop after `timeout_seconds`. The clock starts at the first check after construction or reset."""
+    """Stop after `timeout_seconds`. The clock starts at the first check after construction or reset.
+
+    Under `supervise`, `stop_when` or an integration, the deadline cuts what is in flight. A plain AutoGen team stops
+    after the turn.
+    """
 
     mid_turn = True
 

@@ -15,7 +15,7 @@ _MAX_OPEN_CALLS = 256
 class ToolResult(NamedTuple):
     source: str
     name: str | None
-    #: The fingerprint of its call.
+    #: The fingerprint of its call's name and arguments.
     call: int
     content: str
     failed: bool
@@ -45,6 +45,7 @@ class ToolResults:
     def of(
         self, messages: Sequence[Message], fingerprint: Callable[[str, str], int] = lambda name, arguments: 0
     ) -> list[ToolResult]:
+        """Give the tool results in a batch, and remember its requests. `fingerprint` reduces a call to a number."""
         results = []
         for message in messages:
             if not IS_TOOL_EVENT[type(message)]:

@@ -57,7 +57,7 @@ class FunctionCallTermination(BuiltIn, module="stopwhen.conditions"):
 class MaxToolCallTermination(Cap, module="stopwhen.conditions"):
     """Stop once `max_calls` tool calls have run, counting all tools or only those in `tools`.
 
-    Parallel calls past the limit are not run, wherever that can be enforced. With `hard=False` they are.
+    Under `supervise` or an integration, parallel calls past the limit are not run, unless `hard=False`.
     """
 
     #: Whether the run has refused a call for lack of room. The run sets it.

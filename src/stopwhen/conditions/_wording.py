@@ -38,7 +38,10 @@ _FILLER = frozenset((_FUNCTION_WORDS + _COURTESIES).split())
 
 
 def content_words(text: str) -> list[str]:
-    """In order, without case, punctuation, filler or word endings. Each character of an unspaced script is a word."""
+    """List a text's words in order, without case, punctuation, filler or word endings.
+
+    Each character of an unspaced script is a word.
+    """
     pattern = _WORD_OR_OPERATOR if "```" in text else _WORD  # in code, `>` to `>=` is a change
     if not text.isascii():
         text = _CHINESE_COURTESIES.sub(" ", text)
@@ -50,7 +53,7 @@ def content_words(text: str) -> list[str]:
 
 
 def is_pleasantry(text: str, words: list[str]) -> bool:
-    """A few words around a thank-you or a goodbye. They can vary without end, and still say nothing."""
+    """Say whether a text is a few words around a thank-you or a goodbye. Those vary without end, and say nothing."""
     if len(words) > 2 * _WORDS_IN_A_PLEASANTRY or not all(map(str.isalpha, words)):
         return False
     # Two characters of an unspaced script make about one word.

@@ -60,7 +60,7 @@ def checksum(text: str, start: int = 0) -> int:
 
 
 def abridged(text: str) -> tuple[str, int]:
-    """The two ends of a long text, and a checksum of the rest. For a short one, itself and 0."""
+    """Give the two ends of a long text, and a checksum of the rest. A short text gives itself and 0."""
     if len(text) <= 2 * _END:
         return text, 0
     # At line ends, so that a longer duration near the start does not shift the middle.
@@ -95,14 +95,14 @@ def _strings_in(value: object) -> list[str]:
 
 
 def of_code_in(message: str) -> int | None:
-    """The call that a chat message makes with its fenced code, if it has any."""
+    """Reduce the fenced code of a chat message, as if it were a call. Gives None if the message has none."""
     text, rest = abridged(message)
     blocks = _CODE_BLOCK.findall(text)
     return checksum(str(of_call("", "\n".join(blocks))), rest) if blocks else None
 
 
 def of_result(content: str, *, failed: bool = False) -> int:
-    """Without durations, timestamps, memory addresses and request ids."""
+    """Reduce a result, without regard to durations, timestamps, memory addresses and request ids."""
     text, rest = abridged(content)
     text = _VOLATILE.sub("", text)
     if _UUID.search(text) and (failed or _FAILURE.search(text)):  # elsewhere it names what was found or made
@@ -121,6 +121,6 @@ def tells_of_pending_work(content: str) -> bool:
 
 
 def of_image(image: object) -> int:
-    """Of AutoGen's `Image`, or of whatever stands for one in a message without AutoGen."""
+    """Reduce AutoGen's `Image`, or whatever stands for one in a message without AutoGen."""
     pixels = getattr(image, "image", None)
     return crc32(pixels.tobytes()) if pixels is not None else checksum(*abridged(str(image)))

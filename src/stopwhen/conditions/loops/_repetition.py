@@ -37,6 +37,8 @@ _Action = frozenset[tuple[int, int]]
 
 @dataclass
 class Repetition:
+    """The recent steps of one conversation, and the counts by which `LoopTermination` judges it."""
+
     talk: Talk = field(default_factory=Talk)
     tools: ToolResults = field(default_factory=ToolResults)
     actions: list[_Action] = field(default_factory=list)
@@ -57,10 +59,12 @@ class Repetition:
 
     @property
     def in_a_row(self) -> int:
+        """The steps in a row without progress, less one for each further speaker or call among them."""
         return self.stale_steps - len(self.parties) + 1 if self.parties else 0
 
     @property
     def near_repeats(self) -> list[str]:
+        """What the latest actions repeated, provided that the last one is a repeat and at least one was in vain."""
         if not (self.near and self.near[-1][0] and any(in_vain for _, in_vain in self.near)):
             return []
         return [repeated for repeated, _ in self.near if repeated]
@@ -73,6 +77,7 @@ class Repetition:
     def see(
         self, messages: Sequence[Message], repeats: int, ignored: Collection[str], ignored_arguments: Collection[str]
     ) -> None:
+        """Take in a batch of messages, and bring the counts up to date."""
         fingerprint = functools.partial(_fingerprints.of_call, ignored=ignored_arguments)
         # A turn that has come to a reply found its own way out of what it repeated on the way.
         replied = bool(messages) and IS_CHAT[type(messages[-1])] and type(messages[-1]) is not ToolCallSummaryMessage
@@ -102,6 +107,7 @@ class Repetition:
             self.acting = [*self.acting[1 - REMEMBERED_STEPS :], source]
 
     def _see_tools(self, results: list[ToolResult], ignored: Collection[str], forgiven: set[_Action]) -> None:
+        """Take in one round of tool results. The `ignored` tools can only show progress, and never a repeat."""
         steps = {
             (result.call, _fingerprints.of_result(_without_its_id(result), failed=result.failed)): result
             for result in results
@@ -143,6 +149,7 @@ class Repetition:
             self._stale(speaker, _said_nothing(speaker, text))
 
     def _see_output(self, reply: Message, code: int) -> None:
+        """Take in the reply to some code, which together with the code is an action."""
         self.code, text, images = None, text_of(reply), _images_in(reply)
         action = frozenset([(code, _fingerprints.of_result(text) ^ images)])
         # The reply may also be a reviewer's, who says the same of the same code in other words.
@@ -201,7 +208,10 @@ def without_excerpt(description: str) -> str:
 
 
 def _without_its_id(result: ToolResult) -> str:
-    """A framework's refusal may quote the call's id. A short id may be part of the result by chance."""
+    """Give a result's text without its call's id, which a framework's refusal may quote.
+
+    A short id is left in, since it may be part of the result by chance.
+    """
     is_quotable = len(result.call_id) >= _SHORTEST_QUOTED_ID and len(result.content) <= _LONGEST_REFUSAL
     return result.content.replace(result.call_id, "") if is_quotable else result.content
 

@@ -24,7 +24,7 @@ class Stutter:
         self._seen = self._new = ""
 
     def feed(self, piece: str) -> str | None:
-        """The repeated unit, once the text is a loop. The next piece then starts a new text."""
+        """Add a piece, and give the repeated unit once the text is a loop. The next piece then starts a new text."""
         new = self._new = self._new + piece
         if len(new) < _STEP:
             return None
@@ -40,6 +40,7 @@ class Stutter:
 
 
 def _loop(text: str) -> str | None:
+    """Give the unit that the end of a text keeps repeating: a passage, white space, or items of a numbered list."""
     if unit := _repeated(text, numbered=False):
         return unit
     if len(text) >= _PROSE and (blank := _BLANK.fullmatch(text, len(text) - _PROSE)):
@@ -58,6 +59,7 @@ def _loop(text: str) -> str | None:
 
 
 def _repeated(text: str, *, numbered: bool) -> str | None:
+    """Give the passage that a text ends in, if it comes more often in a row than text of its kind should."""
     found = text.rfind(text[-_ENDING:], -_ENDING - _LONGEST, -1)
     period = len(text) - _ENDING - found
     if found < 0 or not text.endswith(text[-3 * period : -period]):

@@ -1,4 +1,4 @@
-"""The word rule: whether a message says anything that the latest ones did not."""
+"""Judge talk by its words: a message is progress if it says anything that the latest ones did not."""
 
 from dataclasses import dataclass, field
 from itertools import pairwise
@@ -18,21 +18,23 @@ _NEW_WORDS_IN_A_PIECE_OF_WORK = 30
 
 @dataclass
 class _Said:
-    """Checksums, so that no text is kept."""
+    """One message, reduced to checksums so that no text is kept."""
 
     speaker: str
     words: frozenset[int]
     pairs: frozenset[int]
-    #: Of its words without the numbers.
+    #: The checksum of its words without the numbers.
     wording: int
-    #: Of its images, and of what was too long to read.
+    #: The checksum of its images, and of what was too long to read.
     unread: int
-    #: Of the figures in it, taken together, or 0 if it has too few for an offer.
+    #: The checksum of all the figures in it, or 0 if it has too few for an offer.
     offer: int = 0
 
 
 @dataclass
 class Talk:
+    """The latest messages of one conversation, against which a new one is judged."""
+
     recent: list[_Said] = field(default_factory=list)
     #: For each word in them, the number of the last message that had it.
     last_heard: dict[int, int] = field(default_factory=dict)
