@@ -1,4 +1,4 @@
-"""Who pays for a call. Conditions only read what has been spent."""
+"""Decide who pays for a call, so that each account is charged once for it."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from ._calls import Call, UnclaimedCalls, call_behind, live_ledgers, serials
 from ._pricing import Pricing
 from ._usage import cleaned
 
-#: That of the innermost `stop_when` block.
+#: The ledger of the innermost `stop_when` block.
 enclosing: Variable[Ledger | None] = new_variable("stopwhen_ledger", default=None)
 
 
@@ -24,6 +24,7 @@ def _tokens(message: Message) -> int:
 
 
 async def written(receipt: Awaitable[BudgetStatus]) -> None:
+    """Await a charge to a remote account, which writes it."""
     with contextlib.suppress(Unavailable):  # the account keeps the charge, and says so
         await receipt
 
@@ -55,24 +56,26 @@ class Payer:
         return self.pricing
 
     def pay(self, messages: Sequence[Message]) -> None:
+        """Charge the account for the calls on these messages, and keep its answer in `receipt`."""
         tokens, usd = sum(map(_tokens, messages)), Decimal(0)
         try:
             if self.pricing is not None or self.account._limits()[1] is not None:
                 for message in messages:
-                    usd += self._cost(self.priced(), message)
+                    usd += self._cost(message)
         finally:  # tokens that cannot be priced were spent all the same
             self.receipt = self.account._charge(tokens, usd)
 
     def pay_difference(self, charged: Message, final: Message) -> BudgetStatus | Awaitable[BudgetStatus]:
+        """Charge what a call's `final` usage has over the estimate that was `charged`."""
         usd = Decimal(0)
         if self.pricing is not None:
             with contextlib.suppress(ValueError):  # its run has ended, so nobody is left to tell
                 usd = max(usd, self.pricing.cost(final) - self.pricing.cost(charged))
         return self.account._charge(max(0, _tokens(final) - _tokens(charged)), usd)
 
-    def _cost(self, pricing: Pricing, message: Message) -> Decimal:
+    def _cost(self, message: Message) -> Decimal:
         try:
-            return pricing.cost(message)
+            return self.priced().cost(message)
         except ValueError:
             if self.account._limits()[1] is None:  # nothing depends on the price
                 return Decimal(0)
@@ -91,6 +94,14 @@ class Share:
     payer: Payer
     sources: frozenset[str] | None = None
     active: bool = True
+
+    def takes_on(self, message: Message, paid: set[Hashable]) -> bool:
+        """Say whether the share must pay for a call, and if so add its account to those that have `paid` for it."""
+        account = self.payer.account._identity()
+        if not self.active or account in paid or (self.sources is not None and message.source not in self.sources):
+            return False
+        paid.add(account)
+        return True
 
 
 class Ledger:
@@ -116,8 +127,7 @@ class Ledger:
         call.counted_by.add(self.serial)
         self.usage.prompt_tokens += usage.prompt_tokens
         self.usage.completion_tokens += usage.completion_tokens
-        if self.shares:
-            self._charge([(message, call)])
+        self._charge([(message, call)])
 
     def enter_batch(self, messages: Sequence[Message]) -> None:
         """Charge the calls in a batch that a policy is given directly, as by a plain team."""
@@ -126,7 +136,10 @@ class Ledger:
             self._charge(calls)
 
     def _call_of(self, message: Message) -> Call:
-        """Outside any run or team, every message is a new call. Inside, another policy may have seen it first."""
+        """Find the call whose usage a message carries.
+
+        Outside any run or team, every message is a new call. Inside, another policy may have seen it first.
+        """
         reported, in_team = call_behind(message), inside_a_team()
         call = reported or call_behind(message.models_usage)  # counted at its client, or in HTTP
         if call is None or self.serial in call.counted_by or not (call.is_in_a_live_run or (in_team and reported)):
@@ -141,24 +154,14 @@ class Ledger:
 
     def charge_difference(self, charged: Message, final: Message, paid: set[Hashable]) -> list[Awaitable[BudgetStatus]]:
         """Charge what an estimate left out, and give the writes that have yet to be awaited."""
-        writes = []
-        for share in self.shares:
-            account = share.payer.account._identity()
-            if share.active and account not in paid and (share.sources is None or final.source in share.sources):
-                paid.add(account)
-                writes.append(share.payer.pay_difference(charged, final))
+        writes = [share.payer.pay_difference(charged, final) for share in self.shares if share.takes_on(final, paid)]
         return [write for write in writes if not isinstance(write, BudgetStatus)]
 
     def _charge(self, calls: Sequence[tuple[Message, Call]]) -> None:
         errors = []
         for share in self.shares:
-            account, owed = share.payer.account._identity(), []
-            for message, call in calls if share.active else ():
-                if account not in call.paid and (share.sources is None or message.source in share.sources):
-                    call.paid.add(account)
-                    owed.append(message)
             try:
-                if owed:
+                if owed := [message for message, call in calls if share.takes_on(message, call.paid)]:
                     share.payer.pay(owed)
             except Exception as error:  # one account's unknown price must not spare the others
                 errors.append(error)

@@ -25,7 +25,7 @@ from collections.abc import Sequence
 from importlib import import_module
 from typing import Any
 
-from .._compat import Message, current_agent_id
+from .._compat import Message, current_agent_id, inside_a_team
 from . import _reset, _styles
 from ._claim import Claim, is_in_use
 from ._handles import entered
@@ -39,7 +39,10 @@ from ._tree import below_autogens_operators, conditions_in
 
 
 class PlainRun:
-    """One run of one plain team, under one of our conditions. Unless that `decides`, AutoGen's And holds it."""
+    """One run of one plain team, under one of our conditions.
+
+    The condition `decides` if its firing is enough to stop the team. It is not if AutoGen's And holds the condition.
+    """
 
     def __init__(
         self, condition: Any, team_id: str, caller: asyncio.Future[Any] | None, *, decides: bool = True
@@ -70,12 +73,13 @@ class PlainRun:
             self.meter = import_module("stopwhen._http._team_meter").TeamMeter(self._claim.plan, team_id)
 
     def billed(self, messages: Sequence[Message]) -> Sequence[Message]:
+        """Give the batch with the bill of the calls behind it, if the run has a meter."""
         is_task, self.expects_task = self.expects_task, False
         return messages if self.meter is None else self.meter.billed(messages, is_task=is_task)
 
     def conclude(self, record: StopRecord | None) -> StopRecord | None:
         """Give the stop for this check: the policy's `record`, or else that of a handle which has been pressed."""
-        for handle in self._handles if record is None else ():
+        for handle in self._handles:
             if record is None and (record := handle.pressed(within_turn=False)) and handle.is_first_to_hear():
                 report("stop", record)
         if record is not None:
@@ -188,7 +192,9 @@ def reset_for_this_team(condition: Any) -> _reset.Reset | None:
 
 def warn_of_missing_features(policy: Any) -> None:
     """Warn once of each part of a policy that cannot work between replies, if a team is what asks it."""
-    for condition in conditions_in(policy) if current_agent_id() is not None else ():
+    if not inside_a_team():
+        return
+    for condition in conditions_in(policy):
         if problem := _problem_between_replies(condition):
             warn_once(condition, "plain team", f"{problem}. Use supervise(team).")
 

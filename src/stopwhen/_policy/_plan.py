@@ -33,6 +33,8 @@ def _directly(work: Coroutine[Any, Any, None]) -> Awaitable[None]:
 
 
 class Plan:
+    """The nodes of one policy, with the record of which have fired since the last reset."""
+
     def __init__(self, nodes: list[Node]) -> None:
         #: Children come before their parents.
         self.nodes = nodes
@@ -40,7 +42,7 @@ class Plan:
         self.leaves = [node for node in nodes if node.rule is None]
         self.actions = [node for node in nodes if node.traits.note or node.traits.callback]
         self.wrap_ups = [node for node in nodes if node.traits.grace is not None]
-        #: Whether it has something to tell a model, which takes a run.
+        #: Whether the policy has something to tell a model, which takes a run.
         self.steers = bool(self.wrap_ups) or any(action.traits.note for action in self.actions)
         self.confirmations = [node for node in nodes if node.traits.confirms_with is not None]
         self._latest = deque[Message](maxlen=max((one.traits.confirms_with or 0 for one in nodes), default=0))
@@ -78,6 +80,7 @@ class Plan:
         return await resolved(self.step(messages))
 
     async def _act_after(self, verdict: Verdict, messages: Sequence[Message]) -> StopRecord | None:
+        """Await the verdict, then put the questions of `confirmed_by` and call the callbacks of `notify`."""
         await resolved(verdict)
         self.remember(messages)
         while questions := self.open_questions():
@@ -127,8 +130,8 @@ class Plan:
     def abandon(self, answers: Answers) -> None:
         """Keep the firings so far after a leaf has raised, and drop the checks that have not begun."""
         for _, verdict in answers:
-            if not isinstance(verdict, StopRecord):
-                getattr(verdict, "close", lambda: None)()
+            if close := getattr(verdict, "close", None):
+                close()
         self.conclude([(leaf, verdict) for leaf, verdict in answers if isinstance(verdict, StopRecord)])
 
     def _settle(self) -> None:
@@ -140,7 +143,7 @@ class Plan:
                     node.publish(node.record)
         reachable = self._reachable(lambda node: node.rule.waiting_on(node) if node.rule and node.is_open else ())
         self.active = [leaf for leaf in self.leaves if leaf in reachable and leaf.record is None]
-        for leaf in self.leaves if self.shares else ():
+        for leaf in self.leaves:
             if leaf.share is not None:
                 is_asked = leaf in self.active
                 leaf.was_active |= is_asked
@@ -150,6 +153,7 @@ class Plan:
             self._is_ready = False
 
     def _reachable(self, children_of: Callable[[Node], Sequence[Node]]) -> set[Node]:
+        """Find the nodes that can be reached from the root, going by `children_of`."""
         found = {self.root}
         for node in reversed(self.nodes):
             if node in found:
@@ -157,14 +161,15 @@ class Plan:
         return found
 
     def start(self) -> None:
-        if not self._has_started:
-            self._look_before_start()
+        self._look_before_start()
         self._has_started = self._is_ready = True
 
     def _look_before_start(self) -> None:
-        for node in self.nodes:
-            node.forget()
-        self.note_terminated(self.leaves)
+        """Read the leaves anew until the first batch, since they may be used or reset on their own before then."""
+        if not self._has_started:
+            for node in self.nodes:
+                node.forget()
+            self.note_terminated(self.leaves)
 
     def note_terminated(self, leaves: Iterable[Node]) -> None:
         """Take note of the leaves that are terminated before their first batch, such as a limit of 0."""
@@ -174,8 +179,7 @@ class Plan:
         self._settle()
 
     def is_terminated(self) -> bool:
-        if not self._has_started:
-            self._look_before_start()
+        self._look_before_start()
         return self.root.record is not None
 
     def reset(self, nodes: Iterable[Node] | None = None) -> list[_reset.Reset]:
@@ -201,7 +205,7 @@ class Plan:
     # What a run asks of its plan besides a step.
 
     def progress(self) -> Progress:
-        self.is_terminated()
+        self._look_before_start()
         return fold(self.root, lambda node: node.children, Node.progress)
 
     def resetting(self) -> list[Node]:
@@ -234,7 +238,10 @@ class Plan:
         return StopRecord(reason=reason, source="stopwhen", firings=tuple(spent))
 
     def unread_receipts(self, but: Sequence[Node] = ()) -> Answers:
-        """Give the charges to remote accounts that no leaf will await. They are written only when they are awaited."""
+        """List the charges to remote accounts, except those of the leaves in `but`, which await their own.
+
+        A charge is written only when it is awaited.
+        """
         payers = ((leaf, leaf.share.payer) for leaf in self.leaves if leaf.share is not None and leaf not in but)
         receipts = [(leaf, payer.read()) for leaf, payer in payers if payer.receipt is not None]
         return [(leaf, written(receipt)) for leaf, receipt in receipts if not isinstance(receipt, BudgetStatus)]

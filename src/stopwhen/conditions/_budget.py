@@ -23,10 +23,11 @@ from ._cap import Cap, has_usage, nearest_to_limit
 
 
 class BudgetTermination(Cap, module="stopwhen.conditions"):
-    """Charge a shared budget, and stop when it is spent. A reset or `fresh()` keeps the same account.
+    """Charge the run's model calls to a shared `budget`, and stop when that is spent.
 
-    `model`, `models` and `prices` price the calls, as in `CostTermination`. If it is `hard`, each call first reserves
-    the most that it can cost.
+    The budget is a `Budget` or a `RedisBudget`. A reset or `fresh()` keeps the same account and its totals. `model`,
+    `models` and `prices` price the calls, as in `CostTermination`. With `hard=True`, each call first reserves the most
+    that it can cost, so that none passes the limit.
     """
 
     #: What kept a hard cap from reserving room for a call. The run sets it.
@@ -110,14 +111,9 @@ class BudgetTermination(Cap, module="stopwhen.conditions"):
         self.__status = status
         if not (status.is_spent or self.no_room):
             return None
-        used: float
-        limit: float | None
-        used, limit, unit = _gauge(status)
-        if status.tokens_left == 0 or status.max_usd is None or (unit == "tokens" and status.usd_left != 0):
-            used, limit = status.tokens, status.max_total_token
-            spent = f"{used} of {limit} tokens"
-        else:
-            spent = f"{dollars(status.usd)} of {dollars(status.max_usd)}"
+        # If both limits are reached, the reason names the tokens.
+        used, limit, unit = _gauge(replace(status, max_usd=None) if status.tokens_left == 0 else status)
+        spent = f"{used} of {limit} tokens" if unit == "tokens" else f"{dollars(status.usd)} of {dollars(limit)}"
         reason = self.with_no_room(f"{self._budget._label()} spent: {spent}")
         return Reason(reason, limit=limit, observed=used, status=status)
 

@@ -20,7 +20,11 @@ _UNITS = {"max_total_token": "tokens", "max_prompt_token": "prompt tokens", "max
 
 
 class TokenUsageTermination(Cap, module="stopwhen.conditions"):
-    """Stop when the tokens that messages report reach a limit. If it is `hard`, no call may pass it."""
+    """Stop when the run's tokens reach a limit on their total, on the prompts or on the completions.
+
+    Give at least one of the three. Prompts count whether cached or not, and completions include reasoning. With
+    `hard=True`, no call may pass a limit, except in a plain AutoGen team, which asks only between replies.
+    """
 
     def __init__(
         self,
@@ -49,8 +53,9 @@ class TokenUsageTermination(Cap, module="stopwhen.conditions"):
             usage = message.models_usage
             if usage is not None:
                 prompt, completion = usage.prompt_tokens, usage.completion_tokens
-                if not (type(prompt) is int is type(completion) and prompt > 0 <= completion):  # rare, and slow
-                    has_usage(self, [message])
+                # Cleaning is slow, and only an odd report needs it.
+                if type(prompt) is not int or type(completion) is not int or prompt <= 0 or completion < 0:
+                    has_usage(self, [message])  # for its warning
                     prompt, completion = astuple(cleaned(usage))
                 self._prompt_token_count += prompt
                 self._completion_token_count += completion
@@ -110,10 +115,14 @@ class TokenUsageTermination(Cap, module="stopwhen.conditions"):
 
 
 class CostTermination(Cap, module="stopwhen.conditions"):
-    """Stop when the run's model calls have cost `max_usd`. If it is `hard`, no call may pass it.
+    """Stop when the run's model calls have cost `max_usd`. With `hard=True`, no call may pass it.
 
     A call is priced by its own model where that is known and has a price, else by its agent's entry in `models`, else
-    by `model`. `prices` maps a model to (input, output) in USD per million tokens, and overrides genai-prices.
+    by `model`. A call without any price raises ValueError.
+
+    The dollars are those that the provider reports, or else those of genai-prices, the `cost` extra. `prices` wins over
+    both. It maps a model to (input, output) in USD per million tokens, and the rates of cache reads and cache writes
+    may follow.
     """
 
     def __init__(

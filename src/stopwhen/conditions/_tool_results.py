@@ -15,7 +15,7 @@ _MAX_OPEN_CALLS = 256
 class ToolResult(NamedTuple):
     source: str
     name: str | None
-    #: The fingerprint of its call.
+    #: The fingerprint of its call's name and arguments.
     call: int
     content: str
     failed: bool
@@ -45,6 +45,7 @@ class ToolResults:
     def of(
         self, messages: Sequence[Message], fingerprint: Callable[[str, str], int] = lambda name, arguments: 0
     ) -> list[ToolResult]:
+        """Give the tool results in a batch, and remember its requests. `fingerprint` reduces a call to a number."""
         results = []
         for message in messages:
             if not IS_TOOL_EVENT[type(message)]:
@@ -59,9 +60,6 @@ class ToolResults:
             for result in cast(ToolCallExecutionEvent, message).content:
                 name = tool_name(result)
                 asked, number = self.open.pop(f"{message.source} {result.call_id}", (name, fingerprint(name or "", "")))
-                results.append(
-                    ToolResult(
-                        message.source, name or asked, number, result.content, tool_failed(result), result.call_id
-                    )
-                )
+                name, failed = name or asked, tool_failed(result)
+                results.append(ToolResult(message.source, name, number, result.content, failed, result.call_id))
         return results
