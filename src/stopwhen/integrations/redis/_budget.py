@@ -106,6 +106,7 @@ class RedisBudget(Account):
     async def clear(self) -> None:
         await self.status()
         await self._link.run(CLEAR, [f"{self._key}:spent"], [])
+        self._known = dataclasses.replace(self._known, tokens=0, usd=Decimal(0))
         for charge in list(self._refused):
             self._forget(charge)
 
