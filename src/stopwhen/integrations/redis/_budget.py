@@ -1,3 +1,10 @@
+"""A spending account in Redis.
+
+A charge is first queued in memory, and is unwritten until Redis confirms it. The next script takes it along: that of
+its own check, of another run's, or of a reservation. If that fails, a task retries until Redis is back, and the charge
+counts toward the period in which it is written.
+"""
+
 from __future__ import annotations
 
 import asyncio
@@ -9,11 +16,11 @@ import math
 import os
 import time
 import weakref
-from collections.abc import Awaitable, Collection, Hashable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Hashable, Mapping
 from dataclasses import dataclass
 from datetime import datetime, timedelta, timezone, tzinfo
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 from urllib.parse import quote
 
 from ..._ledger._account import Account, BudgetStatus, Dropped, Unavailable, checked_limits
@@ -23,10 +30,12 @@ from ..._ledger._pricing import dollars
 from ..._policy._builtin import as_json, parse_number
 from ..._validate import shown
 from ..._warn import warn
+from ._batching import describe_error
 from ._holds import PICO, RedisHolds, dismiss
-from ._line import in_our_words
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Client, Link, OnError, as_text, client_for_loading, logger
 from ._scripts import CHARGE, CLEAR, EVICTS_ANY_KEY, HOLD, READ_THE_PRIMARY, SET_LIMITS
+
+_Result = TypeVar("_Result")
 
 _RETRY_SECONDS = 0.5
 _SETTLE_POLL_SECONDS = 0.01
@@ -40,6 +49,7 @@ _warned_of_eviction: weakref.WeakSet[Client] = weakref.WeakSet()
 class _Charge:
     tokens: int
     picousd: int
+    #: The key that says that it has been written.
     receipt: str
     #: Whether the check that made it is waiting for it.
     attended: bool = False
@@ -47,7 +57,10 @@ class _Charge:
 
 
 class _Backlog(dict[_Charge, "RedisBudget"]):
-    """The unwritten charges of all objects for one account. A call may reserve through one and pay through another."""
+    """A backlog maps the unwritten charges of one account to their `RedisBudget` objects.
+
+    All the objects for the account share it, because a call may reserve through one and pay through another.
+    """
 
 
 _backlogs: weakref.WeakValueDictionary[Hashable, _Backlog] = weakref.WeakValueDictionary()
@@ -56,11 +69,16 @@ _backlogs: weakref.WeakValueDictionary[Hashable, _Backlog] = weakref.WeakValueDi
 class RedisBudget(Account):
     """A `Budget` that every process with the same `name`, `period` and `timezone` shares.
 
+    `client` is a `redis.asyncio.Redis` or `RedisCluster`, and keys begin with `prefix`. The server's clock decides
+    which period it is. `"day"` and `timedelta(days=1)` are two accounts, and so are two names for one zone. The totals
+    survive a restart of Redis only if it persists them.
+
     If Redis answers nothing for `timeout` seconds, or refuses a charge, the run stops, or with `on_error="continue"`
-    goes on with a warning. Either way the charge is kept, and written when Redis takes it.
+    goes on with a warning. Either way the charge is kept, and written when Redis takes it. Only a charge that would
+    make a total too large to store is dropped.
     """
 
-    #: Only once a call has reserved.
+    #: Made when the first call reserves.
     _holds: RedisHolds | None = None
 
     def __init__(
@@ -78,9 +96,10 @@ class RedisBudget(Account):
     ) -> None:
         self._link = Link(client, name, prefix, timeout, on_error)
         super().__init__(max_total_token, max_usd, period, timezone)
-        self._key = f"{self._link.key('budget')}:{_in_a_key(self._period)}"
+        self._key = f"{self._link.key('budget')}:{_period_in_key(self._period)}"
         #: How far the server's clock was ahead of ours, in ms, when they last disagreed by more than a period.
         self._clock_ahead = 0
+        #: The charges that Redis has not confirmed.
         self._unwritten: set[_Charge] = set()
         #: Of those, the ones that go with the next exchange, and the ones that only `status` offers again.
         self._queued: dict[_Charge, None] = {}
@@ -90,20 +109,24 @@ class RedisBudget(Account):
         self._retry: asyncio.Task[None] | None = None
 
     async def status(self) -> BudgetStatus:
-        """Writes any charges that are waiting, then reads. Raises ConnectionError if Redis is unavailable."""
+        """Write any waiting charges, and give what is spent and left. Raises ConnectionError if Redis is unavailable."""
         self._queued.update(dict.fromkeys(self._refused))
         for _ in range(math.ceil(len(self._queued) / _MAX_CHARGES_PER_CALL) or 1):
             await self._exchange()
         return self._known
 
     async def set_limits(self, *, max_total_token: float | None = None, max_usd: float | Decimal | None = None) -> None:
-        """Stores the limits in Redis, where they override the constructor's in every process."""
+        """Change the limits that are given, and keep the totals. Raises ConnectionError if Redis is unavailable.
+
+        The limits are stored in Redis, where they override the constructor's in every process.
+        """
         limits = zip(("max_total_token", "max_usd"), checked_limits(max_total_token, max_usd), strict=True)
         fields = [part for name, value in limits if value is not None for part in (name, str(value))]
         await self._link.run(SET_LIMITS, [f"{self._key}:limits"], fields)
         await self.status()
 
     async def clear(self) -> None:
+        """Set the shared totals to zero, and keep the limits. Raises ConnectionError if Redis is unavailable."""
         await self.status()
         await self._link.run(CLEAR, [f"{self._key}:spent"], [])
         self._known = dataclasses.replace(self._known, tokens=0, usd=Decimal(0))
@@ -115,13 +138,15 @@ class RedisBudget(Account):
         """The tokens and dollars of the charges that Redis has not confirmed."""
         return _total(self._unwritten)
 
+    # What a policy asks of an account.
+
     def _charge(self, tokens: int, usd: Decimal) -> Awaitable[BudgetStatus]:
         charge = _Charge(tokens, math.ceil(usd.scaleb(PICO)), f"{self._key}:charge:{os.urandom(12).hex()}")
         if tokens or usd:
             self._unwritten.add(charge)
             self._backlog[charge] = self
             self._queued[charge] = None
-        return _Check(self, charge)
+        return _PendingCheck(self, charge)
 
     async def _reserve(self, need: Need, *, is_patient: bool) -> Hold | None:
         if self._holds is not None and self._holds.pid != os.getpid():
@@ -129,30 +154,71 @@ class RedisBudget(Account):
         holds = self._holds or vars(self).setdefault(  # of two threads, one wins
             "_holds", RedisHolds(self._link, self._send_orders, self._as_known)
         )
-        answer = await self._link.run_or_go_on(lambda: holds.reserve(need, is_patient=is_patient), self._going_on())
+        answer = await self._with_on_error(lambda: holds.reserve(need, is_patient=is_patient))
         return holds.reserve_offline(need, is_patient=is_patient) if answer is None else answer.hold
 
-    def _going_on(self) -> str:
-        return f"{self._label()} now sees only this process's spending, which is written when Redis is back."
-
-    async def _check(self, charge: _Charge) -> BudgetStatus:
-        charge.attended = True
-        try:
-            status = await self._link.run_or_go_on(lambda: self._write(charge), self._going_on())
-        finally:
-            charge.attended = False
+    async def _settle(self) -> None:
+        """Wait for releases and for the charges whose checks were cut, while Redis answers: a stop must not be late."""
+        if self._holds is not None and self._holds.has_releases and not self._link.is_down:
+            sent = self._holds.send()
+            try:
+                while not (sent.done() or self._link.seems_hung(self._key)):
+                    await asyncio.wait([sent], timeout=_SETTLE_POLL_SECONDS)
+            finally:
+                dismiss(sent)
+        left = [charge for charge in list(self._unwritten) if not charge.attended]
+        while left and not (self._link.is_down or self._refused or self._link.seems_hung(self._key)):
             self._keep_retrying()
-        if status is not None:
-            return _plus(status, self._refused) if self._refused else status
-        return self._as_known()
+            if self._retry is None:  # another run's check has taken them along
+                await asyncio.sleep(_SETTLE_POLL_SECONDS)
+            else:
+                await asyncio.wait([self._retry], timeout=_SETTLE_POLL_SECONDS)
+            while left and left[-1] not in self._unwritten:
+                left.pop()
+        self._keep_retrying()
 
     def _as_known(self) -> BudgetStatus:
         if self._known.resets_at is not None and self._known.resets_at <= datetime.now(timezone.utc):
             self._known = dataclasses.replace(self._known, tokens=0, usd=Decimal(0), resets_at=None)
         return _plus(self._known, self._unwritten)
 
+    def _limits(self) -> tuple[float | None, Decimal | None]:
+        return self._known.max_total_token, self._known.max_usd
+
+    def _identity(self) -> Hashable:
+        return id(self._link.client), self._key
+
+    def _label(self) -> str:
+        return f"Budget {self._link.name!r}"
+
+    def _to_config(self) -> dict[str, Any]:
+        limits = {"max_total_token": as_json(self._max_total_token), "max_usd": as_json(self._max_usd)}
+        return {"store": "redis", **self._link.options(), **limits, **_period_in_config(self._period)}
+
+    def __repr__(self) -> str:
+        arguments = ["...", repr(self._link.name), *self._shown_arguments(), *self._link.shown_options()]
+        return f"RedisBudget({', '.join(arguments)})"
+
+    # Writing charges.
+
+    async def _check(self, charge: _Charge) -> BudgetStatus:
+        """Write a charge and give the new status, which counts the charges that Redis has not taken."""
+        charge.attended = True
+        try:
+            status = await self._with_on_error(lambda: self._write(charge))
+        finally:
+            charge.attended = False
+            self._keep_retrying()
+        if status is None:
+            return self._as_known()
+        return _plus(status, self._refused) if self._refused else status
+
+    async def _with_on_error(self, work: Callable[[], Awaitable[_Result]]) -> _Result | None:
+        consequence = f"{self._label()} now sees only this process's spending, which is written when Redis is back."
+        return await self._link.with_on_error(work, consequence)
+
     async def _write(self, charge: _Charge) -> BudgetStatus:
-        """Other charges go along, but their refusal does not fail this one."""
+        """Write a charge, and raise if Redis refuses it. Other charges go along, but their refusal raises nothing."""
         if self._holds is not None and self._holds.has_releases:
             await self._holds.send()
         else:
@@ -164,6 +230,7 @@ class RedisBudget(Account):
         return self._known
 
     async def _exchange(self, script: str = CHARGE) -> None:
+        """Send one script with the first queued charges, and read the totals from its reply."""
         # A synchronous run's loop may be taking them too.
         first = list(itertools.islice(self._queued, _MAX_CHARGES_PER_CALL))
         charges = [charge for charge in first if self._queued.pop(charge, False) is None]
@@ -175,7 +242,10 @@ class RedisBudget(Account):
         self._take_reply(reply, charges)
 
     async def _send_orders(self, orders: dict[str, Any]) -> str:
-        """Every unwritten charge goes first, even one that is on its way: its receipt keeps it from counting twice."""
+        """Run the `HOLD` script with `orders`, and give the first line of its reply.
+
+        Every unwritten charge goes first, even one that is on its way: its receipt keeps it from counting twice.
+        """
         charges, owed = list(self._backlog), list[_Charge]()
         while len(charges) > _MAX_CHARGES_PER_CALL:
             some, charges = charges[:_MAX_CHARGES_PER_CALL], charges[_MAX_CHARGES_PER_CALL:]
@@ -198,12 +268,27 @@ class RedisBudget(Account):
             amounts += (charge.tokens, charge.picousd)
         return keys, amounts
 
+    async def _run_in_period(self, script: str, keys: list[str], amounts: list[int | str]) -> str:
+        """Run a script for the current period, and again if the server's clock is in none of those that it was sent."""
+        for _ in range(3):
+            arguments = [self._period_for_script(), *amounts]
+            reply = as_text(await self._link.run(script, keys, arguments, survives_cancel=bool(amounts))) or ""
+            if not reply.isdigit():
+                return reply
+            self._clock_ahead = int(reply) - _now_ms()
+        raise Unavailable("Redis is unavailable (its clock keeps jumping)")
+
+    def _period_for_script(self) -> int | str:
+        if isinstance(self._period, Calendar):
+            return " ".join(map(str, self._period.starts_around(_now_ms() + self._clock_ahead)))
+        return self._period.ms if self._period else 0
+
     def _take_reply(self, reply: str, charges: list[_Charge]) -> None:
         totals, *lines = reply.split("\n")
         refusals = dict(line.partition(" ")[::2] for line in lines)
         for index, charge in enumerate(charges):
             owner = self._backlog.get(charge, self)
-            if refusals and str(index) in refusals:
+            if str(index) in refusals:
                 owner._note_refusal(charge, refusals[str(index)])
             else:
                 charge.refusal = None
@@ -226,31 +311,18 @@ class RedisBudget(Account):
                 "may evict the totals, and a spent budget is then full again. Use noeviction or a volatile-* policy."
             )
 
-    async def _run_in_period(self, script: str, keys: list[str], amounts: list[int | str]) -> str:
-        for _ in range(3):
-            arguments = [self._period_for_script(), *amounts]
-            reply = as_text(await self._link.run(script, keys, arguments, see_through=bool(amounts))) or ""
-            if not reply.isdigit():
-                return reply
-            self._clock_ahead = int(reply) - _now_ms()
-        raise Unavailable("Redis is unavailable (its clock keeps jumping)")
-
-    def _period_for_script(self) -> int | str:
-        if isinstance(self._period, Calendar):
-            return " ".join(map(str, self._period.starts_around(_now_ms() + self._clock_ahead)))
-        return self._period.ms if self._period else 0
-
     def _note_refusal(self, charge: _Charge, said: str) -> None:
+        """Keep a refused charge to offer it again, or drop it if Redis can never take it."""
         if charge not in self._unwritten:
             return
         self._queued.pop(charge, None)
-        refused = f"Redis refused a charge of {_as_words([charge])}"
+        refused = f"Redis refused a charge of {_describe_amount([charge])}"
         if "overflow" in said or "out of range" in said:
             charge.refusal = Dropped(f"{refused}, which is dropped: the total would be too large to store")
             logger.error("%s: %s.", self._label(), charge.refusal)
             self._forget(charge)
         elif charge not in self._refused:
-            charge.refusal = Unavailable(f"{refused} ({in_our_words(said, 'an error in a command')})")
+            charge.refusal = Unavailable(f"{refused} ({describe_error(said, 'an error in a command')})")
             logger.warning("%s: %s. It is kept until Redis takes it.", self._label(), charge.refusal)
             self._refused.add(charge)
 
@@ -260,7 +332,10 @@ class RedisBudget(Account):
         self._queued.pop(charge, None)
         self._backlog.pop(charge, None)  # last, so that a thread which no longer finds its owner has nothing to do
 
+    # Retrying in the background.
+
     def _keep_retrying(self) -> None:
+        """Start the task that writes the waiting charges, if there are any and no such task."""
         if self._retry is None and (self._queued or self._refused):
             if self._link.is_down:
                 self._log_backlog()
@@ -280,7 +355,7 @@ class RedisBudget(Account):
                 await asyncio.sleep(_RETRY_SECONDS)
 
     def _log_backlog(self) -> None:
-        logger.warning("%s has %s to write when Redis is back.", self._label(), _as_words(self._unwritten))
+        logger.warning("%s has %s to write when Redis is back.", self._label(), _describe_amount(self._unwritten))
 
     def _retry_ended(self, task: asyncio.Task[None]) -> None:
         _retries.discard(task)
@@ -292,49 +367,12 @@ class RedisBudget(Account):
                 "%s could not write %s before the event loop ended. Unless this object is used again, "
                 "add them with `await budget.charge(...)`.",
                 self._label(),
-                _as_words(self._unwritten),
+                _describe_amount(self._unwritten),
             )
 
-    async def _settle(self) -> None:
-        """Wait for releases and for the charges whose checks were cut, while Redis answers: a stop must not be late."""
-        if self._holds is not None and self._holds.has_releases and not self._link.is_down:
-            sent = self._holds.send()
-            try:
-                while not (sent.done() or self._link.seems_hung(self._key)):
-                    await asyncio.wait([sent], timeout=_SETTLE_POLL_SECONDS)
-            finally:
-                dismiss(sent)
-        left = [charge for charge in list(self._unwritten) if not charge.attended]
-        while left and not (self._link.is_down or self._refused or self._link.seems_hung(self._key)):
-            self._keep_retrying()
-            if self._retry is None:  # another run's check has taken them along
-                await asyncio.sleep(_SETTLE_POLL_SECONDS)
-            else:
-                await asyncio.wait([self._retry], timeout=_SETTLE_POLL_SECONDS)
-            while left and left[-1] not in self._unwritten:
-                left.pop()
-        self._keep_retrying()
 
-    def _identity(self) -> Hashable:
-        return id(self._link.client), self._key
-
-    def _limits(self) -> tuple[float | None, Decimal | None]:
-        return self._known.max_total_token, self._known.max_usd
-
-    def _label(self) -> str:
-        return f"Budget {self._link.name!r}"
-
-    def _to_config(self) -> dict[str, Any]:
-        limits = {"max_total_token": as_json(self._max_total_token), "max_usd": as_json(self._max_usd)}
-        return {"store": "redis", **self._link.options(), **limits, **_in_a_config(self._period)}
-
-    def __repr__(self) -> str:
-        shown = ["...", repr(self._link.name), *self._shown_arguments(), *self._link.shown_options()]
-        return f"RedisBudget({', '.join(shown)})"
-
-
-class _Check:
-    """Awaitable like a coroutine, but free to be dropped: the charge is queued already."""
+class _PendingCheck:
+    """A pending check is awaited like a coroutine, but may be dropped, since its charge is queued already."""
 
     def __init__(self, budget: RedisBudget, charge: _Charge) -> None:
         self._budget, self._charge, self._awaited = budget, charge, False
@@ -353,7 +391,7 @@ def _now_ms() -> int:
     return int(time.time() * 1000)
 
 
-def _in_a_key(period: Fixed | Calendar | None) -> str:
+def _period_in_key(period: Fixed | Calendar | None) -> str:
     if not isinstance(period, Calendar):
         return str(period.ms if period else 0)
     if period.zone_name is None:
@@ -364,7 +402,7 @@ def _in_a_key(period: Fixed | Calendar | None) -> str:
     return f"{period.unit}@{quote(period.zone_name, safe='')}"
 
 
-def _in_a_config(period: Fixed | Calendar | None) -> dict[str, Any]:
+def _period_in_config(period: Fixed | Calendar | None) -> dict[str, Any]:
     if isinstance(period, Calendar):
         return {"period": period.unit, "timezone": period.zone_name}
     return {"period_ms": period.ms if period else 0}
@@ -388,7 +426,7 @@ def _plus(status: BudgetStatus, charges: Collection[_Charge]) -> BudgetStatus:
     return dataclasses.replace(status, tokens=status.tokens + tokens, usd=status.usd + usd)
 
 
-def _as_words(charges: Collection[_Charge]) -> str:
+def _describe_amount(charges: Collection[_Charge]) -> str:
     tokens, usd = _total(charges)
     return f"{tokens} tokens and {dollars(usd)}"
 

@@ -20,11 +20,11 @@ from ..._policy._reset import Done
 from ..._policy._state import state_of
 from ..._policy._traits import Traits
 from ...conditions._external import PRESS_WAITS_SECONDS
-from ._line import ON_THE_PRIMARY
 from ._link import DEFAULT_PREFIX, DEFAULT_TIMEOUT, Client, Link, OnError, as_text, client_for_loading, positive_seconds
 from ._listener import Listener, channel
+from ._scripts import ON_THE_PRIMARY
 
-#: Has "honoured" a request that waits for no run, or has waited long enough.
+#: The `honoured_by` of a request that waits for no run, or has waited long enough.
 _NOBODY = "nobody"
 #: How long a request is kept for the runs that were going on. A plain team does not ask until its turn is over.
 _KEPT_SECONDS = 24 * 3600
@@ -37,6 +37,7 @@ local function read()
   return fields[1], fields[2] or (has_waited and '{_NOBODY}'), age
 end
 """
+# Store a request and publish it.
 # ARGV: the request's id, its life in ms, the channel, and how many ms it waits for a run.
 # The key is never deleted on the way: in a cluster's migrating slot, it could not be written again.
 _REQUEST = f"""{_READ}
@@ -58,9 +59,10 @@ return redis.call('PUBLISH', ARGV[3], KEYS[1])
 _PEEK = f"""{ON_THE_PRIMARY}
 return redis.call('HGET', KEYS[1], 'request') or ''
 """
-# ARGV: the request's id, so that a retry cannot take a newer one.
+# Delete a request. ARGV: its id, so that a retry cannot take a newer one.
 _WITHDRAW = "return redis.call('HGET', KEYS[1], 'request') == ARGV[1] and redis.call('DEL', KEYS[1]) or 0"
-# ARGV: the run's id. An honoured request stays, for the other runs that were going on when it was made.
+# Read the request, and mark it as honoured by this run if it is by no other. ARGV: the run's id.
+# An honoured request stays, for the other runs that were going on when it was made.
 _CHECK = f"""{ON_THE_PRIMARY}{_READ}
 local request, honoured_by, age = read()
 if not request then return '- - 0' end
@@ -84,7 +86,10 @@ async def request_stop(
     """Stop every run that watches `name`, or else the next one to start within `expires_in` seconds.
 
     Raise `expires_in` to cancel a job that is still in a queue. With `only_if_running`, no run that starts later is
-    stopped. Raises ConnectionError if Redis has not taken the request within `timeout` seconds.
+    stopped, and a request that is already waiting goes on doing so. A run that starts within about a round trip of the
+    request may be taken for one that was running, or with `only_if_running` for one that was not.
+
+    Raises ConnectionError if Redis has not taken the request within `timeout` seconds.
     """
     link = Link(client, name, prefix, timeout, "stop")
     waits_ms = math.ceil(positive_seconds("expires_in", expires_in) * 1000)
@@ -113,12 +118,13 @@ class _Sighting:
 
 @functools.lru_cache(_REMEMBERED_REQUESTS)
 def _sighting(request: str) -> _Sighting:
+    """Give what all the runs of this process know of a request's age."""
     return _Sighting()
 
 
 @dataclass
 class _Watch:
-    """What one run knows of the requests for its name."""
+    """A watch holds what one run knows of the requests for its name."""
 
     run_id: str = field(default_factory=lambda: os.urandom(12).hex())
     began_at: float | None = None
@@ -128,6 +134,9 @@ class _Watch:
 
 class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
     """A stop button that any process presses with `await request_stop(client, name)`.
+
+    A request cuts the turn in flight wherever `ExternalTermination` can. A plain AutoGen team sees it when the turn
+    ends, if that is within a day. `client` is a `redis.asyncio.Redis` or `RedisCluster`, and keys begin with `prefix`.
 
     If Redis answers nothing for `timeout` seconds, the run stops, or with `on_error="continue"` goes on with a warning.
     """
@@ -152,18 +161,22 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
         self.__watch = _Watch()
 
     def check(self, messages: Sequence[Message]) -> Answer:
+        """Ask Redis whether a stop has been requested for this run."""
         # Within a turn, the listener or the next model call brings a check of its own.
         return None if self.__is_offline or (messages and self.is_within_turn) else self.__ask()
 
     def reset(self) -> Done:
+        """Forget the run. Its request stays in Redis for the other runs that were going on, and stops no later one."""
         self.__watch = _Watch()
 
     def start_run(self) -> None:
+        """Note when the run began, and subscribe to requests if the run can be woken in mid-turn."""
         self.__watch = _Watch(began_at=time.monotonic())
-        is_woken = state_of(self).waker is not None and not self.__is_offline
-        self.__listener = Listener.join(self.__link, self) if is_woken else None
+        can_be_woken = state_of(self).waker is not None and not self.__is_offline
+        self.__listener = Listener.join(self.__link, self) if can_be_woken else None
 
     async def end_run(self) -> None:
+        """End this run's subscription."""
         listener, self.__listener = self.__listener, None
         if listener is not None:
             await listener.leave(self.__link, self)
@@ -172,7 +185,7 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
         link = self.__link
         consequence = f"A stop request for {link.name!r} will not be seen until Redis is back."
         try:
-            pressed = await link.run_or_go_on(self.__is_pressed, consequence)
+            pressed = await link.with_on_error(self.__is_pressed, consequence)
         except Unavailable as error:
             return Reason(f"Stop requests for {link.name!r} could not be checked: {error}", unavailable=True)
         if pressed is None:
@@ -180,10 +193,13 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
         return Reason("External termination requested", observed=link.name) if pressed else None
 
     async def __is_pressed(self) -> bool:
+        """Say whether Redis has a request that this run is the first to honour, or that came after the run began.
+
+        A slow reply leaves in doubt whether the request or the run came first. Redis is then asked again, and what
+        doubt remains is settled for the stop, unless the request rules out later runs.
+        """
         watch = self.__watch
         began_at = watch.began_at = watch.began_at or time.monotonic()
-        # An answer that was slow leaves in doubt whether the request or the run came first. Then a second one is
-        # asked for, and what doubt remains is settled for the stop, unless the request rules out later runs.
         for _ in range(2):
             asked_at = time.monotonic()
             reply = await self.__link.run(_CHECK, [self.__link.key("stop")], [watch.run_id])
@@ -205,7 +221,7 @@ class RedisExternalTermination(BuiltIn, module="stopwhen.integrations.redis"):
         return honoured_by != _NOBODY
 
     def __copy__(self) -> RedisExternalTermination:
-        """Give the copy no subscription. A replay's copy asks no server."""
+        """Copy the button without its subscription. A replay's copy asks no server."""
         twin = super().__copy__()
         twin.__listener, twin.__is_offline = None, self.__is_offline or rehearsing.get()
         return twin

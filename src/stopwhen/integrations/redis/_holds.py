@@ -1,4 +1,9 @@
-"""The holds of one `RedisBudget`: leases that are asked for, renewed and released, several to a script."""
+"""The holds of one `RedisBudget`: leases that are asked for, renewed and released, several to a script.
+
+A lease expires by the server's clock, so a dead worker's room comes free, and its calls in flight are never charged. A
+worker that is cut off or suspended for 20 to 30 s loses its holds too, until it is back. Only workers that reserve heed
+holds: a policy without `hard=True` or a `charge()` can take the totals past the cap.
+"""
 
 from __future__ import annotations
 
@@ -28,6 +33,8 @@ _RETRY_SECONDS = 0.5
 
 @dataclass(eq=False)
 class _Lease:
+    """A lease is one call's hold in Redis. Its `output` is 0 until it is granted."""
+
     need: Need
     is_patient: bool
     id: str = field(default_factory=lambda: os.urandom(12).hex())
@@ -56,17 +63,23 @@ class _Lease:
 
 
 class _Waiter(NamedTuple):
-    #: Gives whether Redis has decided, or the call must wait for other holds.
+    #: True once Redis has decided on `asks_for`, and False if the call must wait for other holds.
     answer: asyncio.Future[bool]
     asks_for: _Lease | None
 
 
 class Answer(NamedTuple):
+    """An answer wraps Redis's decision, because None means both "wait for other holds" and "Redis is down"."""
+
     hold: Hold | None
 
 
 class RedisHolds:
-    """`send_orders` runs the script after every charge made so far, and gives the first line of its reply."""
+    """This object asks Redis for one budget's holds, and keeps them alive until they are released.
+
+    `send_orders` runs the `HOLD` script after every charge made so far, and gives the first line of its reply. `known`
+    gives the last known totals.
+    """
 
     def __init__(
         self, link: Link, send_orders: Callable[[dict[str, Any]], Awaitable[str]], known: Callable[[], BudgetStatus]
@@ -97,7 +110,10 @@ class RedisHolds:
         return Answer(self._as_hold(lease) if is_decided else None)
 
     def reserve_offline(self, need: Need, *, is_patient: bool) -> Hold | None:
-        """`Holds.reserve` on the last known totals and this object's holds. Redis is told when it is back."""
+        """Reserve as `Holds.reserve` does, from the last known totals and this object's holds alone.
+
+        Each worker may thus spend all that was left. The hold is written when Redis is back.
+        """
         with self._offline:
             held = sum((lease.amount for lease in list(self._live)), Amount())
             status = self._known()
@@ -125,6 +141,7 @@ class RedisHolds:
             self._keeper.wake()
 
     def let_lapse(self, lease: _Lease) -> None:
+        """Stop renewing a lease, which then expires in Redis."""
         self._live.pop(lease, None)
 
     def _due(self) -> float | None:
@@ -132,9 +149,9 @@ class RedisHolds:
         return min(renewals + [lease.release_at for lease in list(self._released)], default=None)
 
     def send(self, asks_for: _Lease | None = None) -> asyncio.Future[bool]:
-        """Join this loop's next script, which takes all that is pending. To cancel the future does not stop it."""
+        """Join this loop's next script, which takes all that is pending. Cancelling the future leaves the script be."""
         loop = asyncio.get_running_loop()
-        if not self._link.can_have_twins and self._keeper.loop is not loop:
+        if not self._link.can_clone_client and self._keeper.loop is not loop:
             self._keeper = Keeper(loop, self._due, self.send)
             self._keeper.wake()
         if loop not in self._senders or self._senders[loop][0].done():
@@ -161,6 +178,7 @@ class RedisHolds:
                 answer.set_exception(Unavailable(*error.args) if isinstance(error, Unavailable) else error)
 
     async def _exchange(self, waiters: list[_Waiter]) -> None:
+        """Send one script with the renewals that are due, the releases and the waiters' requests, and answer them."""
         script, sent_at, third = object(), time.monotonic(), LEASE_SECONDS / 3
         retry_at = sent_at + min(_RETRY_SECONDS, third)
         asked = [lease for _, lease in waiters if lease is not None]
@@ -203,6 +221,8 @@ class RedisHolds:
 
 
 class _Release:
+    """A hold's `release` function, which lets the lease lapse if it is collected without having been called."""
+
     def __init__(self, holds: RedisHolds, lease: _Lease) -> None:
         self._holds, self._lease = holds, lease
 
@@ -215,6 +235,6 @@ class _Release:
 
 
 def dismiss(answer: asyncio.Future[bool]) -> None:
-    """Nobody will read it."""
+    """Drop an answer that nobody will read, so that asyncio does not log its error."""
     if not answer.cancel() and not answer.cancelled():
         answer.exception()

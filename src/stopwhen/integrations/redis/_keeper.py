@@ -1,4 +1,4 @@
-"""Do work when it falls due, whatever the event loops of the runs are doing."""
+"""Renew and release holds on time, even while the event loops of the runs are blocked or closed."""
 
 from __future__ import annotations
 
@@ -14,12 +14,18 @@ from ._link import Link
 
 
 def loop_for(link: Link) -> asyncio.AbstractEventLoop:
-    """Give a loop that runs no user's code, as no run has its depth. A client with no twin can only use its own."""
-    return shared_loop(-1) if link.can_have_twins else asyncio.get_running_loop()
+    """Give the event loop for a link's keeper: the shared one of depth -1, which runs no user's code.
+
+    A client that cannot be cloned works only on its own loop, so its holds lapse if that loop stalls for 20 s.
+    """
+    return shared_loop(-1) if link.can_clone_client else asyncio.get_running_loop()
 
 
 class Keeper:
-    """`due` gives the monotonic time at which to start `work`, or None. With None, nothing keeps this object alive."""
+    """A keeper starts `work` on `loop` at each monotonic time that `due` gives.
+
+    While `due` gives None, no timer keeps the keeper alive.
+    """
 
     def __init__(
         self, loop: asyncio.AbstractEventLoop, due: Callable[[], float | None], work: Callable[[], asyncio.Future[Any]]
@@ -29,7 +35,7 @@ class Keeper:
         self._is_woken = self._is_working = False
 
     def wake(self) -> None:
-        """Have it ask `due` again. This takes no lock, so any thread or finalizer may call it."""
+        """Have the keeper ask `due` again. This takes no lock, so any thread or finalizer may call it."""
         if not self._is_woken:
             self._is_woken = True
             with contextlib.suppress(RuntimeError):  # the loop has closed

@@ -1,4 +1,4 @@
-"""What a budget or a button holds of Redis: a client, a name, and what to do in an outage."""
+"""The tie of a budget or a button to Redis: a client, a name, and what to do in an outage."""
 
 from __future__ import annotations
 
@@ -18,25 +18,26 @@ from ..._context import Variable, new_variable
 from ..._ledger._account import Unavailable
 from ..._run._bridge import is_shared_loop
 from ..._warn import warn
-from ._cluster import ClusterLines, check_usable, twin_of
-from ._line import PoolLine
+from ._batching import PoolBatcher
+from ._cluster import ClusterRouter, check_usable, clone_cluster_client
 
 _Result = TypeVar("_Result")
 Client = Redis | RedisCluster
 OnError = Literal["stop", "continue"]
 
+#: The version in the names of keys. Version 2 of their contents kept it.
 FORMAT = "v1"
 DEFAULT_PREFIX = "stopwhen"
 DEFAULT_TIMEOUT = 2.0
 
 logger = logging.getLogger("stopwhen")
-_twins: weakref.WeakKeyDictionary[Client, dict[object, Client]] = weakref.WeakKeyDictionary()
+_clones: weakref.WeakKeyDictionary[Client, dict[object, Client]] = weakref.WeakKeyDictionary()
 _loading_client: Variable[Client | None] = new_variable("stopwhen_redis_client", default=None)
 
 
 @contextmanager
 def loading_with(client: Client) -> Iterator[None]:
-    """Give `client` to the Redis conditions that are loaded in the block. A config never holds a connection."""
+    """Give `client` to the Redis budgets and buttons that are loaded in the block. A config holds no connection."""
     with _loading_client.holding(client):
         yield
 
@@ -52,6 +53,8 @@ def client_for_loading() -> Client:
 
 
 class Link:
+    """A link checks the arguments that budgets and buttons share, runs their scripts, and remembers an outage."""
+
     def __init__(self, client: Client, name: str, prefix: str, timeout: float, on_error: OnError) -> None:
         if not isinstance(client, Client):
             # Only the type: a URL or a client's repr may hold a password.
@@ -73,55 +76,57 @@ class Link:
         self._warned = False
 
     @property
-    def can_have_twins(self) -> bool:
+    def can_clone_client(self) -> bool:
+        """Whether a second client can be made from this one's settings. With Sentinel or a custom pool it cannot."""
         client = self.client
         return not isinstance(client, Redis) or type(client.connection_pool) in (ConnectionPool, BlockingConnectionPool)
 
     def client_here(self) -> Client:
-        """A client is tied to one event loop, so synchronous runs and `with stop_when` get a twin of the user's."""
-        client = self.client
-        if not (is_shared_loop() and self.can_have_twins):
-            return client
-        loop, twins = asyncio.get_running_loop(), _twins.setdefault(client, {})
-        if loop not in twins:
-            twin = twins[loop] = _twin_of_one(client) if isinstance(client, Redis) else twin_of(client)
-            weakref.finalize(client, loop.call_soon_threadsafe, lambda: loop.create_task(twin.aclose()))
-        return twins[loop]
+        """Give the client for the running event loop.
 
-    def lines(self) -> PoolLine | ClusterLines:
+        A client is tied to one loop, so the library's own loops get a clone, which is closed when the user's client is
+        collected. Synchronous runs and `with stop_when` use those loops.
+        """
+        client = self.client
+        if not (is_shared_loop() and self.can_clone_client):
+            return client
+        loop, clones = asyncio.get_running_loop(), _clones.setdefault(client, {})
+        if loop not in clones:
+            clone = clones[loop] = _clone_client(client) if isinstance(client, Redis) else clone_cluster_client(client)
+            weakref.finalize(client, loop.call_soon_threadsafe, lambda: loop.create_task(clone.aclose()))
+        return clones[loop]
+
+    def batcher(self) -> PoolBatcher | ClusterRouter:
         client = self.client_here()
-        return PoolLine.of(client) if isinstance(client, Redis) else ClusterLines.of(client)
+        return PoolBatcher.of(client) if isinstance(client, Redis) else ClusterRouter.of(client)
 
     def seems_hung(self, key: str) -> bool:
-        lines = self.lines()
-        return lines.seems_hung if isinstance(lines, PoolLine) else lines.seems_hung(key)
+        batcher = self.batcher()
+        return batcher.seems_hung if isinstance(batcher, PoolBatcher) else batcher.seems_hung(key)
 
     def key(self, kind: str) -> str:
+        """Give this name's key of one kind. The braces put all the keys of a name in one slot of a cluster."""
         return f"{self.prefix}:{FORMAT}:{kind}:{{{quote(self.name, safe='', errors='surrogatepass')}}}"
 
     @property
     def is_down(self) -> bool:
         return self._failed_at is not None
 
-    @property
-    def may_skip(self) -> bool:
-        """A run that goes on without Redis should not wait out the timeout at every check."""
-        recent = self._failed_at is not None and time.monotonic() - self._failed_at < self.timeout
-        return recent and self.on_error == "continue"
-
-    async def run(self, script: str, keys: list[str], arguments: list[Any], *, see_through: bool = False) -> Any:
-        lines = self.lines()
+    async def run(self, script: str, keys: list[str], arguments: list[Any], *, survives_cancel: bool = False) -> Any:
+        """Run a script and give its reply, or raise `Unavailable`. See `Batcher.run`."""
+        batcher, command = self.batcher(), (len(keys), *keys, *arguments)
         try:
-            reply = await lines.run(script, (len(keys), *keys, *arguments), self.timeout, see_through=see_through)
+            reply = await batcher.run(script, command, self.timeout, survives_cancel=survives_cancel)
         except Unavailable:
             self._failed_at = time.monotonic()
             raise
         self._failed_at = None
         return reply
 
-    async def run_or_go_on(self, work: Callable[[], Awaitable[_Result]], consequence: str) -> _Result | None:
-        """Apply `on_error`: raise, or give None with one warning for each outage."""
-        if self.may_skip:
+    async def with_on_error(self, work: Callable[[], Awaitable[_Result]], consequence: str) -> _Result | None:
+        """Await `work`, and apply `on_error` if Redis is unavailable: raise, or give None and warn once an outage."""
+        has_just_failed = self._failed_at is not None and time.monotonic() - self._failed_at < self.timeout
+        if has_just_failed and self.on_error == "continue":  # or the run would wait out the timeout at every check
             return None
         try:
             result = await work()
@@ -152,7 +157,7 @@ class Link:
         )
 
 
-def _twin_of_one(client: Redis) -> Redis:
+def _clone_client(client: Redis) -> Redis:
     pool = client.connection_pool
     return Redis.from_pool(ConnectionPool(connection_class=pool.connection_class, **pool.connection_kwargs))
 

@@ -1,4 +1,4 @@
-"""One subscription for all the runs that wait on a client. It only wakes them: the keys hold the truth."""
+"""Wake the runs that watch a stop button when a request is published. The keys, not the messages, hold the truth."""
 
 from __future__ import annotations
 
@@ -17,8 +17,8 @@ from redis.asyncio.client import PubSub
 from ..._policy._condition import TerminationCondition
 from ..._run._interrupt import Interrupter
 from ._cluster import owner_of
-from ._line import ON_THE_PRIMARY
 from ._link import FORMAT, Link, as_text
+from ._scripts import ON_THE_PRIMARY
 
 _Result = TypeVar("_Result")
 
@@ -44,8 +44,11 @@ def channel(link: Link) -> str:
 
 
 class Listener:
+    """A listener holds the one subscription of all the runs that share a client, a prefix and an event loop."""
+
     @staticmethod
     def join(link: Link, condition: TerminationCondition) -> Listener:
+        """Have `condition` woken by the requests for its name, and start a listener if there is none."""
         place = (id(link.client), link.prefix, asyncio.get_running_loop())
         if place not in _listeners:
             _listeners[place] = (ClusterListener if isinstance(link.client, RedisCluster) else Listener)(link, place)
@@ -63,6 +66,7 @@ class Listener:
         self._task.add_done_callback(lambda _: self._retire())
 
     async def leave(self, link: Link, condition: TerminationCondition) -> None:
+        """Stop waking `condition`. The last one to leave closes the subscription."""
         self._waiting.pop((link.key("stop"), id(condition)), None)
         if not self._waiting:
             self._retire()
@@ -98,6 +102,8 @@ class Listener:
         return self._link.client_here().pubsub()
 
     async def _relay(self, pubsub: PubSub) -> None:
+        """Subscribe and pass requests on, until nobody waits or the subscription seems dead."""
+
         async def subscribe() -> None:
             await pubsub.subscribe(channel(self._link))
 
@@ -140,7 +146,10 @@ class Listener:
 
 
 class ClusterListener(Listener):
-    """Any node relays every request, but says nothing of the others' health. So the keys are polled beside it."""
+    """A cluster's listener also polls the keys, since a node relays every request but not the other nodes' health.
+
+    If the node with the subscription hangs, a request is up to 2 s plus `timeout` late.
+    """
 
     async def _listen(self) -> None:
         polling = asyncio.ensure_future(self._poll())
@@ -170,10 +179,12 @@ class ClusterListener(Listener):
             known = dict(zip(keys, requests, strict=True))
 
     async def _look_at(self, key: str, before: str | None) -> str | None:
+        """Give the id of a key's request, and wake the key's runs if that is new or cannot be read."""
         request = None
         with contextlib.suppress(*_FAILURES):
             # Not `link.run`: the link is one name's, and its node may be well.
-            (reply,) = await self._link.lines().run(_REQUESTS, (1, key), self._link.timeout, see_through=False)
+            batcher = self._link.batcher()
+            (reply,) = await batcher.run(_REQUESTS, (1, key), self._link.timeout, survives_cancel=False)
             request = as_text(reply)
         if request is None or (request and request != before):
             self._wake({key})
@@ -181,7 +192,10 @@ class ClusterListener(Listener):
 
 
 async def _within(seconds: float, work: Callable[[], Awaitable[_Result]]) -> _Result:
-    """`asyncio.wait_for` without its task, and firm with code that swallows one cancellation."""
+    """Await `work`, or raise `TimeoutError` after `seconds`.
+
+    Unlike `asyncio.wait_for`, this needs no task, and cancels again if the work swallows a cancellation.
+    """
     interrupter = Interrupter()
     timer = asyncio.get_running_loop().call_later(seconds, interrupter.interrupt)
     try:

@@ -1,14 +1,21 @@
-"""The Lua that a budget runs. Each script is safe to run twice."""
+"""The Lua scripts of a budget, and the test for a primary that a button's scripts share. Each is safe to run twice."""
 
-from ._line import ON_THE_PRIMARY, TRY_AGAIN
+#: The errors of a server that is not the primary, or not ready. The address may lead to another one by now.
+TRY_AGAIN = ("READONLY", "MASTERDOWN", "NOREPLICAS", "TRYAGAIN", "BUSY")
+# A former primary would answer a read from stale keys. This write changes nothing, and a replica refuses it.
+ON_THE_PRIMARY = """
+local probe = redis.pcall('HDEL', KEYS[1], '')
+if type(probe) == 'table' and string.find(probe.err, 'READONLY') then return probe end"""
 
-#: A line of a script's answer, with the first charge to an account.
+#: The line that an account's first charge adds to the reply if `maxmemory-policy` may evict the totals.
 EVICTS_ANY_KEY = "evicts"
 
+# Add charges to the totals, each whole or not at all. A receipt keeps a retry within a day from charging twice.
 # KEYS: spent, limits, then a receipt for each charge. ARGV: the period, then tokens and picodollars for each.
 # The period is a length in ms, or the starts of several in a row, since Redis knows no time zones.
 # Gives a line of totals, then a line for each charge that was refused. Amounts stay strings: Lua's numbers are floats.
 # If the server's clock is in none of those periods, it gives only the time.
+# The totals are 64-bit integers, so they hold up to $9 million, and Redis refuses a charge that would pass that.
 # The totals never expire, since a Redis that is short of memory evicts such keys. They say when their period ends.
 CHARGE = f"""
 local limits = redis.call('HMGET', KEYS[2], 'max_total_token', 'max_usd')
@@ -85,7 +92,10 @@ READ_THE_PRIMARY = ON_THE_PRIMARY + CHARGE
 SET_LIMITS = "return redis.call('HSET', KEYS[1], unpack(ARGV))"
 CLEAR = "return redis.call('DEL', KEYS[1])"
 
-# KEYS and ARGV: those of CHARGE, then the key of the holds, and the orders as JSON. It charges first.
+# Write charges, and then renew, release and grant holds, so that no hold ends before its call is in the totals.
+# KEYS and ARGV: those of CHARGE, then the key of the holds, and the orders as JSON.
+# The holds are a hash from id to "EXPIRES TOKENS PICOUSD OUTPUT", and carry over into a new period. The field
+# "wait:TURN" is a waiting call's place. ENDED marks a released hold, which a late request must not bring back.
 # Gives a line, then CHARGE's answer. The line says whether the releases were made, then each ask's output or "wait".
 # `fit` is `Need.output_within`, `alone` is `Need.output_alone`, and the last loop is `Holds.reserve`.
 HOLD = (

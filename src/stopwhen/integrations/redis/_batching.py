@@ -22,6 +22,7 @@ from redis.asyncio import Redis
 
 from ..._ledger._account import Unavailable
 from ..._run._interrupt import Interrupter
+from ._scripts import TRY_AGAIN
 
 _MAX_BATCH = 1000
 _RETRY_PAUSE = 0.05
@@ -31,12 +32,6 @@ _LONGEST_TICK = 0.025
 #: A connection is given up when a request times out after this much silence, though others would wait longer.
 _DEAD_AFTER = 1.0
 
-#: The errors of a server that is not the primary, or not ready. The address may lead to another one by now.
-TRY_AGAIN = ("READONLY", "MASTERDOWN", "NOREPLICAS", "TRYAGAIN", "BUSY")
-# A former primary would answer a read from stale keys. This write changes nothing, and a replica refuses it.
-ON_THE_PRIMARY = """
-local probe = redis.pcall('HDEL', KEYS[1], '')
-if type(probe) == 'table' and string.find(probe.err, 'READONLY') then return probe end"""
 _REFUSALS = {
     "OOM|OutOfMemory": "out of memory",
     "NoPermission|NOPERM|ACL|user executing the script": "not permitted",
@@ -44,10 +39,10 @@ _REFUSALS = {
     "MISCONF": "it cannot write to its disk",
 }
 
-_lines: weakref.WeakKeyDictionary[Redis, PoolLine] = weakref.WeakKeyDictionary()
+_batchers: weakref.WeakKeyDictionary[Redis, PoolBatcher] = weakref.WeakKeyDictionary()
 
 
-def in_our_words(said: str, otherwise: str) -> str:
+def describe_error(said: str, otherwise: str) -> str:
     """Describe an error in fixed words, since what Redis or its client says may hold a password."""
     return next((words for pattern, words in _REFUSALS.items() if re.search(pattern, said)), otherwise)
 
@@ -57,15 +52,18 @@ class _Request:
     script: str
     arguments: list[str]
     timeout: float
+    #: The batcher's count of seconds waited when the request was made.
     since: float
     reply: asyncio.Future[Any]
-    turned_away: bool = False
+    #: Whether a server has answered it with an error that a retry may cure.
+    was_deferred: bool = False
 
 
-class Line(ABC):
-    """Every script is safe to run twice, so it is sent until it is answered or its time is up.
+class Batcher(ABC):
+    """A batcher sends queued scripts in batches, and repeats each until it is answered or its time is up.
 
-    Only silence uses up that time. A wait behind requests that are being answered does not.
+    Every script is safe to run twice. Only silence uses up a script's time: a wait behind requests that are being
+    answered does not.
     """
 
     def __init__(self, loop: asyncio.AbstractEventLoop) -> None:
@@ -86,12 +84,15 @@ class Line(ABC):
 
     @property
     def seems_hung(self) -> bool:
-        """A guess, long before any timeout. It allows for the round trips that open a connection."""
+        """Guess whether the server hangs, long before any timeout, allowing for the round trips of a new connection."""
         usual = 0 if self._round_trip == math.inf else self._round_trip
         return self._waited - self._answered_at > 0.2 + 5 * usual
 
-    async def run(self, script: str, arguments: tuple[Any, ...], timeout: float, *, see_through: bool) -> Any:
-        """Run a script. With `see_through`, it stays on its way when the caller is cancelled."""
+    async def run(self, script: str, arguments: tuple[Any, ...], timeout: float, *, survives_cancel: bool) -> Any:
+        """Run a script and give its reply, or raise `Unavailable`.
+
+        With `survives_cancel`, the script is still sent if the caller is cancelled.
+        """
         request = _Request(script, list(map(str, arguments)), timeout, self._waited, self._loop.create_future())
         self._requests[request] = None
         if self._sender is None or self._sender.done():  # it serves every run, so it takes the context of none
@@ -101,7 +102,7 @@ class Line(ABC):
         try:
             return await request.reply
         except asyncio.CancelledError:
-            if request in self._requests and not see_through:
+            if request in self._requests and not survives_cancel:
                 del self._requests[request]
                 if not self._requests:
                     self._attempt.interrupt()
@@ -140,17 +141,17 @@ class Line(ABC):
             self._loaded.add(request.script)
         return pipeline
 
-    def _take(self, request: _Request, reply: Any, sent_at: float) -> bool:
-        """Take a request's reply. Gives False if the server has turned the request away."""
+    def _take_reply(self, request: _Request, reply: Any, sent_at: float) -> bool:
+        """Give a request its reply. Returns False if the server has told the request to try again."""
         if isinstance(reply, exceptions.NoScriptError):  # the server has restarted
             self._loaded.discard(request.script)
             return True
         if isinstance(reply, exceptions.ResponseError):
             kind = type(reply).__name__
             if any(code in f"{kind.upper()} {reply}" for code in TRY_AGAIN):
-                self._problem, request.turned_away = kind, True
+                self._problem, request.was_deferred = kind, True
                 return False
-            reply = _unavailable(in_our_words(f"{kind} {reply}", kind))
+            reply = _unavailable(describe_error(f"{kind} {reply}", kind))
         self._answered_at, self._problem = self._waited, None
         self._round_trip = min(self._round_trip, self._loop.time() - sent_at)
         self._end(request, reply)
@@ -170,6 +171,7 @@ class Line(ABC):
         self._loop.call_later(_TICK, self._tick, self._loop.time(), context=contextvars.Context())
 
     def _tick(self, last: float) -> None:
+        """Count the time spent waiting, fail the overdue requests, and give up a connection that seems dead."""
         self._ticking = False
         if not self._requests:
             return
@@ -178,7 +180,7 @@ class Line(ABC):
         overdue = [
             request
             for request in self._requests
-            if (request.turned_away or silence >= request.timeout) and self._waited - request.since >= request.timeout
+            if (request.was_deferred or silence >= request.timeout) and self._waited - request.since >= request.timeout
         ]
         for request in overdue:
             self._end(request, _unavailable(f"{self._problem or 'no answer'} for {request.timeout:g} s"))
@@ -187,15 +189,15 @@ class Line(ABC):
         self._tick_later()
 
 
-class PoolLine(Line):
-    """To a single server."""
+class PoolBatcher(Batcher):
+    """A pool's batcher sends all of one client's scripts to a single server."""
 
     @staticmethod
-    def of(client: Redis) -> PoolLine:
-        loop, line = asyncio.get_running_loop(), _lines.get(client)
-        if line is None or line._loop is not loop:
-            line = _lines[client] = PoolLine(client, loop)
-        return line
+    def of(client: Redis) -> PoolBatcher:
+        loop, batcher = asyncio.get_running_loop(), _batchers.get(client)
+        if batcher is None or batcher._loop is not loop:
+            batcher = _batchers[client] = PoolBatcher(client, loop)
+        return batcher
 
     def __init__(self, client: Redis, loop: asyncio.AbstractEventLoop) -> None:
         super().__init__(loop)
@@ -204,7 +206,7 @@ class PoolLine(Line):
     async def _exchange(self) -> bool:
         batch, sent_at = self._batch(), self._loop.time()
         replies = await self._queue(batch, self._client.pipeline(transaction=False)).execute(raise_on_error=False)
-        taken = [self._take(request, reply, sent_at) for request, reply in zip(batch, replies, strict=True)]
+        taken = [self._take_reply(request, reply, sent_at) for request, reply in zip(batch, replies, strict=True)]
         if not all(taken):  # the address may lead to another server by now
             await self._client.connection_pool.disconnect(inuse_connections=False)
         return all(taken)
