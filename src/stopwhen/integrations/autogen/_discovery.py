@@ -41,6 +41,8 @@ class Reach:
     agents: list[ChatAgent] = field(default_factory=list)
     #: Not looked into: each is discovered when it runs.
     teams: list[BaseGroupChat] = field(default_factory=list)
+    #: Not looked into either, since each starts a run of its own.
+    supervised_teams: list[Any] = field(default_factory=list)
 
 
 @functools.lru_cache(maxsize=512)
@@ -61,6 +63,8 @@ def _role(kind: type) -> tuple[str | None, bool, bool]:
     if issubclass(kind, (*_CONTAINERS, dict, types.FunctionType, types.MethodType, functools.partial, _CACHED)):
         return None, True, False
     package = kind.__module__.partition(".")[0]
+    if package == "stopwhen" and Team in kind.__mro__:
+        return "supervised_teams", False, True
     opaque = (
         package in sys.stdlib_module_names or package == "stopwhen" or issubclass(kind, BaseModel | AnyCondition | type)
     )

@@ -149,7 +149,8 @@ def names_in(team: Any) -> set[str]:
     for known in teams:
         reach = discover(_internals.participants_of(known))
         names |= {_internals.manager_name(known), *(agent.name for agent in reach.agents)}
-        names.update(inner.name for inner in reach.teams)
+        inner_teams = [*reach.teams, *(supervised._team for supervised in reach.supervised_teams)]
+        names.update(inner.name for inner in inner_teams)
         names.update(target for agent in reach.agents for target in _internals.handoff_targets(agent))
-        teams += [inner for inner in reach.teams if inner not in teams]
+        teams += [inner for inner in inner_teams if inner not in teams]
     return names
