@@ -109,7 +109,7 @@ class RedisBudget(Account):
         self._retry: asyncio.Task[None] | None = None
 
     async def status(self) -> BudgetStatus:
-        """Write any waiting charges, and give what is spent and left. Raises ConnectionError if Redis is unavailable."""
+        """Write waiting charges, and give what is spent and left. Raises ConnectionError if Redis is unavailable."""
         self._queued.update(dict.fromkeys(self._refused))
         for _ in range(math.ceil(len(self._queued) / _MAX_CHARGES_PER_CALL) or 1):
             await self._exchange()
