@@ -1,4 +1,4 @@
-"""Who owes a team's answer, and how that agent gives it once the team has come to rest."""
+"""Find the agent that owes a team's answer, give it one more turn, and tell a `TeamTool` when there is no answer."""
 
 from __future__ import annotations
 
@@ -25,26 +25,26 @@ def is_answer(message: Message) -> bool:
 
 
 class Workers:
-    """The agents whose turns have ended without an answer, and whom no later turn has answered for."""
+    """Workers are the agents whose turns have ended without an answer, and whom no later turn has answered for."""
 
     def __init__(self) -> None:
         self.has_begun = False
         self.paths: list[Path] = []
 
     def begin_turn(self) -> list[Path]:
-        """Gives the work that this turn has heard of. A branch beside it may add more."""
+        """Give the unanswered work that a new turn has heard of. A parallel branch may add more meanwhile."""
         self.has_begun = True
         return self.paths
 
     def add(self, *paths: Path) -> None:
-        """They replace the earlier ones of the same participant."""
+        """Add one participant's paths, in place of its earlier ones."""
         self.paths = [*(path for path in self.paths if path[0] is not paths[0][0]), *paths]
 
     def answered(self, heard: Sequence[Path]) -> None:
         self.paths = [path for path in self.paths if not any(path is other for other in heard)]
 
     def latest(self) -> Path | None:
-        """Only an agent with a model and a context of its own can go on from where it was."""
+        """Give the latest worker that can go on from where it was: an agent with a model and a context of its own."""
         for path in reversed(self.paths):
             agent = path[-1].participant
             if not isinstance(agent, Team) and _internals.own_context(agent) is not None and discover([agent]).clients:
@@ -53,7 +53,10 @@ class Workers:
 
 
 class LastSeat(_internals.Seat):
-    """For a turn that no manager has asked for, so that neither `max_turns` nor a graph's end is in its way."""
+    """The last seat holds a wrap-up's extra turn.
+
+    No manager asks for that turn, so neither `max_turns` nor a graph's end is in its way.
+    """
 
     def __init__(self, path: Path, emit: Callable[[Message], None]) -> None:
         vars(self).update(vars(path[-1]))
@@ -78,7 +81,11 @@ _stopped: weakref.WeakValueDictionary[int, TaskResult] = weakref.WeakValueDictio
 
 
 def tell_tools_of_stop(result: TaskResult) -> None:
-    """The team cannot know that it is in a `TeamTool`, so the tool's text is wrapped. Other results pass through."""
+    """Mark a result as stopped, so that a `TeamTool` which shows it says so, and why.
+
+    A team cannot know that it is in a tool, so the text of all such tools is wrapped, for good. Other results pass
+    through.
+    """
     _stopped[id(result)] = result
     _wrap_text_of_tools()
 
@@ -96,7 +103,10 @@ def _wrap_text_of_tools() -> None:
 
 
 def _told_as_stopped(result: TaskResult, name: str) -> TaskResult:
-    """A `TeamTool` drops the stop reason, and may show its agent only the last message."""
+    """Put the stop reason into a result's last message, unless that is an answer.
+
+    A `TeamTool` drops the stop reason, and may show its agent only the last message.
+    """
     messages, note = list(result.messages), stopped_subagent(result.stop_reason or "")
     last = messages[-1] if messages else None
     if not isinstance(last, BaseChatMessage) or last.source == "user":

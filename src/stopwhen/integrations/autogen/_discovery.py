@@ -1,4 +1,8 @@
-"""Find the model clients, tools and inner teams that an agent can reach."""
+"""Find the model clients, tools and inner teams that an agent can reach.
+
+The search follows attributes, containers, and the closures and globals of functions. It misses a client that is made
+during the turn, whose calls then count only in HTTP or when a message reports their usage.
+"""
 
 from __future__ import annotations
 
@@ -32,6 +36,8 @@ _CONTAINERS = (list, tuple, set, frozenset, deque)
 
 @dataclass
 class Reach:
+    """A reach lists the objects that `discover` has found, by kind."""
+
     clients: list[ChatCompletionClient] = field(default_factory=list)
     contexts: list[ChatCompletionContext] = field(default_factory=list)
     workbenches: list[Workbench] = field(default_factory=list)
@@ -47,7 +53,7 @@ class Reach:
 
 @functools.lru_cache(maxsize=512)
 def _role(kind: type) -> tuple[str | None, bool, bool]:
-    """(the list of `Reach` that it belongs in, whether to look inside, whether the step count starts anew)."""
+    """Give a type's list in `Reach`, whether to look inside its objects, and whether the step count starts anew."""
     for base, name, look_inside in (
         (ChatCompletionClient, "clients", False),
         (ChatCompletionContext, "contexts", False),
@@ -92,7 +98,7 @@ def discover(roots: Iterable[object]) -> Reach:
 
 
 def _clients_inside(client: object) -> Iterator[object]:
-    """Those that a cache, a retrying wrapper or a router passes its calls to."""
+    """Yield the clients to which a cache, a retrying wrapper or a router passes its calls."""
     for value in list(getattr(client, "__dict__", {}).values()):
         parts = _parts(value) if isinstance(value, (dict, *_CONTAINERS)) else (value,)
         yield from (part for part in parts if _role(type(part))[0] == "clients")  # type: ignore[arg-type]
@@ -120,6 +126,7 @@ def _parts(item: object) -> Iterator[object]:
 
 
 def _used_by(function: types.FunctionType) -> Iterator[object]:
+    """Yield the values of a function's closure, its defaults, and the globals that it names."""
     for cell in function.__closure__ or ():
         try:
             yield cell.cell_contents

@@ -13,6 +13,8 @@ _FENCED = re.compile(r"```.*?(?:```|\Z)", re.DOTALL)
 
 
 class Drafts:
+    """Drafts hold each source's unfinished reply. That includes thinking, which AutoGen's clients stream as text."""
+
     def __init__(self) -> None:
         #: By source, the chunks that no message has taken up yet.
         self._chunks: dict[str, list[ModelClientStreamingChunkEvent]] = {}

@@ -102,7 +102,7 @@ def _require_private_names() -> None:
 
 @functools.lru_cache(maxsize=256)
 def _extension_of(kind: type) -> str | None:
-    """Give the class of autogen_ext in the table that this one extends."""
+    """Name the class of autogen_ext in the table that `kind` extends, and raise if that lacks its private names."""
     for base in kind.__mro__:
         if base.__name__ in PRIVATE_NAMES and base.__module__.startswith("autogen_ext."):
             Feature("autogen-ext", _TESTED, "to supervise its users", {base: PRIVATE_NAMES[base.__name__]}).require()
@@ -111,6 +111,7 @@ def _extension_of(kind: type) -> str | None:
 
 
 def require_supervisable(team: Any) -> None:
+    """Raise unless `team` is one of AutoGen's five kinds, with a stock manager and a runtime of its own."""
     _require_private_names()
     if BaseGroupChat not in type(team).__mro__ or not issubclass(team._base_group_chat_manager_class, _MANAGERS):
         raise TypeError(
@@ -176,9 +177,7 @@ def runs_code(agent: object) -> bool:
 
 
 def is_for_a_reply(agent: object, options: dict[str, Any]) -> bool:
-    """Say whether a call with these options is the agent's own, and not its context's, its memory's or
-    about a retry.
-    """
+    """Say whether a call with these options is for the agent's reply, not for its context, its memory or a retry."""
     if isinstance(agent, AssistantAgent):
         return "json_output" in options and ("tools" in options or "tool_choice" in options)
     return not (isinstance(agent, CodeExecutorAgent) and options.get("json_output"))
@@ -203,7 +202,7 @@ def thinks_with_claude(agent: object) -> bool:
 
 
 async def mcp_session_of(workbench: Any) -> object | None:
-    """Starts the session if need be, as the workbench's next call would."""
+    """Give an `McpWorkbench`'s session, or None for another workbench. This starts it, as its next call would."""
     if _extension_of(workbench.__class__) != "McpWorkbench":
         return None
     if workbench._actor is None:
@@ -216,11 +215,15 @@ def runner_name(tool: TaskRunnerTool) -> str:
 
 
 async def stored_messages(context: ChatCompletionContext) -> Sequence[LLMMessage]:
-    """Give all that a context holds. `get_messages()` may trim, so it is only for those with storage of their own."""
+    """Give all the messages that a context holds.
+
+    `get_messages()` may trim them, so it serves only for a context with storage of its own.
+    """
     return getattr(context, "_messages", None) or await context.get_messages()
 
 
 def unwrapped(agent: Any) -> Any:
+    """Give the agent inside any `MessageFilterAgent`s."""
     while isinstance(agent, MessageFilterAgent):
         agent = agent._wrapped_agent
     return agent
@@ -235,12 +238,13 @@ def own_context(agent: Any) -> ChatCompletionContext | None:
 
 
 def may_store_slowly(agent: Any) -> bool:
-    """Say whether it is an AssistantAgent whose context stores messages in its own way, as in a database."""
+    """Say whether an agent is an `AssistantAgent` whose context stores messages in its own way, as in a database."""
     context = own_context(agent) if isinstance(unwrapped(agent), AssistantAgent) else None
     return context is not None and type(context).add_message is not ChatCompletionContext.add_message
 
 
 def _sender(client: Any) -> Any:
+    """Give the client that sends the requests of `client`, which may be a cache."""
     while not hasattr(client, "_create_args") and isinstance(getattr(client, "client", None), ChatCompletionClient):
         client = client.client  # ChatCompletionCache
     return client
@@ -248,7 +252,7 @@ def _sender(client: Any) -> Any:
 
 def _create_args(client: Any) -> dict[str, Any]:
     client = _sender(client)
-    _extension_of(client.__class__)
+    _extension_of(client.__class__)  # raises if a known client has lost the attribute
     return getattr(client, "_create_args", None) or {}  # other clients need not have them
 
 
@@ -267,7 +271,7 @@ def as_team_error(error: BaseException) -> BaseException:
 
 
 class Seat:
-    """A participant's place in a running team."""
+    """A seat is a participant's place in a running team: its inbox, and its routes to the output and the others."""
 
     def __init__(self, container: Any, containers: Sequence[Any], manager: Any) -> None:
         self._container, self._containers, self._manager = container, containers, manager
@@ -275,7 +279,7 @@ class Seat:
         # The runtime's route to the output costs more than all of supervision, and only adds lines to its event log.
         self._shortcut = None if logging.getLogger(EVENT_LOGGER_NAME).isEnabledFor(logging.INFO) else output
         self.participant: ChatAgent | Team = container._agent
-        #: Such an agent has done all its work before its first event.
+        #: Whether the agent has no stream of its own, and so has done all its work before its first event.
         self.replies_at_once = getattr(type(self.participant), "on_messages_stream", None) is (
             BaseChatAgent.on_messages_stream
         )
@@ -320,6 +324,7 @@ class Seat:
         del self._container._message_buffer[:count]
 
     async def hand_in(self, reply: Response | TaskResult) -> None:
+        """Publish the participant's reply, on which the manager moves on."""
         self.clear_inbox()
         name = self.participant.name
         if isinstance(reply, Response):
@@ -333,7 +338,7 @@ class Seat:
 
 
 class Driver(Protocol):
-    """What a harnessed team defers to."""
+    """A driver takes the turns and makes the decisions of a team that is in a `Harness`."""
 
     @property
     def is_ending(self) -> bool: ...
@@ -348,7 +353,7 @@ class Driver(Protocol):
 
 
 class Harness:
-    """For one run, route a team's turns and checks through a driver. It stands in for the manager's condition."""
+    """A harness routes a team's turns and checks through a driver for one run, as the manager's condition."""
 
     def __init__(self, team: BaseGroupChat, driver: Driver, *, terminated: bool) -> None:
         self.terminated = terminated
@@ -426,7 +431,11 @@ class Harness:
             self._override(manager, "select_speaker", select_speaker)
 
     def detach(self) -> None:
-        """Undo `attach`, and give each unfinished turn back to its speaker."""
+        """Undo `attach`, and give each unfinished turn back to its speaker.
+
+        AutoGen would go on waiting for that speaker, and end every later run after one reply. A selector or an
+        orchestrator chooses anew.
+        """
         for owner, name in self._overrides:
             delattr(owner, name)
         manager = self._manager

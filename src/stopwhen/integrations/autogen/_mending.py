@@ -8,7 +8,7 @@ from autogen_core import FunctionCall
 from autogen_core.model_context import ChatCompletionContext
 from autogen_core.models import AssistantMessage, FunctionExecutionResultMessage, UserMessage
 
-from ..._compat import FunctionExecutionResult, TextMessage
+from ..._compat import BaseChatMessage, FunctionExecutionResult, TextMessage
 from ..._context import Variable, new_variable
 from ..._run._responses import INTERRUPTED, NOT_RUN
 from . import _internals
@@ -17,12 +17,12 @@ from ._discovery import Reach
 #: Stands in for a call id: code blocks have none.
 CODE = "<code>"
 _GO_ON = "The run was stopped here. Go on."
-#: Those by which the running call was let in. It may pass several workbenches on its way to its tool.
-_let_in_by: Variable[deque[bool] | None] = new_variable("stopwhen_let_in_by", default=None)
+#: The verdicts that admitted the running call, which may pass several workbenches on its way to its tool.
+_admitted_by: Variable[deque[bool] | None] = new_variable("stopwhen_let_in_by", default=None)
 
 
 class ToolLog:
-    """What is known of the tool calls of one turn, by call id."""
+    """A tool log holds what is known of one turn's tool calls, by call id."""
 
     def __init__(self) -> None:
         self.requested: set[str] = set()
@@ -35,11 +35,12 @@ class ToolLog:
         self.verdicts: dict[str | None, deque[bool]] = {}
 
     def is_refused(self, call_id: str | None) -> bool:
+        """Say whether a tool limit has no room for a call. One that a custom agent makes without its id always runs."""
         verdicts = self.verdicts.get(call_id)
-        if not verdicts or _let_in_by.get() is verdicts:
+        if not verdicts or _admitted_by.get() is verdicts:
             return False
         if has_room := verdicts.popleft():
-            _let_in_by.set(verdicts)
+            _admitted_by.set(verdicts)
         return not has_room
 
     def _unfinished(self, call_id: str, *, sees_every_start: bool) -> str:
@@ -53,7 +54,10 @@ class ToolLog:
     async def answer_open_calls(
         self, context: ChatCompletionContext, reach: Reach, *, is_own: bool
     ) -> list[FunctionExecutionResult]:
-        """Gives the results that it had to make up."""
+        """Give each open tool call in `context` a result, and return those that had to be made up.
+
+        A call that had finished gets its real result. The others get an error that says whether they had started.
+        """
         stored = await _internals.stored_messages(context)
         if not stored or not isinstance(last := stored[-1], AssistantMessage):
             return []
@@ -68,20 +72,23 @@ class ToolLog:
         elif is_own or any(call.id in self.requested for call in last.content):
             results = [self._result(call, sees_every_start=sees_every_start) for call in last.content]
             await context.add_message(FunctionExecutionResultMessage(content=results))
-            await let_go_on(agent, context)
+            await prompt_claude_to_go_on(agent, context)
             return [result for result in results if result.call_id not in self.results]
         return []
 
 
-async def let_go_on(agent: object, context: ChatCompletionContext) -> None:
-    """Claude goes on from a tool's result only with its signed thinking, which AutoGen does not keep."""
+async def prompt_claude_to_go_on(agent: object, context: ChatCompletionContext) -> None:
+    """Add a short user message after a tool's result, if the agent uses Claude's extended thinking.
+
+    Claude goes on from a tool's result only with its signed thinking, which AutoGen does not keep.
+    """
     if _internals.thinks_with_claude(agent):
         last = next(reversed(await _internals.stored_messages(context)), None)
         if isinstance(last, FunctionExecutionResultMessage):
             await context.add_message(UserMessage(content=_GO_ON, source="user"))
 
 
-async def remember(agent: object, reply: TextMessage) -> None:
+async def store_cut_reply(agent: object, reply: TextMessage) -> None:
     """Put a reply that was cut into its agent's context, unless the agent got as far as that."""
     if (context := _internals.own_context(agent)) is None:
         return
@@ -94,3 +101,13 @@ async def remember(agent: object, reply: TextMessage) -> None:
     # Claude may refuse to go on from a text of its own.
     if _internals.speaks_with_claude(agent) or _internals.thinks_with_claude(agent):
         await context.add_message(UserMessage(content=_GO_ON, source="user"))
+
+
+async def count_stored(inbox: list[BaseChatMessage], context: ChatCompletionContext) -> int:
+    """Count the messages of its inbox that a cut agent has stored, which it does one by one."""
+    if not inbox:
+        return 0
+    given, stored = [one.to_model_message() for one in inbox], await _internals.stored_messages(context)
+    if given[-1] in stored:
+        return len(inbox)
+    return given.index(stored[-1]) + 1 if stored and stored[-1] in given else 0

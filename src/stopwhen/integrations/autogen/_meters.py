@@ -29,47 +29,41 @@ from ._steering import steered
 _Stream = AsyncGenerator[Any, None]
 
 #: A client may call another, or its own `create` from `create_stream`. Only the outermost call counts.
-#: This has the clients that it has reached.
+#: This lists the clients that the call has reached so far.
 _in_model_call: Variable[list[object] | None] = new_variable("stopwhen_in_model_call", default=None)
 
 
 def install(patches: Patches, reach: Reach) -> None:
+    """Wrap the model clients, workbenches, tools and code executors in `reach`."""
     for client in reach.clients:
-        patches.wrap(client, "create", _in_a_run(_create))
-        patches.wrap(client, "create_stream", _in_a_run(_create_stream))
+        patches.wrap(client, "create", _create)
+        patches.wrap(client, "create_stream", _create_stream)
     for workbench in reach.workbenches:
-        patches.wrap(workbench, "call_tool", _in_a_run(_call_tool))
-        patches.wrap(workbench, "call_tool_stream", _in_a_run(_call_tool_stream))
+        patches.wrap(workbench, "call_tool", _call_tool)
+        patches.wrap(workbench, "call_tool_stream", _call_tool_stream)
         if not isinstance(workbench, StaticWorkbench):
-            patches.wrap(workbench, "list_tools", _in_a_run(_list_tools))
+            patches.wrap(workbench, "list_tools", _list_tools)
     for tool in (*reach.tools, *reach.runner_tools):
-        patches.wrap(tool, "run_json", _in_a_run(_run_tool))
-        patches.wrap(tool, "run_json_stream", _in_a_run(_run_tool_stream))
+        patches.wrap(tool, "run_json", _run_tool)
+        patches.wrap(tool, "run_json_stream", _run_tool_stream)
     for executor in reach.executors:
-        patches.wrap(executor, "execute_code_blocks", _in_a_run(_run_code))
+        patches.wrap(executor, "execute_code_blocks", _run_code)
     for tool in reach.runner_tools:
-        patches.wrap(tool, "run", _in_a_run(_run_agent))
-        patches.wrap(tool, "run_stream", _in_a_run(_run_agent_stream))
+        patches.wrap(tool, "run", _run_agent)
+        patches.wrap(tool, "run_stream", _run_agent_stream)
 
 
-def excuse_waits(patches: Patches, reach: Reach) -> None:
+def report_waits_for_people(patches: Patches, reach: Reach) -> None:
+    """Wrap the functions in which agents wait for a person, so that an idle limit does not count the wait."""
     for agent in reach.agents:
         if found := _internals.asks_a_person_in(agent):
             name, is_awaited = found
-            patches.wrap(agent, name, _in_a_run(_await_person if is_awaited else _wait_for_person))
-
-
-def _wait_for_person(scope: Scope, agent: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with scope.run.policy.waiting_for_person():
-        return original(*args, **kwargs)
-
-
-async def _await_person(scope: Scope, agent: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    with scope.run.policy.waiting_for_person():
-        return await original(*args, **kwargs)
+            patches.wrap(agent, name, _await_person if is_awaited else _wait_for_person)
 
 
 def _in_a_run(metered: Callable[..., Any]) -> Wrapper:
+    """Make a wrapper that calls `metered` with the current scope, or outside a run calls the original."""
+
     def call(owner: Any, original: Any, /, *args: Any, **kwargs: Any) -> Any:
         scope = current_scope()
         return original(*args, **kwargs) if scope is None else metered(scope, owner, original, args, kwargs)
@@ -91,8 +85,26 @@ async def _each_with(
             yield item
 
 
+# Waits for a person.
+
+
+@_in_a_run
+def _wait_for_person(scope: Scope, agent: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with scope.run.engine.waiting_for_person():
+        return original(*args, **kwargs)
+
+
+@_in_a_run
+async def _await_person(scope: Scope, agent: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    with scope.run.engine.waiting_for_person():
+        return await original(*args, **kwargs)
+
+
+# Model clients.
+
+
 def _model_call(scope: Scope, *, is_own: bool) -> Span:
-    return scope.run.policy.model_call(Role.OWN if is_own else None, acting_agent.get() or scope.name, cuttable=False)
+    return scope.run.engine.model_call(Role.OWN if is_own else None, acting_agent.get() or scope.name, cuttable=False)
 
 
 @contextmanager
@@ -121,12 +133,13 @@ def _is_cache(client: object) -> bool:
 
 async def _keep_out_of_caches(scope: Scope, clients: list[object]) -> None:
     """Refuse a reply that a hard cap has cut short, which a cache would serve to later runs as if it were whole."""
-    span, policy = current.get(), scope.run.policy
+    span, engine = current.get(), scope.run.engine
     is_short = span is not None and span.call is not None and span.call.cut_text is not None
-    if is_short and any(map(_is_cache, clients)) and not await policy.may_call_model():
-        raise Interrupted(str(policy.last_stop))
+    if is_short and any(map(_is_cache, clients)) and not await engine.may_call_model():
+        raise Interrupted(str(engine.last_stop))
 
 
+@_in_a_run
 async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if outer := _in_model_call.get():
         outer.append(client)
@@ -139,65 +152,62 @@ async def _create(scope: Scope, client: Any, original: Any, args: Any, kwargs: d
         async with scope.ending_at_a_refusal():
             with _calling(scope, is_own=is_own):
                 with _model_call(scope, is_own=is_own) as span, _keeping_cut_text(scope, span):
-                    args, kwargs = steered(
-                        scope.run.steering if is_own else (), scope.run.policy, span.call, args, kwargs
-                    )
+                    if is_own:
+                        args, kwargs = steered(scope.run, span.call, args, kwargs)
                     with _in_model_call.holding(clients):
                         result = await original(*args, **kwargs)
                 await _report(scope, result, clients, kwargs, span)
     return result
 
 
-def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
-    def opened() -> _Stream:
-        stream: _Stream = original(*args, **kwargs)
-        return stream
+@_in_a_run
+def _create_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    if not (outer := _in_model_call.get()):
+        return _metered_stream(scope, client, original, args, kwargs)
+    is_behind_cache = any(map(_is_cache, outer))
+    outer.append(client)
+    return _stream_behind_cache(scope, outer, original, args, kwargs) if is_behind_cache else original(*args, **kwargs)
 
-    async def metered() -> _Stream:
-        nonlocal args, kwargs
-        await scope.before_model_call(is_own=(is_own := scope.is_own_call(kwargs)))
-        span, policy = _model_call(scope, is_own=is_own), scope.run.policy
-        policy.watch_http(needs_usage=True)  # OpenAI's API reports a stream's usage only on request
-        with span:
-            args, kwargs = steered(scope.run.steering if is_own else (), scope.run.policy, span.call, args, kwargs)
-        with _in_model_call.holding(clients):  # a wrapper may return its inner client's stream
-            stream = opened()
-        scope.streams_from_client, is_watched = True, wants_chunks(policy)
-        async with (
-            scope.ending_at_a_refusal(),
-            aclosing(_each_with(scope, _in_model_call, clients, stream, span)) as items,
-        ):
-            with _calling(scope, is_own=is_own), _keeping_cut_text(scope, span):
-                async for item in items:
-                    if isinstance(item, CreateResult):
-                        await _report(scope, item, clients, kwargs, span)
-                    elif is_watched and isinstance(item, str):
-                        add_chunk(policy, span.call, item, source=span.source)
-                    yield item
 
-    async def behind_cache() -> _Stream:
-        async with aclosing(opened()) as items:
+async def _metered_stream(scope: Scope, client: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
+    clients, is_own, engine = [client], scope.is_own_call(kwargs), scope.run.engine
+    await scope.before_model_call(is_own=is_own)
+    span = _model_call(scope, is_own=is_own)
+    engine.watch_http(needs_usage=True)  # OpenAI's API reports a stream's usage only on request
+    with span:
+        if is_own:
+            args, kwargs = steered(scope.run, span.call, args, kwargs)
+    with _in_model_call.holding(clients):  # a wrapper may return its inner client's stream
+        stream = original(*args, **kwargs)
+    scope.streams_from_client, is_watched = True, wants_chunks(engine)
+    async with scope.ending_at_a_refusal(), aclosing(_each_with(scope, _in_model_call, clients, stream, span)) as items:
+        with _calling(scope, is_own=is_own), _keeping_cut_text(scope, span):
             async for item in items:
                 if isinstance(item, CreateResult):
-                    await _keep_out_of_caches(scope, clients)
+                    await _report(scope, item, clients, kwargs, span)
+                elif is_watched and isinstance(item, str):
+                    add_chunk(engine, span.call, item, source=span.source)
                 yield item
 
-    outer = _in_model_call.get()
-    clients = outer or []
-    is_behind_cache = any(map(_is_cache, clients))
-    clients.append(client)
-    if is_behind_cache:
-        return behind_cache()
-    return opened() if outer else metered()
+
+async def _stream_behind_cache(
+    scope: Scope, clients: list[object], original: Any, args: Any, kwargs: dict[str, Any]
+) -> _Stream:
+    async with aclosing(original(*args, **kwargs)) as items:
+        async for item in items:
+            if isinstance(item, CreateResult):
+                await _keep_out_of_caches(scope, clients)
+            yield item
 
 
 async def _report(
     scope: Scope, result: CreateResult, clients: list[object], options: dict[str, Any], span: Span
 ) -> None:
+    """Show a model's whole reply to the conditions, and count its usage."""
     assert span.call is not None
     text, calls = (result.content, []) if isinstance(result.content, str) else (None, result.content)
     parts = parts_of_reply(result.thought, text, [call.arguments for call in calls])
-    add_whole_reply(scope.run.policy, span.call, parts, span.source or scope.run.policy.meter.speaker)
+    add_whole_reply(scope.run.engine, span.call, parts, span.source or scope.run.engine.meter.speaker)
     if span.call.cut_text is not None and isinstance(result.content, str):
         scope.reply_was_cut(result.content)
     if span.call.attempt is not None and not result.usage.prompt_tokens:  # the client was not shown it
@@ -207,12 +217,16 @@ async def _report(
     await scope.after_model_call(result, _internals.model_name(clients[0], options), span.call)
 
 
+# Workbenches, tools and code executors.
+
+
 async def _protect_session(scope: Scope, workbench: Any) -> None:
     session = await _internals.mcp_session_of(workbench)
-    if session is not None and not scope.run.over:
+    if session is not None and not scope.run.is_over:
         scope.run.patches.wrap(session, "call", shielded_mcp_command)
 
 
+@_in_a_run
 async def _list_tools(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     # AssistantAgent runs tools in tasks that it never cancels, so each signs in here.
     with scope.cuttable(), scope.in_flight():
@@ -222,6 +236,7 @@ async def _list_tools(scope: Scope, workbench: Any, original: Any, args: Any, kw
 
 
 def _refusal(scope: Scope, args: Any, kwargs: dict[str, Any]) -> ToolResult | None:
+    """Give the error result for a call that a tool limit has no room for, or None if the call may run."""
     if not scope.tools.is_refused(kwargs.get("call_id")):
         return None
     name = args[0] if args else kwargs["name"]
@@ -230,6 +245,7 @@ def _refusal(scope: Scope, args: Any, kwargs: dict[str, Any]) -> ToolResult | No
     return result
 
 
+@_in_a_run
 async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if refusal := _refusal(scope, args, kwargs):
         return refusal
@@ -241,6 +257,7 @@ async def _call_tool(scope: Scope, workbench: Any, original: Any, args: Any, kwa
     return result
 
 
+@_in_a_run
 async def _call_tool_stream(scope: Scope, workbench: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
     if refusal := _refusal(scope, args, kwargs):
         yield refusal
@@ -260,6 +277,7 @@ async def _before_tool(scope: Scope, call_id: str | None) -> None:
     scope.tools.entered.add(call_id)
 
 
+@_in_a_run
 async def _run_tool(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     if scope.tools.is_refused(kwargs.get("call_id")):
         return NOT_RUN
@@ -267,6 +285,7 @@ async def _run_tool(scope: Scope, tool: Any, original: Any, args: Any, kwargs: d
     return await original(*args, **kwargs)
 
 
+@_in_a_run
 async def _run_tool_stream(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
     if scope.tools.is_refused(kwargs.get("call_id")):
         yield NOT_RUN
@@ -277,6 +296,7 @@ async def _run_tool_stream(scope: Scope, tool: Any, original: Any, args: Any, kw
             yield item
 
 
+@_in_a_run
 async def _run_code(scope: Scope, executor: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     await scope.before_tool_call(CODE)
     return await original(*args, **kwargs)
@@ -287,16 +307,20 @@ def _note_result(scope: Scope, result: object, kwargs: dict[str, Any]) -> None:
         scope.tool_finished(kwargs["call_id"], result.name, result.to_text(), result.is_error)
 
 
+@_in_a_run
 async def _run_agent(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     with acting_agent.holding(_internals.runner_name(tool)):
         return await original(*args, **kwargs)
 
 
+@_in_a_run
 async def _run_agent_stream(scope: Scope, tool: Any, original: Any, args: Any, kwargs: dict[str, Any]) -> _Stream:
-    # The workbench holds each event back until the next, which would be too late for a limit.
-    async with aclosing(
-        _each_with(scope, acting_agent, _internals.runner_name(tool), original(*args, **kwargs), nullcontext())
-    ) as items:
+    """Show the conditions an inner agent's events as they come.
+
+    The workbench holds each event back until the next, which would be too late for a limit.
+    """
+    name, stream = _internals.runner_name(tool), original(*args, **kwargs)
+    async with aclosing(_each_with(scope, acting_agent, name, stream, nullcontext())) as items:
         async for item in items:
             if isinstance(item, BaseAgentEvent | BaseChatMessage) and type(item) is not ModelClientStreamingChunkEvent:
                 for outer in scope.live():

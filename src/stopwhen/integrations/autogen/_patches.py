@@ -20,7 +20,7 @@ _lock = threading.RLock()  # reentrant for the garbage collector
 
 
 class _ClassHook:
-    """Every object but the wrapped ones gets the original method."""
+    """A class's hook is a descriptor that gives wrapped objects their wrapper, and all others the original method."""
 
     def __init__(self, kind: type[Any], name: str) -> None:
         self.kind, self.name = kind, name
@@ -55,7 +55,7 @@ class _ClassHook:
 
 
 class _OwnHook:
-    """For a function that was assigned to the object itself. It is copied and pickled as that function."""
+    """An object's own hook wraps a function in its `__dict__`, and is copied and pickled as that function."""
 
     def __init__(self, owner: object, name: str, wrapper: Wrapper) -> None:
         self.name, self.shadowed = name, vars(owner)[name]
@@ -95,7 +95,10 @@ _patches: dict[tuple[int, str], _Patch] = {}
 
 
 class Patches:
-    """Runs that share an object share one wrapper, which asks a context variable whose call it is."""
+    """Patches are the wrappers that one run needs.
+
+    Runs that share an object share one wrapper, which asks a context variable whose call it is.
+    """
 
     def __init__(self) -> None:
         self._owners: dict[tuple[int, str], object] = {}

@@ -2,20 +2,21 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
 from typing import Any
 
 from autogen_core.models import LLMMessage, UserMessage
 
 from ..._ledger._calls import Call
-from ..._run._live_run import LiveRun
+from ._scope import ScopedRun
 
 
-def steered(
-    runs: Sequence[LiveRun], own: LiveRun, call: Call | None, args: Any, options: dict[str, Any]
-) -> tuple[Any, Any]:
-    for run in runs:
-        steering, notes = run.steerer.steer(call, is_own=run is own), run.steerer.notes
+def steered(run: ScopedRun, call: Call | None, args: Any, options: dict[str, Any]) -> tuple[Any, Any]:
+    """Give the arguments of an agent's own call, with the notes of its team and of those that the team sits in.
+
+    The llama.cpp and Semantic Kernel clients may ignore `tool_choice`, and it leaves a model's built-in search on.
+    """
+    for engine in run.steering:
+        steering, notes = engine.steerer.steer(call, is_own=engine is run.engine), engine.steerer.notes
         if not (steering or notes.texts):
             continue
         if args:

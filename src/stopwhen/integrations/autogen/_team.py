@@ -1,3 +1,5 @@
+"""The team that `supervise` returns."""
+
 from __future__ import annotations
 
 import asyncio
@@ -24,12 +26,19 @@ class _Config(BaseModel):
 
 
 class SupervisedTeam(Team, Component[_Config]):
-    """An AutoGen team whose policy holds in the middle of a turn."""
+    """An AutoGen team whose policy holds in the middle of a turn. `supervise(team)` makes one.
+
+    Use it as you used the team. After any ending the policy is reset, each open tool call has a result, and the team
+    can run again. `policy`, `last_stop` and `last_usage` are its additions.
+
+    Its config loads wherever the team's does, and stays supervised. To that end it passes `isinstance` for the class of
+    the team inside it, though it has none of the methods that your own subclass adds.
+    """
 
     component_config_schema = _Config
     component_provider_override = "stopwhen.supervision.SupervisedTeam"
     component_label = "SupervisedTeam"
-    component_description = __doc__
+    component_description = "An AutoGen team whose policy holds in the middle of a turn."
 
     def __init__(self, team: Team) -> None:
         _require_supervisable(team, set())
@@ -38,7 +47,7 @@ class SupervisedTeam(Team, Component[_Config]):
 
     @property  # type: ignore[misc]
     def __class__(self) -> type[Any]:
-        # For `isinstance`, which is how `load_component` decides whether TeamTool or the team's class may have it.
+        # `load_component` asks `isinstance` whether a TeamTool or the team's own class may load this config.
         return type(self._team) if "_team" in vars(self) else type(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -46,10 +55,12 @@ class SupervisedTeam(Team, Component[_Config]):
 
     @property
     def name(self) -> str:
+        """The team's name."""
         return self._team.name
 
     @property
     def description(self) -> str:
+        """The team's description."""
         return self._team.description
 
     @property
@@ -59,13 +70,13 @@ class SupervisedTeam(Team, Component[_Config]):
 
     @property
     def last_stop(self) -> StopRecord | None:
-        """Why the policy stopped the latest run. None if something else ended it."""
-        return self._latest.policy.last_stop if self._latest else None
+        """The record of the policy's stop of the latest run, or None if something else ended that run."""
+        return self._latest.engine.last_stop if self._latest else None
 
     @property
     def last_usage(self) -> RequestUsage:
         """All the tokens of the latest run, however it ended, including those that no message reports."""
-        return self._latest.policy.meter.usage if self._latest else RequestUsage(0, 0)
+        return self._latest.engine.meter.usage if self._latest else RequestUsage(0, 0)
 
     async def run(
         self,
@@ -74,6 +85,11 @@ class SupervisedTeam(Team, Component[_Config]):
         cancellation_token: CancellationToken | None = None,
         output_task_messages: bool = True,
     ) -> TaskResult:
+        """Run the team, and give its result. After a stop, that has every message so far and the policy's reason.
+
+        An agent's or a condition's error is raised as a `RuntimeError`, with the original as its `__cause__`. Raises
+        `ValueError` if the team is already running.
+        """
         run = await self._start(task, cancellation_token, output_task_messages)
         return await run.result()
 
@@ -84,6 +100,7 @@ class SupervisedTeam(Team, Component[_Config]):
         cancellation_token: CancellationToken | None = None,
         output_task_messages: bool = True,
     ) -> AsyncGenerator[Message | TaskResult, None]:
+        """Run the team as `run` does, and yield each message and then the result. Closing the stream cuts the run."""
         run = await self._start(task, cancellation_token, output_task_messages)
         async with aclosing(run.stream()) as items:
             async for item in items:
@@ -110,20 +127,25 @@ class SupervisedTeam(Team, Component[_Config]):
             raise RuntimeError(f"The team is running. It must be stopped before it can be {action}.")
 
     async def reset(self) -> None:
+        """Reset the team and its participants. Raises `RuntimeError` if the team is running."""
         await self._require_idle("reset")
         await self._team.reset()
 
     async def pause(self) -> None:
+        """Call each participant's `on_pause`, as the team does."""
         await self._team.pause()
 
     async def resume(self) -> None:
+        """Call each participant's `on_resume`, as the team does."""
         await self._team.resume()
 
     async def save_state(self) -> Mapping[str, Any]:
+        """Give the team's state, in AutoGen's own format."""
         await self._let_abandoned_run_end()
         return await self._team.save_state()
 
     async def load_state(self, state: Mapping[str, Any]) -> None:
+        """Load a state that this team or a plain one has saved. Raises `RuntimeError` if the team is running."""
         await self._require_idle("loaded")
         await self._team.load_state(state)
 

@@ -1,4 +1,4 @@
-"""A model call is seen twice: at the client, and again on a message. Tell which calls a message reports."""
+"""Count a model call once, though it is seen twice: at the client, and again on a message."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from ..._run._responses import without_usage
 
 @dataclass
 class Metered:
-    """A call that was settled at its client."""
+    """A metered call is one that was counted at its client."""
 
     call: Call
     event: Message
@@ -26,7 +26,10 @@ class Metered:
 
 
 async def counted_once(run: LiveRun, message: Message, metered: list[Metered]) -> Message:
-    """Settle what came from clients that we could not find. Gives the message for the mid-turn conditions."""
+    """Count the usage on `message` that no client has counted, and give the message for the mid-turn conditions.
+
+    Such usage comes from clients that `discover` could not find.
+    """
     if message.models_usage is None:
         return message
     is_at_client = any(one.unreported is message.models_usage for one in metered)
@@ -49,7 +52,7 @@ async def counted_once(run: LiveRun, message: Message, metered: list[Metered]) -
 
 
 async def report_call(run: LiveRun, message: Message, call: Call) -> Message:
-    """Count the usage on `message` in the run and those around it. Gives the message for the mid-turn conditions."""
+    """Count the usage on `message` in the run and those around it, and give the message without its usage."""
     run.meter.report(message, call)
     await run.parents.tell_of_usage()
     return without_usage(message)
