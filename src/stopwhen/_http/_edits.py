@@ -19,12 +19,17 @@ _NAMES_USAGE = re.compile(r"stream.?options|include.?usage", re.IGNORECASE)
 _NAMES_THE_BAN = re.compile(r"tool.?choice|calling.?config", re.IGNORECASE)
 
 
-def is_signed(headers: Iterable[tuple[str, str | bytes]]) -> bool:
+def is_signed(headers: Iterable[tuple[object, object]]) -> bool:
     """Say whether a change to the body would make the request invalid."""
-    lowered = {name.lower(): value if isinstance(value, str) else value.decode("latin-1") for name, value in headers}
-    scheme, _, credentials = lowered.get("authorization", "").lower().partition(" ")
+    lowered = {_lowered(name): _lowered(value) for name, value in headers}
+    scheme, _, credentials = lowered.get("authorization", "").partition(" ")
     has_own_scheme = bool(credentials) and scheme not in ("bearer", "basic", "token", "key", "api-key", "apikey")
     return has_own_scheme or any(sign in name for name in lowered for sign in _SIGNS_OF_A_SIGNATURE)
+
+
+def _lowered(part: object) -> str:
+    """Give a header's name or value in lower case. urllib3 also takes bytes and numbers."""
+    return (part.decode("latin-1") if isinstance(part, bytes) else str(part)).lower()
 
 
 class Edits:

@@ -81,7 +81,7 @@ def _watch_sockets(connection: Any) -> None:
 
 def _exchange_for(pool: Any, url: str, body: Any, headers: Mapping[str, Any]) -> Exchange | None:
     parts = urlsplit(url)  # a proxy is given the whole address
-    if hasattr(body, "seek") and is_known_path(parts.path):  # a file, as `invoke_model` takes
+    if is_known_path(parts.path) and _can_rewind(body):  # a file, as `invoke_model` takes
         file, start = body, body.tell()
         body = file.read()
         file.seek(start)
@@ -89,6 +89,11 @@ def _exchange_for(pool: Any, url: str, body: Any, headers: Mapping[str, Any]) ->
     origin = f"{parts.scheme}://{parts.netloc}" if parts.netloc else f"{pool.scheme}://{pool.host}{port}"
     can_sign = signer.get() is not None
     return Exchange.of(origin + parts.path, parts.path, body, None, lambda: can_sign or not is_signed(headers.items()))
+
+
+def _can_rewind(body: Any) -> bool:
+    """Say whether a body can be read and then still be sent. A pipe or another response has a `seek` that raises."""
+    return bool(body.seekable()) if hasattr(body, "seekable") else hasattr(body, "seek")
 
 
 def _headers_for(body: bytes, headers: Mapping[str, Any]) -> Mapping[str, Any]:
