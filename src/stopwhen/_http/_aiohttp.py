@@ -63,21 +63,19 @@ def patch(aiohttp: Any) -> None:
     async def exchanged(session: Any, method: str, str_or_url: Any, options: dict[str, Any], exchange: Exchange) -> Any:
         await exchange.admit()
         exchange.note_sending(False)
+        edits = exchange.edits
         with exchange:
             while True:
                 try:
                     response = await send(session, method, str_or_url, **_edited(options, exchange))
                 except aiohttp.ClientResponseError as error:  # with `raise_for_status`, which drops the body
-                    if not (
-                        exchange.edits.may_be_at_fault(error.status) and exchange.edits.back_off(error.status, b"")
-                    ):
-                        raise
-                    continue
-                if not exchange.edits.may_be_at_fault(response.status):
+                    if edits.may_be_at_fault(error.status) and edits.back_off(error.status, b""):
+                        continue
+                    raise
+                status = response.status
+                if not (edits.may_be_at_fault(status) and edits.back_off(status, await response.read())):
                     break
-                if not exchange.edits.back_off(response.status, await response.read()):
-                    break
-        if reader := exchange.receive(response.status):
+        if reader := exchange.receive(status):
             response.content = Content(response, reader)
         return response
 

@@ -25,7 +25,7 @@ from .._run._refusal import Refusal
 from .._run._responses import usage_event
 from .._run._streams import Stream
 from ._connection import Connection
-from ._conversations import Conversations, Line
+from ._conversations import BlockCall, Conversations
 from ._edits import Edits
 from ._metering import usage_of
 from ._models import model_at
@@ -56,15 +56,15 @@ class HttpAttempt:
         self.steerer = RequestSteerer(reading, watchers, self.edits)
         self.reservation: Reservation | None = None
         #: Its place in each block that learns from it what was said.
-        self.lines: list[tuple[Conversations, Line]] = []
+        self.block_calls: list[tuple[Conversations, BlockCall]] = []
         #: The conditions that read its stream, and how much of the text its caller got if one of them has cut it.
         self.stream: Stream | None = None
         self.shown: int | None = None
         self.is_blocking = loop is None
         #: Whether the request has gone out. None if its transport does not tell, as a mock does not.
         self.is_sent: bool | None = None
-        self._is_left = False
-        self.is_over = self.is_answered = self.is_unreadable = self._is_hurried = False
+        self._is_abandoned = False
+        self.is_over = self.is_answered = self.is_unreadable = self._is_cut_for_last_call = False
 
         #: Each attempt at a driver's call is billed apart, so it has an identity of its own.
         self.call = watchers.call if watchers.drivers_call is None else Call()
@@ -119,23 +119,23 @@ class HttpAttempt:
         run = self.steerer.run
         if self.is_blocking and self.watchers.is_in_urgent_tool():
             self.connection.cut()
-        if self.reservation is not None and self.reservation.is_dear_to_leave:
+        if self.reservation is not None and self.reservation.is_costly_to_abandon:
             return
         if run is not None and self.edits.are_allowed and run.is_wrapping_up and not self.steerer.is_last:
             with self.connection.lock:
                 if not (self.is_answered or self.connection.was_cut):
-                    self._is_hurried = True
+                    self._is_cut_for_last_call = True
                     self.connection.cut()
 
-    def resend_if_hurried(self) -> None:
+    def resend_if_cut_for_last_call(self) -> None:
         """Raise `SendAgain` if the answer has come on a connection that is being closed for the last call."""
-        if self._is_hurried:
+        if self._is_cut_for_last_call:
             raise self.interruption()
 
     def interruption(self, by: LiveRun | None = None) -> Exception:
         """End the attempt, and give the error for its caller."""
         self.abandon()
-        if self._is_hurried:
+        if self._is_cut_for_last_call:
             return SendAgain()
         error = self.watchers.refusal(started=True, by=by or (self.stream.stopped if self.stream else None))
         error.cut_text = str(Text(self.reading.text[: self.shown]))
@@ -153,14 +153,14 @@ class HttpAttempt:
         self.steerer.note_failure()
         for run in self.watchers.runs:
             run.meter.attempts.discard(self)
-        for _, line in self.lines:
-            line.conversation.is_busy, line.is_counted = False, True
+        for _, block_call in self.block_calls:
+            block_call.conversation.is_busy, block_call.is_counted = False, True
         self.call.attempt, self.watchers.call.attempt = None, self.earlier
 
     def abandon(self) -> None:
         """End it early. This may be the garbage collector's call, so the runs count it when they next look."""
         if not self.is_over and self._end():
-            self._is_left = True
+            self._is_abandoned = True
             self._queue()
             if self._charged_early or (self.reservation and not self._uncounted):
                 shared_loop().call_soon_threadsafe(self._charge_the_rest)
@@ -189,11 +189,11 @@ class HttpAttempt:
             return
         self.model.has_answered = True
         self._note_work()
-        for turns, line in self.lines:
+        for conversations, block_call in self.block_calls:
             if self.is_answered:
-                turns.untold.append((line, reading, self.usage))
+                conversations.unreported.append((block_call, reading, self.usage))
             else:
-                line.conversation.is_busy = False
+                block_call.conversation.is_busy = False
         driver = self.watchers.driver
         for run in self._uncounted if driver is None or driver.state.is_closed else [driver]:
             run.meter.ended_attempts.append(self)
@@ -215,7 +215,7 @@ class HttpAttempt:
     @property
     def _is_unseen(self) -> bool:
         """Whether it has ended for us before its reply did."""
-        return self.reading.is_deferred or (self._is_left and not (self.reading.is_finished or self.is_unreadable))
+        return self.reading.is_deferred or (self._is_abandoned and not (self.reading.is_finished or self.is_unreadable))
 
     def usage(self) -> RequestUsage:
         """Give its usage so far."""
@@ -223,7 +223,7 @@ class HttpAttempt:
             return self._usage
         usage = usage_of(self.reading, self.url)
         if self.reservation is not None and self._is_unseen:
-            usage = self.reservation.at_most(usage)
+            usage = self.reservation.usage_if_abandoned(usage)
         self._usage = usage if self.is_over else None
         return usage
 
@@ -259,7 +259,7 @@ class HttpAttempt:
             self.call.attempt = None
 
     def _count_in(self, run: LiveRun, event: Message) -> None:
-        self.call.is_narrated = bool(self.lines)
+        self.call.is_narrated = bool(self.block_calls)
         run.meter.count(event, self.call, is_unclaimed=self.watchers.drivers_call is None)
 
     def _charge_the_rest(self) -> None:

@@ -37,7 +37,7 @@ class Connection:
             was_over, self._is_over, self._hang_up = self._is_over, True, None
         return not was_over
 
-    def is_on(self, sock: socket.socket) -> None:
+    def use_socket(self, sock: socket.socket) -> None:
         """Have a cut shut that socket down, which wakes a blocked reader as `close` does not, and spares its pool."""
         self._hang_up_with(lambda: socket.socket.shutdown(sock, socket.SHUT_RDWR))  # not TLS's own
         if self.was_cut:

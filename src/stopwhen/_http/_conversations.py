@@ -25,7 +25,7 @@ _REPLIES_BEFORE_WARNING = 10
 
 
 @dataclass(eq=False)
-class Line:
+class BlockCall:
     """One call's place in a block."""
 
     conversation: Conversation = field(default_factory=lambda: Conversation(""))
@@ -37,7 +37,7 @@ class Line:
 
 
 @dataclass
-class News:
+class EarlierTurns:
     """What a request shows of the turns before it."""
 
     conversation: Conversation
@@ -53,8 +53,8 @@ class Conversations:
     def __init__(self, block: Block) -> None:
         self.block = block
         #: Responses that have begun, and those that have ended and that the block has yet to hear of.
-        self.begun: deque[Line] = deque()
-        self.untold: deque[tuple[Line, Reading, Callable[[], RequestUsage]]] = deque()
+        self.begun: deque[BlockCall] = deque()
+        self.unreported: deque[tuple[BlockCall, Reading, Callable[[], RequestUsage]]] = deque()
         self._lock = threading.RLock()
         self._open, self._openings, self._handovers = OpenTurns(), Openings(), Handovers()
         self._left_open: list[SavedTurn] = []
@@ -65,16 +65,16 @@ class Conversations:
     def awaits_results(self) -> bool:
         return any(not turn.has_ended or turn.is_restored for turn in list(self._open.turns))
 
-    def begin(self, reading: Reading, line: Line) -> News:
+    def begin(self, reading: Reading, block_call: BlockCall) -> EarlierTurns:
         """Give a request its conversation, and find what it shows."""
         with self._lock:
             opening = self._openings.of(reading)
             answered = self._open.answer(reading, opening)
             conversation = answered[0].conversation if answered else self._conversation_of(reading, opening.mark)
-            line.conversation, line.mark = conversation, opening.mark
+            block_call.conversation, block_call.mark = conversation, opening.mark
             length, conversation.length_at_reply, conversation.is_busy = conversation.length_at_reply, None, True
             addition = "" if length is None or answered else opening.growth or added_to(reading, length)
-            return News(conversation, self._open.take_ended(answered), addition, self._unanswered(reading))
+            return EarlierTurns(conversation, self._open.take_ended(answered), addition, self._unanswered(reading))
 
     def _unanswered(self, reading: Reading | None) -> list[tuple[str, str]]:
         """List the open calls that count now. A request without their tool may be made by that very tool."""
@@ -82,11 +82,11 @@ class Conversations:
         offered = {name for name in {call.name for _, call in calls} if reading is None or reading.offers(name)}
         return [(source, call.id) for source, call in calls if call.name in offered]
 
-    async def tell(self, news: News, loop: Loop) -> None:
-        await self.end(news.ended, loop)
-        await self.block.count_tool_calls(news.unanswered, loop)
-        if news.addition:
-            await self.block.hear_addition(news.addition, news.conversation.name, loop)
+    async def tell(self, earlier: EarlierTurns, loop: Loop) -> None:
+        await self.end(earlier.ended, loop)
+        await self.block.count_tool_calls(earlier.unanswered, loop)
+        if earlier.addition:
+            await self.block.on_addition(earlier.addition, earlier.conversation.name, loop)
 
     def _conversation_of(self, reading: Reading, mark: str) -> Conversation:
         if not self.block.tells_conversations_apart:
@@ -106,25 +106,25 @@ class Conversations:
                 response.opening()
             ending = response.ending()
             if turn.has_ended:
-                await self.block.hear_turn(ending[:-1], ending[:-1], name, loop)
+                await self.block.on_turn(ending[:-1], ending[:-1], name, loop)
             else:
-                await self.block.hear_results(response, ending, name, loop)
+                await self.block.on_results(response, ending, name, loop)
 
-    async def tell_untold(self, loop: Loop) -> None:
-        for line, reading, usage in drained(self.untold):
+    async def report_ended(self, loop: Loop) -> None:
+        for block_call, reading, usage in drained(self.unreported):
             self.block.run.meter.collect()
-            await self._tell(line, reading, usage(), loop)
+            await self._tell(block_call, reading, usage(), loop)
 
     async def catch_up(self, loop: Loop) -> None:
         """Tell the block of every earlier response, and count those that have begun, which may be dropped unread."""
-        await self.tell_untold(loop)
-        for line in drained(self.begun):
-            if not line.is_counted:
-                line.is_counted = True
-                await self.block.count_reply(line.source, loop)
+        await self.report_ended(loop)
+        for block_call in drained(self.begun):
+            if not block_call.is_counted:
+                block_call.is_counted = True
+                await self.block.count_reply(block_call.source, loop)
 
     async def end_all(self, loop: Loop) -> None:
-        await self.tell_untold(loop)
+        await self.report_ended(loop)
         with self._lock:
             self._left_open = self._saved_turns(ending=True)
             unanswered, turns = self._unanswered(None), list(map(self._open.close, list(self._open.turns)))
@@ -160,29 +160,31 @@ class Conversations:
             conversation = self._known.setdefault(own.conversation, Conversation(own.conversation, is_busy=False))
             self._open.expect(OpenTurn(response, conversation, [key for key, _, _ in own.calls], own.has_ended, True))
 
-    async def _tell(self, line: Line, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
+    async def _tell(self, block_call: BlockCall, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
         """Report a response. One that was left unfinished has its text so far, and no tool calls."""
         tools = list(reading.tools.values()) if reading.is_finished else []
         calls = [FunctionCall(tool.id or unique_id(), str(tool.arguments) or "{}", tool.name) for tool in tools]
-        response = Response(line.source, str(reading.text), calls, usage, reading.model, str(reading.thought), None)
+        response = Response(
+            block_call.source, str(reading.text), calls, usage, reading.model, str(reading.thought), None
+        )
         response.opening()
-        conversation, response.is_counted, line.is_counted = line.conversation, line.is_counted, True
+        conversation, response.is_counted, block_call.is_counted = block_call.conversation, block_call.is_counted, True
         with contextlib.suppress(ValueError):
-            self.begun.remove(line)
+            self.begun.remove(block_call)
         is_typed = bool(calls) and reading.asks_for_typed_answer()
         with self._lock:
             conversation.is_busy = bool(calls) and not is_typed
             if calls:
-                keys, marks = [tool.id or f" {tool.name}" for tool in tools], (reading.id, line.mark)
+                keys, marks = [tool.id or f" {tool.name}" for tool in tools], (reading.id, block_call.mark)
                 self._open.expect(
                     OpenTurn(response, conversation, keys, is_typed, False, marks, len(reading.messages()))
                 )
             if conversation.name:
                 self._note_reply(conversation, reading)
-        await self.block.hear_response(response, conversation.name, loop)
+        await self.block.on_response(response, conversation.name, loop)
         if is_typed:  # it is judged at once, since it may never get a result
             response.output = calls[0].arguments
-            await self.block.hear_results(response, response.ending(), conversation.name, loop)
+            await self.block.on_results(response, response.ending(), conversation.name, loop)
         if self.block.run.meter.calls >= _REPLIES_BEFORE_WARNING:
             self.block.warn_of_names()
 

@@ -14,9 +14,9 @@ from .apis import Json, OpenAIChat, Reading
 
 _SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
 #: These say that the caller is unknown or that the server is busy, which is not about the body.
-_PASSING = (401, 408, 409, 429, 502, 503, 504, 529)
+_TRANSIENT = (401, 408, 409, 429, 502, 503, 504, 529)
 _NAMES_USAGE = re.compile(r"stream.?options|include.?usage", re.IGNORECASE)
-_NAMES_THE_BAN = re.compile(r"tool.?choice|calling.?config", re.IGNORECASE)
+_NAMES_TOOL_CHOICE = re.compile(r"tool.?choice|calling.?config", re.IGNORECASE)
 
 
 def is_signed(headers: Iterable[tuple[object, object]]) -> bool:
@@ -42,7 +42,7 @@ class Edits:
         self.asks_for_usage = lacks_usage and not model.rejects_usage and self.are_allowed
         self.notes: RequestNotes | None = None
         #: The request with a last call's choice of tools.
-        self.with_ban: Json = reading.request
+        self.with_tool_choice: Json = reading.request
         self.limit: OutputLimit | None = None
         self._sends_notes = True
         self._was_usage_named = False
@@ -55,8 +55,12 @@ class Edits:
     def request(self) -> Json:
         """The request with the notes and the ban."""
         if self.notes is None:
-            return self.with_ban
-        return self.notes.applied(self.with_ban) if self._sends_notes else self.notes.without_any(self.with_ban)
+            return self.with_tool_choice
+        return (
+            self.notes.applied(self.with_tool_choice)
+            if self._sends_notes
+            else self.notes.without_any(self.with_tool_choice)
+        )
 
     def body(self) -> bytes | None:
         """Give the edited body, or None if the request is to go as it is."""
@@ -84,9 +88,9 @@ class Edits:
             return True
         if self.limit is not None and self.limit.is_named_in(text):
             return self.limit.back_off(status, text)
-        if _NAMES_THE_BAN.search(text) and self._lift_ban():
+        if _NAMES_TOOL_CHOICE.search(text) and self._undo_tool_choice():
             return True
-        if status in _PASSING:
+        if status in _TRANSIENT:
             return False
         if status >= 500:  # which mostly passes too, so the SDK's first retry gets the edits again
             self._model.failures += 1
@@ -103,13 +107,13 @@ class Edits:
         if self.notes and self._sends_notes:
             self._sends_notes = False
             return True
-        return self._lift_ban()
+        return self._undo_tool_choice()
 
-    def _lift_ban(self) -> bool:
+    def _undo_tool_choice(self) -> bool:
         """Let the note alone ask for the answer."""
-        if self.with_ban is self._reading.request:
+        if self.with_tool_choice is self._reading.request:
             return False
-        self.with_ban, self._sends_notes = self._reading.request, True
+        self.with_tool_choice, self._sends_notes = self._reading.request, True
         return True
 
     def note_success(self) -> None:

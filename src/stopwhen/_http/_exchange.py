@@ -20,7 +20,7 @@ from .._run._refusal import Refusal, refusal
 from .._run._span import cut_behind_thread
 from ._attempt import HttpAttempt
 from ._attempt import SendAgain as SendAgain
-from ._conversations import Line
+from ._conversations import BlockCall
 from ._reservation import Reservation
 from ._response import ResponseReader, UsageHider
 from ._watchers import Watchers
@@ -71,9 +71,9 @@ class Exchange:
             if watchers.may_refuse:
                 self._refuse_if_unpriced()
                 self._steer()
-            if watchers.may_refuse and any(run.meter.caps for run in watchers.runs):
-                await self._reserve()
-                self._steer()  # it may have waited
+                if any(run.meter.caps for run in watchers.runs):
+                    await self._reserve()
+                    self._steer()  # the call may have waited for room
             attempt.begin()
         except BaseException:
             attempt.drop()
@@ -82,17 +82,16 @@ class Exchange:
     async def _tell_blocks(self) -> None:
         """Tell the blocks of earlier responses, and of the tool results in this request."""
         attempt, watchers = self._attempt, self._watchers
-        for turns in watchers.audience:
-            if turns.untold or turns.begun:
-                await turns.catch_up(self._loop)
-            line = Line(source=attempt.source)
-            attempt.lines.append((turns, line))
+        for conversations in watchers.audience:
+            await conversations.catch_up(self._loop)
+            block_call = BlockCall(source=attempt.source)
+            attempt.block_calls.append((conversations, block_call))
             try:
-                news = turns.begin(attempt.reading, line)
+                earlier = conversations.begin(attempt.reading, block_call)
             except Exception as error:
                 watchers.warn_of_parser(attempt.reading, error)
             else:
-                await turns.tell(news, self._loop)
+                await conversations.tell(earlier, self._loop)
 
     def _refuse_if_unpriced(self) -> None:
         """Fail a run whose limit in dollars could not price this model's latest call, so that it does not pay again."""
@@ -121,7 +120,7 @@ class Exchange:
             return
         watchers.refuse_if_barred()
         attempt.reservation = Reservation(caps, attempt.reading, attempt.url, watchers, self.edits)
-        if attempt.reservation.starts_wrap_up(attempt.steerer.is_last):
+        if not attempt.steerer.is_last and attempt.reservation.starts_wrap_up():
             self._steer()
             watchers.refuse_if_barred()
             attempt.reservation = Reservation(caps, attempt.reading, attempt.url, watchers, self.edits)
@@ -138,7 +137,7 @@ class Exchange:
             return
         self._attempt.__exit__(kind, error, traceback)
         if error is None:
-            self._attempt.resend_if_hurried()
+            self._attempt.resend_if_cut_for_last_call()
 
     def begin_sending(self) -> None:
         """Ask the runs once more as the first byte goes out, since the call may have waited for a connection."""
@@ -157,8 +156,8 @@ class Exchange:
         """Note that the request waits for a connection, or that it has one. Only the latter costs anything."""
         self._attempt.is_sent = is_sent
 
-    def is_on(self, sock: socket.socket) -> None:
-        self._attempt.connection.is_on(sock)
+    def use_socket(self, sock: socket.socket) -> None:
+        self._attempt.connection.use_socket(sock)
 
     def receive(self, status: int) -> ResponseReader | None:
         """Give the reader for the response's body, or None if the provider has refused the call, at no cost."""

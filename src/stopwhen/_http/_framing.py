@@ -17,7 +17,7 @@ _decode = json.JSONDecoder().decode
 
 
 def _events_in(chunk: bytes) -> list[bytes]:
-    has_several = b"\n\n" in chunk[:-1] or b"\n\r\n" in chunk[:-1] or b"}\n{" in chunk
+    has_several = b"\n\n" in chunk[:-1] or b"\n\r\n" in chunk[:-1] or b"}\n{" in chunk  # quicker than the pattern
     return _AFTER_AN_EVENT.split(chunk) if has_several else [chunk]
 
 

@@ -32,7 +32,7 @@ def patch(httpx: Any) -> None:
                 with contextlib.suppress(SendAgain):
                     return exchanged(client, request, exchange)
         except Refusal as error:
-            return _past_retries(httpx, request, error)
+            return _refuse_without_retry(httpx, request, error)
         return send(client, request)
 
     def exchanged(client: Any, request: Any, exchange: Exchange) -> Any:
@@ -61,7 +61,7 @@ def patch(httpx: Any) -> None:
                 with contextlib.suppress(SendAgain):
                     return await exchanged_async(client, request, exchange)
         except Refusal as error:
-            return _past_retries(httpx, request, error)
+            return _refuse_without_retry(httpx, request, error)
         return await send_async(client, request)
 
     async def exchanged_async(client: Any, request: Any, exchange: Exchange) -> Any:
@@ -92,7 +92,7 @@ def _is_candidate(request: Any) -> bool:
     )
 
 
-def _past_retries(httpx: Any, request: Any, error: Refusal) -> Any:
+def _refuse_without_retry(httpx: Any, request: Any, error: Refusal) -> Any:
     """Raise a refusal, or give a response that raises it when the SDK asks for its status.
 
     The SDKs that Stainless generates, such as Groq's and older ones of OpenAI and Anthropic, retry any error of `send`.
@@ -191,7 +191,7 @@ def patch_sockets(httpcore: Any) -> None:
     def watched(self: Any, buffer: bytes, *args: Any, **kwargs: Any) -> Any:
         if (exchange := sending.get()) is not None and buffer.startswith(_ON_ITS_OWN_CONNECTION):
             exchange.begin_sending()
-            exchange.is_on(self.get_extra_info("socket"))
+            exchange.use_socket(self.get_extra_info("socket"))
         return write(self, buffer, *args, **kwargs)
 
     @functools.wraps(write_async)

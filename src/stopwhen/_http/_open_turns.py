@@ -80,7 +80,7 @@ class OpenTurns:
     def close(self, turn: OpenTurn) -> OpenTurn:
         del self.turns[turn]
         for key, call in zip(turn.keys, turn.response.unanswered, strict=True):
-            self._forget(key, turn, call)
+            self._forget(key, call)
         return turn
 
     def _answer_by_place(self, reading: Reading, opening: Opening) -> list[OpenTurn]:
@@ -142,13 +142,13 @@ class OpenTurns:
 
     def _record(self, turn: OpenTurn, call: FunctionCall, result: Result) -> None:
         index = next(i for i, other in enumerate(turn.response.unanswered) if other is call)
-        self._forget(turn.keys.pop(index), turn, call)
+        self._forget(turn.keys.pop(index), call)
         del turn.response.unanswered[index]
         turn.response.results.append(tool_result(call, result.text(), result.failed))
         if result.id:
             remember(self._answered, result.id, None)
 
-    def _forget(self, key: str, turn: OpenTurn, call: FunctionCall) -> None:
+    def _forget(self, key: str, call: FunctionCall) -> None:
         self._waiting[key] = [one for one in self._waiting[key] if one[1] is not call]
         if not self._waiting[key]:
             del self._waiting[key]
@@ -157,7 +157,7 @@ class OpenTurns:
 def added_to(reading: Reading, length: int) -> str:
     """Give the text that a request has after the latest reply. `length` is that of the request before it."""
     messages = reading.messages()
-    added = list(itertools.takewhile(lambda message: not reading.is_models(message), reversed(messages)))[::-1]
+    added = list(itertools.takewhile(lambda message: not reading.is_from_model(message), reversed(messages)))[::-1]
     if len(added) == len(messages) and not reading.follows():  # it has left the reply out, as when that was rejected
         added = messages[length:]
     return "\n".join(words_in(added))
@@ -165,7 +165,7 @@ def added_to(reading: Reading, length: int) -> str:
 
 def _is_followed_by(turn: OpenTurn, reading: Reading) -> bool:
     """Say whether a request with the turn's mark may be its own agent's, and not that of one which began alike."""
-    reply: Json | None = next(filter(reading.is_models, reversed(reading.messages())), None)
+    reply: Json | None = next(filter(reading.is_from_model, reversed(reading.messages())), None)
     return reply is None or any(call.name in as_text(reply) for call in turn.response.unanswered)
 
 

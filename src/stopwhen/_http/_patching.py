@@ -33,16 +33,15 @@ def install() -> bool:
     """Put the hooks in, and say whether the user allows that."""
     if not may_patch():
         return False
-    if len(_patched) < len(_SEAMS) or _ON_IMPORT not in sys.meta_path:
-        with _lock:
-            if _ON_IMPORT not in sys.meta_path:
-                sys.meta_path.insert(0, _ON_IMPORT)
-                follow_into_pools(follows_threads)
-                follow_into_threads(follows_threads)
-        for name in _SEAMS:
-            if name not in _patched and sys.modules.get(name) is not None:
-                __import__(name)  # waits for another thread that is importing it
-                _patch(name, sys.modules[name])
+    with _lock:
+        if _ON_IMPORT not in sys.meta_path:
+            sys.meta_path.insert(0, _ON_IMPORT)
+            follow_into_pools(follows_threads)
+            follow_into_threads(follows_threads)
+    for name in _SEAMS:
+        if name not in _patched and sys.modules.get(name) is not None:
+            __import__(name)  # waits for another thread that is importing it
+            _patch(name, sys.modules[name])
     return True
 
 

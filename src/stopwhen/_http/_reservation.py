@@ -10,21 +10,19 @@ import threading
 import time
 import weakref
 from collections.abc import Awaitable, Hashable
-from decimal import Decimal
 
 from .._compat import RequestUsage
 from .._ledger._account import Unavailable
 from .._ledger._holds import LEAST_SHARE, Hold, Need
-from .._ledger._pricing import Pricing
-from .._ledger._usage import bill_of, billed, detailed, is_estimated
+from .._ledger._usage import bill_of, billed, is_estimated
 from .._run._bridge import Loop, on_shared_loop, running_loop, shared_loop
 from .._run._caps import SpendCap
 from .._run._live_run import LiveRun
-from .._run._responses import usage_event
 from .._run._state import Phase
 from ._edits import Edits
 from ._models import model_at
 from ._output_limit import OutputLimit
+from ._quote import Quote
 from ._watchers import Watchers
 from .apis import Reading
 
@@ -44,8 +42,6 @@ _UNBOUNDED = (
 )
 #: A cap with room for this much more input is in no danger from a provider's own tools.
 _MOST_ADDED_INPUT = 1_000_000
-#: How many times dearer than its input we take the output of a model with no listed price to be.
-_MOST_OUTPUT_TO_INPUT = 8
 _NO_LIMIT = "cannot lower the output limit of {}, so one reply may pass it. Set that limit yourself."
 
 
@@ -57,22 +53,26 @@ class Reservation:
         history, request = self._model.histories.get(reading.follows() or "", 0), dict(edits.request)
         messages = request.pop(reading.messages_key) if isinstance(request.get(reading.messages_key), list) else []
         self._guess = self._model.forecast.guess(request, messages, hidden=reading.hidden_input(), history=history)
+        #: The call's place in the queue for room. Earlier calls sort first, also across processes.
         self._turn = f"{time.time_ns():020}{os.urandom(4).hex()}"
         self._holds: list[Hold] = []
         #: The cap that leaves the least room, if that is less than the call could use.
         self._tightest: _Cap | None = None
         self._output = 0
+        #: The caller's event loop, and the id of its task or thread.
         self._loop: Loop = None
         self._caller = 0
+        #: When the caller last took a piece of the response. None while the caller is waiting for one.
         self.unread_since: float | None = None
 
-    def starts_wrap_up(self, is_last: bool) -> bool:
+    def starts_wrap_up(self) -> bool:
         """Fire a cap that might have no room for a last call after this one, and say whether one has fired."""
-        caps = [] if is_last else [(run, cap) for run, cap in self._caps if _may_yet_wrap_up(run, cap)]
-        for run, cap in caps:
+        for run, cap in self._caps:
+            if not _may_yet_wrap_up(run, cap):
+                continue
             if not cap.has_room_to_go_on(self._need(cap), self._guess, self._limit.least_thinking):
                 cap.end("The rest was kept for a last answer.")
-                run.heed_caps(is_final=False)
+                run.check_caps(is_final=False)
                 return True
         return False
 
@@ -81,7 +81,7 @@ class Reservation:
         needs = [(run, cap, self._need(cap)) for run, cap in self._caps]
         self._loop, self._caller = loop, threading.get_ident() if loop is None else id(asyncio.current_task())
         for attempt in itertools.count():
-            if await self._try(needs, loop, is_patient=not attempt or self._may_wait()):
+            if await self._try(needs, is_patient=not attempt or self._may_wait()):
                 _holding[id(self)] = self
                 break
             self.release()  # or two calls could each hold what the other waits for
@@ -108,7 +108,7 @@ class Reservation:
                 return False
         return True
 
-    async def _try(self, needs: list[tuple[LiveRun, SpendCap, Need]], loop: Loop, *, is_patient: bool) -> bool:
+    async def _try(self, needs: list[tuple[LiveRun, SpendCap, Need]], *, is_patient: bool) -> bool:
         self._output, self._tightest = self._limit.most, None
         held: set[Hashable] = set()
         for run, cap, need in needs:
@@ -118,7 +118,7 @@ class Reservation:
             try:
                 hold = cap.reserve(dataclasses.replace(need, most=self._output), is_patient=is_patient)
                 if not isinstance(hold, Hold | None):
-                    hold = await _where_its_client_lives(hold, run, loop)
+                    hold = await _on_clients_loop(hold, run, self._loop)
             except Unavailable as error:
                 cap.end_in_outage(str(error))
                 hold = Hold(0)
@@ -129,12 +129,9 @@ class Reservation:
                 self._output, self._tightest = hold.output, (run, cap)
             if not hold.output:
                 beside = "" if is_patient else " beside an open call that holds the rest and needs an output limit"
-                _end(
-                    run,
-                    cap,
-                    f"The next call, of about {need.input} input tokens, would not fit{beside}, so it was not sent.",
-                )
-                run.heed_caps()
+                why = f"The next call, of about {need.input} input tokens, would not fit{beside}, so it was not sent."
+                _end(run, cap, why)
+                run.check_caps()
                 self.release()
                 raise self._watchers.refusal(started=False, by=run)  # also in a role that a stop lets through
         return True
@@ -146,8 +143,9 @@ class Reservation:
         )
         if (pricing := cap.pricing) is None:
             return need
+        quote = Quote(pricing, self._reading, self._model, self._url, self._watchers.speaker(), self._guess.tokens)
         try:
-            input_usd, whole = self._most_cost(pricing, 0), self._most_cost(pricing, need.most)
+            input_usd, whole = quote.most_cost(0), quote.most_cost(need.most)
         except ValueError:
             cap.warn_once(
                 "price",
@@ -156,42 +154,6 @@ class Reservation:
             )
             return need
         return dataclasses.replace(need, input_usd=input_usd, usd_per_output=(whole - input_usd) / need.most)
-
-    def _most_cost(self, pricing: Pricing, output: int) -> Decimal:
-        """Price the call with that much output: as listed, or like its model's latest call if that was dearer."""
-        latest = self._model.latest_usage
-        if latest is None or (bill := bill_of(latest)) is None or bill.usd is None:
-            return self._cost(pricing, output)
-        name, tokens_in, tokens_out = self._model.reported_name, latest.prompt_tokens, latest.completion_tokens
-        charged = pricing.cost(usage_event("", latest, name))
-        try:
-            unbilled = billed(tokens_in, tokens_out, dataclasses.replace(bill, usd=None))
-            listed = pricing.cost(usage_event("", unbilled, name))
-            return self._cost(pricing, output) * (charged / listed if charged > listed > 0 else 1)
-        except ValueError:  # one bill does not tell the two rates apart, so each is taken at its highest
-            per_input = charged / max(1, tokens_in + tokens_out)
-            per_output = charged * _MOST_OUTPUT_TO_INPUT / max(1, tokens_in + _MOST_OUTPUT_TO_INPUT * tokens_out)
-            return per_input * self._guess.tokens + per_output * output
-
-    def _cost(self, pricing: Pricing, output: int) -> Decimal:
-        """Price the call with that much output, at the dearest rate that the request allows."""
-        reading, tokens, costs = self._reading, self._guess.tokens, []
-        for kind in {"text", *reading.output_kinds()} & {"text", "audio", "image"}:
-            units = dict.fromkeys(reading.dearest_input(), tokens) | (
-                {} if kind == "text" else {f"output_{kind}_tokens": output}
-            )
-            usage = detailed(
-                tokens,
-                output,
-                units=units,
-                context=reading.price_context(),
-                url=self._url,
-                requested=reading.model,
-                has_no_reply=not reading.is_reply,
-            )
-            event = usage_event(self._watchers.speaker(), usage, self._model.reported_name or reading.model)
-            costs.append(pricing.cost(event))
-        return max(costs)
 
     def note_success(self) -> None:
         if not self._limit.note_success():
@@ -213,7 +175,7 @@ class Reservation:
             _end(*self._tightest, _CUT_AT_SHARE if is_at_share else _CUT_SHORT)
         return reading.is_at_limit
 
-    def at_most(self, estimate: RequestUsage) -> RequestUsage:
+    def usage_if_abandoned(self, estimate: RequestUsage) -> RequestUsage:
         """Give the usage of a call whose reply we will not see: all that it reserved, unless the provider stops."""
         if not self._reading.runs_on_if_left():
             return estimate
@@ -223,17 +185,17 @@ class Reservation:
         """Raise `Interrupted` if the provider has rejected the call because what was left was too little."""
         if self._limit.is_too_low and self._tightest is not None:
             _end(*self._tightest, "The provider would not answer the next call within what was left.")
-            raise self._watchers.refusal(started=False, by=self.stop_its_run())
+            raise self._watchers.refusal(started=False, by=self.stop_tightest_run())
 
     @property
-    def is_dear_to_leave(self) -> bool:
+    def is_costly_to_abandon(self) -> bool:
         """Whether that would use up a cap."""
         return self._reading.runs_on_if_left() and self._tightest is not None
 
-    def stop_its_run(self) -> LiveRun:
+    def stop_tightest_run(self) -> LiveRun:
         assert self._tightest is not None
         run, _ = self._tightest
-        run.heed_caps()
+        run.check_caps()
         return run
 
     def warn_of_broken_reply(self) -> None:
@@ -265,7 +227,7 @@ def _may_yet_wrap_up(run: LiveRun, cap: SpendCap) -> bool:
     return is_early and bool(run.plan.wrap_ups) and run.plan.wrap_up_over(cap.leaf) is not None
 
 
-async def _where_its_client_lives(pending: Awaitable[Hold | None], run: LiveRun, loop: Loop) -> Hold | None:
+async def _on_clients_loop(pending: Awaitable[Hold | None], run: LiveRun, loop: Loop) -> Hold | None:
     """Await a reservation on a loop that its Redis client can use. The run's own may be waiting for this caller."""
 
     async def reserve() -> Hold | None:

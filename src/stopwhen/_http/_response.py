@@ -6,7 +6,7 @@ from collections.abc import AsyncGenerator, AsyncIterator, Generator, Iterator
 
 from .._policy._chunks import parts_of_reply
 from .._run._bridge import inline
-from .._run._interrupt import excuse_chunk_task
+from .._run._interrupt import silence_chunk_task
 from .._run._refusal import Refusal
 from .._run._streams import Stream
 from ._attempt import HttpAttempt
@@ -23,12 +23,11 @@ class ResponseReader:
         #: Whether the caller is kept from a report of usage that it has not asked for.
         self.hides_usage = attempt.edits.asks_for_usage
         self._body = Body(self._reading, hides_usage=self.hides_usage)
-        runs = attempt.watchers.runs
-        if any(run.evaluator.stream_readers for run in runs) and (stream := Stream(runs, attempt.source)):
+        if stream := Stream(attempt.watchers.runs, attempt.source):
             attempt.stream = stream
-            self._reading.listen(stream.hear)
-        for turns, line in attempt.lines:
-            turns.begun.append(line)
+            self._reading.listen(stream.feed)
+        for conversations, block_call in attempt.block_calls:
+            conversations.begun.append(block_call)
         if attempt.reservation is not None:
             attempt.reservation.note_success()
         #: Whether it may have to be ended in the middle of a burst of events, which are then passed on one by one.
@@ -69,7 +68,7 @@ class ResponseReader:
             async for rest in chunks:
                 yield rest
         except Refusal:
-            excuse_chunk_task()
+            silence_chunk_task()
             raise
         finally:
             attempt.abandon()
@@ -84,13 +83,13 @@ class ResponseReader:
         passed, reading = self._parse(chunk), self._reading
         if attempt.stream is not None and self._body.came_whole and reading.is_reply:
             arguments = [str(tool.arguments) for tool in reading.tools.values()]
-            attempt.stream.hear_whole(parts_of_reply(str(reading.thought), str(reading.text), arguments))
+            attempt.stream.feed_whole(parts_of_reply(str(reading.thought), str(reading.text), arguments))
         if attempt.stream is not None and attempt.stream.stopped is not None:
             attempt.shown = shown
             self.connection.cut()
             raise attempt.interruption()
         # The rest of an unusable reply is still read, for its usage.
-        return b"" if attempt.reservation and self._reading.is_at_limit and self._is_unusable() else passed
+        return b"" if attempt.reservation and reading.is_at_limit and self._is_unusable() else passed
 
     def _parse(self, chunk: bytes | None) -> bytes:
         if self._attempt.is_unreadable:
@@ -125,8 +124,8 @@ class ResponseReader:
             self._note_cut_short()
         if watchers.drivers_call is None:
             attempt.count()
-            for turns, _ in attempt.lines:
-                await turns.tell_untold(loop)
+            for conversations, _ in attempt.block_calls:
+                await conversations.report_ended(loop)
             for run in watchers.runs:
                 if run.meter.pending_usage:
                     await run.ask_about_spend(loop)
@@ -138,7 +137,7 @@ class ResponseReader:
         attempt.call.cut_text = attempt.watchers.call.cut_text = str(self._reading.text)
         if self._is_unusable():
             attempt.count()
-            raise attempt.interruption(by=attempt.reservation.stop_its_run())
+            raise attempt.interruption(by=attempt.reservation.stop_tightest_run())
         if not self._reading.is_plain_text():
             attempt.reservation.warn_of_broken_reply()
 

@@ -12,18 +12,18 @@ from .apis import Json, Reading
 
 class RequestSteerer:
     def __init__(self, reading: Reading, watchers: Watchers, edits: Edits) -> None:
-        self._reading, self._edits, self._call, self._blocks = reading, edits, watchers.call, watchers.blocks
+        self._reading, self._watchers, self._edits, self._call = reading, watchers, edits, watchers.call
         self._is_drivers = watchers.drivers_call is not None
         self._run = watchers.steered_run()
+        #: The runs whose drivers have steered the call. There are several if one agent has several policies.
         self._policies = [run for run in watchers.runs if run.conversation in self._call.steered_in]
-        self._watchers = watchers
         self._texts: list[str] = []
         self._has_steered = False
 
     @property
     def run(self) -> LiveRun | None:
         """The run whose agent makes the call, or of two the one that wraps up. None for a call such as a tool's."""
-        return next((run for run in self._policies if run.is_wrapping_up), self._run) if self._policies else self._run
+        return next((run for run in self._policies if run.is_wrapping_up), self._run)
 
     @property
     def is_last(self) -> bool:
@@ -40,7 +40,7 @@ class RequestSteerer:
         if run is None or self._has_steered or not (run.steerer.may_steer or self._policies):
             return
         is_drivers_last = self._is_drivers and self.is_last and not call.is_steered_in_http
-        has_news = not is_drivers_last and run.steerer.has_steering(call) and not self._is_a_tools()
+        has_news = not is_drivers_last and run.steerer.has_steering(call) and not self._is_made_by_a_tool()
         if not (self._reading.is_known and self._edits.are_allowed):
             if has_news:
                 self._give_up(run, "its requests are signed" if self._reading.is_known else "we do not know this API")
@@ -77,11 +77,11 @@ class RequestSteerer:
                 self._give_up(run, f"the {reading.title} API has no way to forbid tools in this call")
             request = forbidding or request
         if request != reading.request:
-            self._edits.with_ban = request
+            self._edits.with_tool_choice = request
 
-    def _is_a_tools(self) -> bool:
+    def _is_made_by_a_tool(self) -> bool:
         """Guess, where no driver says so: a tool's call has no sign of tools, and is made while a tool is running."""
-        if self._is_drivers or not any(turns.awaits_results for turns in self._blocks):
+        if self._is_drivers or not any(block.awaits_results for block in self._watchers.blocks):
             return False
         return not self._reading.has_tools() and next(self._reading.history(), None) is None
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import inspect
 from collections.abc import Callable, Mapping
 from types import TracebackType
@@ -77,9 +76,7 @@ class BlockHandle(RunHandle):
 
     def __call__(self, function: _Function) -> _Function:
         """Decorate a function, a coroutine, a generator or an async generator, with a fresh block for each call."""
-        return cast(
-            _Function, in_fresh_blocks(function, functools.partial(BlockHandle, self._policy, resume=self._resume))
-        )
+        return cast(_Function, in_fresh_blocks(function, lambda: BlockHandle(self._policy, resume=self._resume)))
 
     def __enter__(self) -> BlockHandle:
         inline(self._open(None))

@@ -73,7 +73,7 @@ def _watch_sockets(connection: Any) -> None:
             if self.sock is None:
                 self.connect()
             exchange.begin_sending()
-            exchange.is_on(self.sock)
+            exchange.use_socket(self.sock)
         return super(connection, self).send(data)
 
     connection.send = send

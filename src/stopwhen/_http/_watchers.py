@@ -8,7 +8,7 @@ from .._ledger._ledger import enclosing
 from .._run._live_run import LiveRun
 from .._run._refusal import Refusal
 from .._run._span import current, finders, role_in, runs_around
-from .._run._state import Kind, Phase, Role
+from .._run._state import Kind, Role
 from .._run._threads import CONTEXT
 from .._warn import warn
 from ._conversations import Conversations
@@ -104,18 +104,16 @@ class Watchers:
         return None if nearest is None or nearest.kind is Kind.DRIVER or is_aside else nearest
 
     def _may_send_in(self, run: LiveRun) -> bool:
-        if run.state.phase is Phase.RUNNING:
-            return True
-        role = Role.OWN if run.state.last_call is self.call else role_in(run)
-        if role is Role.OWN and self.drivers_call is None and run.state.last_call is not self.call:
+        role = role_in(run)
+        if run.state.last_call is self.call:
+            role = Role.OWN
+        elif role is Role.OWN and self.drivers_call is None:
             role = Role.HOOK  # it is made in the span of the agent's call, beside that call
         return run.state.may_send(role, self.call)
 
     def _refusing(self) -> LiveRun | None:
-        for run in self.runs:
-            if not self._may_send_in(run):
-                return run
-        return self._leftover_of[0] if self._leftover_of else None
+        refusing = [run for run in self.runs if not self._may_send_in(run)] or self._leftover_of
+        return refusing[0] if refusing else None
 
     def refuse_if_barred(self) -> None:
         if self.may_refuse and self._refusing() is not None:

@@ -118,34 +118,32 @@ class Block:
             counts = {name: getattr(usage, name) for name in SavedUsage.model_fields if name != "usd"}
             return Saved(nodes=nodes, usage=SavedUsage(**counts, usd=None if usage.usd is None else repr(usage.usd)))
 
-    async def hear_response(self, response: Response, speaker: str, loop: Loop) -> None:
-        await self._hear(self._open_turn(response), speaker, loop)
+    async def on_response(self, response: Response, speaker: str, loop: Loop) -> None:
+        await self._take_for(self._open_turn(response), speaker, loop)
 
-    async def hear_results(self, response: Response, ending: Sequence[Message], speaker: str, loop: Loop) -> None:
+    async def on_results(self, response: Response, ending: Sequence[Message], speaker: str, loop: Loop) -> None:
         uncounted = dict.fromkeys(self._counters, ending[:-1])
-        await self._hear(self.run.end_turn([*response.events, *ending], ending, uncounted), speaker, loop)
+        await self._take_for(self.run.end_turn([*response.events, *ending], ending, uncounted), speaker, loop)
 
-    async def hear_events(self, events: Sequence[Message], speaker: str, loop: Loop, *, may_veto: bool) -> None:
-        await self._hear(self.run.observe(events, may_veto=may_veto), speaker, loop)
+    async def on_events(self, events: Sequence[Message], speaker: str, loop: Loop, *, may_veto: bool) -> None:
+        await self._take_for(self.run.observe(events, may_veto=may_veto), speaker, loop)
 
-    async def hear_turn(
-        self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: str, loop: Loop
-    ) -> None:
-        await self._hear(self.run.end_turn(batch, unobserved), speaker, loop)
+    async def on_turn(self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: str, loop: Loop) -> None:
+        await self._take_for(self.run.end_turn(batch, unobserved), speaker, loop)
 
-    async def _hear(self, step: Coroutine[Any, Any, None], speaker: str, loop: Loop) -> None:
+    async def _take_for(self, step: Coroutine[Any, Any, None], speaker: str, loop: Loop) -> None:
         if not self.tells_conversations_apart:
             await self._take(step, loop)
             return
         with conversation.holding(speaker):
             await self._take(step, loop)
 
-    async def hear_addition(self, text: str, speaker: str, loop: Loop) -> None:
+    async def on_addition(self, text: str, speaker: str, loop: Loop) -> None:
         """Show the loop conditions what a request has added after a reply, such as the output of its code.
 
         No other condition gets it, since to those a block's messages are the model's.
         """
-        await self._hear(self._ask(self._loop_finders, [TextMessage(content=text, source="user")]), speaker, loop)
+        await self._take_for(self._ask(self._loop_finders, [TextMessage(content=text, source="user")]), speaker, loop)
 
     async def count_tool_calls(self, calls: Sequence[tuple[str, str]], loop: Loop) -> None:
         """Count calls that the model has asked for, by their source and id, without waiting for their results."""

@@ -8,7 +8,6 @@ from __future__ import annotations
 import asyncio
 import concurrent.futures
 import contextlib
-import contextvars
 import os
 import sys
 import threading
@@ -88,7 +87,7 @@ def _start_thread(function: Callable[[], None]) -> None:
 
 def _serve(depth: int, created: concurrent.futures.Future[asyncio.AbstractEventLoop]) -> None:
     """Create the loop for that depth and run it, unless another thread has just done so."""
-    loop = contextvars.Context().run(asyncio.new_event_loop)  # it would keep its first caller's context for good
+    loop = Context().run(asyncio.new_event_loop)  # the loop would keep its first caller's context for good
     if _loops.setdefault(depth, loop) is loop:
         _depths[loop] = depth + 1
     else:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import contextlib
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Hashable
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from .._compat import Message
 from .._ledger._forecast import Guess
@@ -18,6 +18,8 @@ from .._ledger._usage import cleaned
 from .._policy._node import Node
 from .._policy._plan import Plan
 from .._policy._state import warn_once
+
+_Cap = TypeVar("_Cap", bound="Cap")
 
 #: Two conditions may share a tool call, and it starts only if both have room.
 _tools_lock = threading.Lock()
@@ -70,12 +72,15 @@ class SpendCap(Cap):
         return self._payer is not None
 
     def count(self, event: Message) -> None:
-        if event.models_usage is not None:
-            self._output = max(self._output, cleaned(event.models_usage).completion_tokens)
-        if self._payer is None and event.models_usage is not None and self.leaf.admits(event.source):
-            usage, usd = cleaned(event.models_usage), Decimal(0)
-            with contextlib.suppress(ValueError):  # the condition raises it
-                usd = usd if self.leaf.traits.pricing is None else self.leaf.traits.pricing.cost(event)
+        if event.models_usage is None:
+            return
+        usage = cleaned(event.models_usage)
+        self._output = max(self._output, usage.completion_tokens)
+        if self._payer is None and self.leaf.admits(event.source):
+            usd = Decimal(0)
+            if (pricing := self.leaf.traits.pricing) is not None:
+                with contextlib.suppress(ValueError):  # the condition raises it
+                    usd = pricing.cost(event)
             self._spent += Amount(usage.prompt_tokens, usage.completion_tokens, usd)
 
     def reserve(self, need: Need, *, is_patient: bool) -> Hold | Awaitable[Hold | None] | None:
@@ -147,32 +152,31 @@ class Caps:
     def __bool__(self) -> bool:
         return bool(self._leaves)
 
-    def _in_force(self, kind: Callable[[Node], Cap], source: str, *, meters: bool) -> list[Any]:
-        """List the caps that could stop the run for that source.
+    def _in_force(self, kind: type[_Cap], source: str) -> list[_Cap]:
+        """List the caps of that kind that could stop the run for that source.
 
-        Each begins with its condition's count when it is first needed, which is after a resumed state is in.
+        A cap begins with its condition's count when it is first needed, which is after a resumed state is in.
         """
+        leaves = [leaf for leaf in self._leaves if leaf.traits.limits_spend is (kind is SpendCap)]
+        if not leaves:
+            return []
         decisive = self._plan.decisive(so_far=True)
-        leaves = (
-            leaf
-            for leaf in self._leaves
-            if leaf.traits.limits_spend is meters and leaf in decisive and leaf.admits(source)
-        )
-        caps = [self._caps.get(leaf) or self._caps.setdefault(leaf, kind(leaf)) for leaf in leaves]
+        in_force = (leaf for leaf in leaves if leaf in decisive and leaf.admits(source))
+        return [self._caps.get(leaf) or self._caps.setdefault(leaf, kind(leaf)) for leaf in in_force]
+
+    def on_spend(self, source: str) -> list[SpendCap]:
+        caps = self._in_force(SpendCap, source)
         for cap in caps:
-            if meters and not cap.leaf.has_stock_rule:
+            if not cap.leaf.has_stock_rule:
                 cap.warn_once("own", "has a check of its own, so it acts after the call that passes it.")
         return [cap for cap in caps if cap.leaf.has_stock_rule]
 
-    def on_spend(self, source: str) -> list[SpendCap]:
-        return self._in_force(SpendCap, source, meters=True) if self._leaves else []
-
     def on_tool(self, tool: str, source: str) -> list[ToolCap]:
-        caps = self._in_force(ToolCap, source, meters=False) if self._leaves else []
-        return [cap for cap in caps if cap.condition.counts_tool(tool)]
+        caps = self._in_force(ToolCap, source)
+        return [cap for cap in caps if cap.leaf.has_stock_rule and cap.condition.counts_tool(tool)]
 
 
-def admit_tool(caps: list[ToolCap], key: Hashable = None, *, is_resumed: bool = False) -> bool:
+def admit_tool(caps: list[ToolCap], key: Hashable, *, is_resumed: bool) -> bool:
     with _tools_lock:
         caps = [cap for cap in caps if not (is_resumed and key in cap.admitted)]
         if full := [cap.condition for cap in caps if cap.is_full]:

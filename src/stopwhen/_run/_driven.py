@@ -54,15 +54,8 @@ _Result = TypeVar("_Result")
 class DrivenRun(LiveRun):
     """A condition's error ends it as a cut does, and is raised only by `close`, when the reply has been stored."""
 
-    def __init__(
-        self,
-        policy: AnyCondition,
-        kind: Kind = Kind.DRIVER,
-        *,
-        blocking: bool = False,
-        on_cut: Callable[[], None] | None = None,
-    ) -> None:
-        super().__init__(policy, kind, blocking=blocking, on_cut=on_cut)
+    def __init__(self, policy: AnyCondition, kind: Kind = Kind.DRIVER, *, blocking: bool = False) -> None:
+        super().__init__(policy, kind, blocking=blocking)
         self.turns, self.pauses = TurnBuilder(), Pauses(self.plan)
         self._tools: dict[str, Span] = {}
         #: Whether the blocks around it hear of the latest turn from this run, and not from HTTP or another run.
@@ -91,9 +84,7 @@ class DrivenRun(LiveRun):
     async def pause(self, states: MutableMapping[str, str]) -> None:
         """Add the run's state to `states`, which the driver keeps with the framework's, because that is pausing."""
         await self._end_open_turns()
-        self.meter.collect()
-        if self.meter.pending_usage:
-            await self.observe(())
+        await self.observe_usage()
         if self.state.error is None:
             self.pauses.save(states, self.conversation)
 
@@ -114,8 +105,7 @@ class DrivenRun(LiveRun):
 
     async def may_continue(self) -> bool:
         """End the turns that are open, and say whether another model call may start."""
-        if not self.turns.is_empty:
-            await self._end_open_turns()
+        await self._end_open_turns()
         if self.steerer.has_sent_last_call and self.kind is Kind.DRIVER:
             self.give_up_answer()
         return await self.may_call_model(within_turn=False)
@@ -143,7 +133,7 @@ class DrivenRun(LiveRun):
 
         Its turn ends when each of its tool calls has a result.
         """
-        if self.turns.has_loose_events and (earlier := await self._take_earlier_results()):
+        if earlier := await self._take_earlier_results():
             self.turns.add_strays(earlier)
             await self.observe(earlier)
         # Zero rather than None, so that a token or cost limit warns that it is blind.
@@ -158,9 +148,8 @@ class DrivenRun(LiveRun):
         if tool_calls:
             self.turns.open(response)
         for block in self.parents.audience if response.is_shared else ():
-            await block.hear_response(response, self.conversation, self.loop)
-        if self.parents.runs:
-            await self.parents.tell_of_usage()
+            await block.on_response(response, self.conversation, self.loop)
+        await self.parents.tell_of_usage()
         await (self.observe(events, may_veto=True) if tool_calls else self._judge_turn(events, events))
         if self.steerer.is_last(call):
             self.steerer.settle(is_answered=bool(text) and not tool_calls)
@@ -259,5 +248,5 @@ class DrivenRun(LiveRun):
     async def _end_turn(self, response: Response) -> None:
         ending = response.ending()
         for block in self.parents.audience if response.is_shared else ():
-            await block.hear_results(response, ending, self.conversation, self.loop)
+            await block.on_results(response, ending, self.conversation, self.loop)
         await self._judge_turn([*response.events, *ending], ending)

@@ -8,8 +8,8 @@ from __future__ import annotations
 
 import asyncio
 from collections import deque
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from time import monotonic
 from typing import Any, Protocol
 
@@ -21,13 +21,13 @@ from .._policy._record import ALREADY_TERMINATED, StopRecord, Verdict, resolved
 from .._policy._saved import SavedNode
 from .._policy._saving import restore
 from ._bridge import drained
+from ._confirming import Confirmer, is_about, is_about_spend
 from ._responses import without_usage
 from ._state import Phase, RunState
 
 Asks = Sequence[tuple[Node, Sequence[Message]]]
 
 _MOST_POSTPONED = 10_000
-_NO_CONTEXT = nullcontext()
 
 
 class Host(Protocol):
@@ -76,7 +76,7 @@ class Evaluator:
         self._starting_next_turn: set[Node] = set()
         #: Parallel branches and alarms must not enter one asynchronous condition twice at once.
         self._locks: dict[Node, asyncio.Lock] = {}
-        self._one_question = asyncio.Lock()
+        self._confirmer = Confirmer(plan)
         self._verdict: StopRecord | None = None
 
     @property
@@ -128,22 +128,28 @@ class Evaluator:
         await self.observe(())
 
     async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
-        """Show events to the mid-turn conditions. With `may_veto` they announce tools, which a firing stops."""
-        state = self._state
+        """Show events to the mid-turn conditions. With `may_veto` the events announce tools, which a firing stops."""
         self.plan.remember(events)
-        if may_veto and (self.may_veto or self.plan.confirmations):  # apart, because a spent budget is no veto
+        if may_veto and (self.may_veto or self.plan.confirmations):  # spend first, because a spent budget is no veto
             if self.has_pending_usage:
                 await self.observe(())
-            await self.confirm(of=_is_on_spend)
-        may_veto &= self.may_veto
+            await self.confirm(of=is_about_spend)
         leaves = [leaf for leaf in self.listening() if leaf.mid_turn]
-        earlier = state.record
+        if may_veto and self.may_veto:
+            await self._ask_for_veto(leaves, events)
+        else:
+            await self.ask(self._mid_turn_asks(leaves, events), within_turn=True)
+
+    async def _ask_for_veto(self, leaves: list[Node], events: Sequence[Message]) -> None:
+        """Show a tool request to the leaves, and keep its tools from starting if the policy fires on it."""
+        state = self._state
+        had_stopped, earlier = state.stopped, state.record
         # A gentle stop lets the tools run, but must not silence what forbids them.
-        vetoes = self._unfired_vetoes() if may_veto and state.stopped else None
-        await self.ask(self._mid_turn_asks([*leaves, *(vetoes or ())], events), within_turn=True)
-        if may_veto:
-            await self.confirm(of=_is_on_a_veto)
-        if may_veto and (state.record is not earlier if vetoes is None else any(leaf.record for leaf in vetoes)):
+        vetoes = self._unfired_vetoes() if had_stopped else []
+        await self.ask(self._mid_turn_asks([*leaves, *vetoes], events), within_turn=True)
+        await self.confirm(of=lambda question: is_about(question, may_veto))
+        is_vetoed = any(leaf.record for leaf in vetoes) if had_stopped else state.record is not earlier
+        if is_vetoed:
             state.veto()
             self._host.react()
 
@@ -160,7 +166,7 @@ class Evaluator:
         asks += self._mid_turn_asks([leaf for leaf in leaves if leaf.mid_turn], unobserved)
         self.plan.remember(unobserved)
         await self.ask(asks, within_turn=False)
-        await self.confirm(of=lambda node: not _is_on_spend(node))  # that can wait, and this turn may be the last
+        await self.confirm(of=lambda node: not is_about_spend(node))  # that can wait, and this turn may be the last
 
     async def ask_before_call(self, *, within_turn: bool, only_spend: bool = False) -> None:
         """Ask the conditions that can fire without a message, such as a deadline or a shared budget."""
@@ -171,17 +177,10 @@ class Evaluator:
 
     async def confirm(self, of: Callable[[Node], bool] = bool) -> None:
         """Get the answer of each `confirmed_by` whose condition has fired, unless the run stops anyway."""
-        plan, state = self.plan, self._state
-
-        async def ask_once(node: Node) -> None:
-            async with self._one_question:  # parallel branches wait for the same answer
-                if node in plan.open_questions():
-                    with self._without_idling():
-                        await plan.confirm(node)
-
-        while (questions := list(filter(of, plan.open_questions()))) and state.phase is Phase.RUNNING:
+        plan = self.plan
+        while (questions := list(filter(of, plan.open_questions()))) and self._state.phase is Phase.RUNNING:
             try:
-                await self._host.await_condition(ask_once(questions[0]))
+                await self._host.await_condition(self._confirmer.ask(questions[0]))
                 self._alarmed = {leaf for leaf in self._alarmed if leaf.record is not None}
                 plan.conclude([])
                 self.take_verdict()
@@ -190,21 +189,9 @@ class Evaluator:
                 self._host.fail(error)
                 return
 
-    @contextmanager
-    def _without_idling(self) -> Iterator[None]:
-        """Tell the idle limits of a wait, which may be for a person."""
-        limits = [leaf.condition for leaf in self.plan.active if leaf.traits.watches_activity]
-        for limit in limits:
-            limit.note_activity(1)
-        try:
-            yield
-        finally:
-            for limit in limits:
-                limit.note_activity(-1)
-
-    def confirm_unasked(self) -> None:
+    def confirm_without_asking(self) -> None:
         """Take each open question on spend for confirmed, for a call that cannot wait for the answer."""
-        for node in filter(_is_on_spend, self.plan.open_questions()):
+        for node in filter(is_about_spend, self.plan.open_questions()):
             node.condition.take_answer(node, True)
             self.plan.conclude([])
             self.take_verdict()
@@ -215,8 +202,6 @@ class Evaluator:
         if not self._tallies:
             return active
         self._begun_tallies.update(active)
-        if len(active) == len(self.plan.leaves):
-            return active
         finished = (leaf for leaf in self._tallies if leaf.record or self._state.stopped)
         return [*active, *(leaf for leaf in finished if leaf in self._begun_tallies and leaf not in active)]
 
@@ -253,7 +238,7 @@ class Evaluator:
     def _call_rules(self, asks: Asks, within_turn: bool) -> Answers:
         answers: Answers = []
         try:
-            with self._host.in_condition() if self._runs_users_code else _NO_CONTEXT:
+            with self._host.in_condition() if self._runs_users_code else nullcontext():
                 for leaf, batch in asks:
                     if leaf.mid_turn and not (batch or leaf.wants_empty_batches):
                         continue
@@ -384,20 +369,6 @@ def is_clock(leaf: Node) -> bool:
 
 def _is_stock_spend_limit(leaf: Node) -> bool:
     return leaf.traits.limits_spend and leaf.mid_turn and leaf.has_stock_rule
-
-
-def _is_on_spend(question: Node) -> bool:
-    return _has_fired_inside(question, lambda leaf: leaf.traits.limits_spend)
-
-
-def _is_on_a_veto(question: Node) -> bool:
-    return _has_fired_inside(question, may_veto)
-
-
-def _has_fired_inside(node: Node, is_meant: Callable[[Node], bool]) -> bool:
-    if not node.children:
-        return node.record is not None and is_meant(node)
-    return any(_has_fired_inside(child, is_meant) for child in node.children)
 
 
 def _has_fired_on_spend(leaf: Node) -> bool:

@@ -24,7 +24,7 @@ class Interrupted(Exception):
     messages: Sequence[Any] = ()
 
 
-def excuse_chunk_task() -> None:
+def silence_chunk_task() -> None:
     """Keep asyncio from logging the error of a task that reads one chunk.
 
     Nobody takes that error once the same cut has cancelled the task's caller.

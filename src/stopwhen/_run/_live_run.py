@@ -40,7 +40,7 @@ from ._meter import Meter
 from ._parents import Parents
 from ._refusal import Refusal, refusal, refusal_behind
 from ._resetting import reset_in_time
-from ._span import ModelCall, Span, follows_threads, is_in_condition, runs_around, void_checks
+from ._span import ModelCall, Span, follows_threads, invalidate_checks, is_in_condition, runs_around
 from ._state import Kind, Role, RunState
 from ._steering import Steerer
 from ._stepping import LoopStepper, SharedStepper, Stepper
@@ -118,7 +118,7 @@ class LiveRun:
     @property
     def is_ending(self) -> bool:
         """Whether an `Interrupted` from its work is its own doing."""
-        return self.state.stopped or self.steerer.owed is not None
+        return self.state.stopped or self.is_wrapping_up
 
     @property
     def reason_to_end(self) -> StopRecord | None:
@@ -137,7 +137,7 @@ class LiveRun:
         """Say whether the tools of the latest response may run: not after a cut, a veto or a last call."""
         return not self.check_cut() and self.state.may_start_tool and not self.steerer.has_sent_last_call
 
-    # Its start and its end.
+    # Starting and ending.
 
     async def start(self, *, inside: Iterable[LiveRun] | None = None, hosts: Sequence[LiveRun] = ()) -> None:
         """Start the clocks. The policy may fire at once.
@@ -152,7 +152,7 @@ class LiveRun:
             self._watch_what_is_needed()
             await self.evaluator.start(self._begin_leaf)
             self._has_started = True  # callbacks have waited, since a resumed state may say that they were called
-            self.parents.heed(within_turn=True)
+            self.parents.adopt_stops(within_turn=True)
             self.state.can_wrap_up = self.kind in (Kind.DRIVER, Kind.BLOCK) or self.watches_http
             if not self.state.can_wrap_up:
                 why = "nothing can change this run's model calls. Use stop_when, with patching allowed."
@@ -165,10 +165,8 @@ class LiveRun:
         evaluator = self.evaluator
         can_be_cut = bool(evaluator.cutters or self.parents.handles)
         needs_http = evaluator.limits_spend or evaluator.stream_readers or self.plan.steers
-        # Nothing but its socket can cut a call that blocks.
-        if self.kind is Kind.BLOCK or (
-            self.kind is not Kind.REPORTED and (needs_http or (can_be_cut and not self.loop))
-        ):
+        needs_socket = can_be_cut and self.loop is None  # nothing else can cut a call that blocks
+        if self.kind is Kind.BLOCK or (self.kind is not Kind.REPORTED and (needs_http or needs_socket)):
             self.watch_http()
         elif any(leaf.traits.is_asked_anew for leaf in evaluator.cutters) and may_patch():
             follow_into_pools(follows_threads)  # so that a button knows which run's tool presses it
@@ -200,9 +198,9 @@ class LiveRun:
         if state.is_closed:
             return
         try:
-            await self.stepper.catch_up(is_hurried=failed or state.stopped)
+            await self.stepper.catch_up(is_ending=failed or state.stopped)
             if state.is_cut and state.stopped:
-                void_checks()
+                invalidate_checks()
             if failed:
                 self.canceller.everything.interrupt()  # a slow check or reset is not waited for
             self.meter.count_unfinished(was_cut=failed or state.is_cut)
@@ -259,7 +257,7 @@ class LiveRun:
         self.parents.leave()
         self._on_urgent = self._on_cut = None
 
-    # Its work.
+    # The run's work.
 
     def model_call(
         self, role: Role | None, source: str | None = None, *, cuttable: bool = True, narrates: bool = True
@@ -281,24 +279,27 @@ class LiveRun:
     async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
         """Show events to the mid-turn conditions. With `may_veto` they announce tools that have yet to start."""
         await self.evaluator.observe(events, may_veto=may_veto)
-        self.parents.heed(within_turn=True)
+        self.parents.adopt_stops(within_turn=True)
+
+    async def observe_usage(self) -> None:
+        """Show the mid-turn conditions the calls that have ended since they were last asked."""
+        self.meter.collect()
+        if self.meter.pending_usage:
+            await self.observe(())
 
     async def end_turn(
         self, batch: Sequence[Message], unobserved: Sequence[Message], special: Mapping[Node, Sequence[Message]] = {}
     ) -> None:
         await self.evaluator.end_turn(batch, unobserved, special)
-        self.parents.heed(within_turn=False)
+        self.parents.adopt_stops(within_turn=False)
 
     async def may_call_model(self, *, within_turn: bool = True) -> bool:
         """Ask this run, and the limits on spend of the runs around it, whether the agent may call its model."""
-        self.meter.collect()
-        if self.meter.pending_usage:
-            await self.observe(())
+        await self.observe_usage()
         if not self.state.stopped:
             await self.evaluator.ask_before_call(within_turn=within_turn)
-            self.parents.heed(within_turn=within_turn)
-        if self.parents.runs:
-            await self.parents.ask_about_spend()
+            self.parents.adopt_stops(within_turn=within_turn)
+        await self.parents.ask_about_spend()
         return not (self.state.stopped or self.state.is_closed)
 
     async def ask_about_spend(self, loop: Loop, *, before_call: bool = False) -> None:
@@ -317,18 +318,18 @@ class LiveRun:
         elif not may_wait:
             self.evaluator.ask_without_waiting()
             if before_call:
-                self.evaluator.confirm_unasked()
+                self.evaluator.confirm_without_asking()
         elif has_news:
             await self.observe(())
             if before_call:
                 await self.evaluator.confirm()
         elif not had_stopped:  # to a block, each call begins a turn
             await self.evaluator.ask_before_call(within_turn=not is_block, only_spend=not is_block)
-            self.parents.heed(within_turn=not is_block)
+            self.parents.adopt_stops(within_turn=not is_block)
         if has_news and not had_stopped and state.last_stop is not None:  # a user's condition may limit spend too
             state.stop(state.last_stop, on_spend=True)
 
-    def heed_caps(self, *, is_final: bool = True) -> None:
+    def check_caps(self, *, is_final: bool = True) -> None:
         """Let a hard cap that has no room fire. This cannot wait: the run's loop may be waiting for the call."""
         with self.stepper.lock:
             self.meter.collect()
@@ -354,21 +355,21 @@ class LiveRun:
     def refuse(self, *, started: bool) -> Refusal:
         """Make the error for a call that this run's stop refuses or cuts, and remember it."""
         self.refusal = refusal(self.reason_to_end, started=started)
-        void_checks()
+        invalidate_checks()
         return self.refusal
 
     def has_refused(self, error: BaseException | None) -> bool:
         """Say whether `error` is a call that its stop refused or cut, however wrapped, or a last call that failed."""
-        if error is None or error is self.steerer.failure:
-            return error is not None
-        if self.is_ending and refusal_behind(error, self.refusal) is not None:
+        if error is None:
+            return False
+        if error is self.steerer.failure or (self.is_ending and refusal_behind(error, self.refusal) is not None):
             return True
         is_in_last_call = self.is_wrapping_up and self.steerer.has_sent_last_call and not is_in_condition(self)
         if is_in_last_call and isinstance(error, Exception) and not isinstance(error, Interrupted):
-            self.steerer.excuse(error)
+            self.steerer.note_failed_last_call(error)
         return error is self.steerer.failure
 
-    # What changes its state.
+    # Changing the state.
 
     def give_up_answer(self) -> None:
         """Make a wrap-up that is still waiting for its answer a plain stop."""
@@ -378,7 +379,7 @@ class LiveRun:
     def settle(self, *, is_answered: bool) -> None:
         if not self.state.is_closed:
             with self.stepper.lock:
-                self.parents.heed(within_turn=False)  # a block that it answers for has stopped first
+                self.parents.adopt_stops(within_turn=False)  # a block that it answers for has stopped first
                 self.state.settle(is_answered=is_answered)
                 self.evaluator.take_verdict()
 
@@ -420,7 +421,7 @@ class LiveRun:
         if callback is not None and not self.state.is_closed:
             callback() if self.loop is None else self.stepper.call_at_home(callback)
 
-    # How its conditions are awaited and woken.
+    # Awaiting and waking conditions.
 
     def in_condition(self) -> Span:
         return Span(self, Role.CHECK, cuttable=False, is_condition=True)
@@ -447,7 +448,7 @@ class LiveRun:
 
     def _read_clocks(self) -> None:
         if not self.state.is_closed:
-            self.parents.heed(within_turn=True)
+            self.parents.adopt_stops(within_turn=True)
             self.evaluator.read_clocks()
 
     def _ask_offline(self) -> None:

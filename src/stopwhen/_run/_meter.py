@@ -41,7 +41,7 @@ class _Streamed:
 class Meter:
     """One run's calls. It is safe from any thread. `on_error` gets the error of a call that cannot be charged."""
 
-    def __init__(self, plan: Plan, on_error: Callable[[Exception], None], totals: Totals | None = None) -> None:
+    def __init__(self, plan: Plan, on_error: Callable[[Exception], None], totals: Totals | None) -> None:
         self.ledger, self.caps = Ledger(plan.shares, of_a_run=True), Caps(plan)
         self._on_error, self._totals, self._lock = on_error, totals, threading.RLock()
         #: The conditions that price its calls.
@@ -60,7 +60,7 @@ class Meter:
         #: Gives the agent that is running, where a framework can tell.
         self.find_speaker: Callable[[], str | None] | None = None
         #: Whether a stream is to be asked for its usage, and whether a warning has told of a call that was unreadable.
-        self.needs_usage = totals is not None or any(leaf.traits.limits_spend for leaf in plan.leaves)
+        self.needs_usage = totals is not None or bool(self.priced)
         self.has_unread_call = False
         self._streamed: _Streamed | None = None
         #: The conversation so far, as a guess at the next call's input: its tokens, or at first its text.
@@ -129,7 +129,7 @@ class Meter:
 
     def collect(self) -> None:
         """Count the attempts that ended where they could not be counted, such as a stream that was dropped."""
-        for attempt in drained(self.ended_attempts) if self.ended_attempts else ():
+        for attempt in drained(self.ended_attempts):
             attempt.count()
 
     def report(self, message: Message, call: Call) -> None:

@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 
 from .. import _validate
 from .._compat import AnyCondition, BaseChatMessage, FunctionCall, Message, RequestUsage
+from .._ledger._calls import Call
 from .._policy._calling import require_messages
 from .._policy._progress import Progress
 from .._policy._record import StopRecord
@@ -38,7 +39,7 @@ class Run:
         await run.start()
         try:
             await run.add_task(self._task)
-            self._going_on()
+            self._live_run()
         except BaseException:
             await run.close(failed=True)
             raise
@@ -52,13 +53,17 @@ class Run:
         await self._run.close(failed=kind is not None and not ended_by_policy)
         return ended_by_policy
 
-    def _going_on(self) -> DrivenRun:
+    def _live_run(self) -> DrivenRun:
         """Give the live run. A condition's error is raised at once, since the caller has the reply in hand."""
         if self._run is None or self._run.state.is_closed:
             raise RuntimeError("The run is not going on. Use it inside `async with Run(policy) as run:`.")
         if self._run.state.error is not None:
             raise self._run.state.error
         return self._run
+
+    def _call_behind(self, usage: RequestUsage | None) -> Call:
+        """Give the call that had this usage. A team around this run may have metered the client already."""
+        return self._live_run().meter.call_behind(usage, usage, made_inside=False)
 
     @property
     def last_stop(self) -> StopRecord | None:
@@ -70,12 +75,12 @@ class Run:
         return self.last_stop is not None
 
     def progress(self) -> Progress:
-        return self._going_on().progress()
+        return self._live_run().progress()
 
     async def may_continue(self) -> bool:
         """Say whether another model call may start."""
-        await self._going_on().may_continue()
-        return not self._going_on().stopped
+        await self._live_run().may_continue()
+        return not self._live_run().stopped
 
     async def call(
         self,
@@ -86,10 +91,10 @@ class Run:
     ) -> _Result:
         """Await a model or tool call that a deadline or a button may cut, which raises `Interrupted`."""
         try:
-            with self._going_on().work(cuttable=True):
+            with self._live_run().work(cuttable=True):
                 return await function(*args, **kwargs)
         except Interrupted:
-            self._going_on()
+            self._live_run()
             raise
 
     async def add_response(
@@ -108,7 +113,7 @@ class Run:
             raise TypeError(f"tool_calls must be FunctionCall(id, arguments, name) objects, got {shown(tool_calls)}.")
         if usage is not None:
             _check_usage(usage)
-        run = self._going_on()
+        run = self._live_run()
         await run.add_response(
             text,
             tool_calls=tool_calls,
@@ -117,37 +122,32 @@ class Run:
             source=source,
             thought=thought,
             handoff_to=handoff_to,
-            call=run.meter.call_behind(
-                usage, usage, made_inside=False
-            ),  # a team around this run may have metered the client
+            call=self._call_behind(usage),
         )
-        self._going_on()
+        self._live_run()
 
     async def add_tool_result(
         self, call_id: str, content: str, *, is_error: bool = False, name: str = "", source: str = "assistant"
     ) -> None:
         """Report a tool's result. `name` and `source` are needed only for a call that an earlier run requested."""
-        run = self._going_on()
+        run = self._live_run()
         if any(call.id == call_id for call in run.turns.unanswered):
             await run.add_tool_result(call_id, content, is_error=is_error)
         else:
             run.turns.add_earlier_result(FunctionCall(call_id, "", name), source, content, is_error=is_error)
-        self._going_on()
+        self._live_run()
 
     async def add_usage(self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant") -> None:
         """Report a model call that is no turn of the run, and that no run inside this one has reported."""
         _check_usage(usage)
-        run = self._going_on()
-        await run.add_usage(
-            usage, model=model, source=source, call=run.meter.call_behind(usage, usage, made_inside=False)
-        )
-        self._going_on()
+        await self._live_run().add_usage(usage, model=model, source=source, call=self._call_behind(usage))
+        self._live_run()
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
         """Report a whole turn that is already in our vocabulary."""
         require_messages(messages)
-        await self._going_on().add_messages(messages)
-        self._going_on()
+        await self._live_run().add_messages(messages)
+        self._live_run()
 
 
 def _check_usage(usage: object) -> None:

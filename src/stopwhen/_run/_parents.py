@@ -25,13 +25,13 @@ class Audience(Protocol):
 
     def binds_caller(self) -> bool: ...
 
-    async def hear_response(self, response: Response, speaker: str, loop: Loop) -> None: ...
+    async def on_response(self, response: Response, speaker: str, loop: Loop) -> None: ...
 
-    async def hear_results(self, response: Response, ending: Sequence[Message], speaker: str, loop: Loop) -> None: ...
+    async def on_results(self, response: Response, ending: Sequence[Message], speaker: str, loop: Loop) -> None: ...
 
-    async def hear_events(self, events: Sequence[Message], speaker: str, loop: Loop, *, may_veto: bool) -> None: ...
+    async def on_events(self, events: Sequence[Message], speaker: str, loop: Loop, *, may_veto: bool) -> None: ...
 
-    async def hear_turn(
+    async def on_turn(
         self, batch: Sequence[Message], unobserved: Sequence[Message], speaker: str, loop: Loop
     ) -> None: ...
 
@@ -75,7 +75,7 @@ class Parents:
         """List the runs around it, without those that it has outlived."""
         return [outer for outer in self.runs if not outer.state.is_closed]
 
-    def heed(self, *, within_turn: bool) -> None:
+    def adopt_stops(self, *, within_turn: bool) -> None:
         """Take over the stop of a handle or a block. One that is urgent also cuts the run, or hurries it."""
         run = self._run
         for handle in self.handles:
@@ -92,16 +92,16 @@ class Parents:
             if within_turn:
                 outer.check_cut()  # its timer may not have rung yet
             if outer.state.phase is not Phase.RUNNING and block.binds_caller():
-                self._heed_block(outer)
+                self._adopt_stop_of(outer)
 
-    def _heed_block(self, block: LiveRun) -> None:
+    def _adopt_stop_of(self, block: LiveRun) -> None:
         run = self._run
         if block.state.stopped:
             self.stop_if_parent_stopped(block, is_refused=role_in(block) is not Role.CHECK or block.state.is_cut)
             if block.state.is_cut:
                 run.cut()
         elif block.state.is_urgent and block in run.steerer.answered_blocks:
-            run.state.hurry()
+            run.state.make_urgent()
             run.react()
 
     async def ask_about_spend(self) -> None:
@@ -170,8 +170,8 @@ class Parents:
     async def share(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
         """Tell the blocks what the run's mid-turn conditions are told."""
         for block in self.audience:
-            await block.hear_events(events, self._run.conversation, self._run.loop, may_veto=may_veto)
+            await block.on_events(events, self._run.conversation, self._run.loop, may_veto=may_veto)
 
     async def share_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
         for block in self.audience:
-            await block.hear_turn(batch, unobserved, self._run.conversation, self._run.loop)
+            await block.on_turn(batch, unobserved, self._run.conversation, self._run.loop)

@@ -34,14 +34,13 @@ def runs_around(found: Iterable[LiveRun] | None = None) -> list[LiveRun]:
     """List the runs that the running code works for, innermost first. `found` stands in for the `finders`."""
     span = current.get()
     runs = [run for ref in span.roles if (run := ref())] if span else []
-    if found is not None or finders:
-        runs += (run for find in finders for run in find()) if found is None else found
+    runs += (run for find in finders for run in find()) if found is None else found
     return runs
 
 
 def follows_threads() -> bool:
     """Say whether the running code's run follows its work into thread pools."""
-    return (current.get() is not None or bool(finders)) and any(run.follows_threads for run in runs_around())
+    return any(run.follows_threads for run in runs_around())
 
 
 def role_in(run: LiveRun) -> Role:
@@ -60,7 +59,7 @@ def cut_behind_thread() -> StopRecord | None:
     return None
 
 
-def void_checks() -> None:
+def invalidate_checks() -> None:
     """Note that the checks which the running code is part of have not got what they asked a model for."""
     for check in () if (span := current.get()) is None else span.checks:
         check.is_void = True
@@ -144,8 +143,8 @@ class Span:
         roles = self.roles = {self._run: self._role or around.get(self._run, Role.NESTED)}
         for ref, role in around.items():
             if ref is not self._run and (other := ref()) is not None and not other.state.is_closed:
-                is_answered = self._role is not None and role is not Role.CHECK and other in run.steerer.answered_blocks
-                roles[ref] = self._role if self._role is not None and (is_check or is_answered) else role
+                is_answered = role is not Role.CHECK and other in run.steerer.answered_blocks
+                roles[ref] = (self._role or role) if is_check or is_answered else role
         if self._is_condition:
             self.asking += (self._run,)
 

@@ -124,7 +124,7 @@ class RunState:
             case Phase.LAST_CALL_SENT:
                 return self.last_call in (None, call) if role is Role.OWN else role is not Role.NESTED
             case Phase.STOPPED:
-                if role is Role.OWN or role is Role.CHECK:
+                if role in (Role.OWN, Role.CHECK):
                     return role is Role.CHECK
                 has_answer = self.record is not None and self.record.wrapped_up
                 return not self.is_spent or (role is Role.HOOK and has_answer)
@@ -204,7 +204,7 @@ class RunState:
         elif self.stopped:
             self.cut()
 
-    def hurry(self) -> None:
+    def make_urgent(self) -> None:
         """Leave time only for the last call, which this run is to make for an urgent block around it."""
         self.is_urgent = True
 

@@ -61,8 +61,11 @@ class Steerer:
     def _answered(self) -> list[Steered]:
         return [self._run, *(block for block in self.answered_blocks if not block.state.is_closed)]
 
-    def _noted(self) -> list[Steered]:
+    def _with_blocks(self) -> list[Steered]:
         return [self._run, *(block for block in self.blocks if not block.state.is_closed)]
+
+    def _nudges(self) -> list[Node]:
+        return [action for run in self._with_blocks() for action in run.plan.actions if action.traits.note]
 
     @property
     def may_steer(self) -> bool:
@@ -82,14 +85,12 @@ class Steerer:
     @property
     def owed(self) -> StopRecord | None:
         """The stop that waits for this run's last call, if one does."""
-        if not (self.answered_blocks or self._run.state.owes_answer) or self._run.state.stopped:
+        if self._run.state.stopped:
             return None
         return next((run.state.record for run in self._answered() if run.state.owes_answer), None)
 
     @property
     def has_sent_last_call(self) -> bool:
-        if not self.answered_blocks:
-            return self._run.state.has_sent_last_call
         return any(run.state.has_sent_last_call for run in self._answered())
 
     def is_last(self, call: Call | None) -> bool:
@@ -98,7 +99,7 @@ class Steerer:
     def has_steering(self, call: Call) -> bool:
         """Say whether `steer` would have anything for that call."""
         return self.may_steer and (
-            any(run.steerer.has_notes for run in self._noted())
+            any(run.steerer.has_notes for run in self._with_blocks())
             or any(run.state.wants_last_call(call) for run in self._answered())
         )
 
@@ -120,13 +121,12 @@ class Steerer:
 
     def possible_texts(self) -> list[str]:
         """List all that the run could ever tell its model, in the order in which `steer` joins it."""
-        nudges = (action.traits.note for run in self._noted() for action in run.plan.actions)
+        nudges = (action.traits.note for action in self._nudges())
         wrap_ups = (node.condition.instruction for run in self._answered() for node in run.plan.wrap_ups)
         return list(dict.fromkeys(filter(None, (*nudges, *wrap_ups))))
 
     def take_notes(self) -> list[tuple[Node, StopRecord]]:
-        nudges = (action for run in self._noted() for action in run.plan.actions if action.traits.note)
-        return [(action, record) for action in nudges for record in action.take_due()]
+        return [(action, record) for action in self._nudges() for record in action.take_due()]
 
     def give_back(self, call: Call) -> None:
         """Keep what a call was told for the next one, because it never reached the model."""
@@ -143,14 +143,14 @@ class Steerer:
         for run in dict.fromkeys([*reversed(runs), self._run] if runs else []):
             run.settle(is_answered=is_answered)
 
-    def excuse(self, error: Exception) -> None:
+    def note_failed_last_call(self, error: Exception) -> None:
         """End the wrap-up without an answer, because its last call has failed."""
         logging.getLogger("stopwhen").warning("The last call of a wrap_up() has failed (%s).", type(error).__name__)
         self.settle(is_answered=False)
         self.failure = error
 
     def warn_that_it_cannot(self, why: str, *, for_blocks: bool = True) -> None:
-        for run in self._noted() if for_blocks else [self._run]:
+        for run in self._with_blocks() if for_blocks else [self._run]:
             if run.plan.steers and not run.steerer._has_warned:
                 run.steerer._has_warned = True
                 warn(f"A wrap_up() is a plain stop here, and a nudge() does nothing, because {why}")

@@ -63,7 +63,7 @@ class LoopStepper:
         self._unattended.add(task := asyncio.ensure_future(step))
         task.add_done_callback(self._unattended.discard)
 
-    async def catch_up(self, *, is_hurried: bool) -> None:
+    async def catch_up(self, *, is_ending: bool) -> None:
         pass
 
     async def end_unattended(self) -> None:
@@ -188,10 +188,10 @@ class SharedStepper:
         self._unattended.add(future := asyncio.run_coroutine_threadsafe(work, self.home()))
         future.add_done_callback(self._unattended.discard)
 
-    async def catch_up(self, *, is_hurried: bool) -> None:
+    async def catch_up(self, *, is_ending: bool) -> None:
         """Give the steps that no caller waits for a moment to end."""
         if self._unattended:
-            await self.at_home(self._wait_for_unattended(CLEANUP_SECONDS if is_hurried else _SILENT_SECONDS))
+            await self.at_home(self._wait_for_unattended(CLEANUP_SECONDS if is_ending else _SILENT_SECONDS))
 
     async def _wait_for_unattended(self, seconds: float) -> None:
         if waiting := [asyncio.wrap_future(future) for future in list(self._unattended)]:

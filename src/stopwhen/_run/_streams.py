@@ -24,13 +24,13 @@ class Stream:
     def __bool__(self) -> bool:
         return bool(self._listeners or self._watchers)
 
-    def hear_whole(self, parts: Parts) -> None:
+    def feed_whole(self, parts: Parts) -> None:
         """Take a reply that was not streamed, so that a user's guard cannot miss it. It is too late for a built-in."""
         self._listeners = [one for one in self._listeners if has_users_chunk_rule(one[1].condition)]
         for kind, text in parts:
-            self.hear(kind, text)
+            self.feed(kind, text)
 
-    def hear(self, kind: Kind | None, text: str) -> None:
+    def feed(self, kind: Kind | None, text: str) -> None:
         """Take one piece. Output that has no kind, such as sound, only shows that the stream is alive."""
         for condition in self._watchers:
             condition.note_activity()
@@ -78,7 +78,7 @@ def add_chunk(
         return
     run.is_streaming = True
     run.meter.note_chunk(text, source or run.meter.speaker, input_tokens)
-    stream.hear(kind if text else None, text)
+    stream.feed(kind if text else None, text)
     if (stopped := stream.stopped) is not None:
         run.parents.take_refusal(stopped, error := stopped.refuse(started=True))
         raise error
@@ -88,6 +88,6 @@ def add_whole_reply(run: LiveRun, call: Call, parts: Parts, source: str) -> None
     """Report a reply that has ended. Only the runs that have seen none of it, in HTTP or in chunks, get it."""
     if is_watched(run) and not call.is_in_http:
         stream = Stream([one for one in (run, *run.parents.runs) if one not in (call.streams or ())], source)
-        stream.hear_whole(parts)
+        stream.feed_whole(parts)
         if stream.stopped is not None:
             run.parents.stop_if_parent_stopped(stream.stopped, is_refused=True)

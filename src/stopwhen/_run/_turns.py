@@ -20,10 +20,6 @@ class TurnBuilder:
         self._answered: set[str] = set()
 
     @property
-    def is_empty(self) -> bool:
-        return not (self._open or self._expected or self.has_loose_events)
-
-    @property
     def has_loose_events(self) -> bool:
         return bool(self._strays or self._earlier_results)
 
@@ -31,7 +27,7 @@ class TurnBuilder:
     def unanswered(self) -> list[FunctionCall]:
         """The tool calls that have no result yet."""
         own = [call for response in self._open for call in response.unanswered]
-        return [*own, *(call for call, _ in self._expected.values())] if self._expected else own
+        return own + [call for call, _ in self._expected.values()]
 
     def open(self, response: Response) -> None:
         self._open.append(response)
@@ -67,7 +63,7 @@ class TurnBuilder:
         if call_id in self._expected:
             self._answered.add(call_id)
             call, source = self._expected.pop(call_id)
-            self._earlier_results.setdefault(source, []).append(tool_result(call, content, is_error))
+            self.add_earlier_result(call, source, content, is_error=is_error)
         return None
 
     def add_earlier_result(self, call: FunctionCall, source: str, content: str, *, is_error: bool) -> None:

@@ -26,9 +26,8 @@ class Anthropic(Reading):
 
     @staticmethod
     def is_call(request: Json) -> bool:
-        return (
-            "messages" in request and "max_tokens" in request and ("model" in request or "anthropic_version" in request)
-        )
+        names_a_model = "model" in request or "anthropic_version" in request
+        return names_a_model and "messages" in request and "max_tokens" in request
 
     def limit_keys(self) -> list[Path]:
         return [("max_tokens",)]
@@ -65,11 +64,12 @@ class Anthropic(Reading):
         elif kind == "content_block_start":
             self._take_block(event.get("index"), event["content_block"])
         elif kind == "message_delta":  # its counts are totals so far
-            self.usage.update((key, value) for key, value in (event.get("usage") or {}).items() if value is not None)
+            self._take_counts(event.get("usage"))
+            stop_reason = (event.get("delta") or {}).get("stop_reason")
             self.is_finished = True
-            self.is_at_limit |= (event.get("delta") or {}).get("stop_reason") == "max_tokens"
+            self.is_at_limit |= stop_reason == "max_tokens"
             # litellm neither reads on to `message_stop` nor closes the stream.
-            self.is_closed = bool(event.get("usage") and (event.get("delta") or {}).get("stop_reason"))
+            self.is_closed = bool(event.get("usage") and stop_reason)
         elif kind == "message_stop":
             self.is_closed = True
         elif kind == "error":

@@ -68,9 +68,7 @@ class Gemini(Reading):
 
     def take(self, event: Json) -> None:
         self.model = event.get("modelVersion") or self.model
-        self.usage.update(
-            (key, value) for key, value in (event.get("usageMetadata") or {}).items() if value is not None
-        )
+        self._take_counts(event.get("usageMetadata"))
         for details in self.usage.values():
             for detail in items(details):
                 detail["modality"] = _MODALITIES.get(detail.get("modality"), detail.get("modality"))  # type: ignore[index, arg-type]
@@ -78,20 +76,23 @@ class Gemini(Reading):
         if event.get("error"):
             self.has_error = True
         for candidate in event.get("candidates") or ():
-            if candidate.get("finishReason"):
-                self.is_finished = True
-                self.is_at_limit |= candidate["finishReason"] in _AT_THE_LIMIT
-            if grounding := candidate.get("groundingMetadata"):
-                self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
-            for part in (candidate.get("content") or {}).get("parts") or ():
-                if (own := part.get("toolCall")) and own.get("toolType") == "GOOGLE_SEARCH_WEB":
-                    self._queries.update(filter(None, (own.get("args") or {}).get("queries") or ()))
-                elif candidate.get("index"):
-                    self.unshown.add(as_text(part.get("text") or part.get("functionCall")))
-                elif (call := _either(part, "functionCall", "function_call")) and call.get("name"):
-                    self.add_tool(len(self.tools), call.get("id"), call["name"], call.get("args"))
-                else:
-                    (self.thought if part.get("thought") else self.text).add(part.get("text"))
+            self._take_candidate(candidate)
+
+    def _take_candidate(self, candidate: Json) -> None:
+        if candidate.get("finishReason"):
+            self.is_finished = True
+            self.is_at_limit |= candidate["finishReason"] in _AT_THE_LIMIT
+        if grounding := candidate.get("groundingMetadata"):
+            self._queries.update(filter(None, grounding.get("webSearchQueries") or ()))
+        for part in (candidate.get("content") or {}).get("parts") or ():
+            if (own := part.get("toolCall")) and own.get("toolType") == "GOOGLE_SEARCH_WEB":
+                self._queries.update(filter(None, (own.get("args") or {}).get("queries") or ()))
+            elif candidate.get("index"):
+                self.unshown.add(as_text(part.get("text") or part.get("functionCall")))
+            elif (call := _either(part, "functionCall", "function_call")) and call.get("name"):
+                self.add_tool(len(self.tools), call.get("id"), call["name"], call.get("args"))
+            else:
+                (self.thought if part.get("thought") else self.text).add(part.get("text"))
 
     def tokens(self) -> tuple[int | None, int | None]:
         if "promptTokenCount" not in self.usage:

@@ -122,7 +122,7 @@ class OpenAIResponses(Reading):
         first = [message for message in self.messages()[:1] if message.get("role") in ("system", "developer")]
         return self.request.get("instructions"), first
 
-    def is_models(self, message: Json) -> bool:
+    def is_from_model(self, message: Json) -> bool:
         return message.get("role") == "assistant" or message.get("type", "").endswith(("_call", "reasoning"))
 
     def history(self) -> Iterator[Asked | Result]:

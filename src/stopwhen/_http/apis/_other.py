@@ -13,7 +13,7 @@ from typing import Any
 from urllib.parse import unquote
 
 from ._openai_chat import OpenAIChat
-from ._reading import Asked, Json, Path, Result, items, words_in
+from ._reading import Json, Path, items, words_in
 
 _MODEL_IN_PATH = re.compile(r"/(?:models?|deployments)/(.+)[:/][\w-]+$")
 _GIVES_A_REPLY = re.compile(r"chat|complet|generat|invoke|predict|infer|interactions", re.IGNORECASE)
@@ -92,9 +92,6 @@ class Other(OpenAIChat):
     def messages(self) -> list[Json]:
         inner = self.request.get("input")
         return items((inner if isinstance(inner, dict) else self.request).get("messages"))
-
-    def history(self) -> Iterator[Asked | Result]:
-        return super().history() if self.messages() else iter(())
 
     def opening(self) -> object:
         return super().opening() if self.messages() else [self.request.get(key) for key in ("prompt", *_PROMPTS)]

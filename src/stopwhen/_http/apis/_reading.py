@@ -34,6 +34,8 @@ _CALLERS_TOOLS = (
     "local",
     "apply_patch",
 )
+#: The keys by which a request asks for the provider's own work without naming a tool.
+_PROVIDERS_WORK = ("web_search_options", "mcp_servers", "plugins")
 
 
 class Asked(NamedTuple):
@@ -193,13 +195,13 @@ class Reading:
         """Give the instructions, by which one agent is told from another."""
         return self.request.get("system")
 
-    def is_models(self, message: Json) -> bool:
+    def is_from_model(self, message: Json) -> bool:
         """Say whether one of the `messages` is part of a reply."""
         return message.get("role") in ("assistant", "model")
 
     def ends_in_prefill(self) -> bool:
         """Say whether the last message is the start of the reply, which the model is to go on with."""
-        return any(self.is_models(last) and (self.is_claude or last.get("prefix")) for last in self.messages()[-1:])
+        return any(self.is_from_model(last) and (self.is_claude or last.get("prefix")) for last in self.messages()[-1:])
 
     def offers(self, tool: str) -> bool:
         """Say whether the model may call a tool of that name."""
@@ -217,7 +219,7 @@ class Reading:
         return self.system(), self.first_messages()
 
     def first_messages(self) -> list[Json]:
-        return list(itertools.takewhile(lambda message: not self.is_models(message), self.messages()))
+        return list(itertools.takewhile(lambda message: not self.is_from_model(message), self.messages()))
 
     def follows(self) -> str | None:
         """The id of the response that the request goes on from."""
@@ -235,9 +237,7 @@ class Reading:
     def may_add_input(self) -> bool:
         """Say whether the provider may do work of its own, such as a search, whose cost no request bounds."""
         kinds = (str(tool.get("type") or "function") for tool in self.tool_definitions())
-        asks_for_search = any(
-            self.request.get(key) is not None for key in ("web_search_options", "mcp_servers", "plugins")
-        )
+        asks_for_search = any(self.request.get(key) is not None for key in _PROVIDERS_WORK)
         return asks_for_search or not all(kind.startswith(_CALLERS_TOOLS) for kind in kinds)
 
     def asks_for_typed_answer(self) -> bool:
@@ -266,11 +266,11 @@ class Reading:
         """Give what selects a variant of the price, as the request asks for it."""
         return self.request
 
-    def dearest_input(self) -> list[str]:
+    def costliest_input_units(self) -> list[str]:
         """List the units that all its input may be billed as."""
-        body = self.body if isinstance(self.body, bytes) else self.body.encode(errors="replace")
         if self.is_openais_own:  # whose newer models write their cache unasked
             return ["cache_write_tokens"]
+        body = self.body if isinstance(self.body, bytes) else self.body.encode(errors="replace")
         if b'"cache_control"' not in body and b'"cachePoint"' not in body:
             return []
         return ["cache_write_tokens", "cache_write_1h_tokens"] if b'"1h"' in body else ["cache_write_tokens"]
@@ -300,7 +300,12 @@ class Reading:
         raise NotImplementedError
 
     def asks_for_format(self) -> bool:
+        """Say whether the request asks for a reply in a fixed format, such as JSON."""
         raise NotImplementedError
+
+    def _take_counts(self, usage: Json | None) -> None:
+        """Take a stream's counts so far. A count that is null leaves the earlier one standing."""
+        self.usage.update((key, value) for key, value in (usage or {}).items() if value is not None)
 
     def is_plain_text(self) -> bool:
         """Whether the reply can be used as far as it has come."""
