@@ -1,7 +1,7 @@
 """See model calls in HTTP. Nothing is patched until a run asks for it.
 
-A seam in an HTTP library gives each request to an `Exchange`, which admits it, and its response to a `ResponseReader`.
-Both work on one `HttpAttempt`, which is what the runs count and cut.
+A seam is a patch in one HTTP library. It gives each request to an `Exchange`, which admits the request, and the
+response to a `ResponseReader`. Both work on one `HttpAttempt`, which is what the runs count and cut.
 """
 
 from .._run._live_run import LiveRun

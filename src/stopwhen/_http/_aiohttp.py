@@ -24,7 +24,7 @@ def patch(aiohttp: Any) -> None:
     send, write = aiohttp.ClientSession._request, aiohttp.ClientRequest.send
 
     class Content(aiohttp.StreamReader):  # type: ignore[misc]
-        """Stands in for a response's `content`. Every way of reading that waits in `_wait`."""
+        """Stands in for a response's `content`. Each of its ways to read waits in `_wait`."""
 
         def __init__(self, response: Any, reader: ResponseReader) -> None:
             self._inner, self._reader = response.content, reader

@@ -1,8 +1,8 @@
 """One try at a model call in HTTP, as its runs count it and cut it.
 
-A call that a driver has opened is counted when the driver reports it, so that a stop which it causes cannot cut off its
-own reply. Any other is counted before its caller gets the end of it. One that ends early is only queued, because the
-garbage collector may be what ends it, and is counted before the next call.
+A call that a driver has opened is counted when the driver reports it, so that a stop which the call causes cannot cut
+off its own reply. Any other call is counted before its caller gets the end of the response. A call that ends early is
+only queued, because the garbage collector may be what ends it, and is counted before the next call.
 """
 
 from __future__ import annotations
@@ -39,11 +39,14 @@ _TIMEOUTS_AFTER_SENDING = ("ReadTimeout", "ReadTimeoutError", "SocketTimeoutErro
 
 
 class SendAgain(Exception):
-    """The seam is to start anew with the same request, which has become a run's last call."""
+    """Tells a seam to start anew with the same request, which has become a run's last call."""
 
 
 class HttpAttempt:
-    """`with attempt:` goes around each wait for the provider. It raises `Interrupted` once the attempt is cut."""
+    """One request and its response. An attempt ends by `drop`, `abandon` or `finish`.
+
+    `with attempt:` goes around each wait for the provider, and raises `Interrupted` once the attempt is cut.
+    """
 
     def __init__(
         self, reading: Reading, watchers: Watchers, url: str, loop: Loop, *, may_edit: Callable[[], bool]
@@ -55,7 +58,7 @@ class HttpAttempt:
         self.edits = Edits(reading, self.model, may_edit=may_edit, needs_usage=needs_usage)
         self.steerer = RequestSteerer(reading, watchers, self.edits)
         self.reservation: Reservation | None = None
-        #: Its place in each block that learns from it what was said.
+        #: The attempt as each block knows it that learns from HTTP what was said.
         self.block_calls: list[tuple[Conversations, BlockCall]] = []
         #: The conditions that read its stream, and how much of the text its caller got if one of them has cut it.
         self.stream: Stream | None = None
@@ -68,6 +71,7 @@ class HttpAttempt:
 
         #: Each attempt at a driver's call is billed apart, so it has an identity of its own.
         self.call = watchers.call if watchers.drivers_call is None else Call()
+        #: The previous attempt at the same call of a driver, if this one is a retry.
         self.earlier = watchers.call.attempt
         self._uncounted = deque(watchers.runs)
         #: The runs that ended before it did, each with what it was charged.
@@ -82,7 +86,7 @@ class HttpAttempt:
             run.has_seen_work = True
 
     def begin(self) -> None:
-        """Let its runs count it and cut it. Raises `Interrupted` if one of them refuses it."""
+        """Let the runs count and cut the attempt. Raises `Interrupted` if a run refuses it."""
         for run in self.watchers.runs:
             run.meter.attempts.add(self)  # before the last look, so that no cut falls between the two
         self.watchers.refuse_if_barred()
@@ -116,6 +120,7 @@ class HttpAttempt:
         self.connection.cut()
 
     def hurry(self) -> None:
+        """Cut the attempt for an urgent run, if it is a tool's call or can be sent again as the last call."""
         run = self.steerer.run
         if self.is_blocking and self.watchers.is_in_urgent_tool():
             self.connection.cut()
@@ -143,10 +148,10 @@ class HttpAttempt:
             self.watchers.drivers_call.cut_text = error.cut_text
         return error
 
-    # Its three ends.
+    # The three ways to end.
 
     def drop(self) -> None:
-        """End it at no cost."""
+        """End the attempt at no cost."""
         self._end()
         self._uncounted.clear()
         self._release()
@@ -158,7 +163,7 @@ class HttpAttempt:
         self.call.attempt, self.watchers.call.attempt = None, self.earlier
 
     def abandon(self) -> None:
-        """End it early. This may be the garbage collector's call, so the runs count it when they next look."""
+        """End the attempt early. The garbage collector may be the caller, so the runs count it when they next look."""
         if not self.is_over and self._end():
             self._is_abandoned = True
             self._queue()
@@ -168,7 +173,7 @@ class HttpAttempt:
                 shared_loop().call_soon_threadsafe(shared_loop().call_later, UNREAD_SECONDS, self.count)
 
     def finish(self) -> bool:
-        """End it with its whole response. Gives False if it had ended already."""
+        """End the attempt with its whole response. Gives False if it had ended already."""
         if not self._end():
             return False
         self._queue()
@@ -181,6 +186,7 @@ class HttpAttempt:
         return self.connection.end()
 
     def _queue(self) -> None:
+        """Queue the ended attempt for its runs and blocks, or drop it if the provider will bill nothing."""
         reading = self.reading
         has_output = reading.usage or reading.text or reading.thought or reading.tools or reading.unshown
         was_never_sent = self.is_sent is False and not self.is_answered
@@ -199,7 +205,7 @@ class HttpAttempt:
             run.meter.ended_attempts.append(self)
 
     def _release(self) -> None:
-        """Free its hold once it is charged. That of a stream ends with its runs, since it may never be read on."""
+        """Free the hold once the attempt is charged. A stream's hold ends with its runs, as nobody may read on."""
         if self.reservation is None or self._uncounted:
             return
         is_open_stream = self.is_answered and not self.reading.runs_on_if_left()
@@ -214,11 +220,11 @@ class HttpAttempt:
 
     @property
     def _is_unseen(self) -> bool:
-        """Whether it has ended for us before its reply did."""
+        """Whether the attempt has ended for us before its reply did."""
         return self.reading.is_deferred or (self._is_abandoned and not (self.reading.is_finished or self.is_unreadable))
 
     def usage(self) -> RequestUsage:
-        """Give its usage so far."""
+        """Give the attempt's usage so far."""
         if self._usage is not None and self.is_over:
             return self._usage
         usage = usage_of(self.reading, self.url)
@@ -228,6 +234,7 @@ class HttpAttempt:
         return usage
 
     def event(self) -> Message:
+        """Give the usage so far as an event, and remember a finished call's as the model's latest."""
         usage = self.usage()
         if self.reading.is_finished:  # a copy, which does not keep the call alive
             self.model.latest_usage = billed(usage.prompt_tokens, usage.completion_tokens, bill_of(usage))
@@ -237,6 +244,7 @@ class HttpAttempt:
         return usage_event(self.source, usage, self.reading.model)
 
     def count(self) -> None:
+        """Count the attempt in each run that has yet to count it."""
         event = None
         for run in (runs := drained(self._uncounted)):
             run.meter.attempts.discard(self)
@@ -246,6 +254,7 @@ class HttpAttempt:
             self._release()
 
     def count_so_far(self, meter: Meter) -> None:
+        """Count the attempt in a run that ends before the attempt does."""
         if self.is_sent is False and not self.is_answered:
             return
         for run in [run for run in list(self._uncounted) if run.meter is meter]:
@@ -263,6 +272,7 @@ class HttpAttempt:
         run.meter.count(event, self.call, is_unclaimed=self.watchers.drivers_call is None)
 
     def _charge_the_rest(self) -> None:
+        """Charge the accounts of the runs that ended early for what the call has cost since."""
         paid: set[Hashable] = set()
         for run, event in drained(self._charged_early):
             home = run.stepper.home()
@@ -271,6 +281,7 @@ class HttpAttempt:
         self._release()
 
     def reported(self, message: Message) -> Call:
+        """End the attempt because a driver has reported its response, and give its call."""
         self.abandon()
         self._source = message.source
         if self._usage is None and message.models_usage is not None and not (self.reservation and self._is_unseen):

@@ -1,4 +1,4 @@
-"""What botocore needs beside the seam in urllib3: to sign a changed request anew, and not to retry a refusal."""
+"""Make botocore sign a changed request anew, and not retry a refusal. The seam itself is in urllib3."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ._watchers import may_be_watched
 
 
 def patch_sending(httpsession: Any) -> None:
+    """Give the seam in urllib3 a way to sign, and unwrap a refusal from the error that botocore would retry."""
     send = httpsession.URLLib3Session.send
 
     @functools.wraps(send)

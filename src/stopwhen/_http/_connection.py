@@ -13,6 +13,8 @@ from .._run._interrupt import Interrupter, Interruptible
 
 
 class Connection:
+    """The caller's wait for one call, which `cut` ends by cancelling the task or shutting the socket down."""
+
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.was_cut = self._is_over = False

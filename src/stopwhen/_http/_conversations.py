@@ -26,11 +26,11 @@ _REPLIES_BEFORE_WARNING = 10
 
 @dataclass(eq=False)
 class BlockCall:
-    """One call's place in a block."""
+    """One model call, as a block knows it."""
 
     conversation: Conversation = field(default_factory=lambda: Conversation(""))
     source: str = "assistant"
-    #: The mark of its opening.
+    #: The mark of the request's opening, which the requests of one conversation share.
     mark: str = ""
     #: Whether the conditions that count messages have had it already.
     is_counted: bool = False
@@ -50,6 +50,8 @@ class EarlierTurns:
 
 
 class Conversations:
+    """Tells one block what was said in the calls that only HTTP has seen."""
+
     def __init__(self, block: Block) -> None:
         self.block = block
         #: Responses that have begun, and those that have ended and that the block has yet to hear of.
@@ -58,7 +60,7 @@ class Conversations:
         self._lock = threading.RLock()
         self._open, self._openings, self._handovers = OpenTurns(), Openings(), Handovers()
         self._left_open: list[SavedTurn] = []
-        #: By a checksum of their opening, and by the id of their latest response.
+        #: The conversations, by a checksum of their opening and by the id of their latest response.
         self._known: dict[str, Conversation] = {}
 
     @property
@@ -66,7 +68,7 @@ class Conversations:
         return any(not turn.has_ended or turn.is_restored for turn in list(self._open.turns))
 
     def begin(self, reading: Reading, block_call: BlockCall) -> EarlierTurns:
-        """Give a request its conversation, and find what it shows."""
+        """Give a request its conversation, and find what the request shows of earlier turns."""
         with self._lock:
             opening = self._openings.of(reading)
             answered = self._open.answer(reading, opening)
@@ -111,6 +113,7 @@ class Conversations:
                 await self.block.on_results(response, ending, name, loop)
 
     async def report_ended(self, loop: Loop) -> None:
+        """Tell the block of the responses that have ended."""
         for block_call, reading, usage in drained(self.unreported):
             self.block.run.meter.collect()
             await self._tell(block_call, reading, usage(), loop)
@@ -124,6 +127,7 @@ class Conversations:
                 await self.block.count_reply(block_call.source, loop)
 
     async def end_all(self, loop: Loop) -> None:
+        """End every open turn without its missing results, because the block is ending."""
         await self.report_ended(loop)
         with self._lock:
             self._left_open = self._saved_turns(ending=True)
@@ -161,14 +165,13 @@ class Conversations:
             self._open.expect(OpenTurn(response, conversation, [key for key, _, _ in own.calls], own.has_ended, True))
 
     async def _tell(self, block_call: BlockCall, reading: Reading, usage: RequestUsage, loop: Loop) -> None:
-        """Report a response. One that was left unfinished has its text so far, and no tool calls."""
+        """Tell the block of a response. An unfinished response has its text so far, and no tool calls."""
         tools = list(reading.tools.values()) if reading.is_finished else []
         calls = [FunctionCall(tool.id or unique_id(), str(tool.arguments) or "{}", tool.name) for tool in tools]
-        response = Response(
-            block_call.source, str(reading.text), calls, usage, reading.model, str(reading.thought), None
-        )
+        conversation, text, thought = block_call.conversation, str(reading.text), str(reading.thought)
+        response = Response(block_call.source, text, calls, usage, reading.model, thought, None)
         response.opening()
-        conversation, response.is_counted, block_call.is_counted = block_call.conversation, block_call.is_counted, True
+        response.is_counted, block_call.is_counted = block_call.is_counted, True
         with contextlib.suppress(ValueError):
             self.begun.remove(block_call)
         is_typed = bool(calls) and reading.asks_for_typed_answer()

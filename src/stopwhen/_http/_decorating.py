@@ -47,7 +47,7 @@ def in_fresh_blocks(function: Any, new_block: _NewBlock) -> Any:
 
 
 def _plain(function: _Function, new_block: _NewBlock) -> _Function:
-    """Wrap a plain function. If another decorator hides a coroutine or a generator in it, that gets a block too."""
+    """Wrap a plain function. A coroutine or generator that another decorator hides in it gets a block too."""
     kinds: dict[type, _Wrap] = {
         AsyncGeneratorType: _async_generator,
         GeneratorType: _generator,
@@ -120,7 +120,7 @@ def _async_generator(function: _Function, new_block: _NewBlock) -> _Function:
 
 
 def _first_step(generator: AsyncGenerator[Any, Any]) -> Awaitable[Any]:
-    """Start a generator without the event loop's knowing, which would close it at the same time as its wrapper does."""
+    """Start a generator without telling the event loop, which would close it at the same time as its wrapper does."""
     hooks = sys.get_asyncgen_hooks()
     sys.set_asyncgen_hooks(firstiter=None, finalizer=lambda _: None)
     try:

@@ -1,4 +1,4 @@
-"""All that we change in a request, and how we take it back if the provider rejects it."""
+"""Make our changes to a request, and take them back if the provider rejects them."""
 
 from __future__ import annotations
 
@@ -33,7 +33,10 @@ def _lowered(part: object) -> str:
 
 
 class Edits:
-    """A seam sends `body()`, and does so again after `back_off`, as long as an edit `may_be_at_fault`."""
+    """The changes to one request: a stream's usage, notes, a last call's choice of tools, and an output limit.
+
+    A seam sends `body()`. While an edit `may_be_at_fault` for the answer and `back_off` undoes one, it sends again.
+    """
 
     def __init__(self, reading: Reading, model: Model, *, may_edit: Callable[[], bool], needs_usage: bool) -> None:
         self._reading, self._model, self._may_edit = reading, model, may_edit
@@ -53,7 +56,7 @@ class Edits:
 
     @property
     def request(self) -> Json:
-        """The request with the notes and the ban."""
+        """The request with the notes and the choice of tools."""
         if self.notes is None:
             return self.with_tool_choice
         return (
@@ -99,6 +102,7 @@ class Edits:
         return self._undo_any(status, text)
 
     def _undo_any(self, status: int, error: str) -> bool:
+        """Undo the next edit in a fixed order, for an error that names none."""
         if self.asks_for_usage:
             self.asks_for_usage = False
             return True
@@ -110,7 +114,7 @@ class Edits:
         return self._undo_tool_choice()
 
     def _undo_tool_choice(self) -> bool:
-        """Let the note alone ask for the answer."""
+        """Give the request its own choice of tools back, so that the note alone asks for the answer."""
         if self.with_tool_choice is self._reading.request:
             return False
         self.with_tool_choice, self._sends_notes = self._reading.request, True

@@ -1,6 +1,6 @@
-"""Admit one request: ask its runs, add what they have to say, and fit it under their hard caps.
+"""Admit one request: ask its runs, add what they have to say, and fit the request under their hard caps.
 
-A seam uses it so, and starts anew at `SendAgain`:
+A seam uses an exchange like this, and starts anew at `SendAgain`:
 
     await exchange.admit()
     with exchange:
@@ -31,6 +31,8 @@ sending: Variable[Exchange | None] = new_variable("stopwhen_sending", default=No
 
 
 class Exchange:
+    """A seam's view of one attempt, from the admission of its request to the status of its response."""
+
     def __init__(self, attempt: HttpAttempt) -> None:
         self._attempt, self._watchers, self._loop = attempt, attempt.watchers, attempt.connection.loop
         self.edits = attempt.edits
@@ -40,7 +42,10 @@ class Exchange:
 
     @staticmethod
     def of(url: str, path: str, body: object, loop: Loop, may_edit: Callable[[], bool]) -> Exchange | None:
-        """Give None if it is no model call, or no run wants to know. `url` has no query, which may hold a key."""
+        """Give the exchange for a POST, or None if the POST is no model call or no run wants to know.
+
+        Raises `Interrupted` in a thread that a cut has left behind. `url` must have no query, which may hold a key.
+        """
         outer = sending.get()
         if not isinstance(body, bytes | str) or (outer is not None and outer._attempt.url == url):
             return None
@@ -57,7 +62,7 @@ class Exchange:
         return Exchange(HttpAttempt(reading, watchers, url, loop, may_edit=may_edit))
 
     async def admit(self) -> None:
-        """Raise `Interrupted` if the call may not be sent."""
+        """Ask the runs, edit the request and wait for room. Raises `Interrupted` if the call may not be sent."""
         attempt, watchers = self._attempt, self._watchers
         try:
             if attempt.earlier is not None and attempt.earlier.is_over:
@@ -114,6 +119,10 @@ class Exchange:
             self._watchers.warn_of_parser(self._attempt.reading, error)
 
     async def _reserve(self) -> None:
+        """Set room aside under the hard caps.
+
+        If that starts a wrap-up, the call becomes the last, and is sized anew.
+        """
         attempt, watchers = self._attempt, self._watchers
         caps = [(run, cap) for run in watchers.runs for cap in run.meter.caps.on_spend(attempt.source)]
         if not caps:
@@ -153,7 +162,7 @@ class Exchange:
         self.note_sending(True)
 
     def note_sending(self, is_sent: bool) -> None:
-        """Note that the request waits for a connection, or that it has one. Only the latter costs anything."""
+        """Note whether the request has a connection, or still waits for one and so has cost nothing."""
         self._attempt.is_sent = is_sent
 
     def use_socket(self, sock: socket.socket) -> None:

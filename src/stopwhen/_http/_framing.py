@@ -1,4 +1,4 @@
-"""From a response's bytes, split anywhere, to its events."""
+"""Parse a response's bytes, split anywhere, into its events."""
 
 from __future__ import annotations
 
@@ -22,9 +22,9 @@ def _events_in(chunk: bytes) -> list[bytes]:
 
 
 def by_event(chunks: Iterator[bytes]) -> Iterator[bytes]:
-    """Split a stream into its events.
+    """Split a stream's chunks into one for each event.
 
-    So conditions keep pace with the reader, and a cut takes no earlier event of the same burst along.
+    Conditions then keep pace with the reader, and a cut takes no earlier event of the same burst along.
     """
     return (event for chunk in chunks for event in _events_in(chunk))
 
@@ -40,7 +40,7 @@ async def by_event_async(chunks: AsyncIterator[bytes]) -> AsyncIterator[bytes]:
 
 
 class Body:
-    """Feeds a `Reading`. With `hides_usage`, it takes out what a stream has only because we asked for usage.
+    """Parses a response into a `Reading`. With `hides_usage`, it removes the usage that only we have asked for.
 
     The first byte tells the format, since servers ignore `stream` and mislabel their content.
     """
@@ -74,6 +74,10 @@ class Body:
         return bytes(ready)
 
     def end(self) -> bytes:
+        """Parse what is left, and give the caller's last bytes.
+
+        Raises ValueError if the body was in no known format.
+        """
         if self._has_events and self._kind == b"{":
             self._buffer += b"\n"
             self._feed_lines()
@@ -117,6 +121,7 @@ class Body:
             self._has_events = True
 
     def _take_event(self, frame: bytes) -> bool:
+        """Parse one server-sent event, and say whether it is to be hidden because it holds only usage."""
         lines = frame.removeprefix(b"\xef\xbb\xbf").splitlines()
         data = b"\n".join([line[5:] for line in lines if line.startswith(b"data:")]).strip()
         if data == b"[DONE]":

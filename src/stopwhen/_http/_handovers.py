@@ -19,6 +19,8 @@ _SHORTEST, _LONGEST = 12, 200
 
 
 class Handovers:
+    """Remembers a block's latest replies, to know them again in another agent's prompt."""
+
     def __init__(self) -> None:
         #: For each of the latest replies: its conversation, a hash of its agent's instructions, and what it said.
         self._said: deque[tuple[Conversation, int, list[str]]] = deque(maxlen=_LATEST_REPLIES)

@@ -124,6 +124,8 @@ def _edited(request: Any, exchange: Exchange) -> Any:
 
 
 class _Watched:
+    """A mixin for a response's byte stream, whose bytes pass our reader."""
+
     def __init__(self, response: Any, reader: ResponseReader) -> None:
         self._raw = response.stream
         self._reader: ResponseReader | None = reader
@@ -140,7 +142,7 @@ class _Watched:
         return getattr(self._raw, "elapsed", None)
 
     def _let_go(self) -> None:
-        """End the call, and drop it: a response is in a cycle, and would keep its runs until the next collection."""
+        """End the call and drop the reader. A response is in a cycle, and would keep its runs until a collection."""
         reader, self._reader = self._reader, None
         if reader is not None:
             reader.abandon()
@@ -182,7 +184,7 @@ _ON_ITS_OWN_CONNECTION = (b"POST ", b"CONNECT ")
 
 
 def patch_sockets(httpcore: Any) -> None:
-    """Nothing public tells which socket a request is on, or when its wait for a free one ends."""
+    """Patch httpcore to tell which socket a request is on, and when it has one. Nothing public tells either."""
     stream = httpcore._backends.sync.SyncStream
     async_stream = import_module(f"{httpcore.__name__}._backends.anyio").AnyIOStream
     write, write_async = stream.write, async_stream.write

@@ -1,4 +1,4 @@
-"""A call's usage: the provider's count, or else the framework's, or else an estimate."""
+"""Work out a call's usage: from the provider's count, or else the framework's, or else an estimate."""
 
 from __future__ import annotations
 

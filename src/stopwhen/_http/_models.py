@@ -1,4 +1,4 @@
-"""What the calls so far have shown of a model at an address."""
+"""Remember what the calls so far have shown of a model at an address."""
 
 from __future__ import annotations
 
@@ -27,7 +27,7 @@ class Model:
         self.maximum = next(known, _ASSUMED_MAXIMUM)
         #: Whether it has answered as a model does. Until then, a request that is in doubt is never refused.
         self.has_answered = False
-        #: As its responses give it, since a deployment's name has no price.
+        #: The model's name in its responses, since a deployment's name has no price.
         self.reported_name: str | None = None
         #: Whether its server rejects a stream that asks for usage, and how often in a row it has failed on our edits.
         self.rejects_usage = False

@@ -28,7 +28,7 @@ _DEPTH = 32
 
 @dataclass(eq=False)
 class Conversation:
-    """One agent's line of calls. Agents that begin alike are told apart by being busy at the same time."""
+    """One agent's series of calls. Agents that begin alike are told apart by being busy at the same time."""
 
     name: str = field(default_factory=unique_id)
     is_busy: bool = True
@@ -38,6 +38,8 @@ class Conversation:
 
 @dataclass(eq=False)
 class OpenTurn:
+    """A response whose tool calls wait for their results."""
+
     response: Response
     conversation: Conversation
     #: For each call without a result: its id, or its name if the provider gave none.
@@ -56,7 +58,7 @@ class OpenTurns:
     def __init__(self) -> None:
         self.turns: dict[OpenTurn, None] = {}
         self._waiting: dict[str, list[tuple[OpenTurn, FunctionCall]]] = {}
-        #: Some servers use the same ids again.
+        #: The keys that have had a result, since some servers use the same ids again.
         self._answered: dict[str, None] = {}
 
     def expect(self, turn: OpenTurn) -> None:
@@ -84,6 +86,7 @@ class OpenTurns:
         return turn
 
     def _answer_by_place(self, reading: Reading, opening: Opening) -> list[OpenTurn]:
+        """Take what the request adds after a reply for the results of that reply's calls."""
         latest = list(itertools.takewhile(lambda item: isinstance(item, Result), reading.history()))
         results = [item for item in reversed(latest) if isinstance(item, Result)]
         if any(result.id in self._answered for result in results):  # it is an SDK's second try at a request
@@ -100,6 +103,7 @@ class OpenTurns:
         return [turn]
 
     def _answer_by_key(self, reading: Reading) -> list[OpenTurn]:
+        """Match the results in the request's history to the waiting calls, by id or by name."""
         results: list[tuple[Result, bool]] = []
         asked: dict[str | None, list[Asked]] = defaultdict(list)
         for item in itertools.islice(reading.history(), _DEPTH + 2 * len(self._waiting)):
@@ -116,7 +120,7 @@ class OpenTurns:
         return turns[::-1]
 
     def _key(self, item: Asked | Result) -> str | None:
-        """Frameworks make up ids where the provider gave none, and some lose those that it gave."""
+        """Give the key that an item's call waits under. Frameworks make up ids, and some lose the provider's."""
         key = next((key for key in (item.id, item.name and f" {item.name}") if key in self._waiting), None)
         return key or (f" {item.name}" if not item.id and self._calls_of(item.name) else None)
 
@@ -124,6 +128,7 @@ class OpenTurns:
         return [one for waiting in self._waiting.values() for one in waiting if one[1].name == name]
 
     def _give(self, result: Result, asked: Asked | None, *, must_match: bool) -> OpenTurn | None:
+        """Give a result to its call, and give that call's turn. Arguments decide among calls with the same key."""
         if (key := self._key(result)) is None:
             return None
         candidates = self._waiting.get(key) or self._calls_of(result.name)
@@ -155,7 +160,7 @@ class OpenTurns:
 
 
 def added_to(reading: Reading, length: int) -> str:
-    """Give the text that a request has after the latest reply. `length` is that of the request before it."""
+    """Give the text that a request has after the latest reply. `length` counts the messages of the request before."""
     messages = reading.messages()
     added = list(itertools.takewhile(lambda message: not reading.is_from_model(message), reversed(messages)))[::-1]
     if len(added) == len(messages) and not reading.follows():  # it has left the reply out, as when that was rejected
@@ -170,6 +175,7 @@ def _is_followed_by(turn: OpenTurn, reading: Reading) -> bool:
 
 
 def remember(known: dict[Any, Any], key: object, value: object) -> None:
+    """Add an entry to a dict, and drop the oldest if there are too many."""
     known[key] = value
     if len(known) > _REMEMBERED:
         del known[next(iter(known))]

@@ -20,7 +20,10 @@ class Opening(NamedTuple):
 
 
 class Openings:
-    """Most conversations repeat their first messages. But some agents keep one prompt, and add each step to its end."""
+    """Finds the mark of a request's conversation.
+
+    Most conversations repeat their first messages. But some agents keep one prompt, and add each step to its end.
+    """
 
     def __init__(self) -> None:
         #: For each of the latest prompts, its length and its hash, with its conversation's mark.

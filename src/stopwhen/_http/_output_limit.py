@@ -25,7 +25,7 @@ _TOO_HIGH = re.compile(r"too (?:large|high|big)|exceed|maximum|at most|range|les
 
 
 class OutputLimit:
-    """Amounts are for all the choices of a reply together."""
+    """The output limit of one request. Its amounts are for all the choices of a reply together."""
 
     def __init__(self, reading: Reading, model: Model) -> None:
         self._reading, self._model = reading, model
@@ -42,6 +42,7 @@ class OutputLimit:
 
     @property
     def most(self) -> int:
+        """The most output that the request allows, by the user's limit or else the model's maximum."""
         default = self._model.maximum if self._reading.is_reply else 1
         return max(1, max(self._users.values(), default=default)) * self._choices
 
@@ -52,6 +53,7 @@ class OutputLimit:
 
     @property
     def least(self) -> int:
+        """The lowest limit that the provider takes for this request."""
         must_think = self._thinking and self._reading.needs_room_to_think
         least = self._reading.least_thinking + 1 if must_think else self._reading.least_output
         return min(self.most, least * self._choices)
@@ -85,7 +87,10 @@ class OutputLimit:
         return self.ours is not None and ("token" in error.lower() or str(self.ours) in error)
 
     def back_off(self, status: int, error: str) -> bool:
-        """Say whether to send the request again. The limit goes only if the provider says that it is the cause."""
+        """Change our limit after the provider's error, and say whether to send the request again.
+
+        The limit is removed only if the provider says that it is the cause.
+        """
         error = error.lower()
         self.is_too_low = self.ours is not None and bool(_TOO_LOW.search(error))
         if self.ours is None or self._users or self.is_too_low:  # a user's own is never rejected for being lowered

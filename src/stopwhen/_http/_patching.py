@@ -60,7 +60,7 @@ def _patch(name: str, module: ModuleType) -> None:
 
 
 class _OnImport:
-    """Importing the libraries ourselves would cost a third of a second each."""
+    """Patches a library when the user imports it. Importing the libraries here would cost a third of a second each."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _SEAMS:

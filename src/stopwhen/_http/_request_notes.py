@@ -1,4 +1,4 @@
-"""The notes in one request, each in the form that its API takes."""
+"""Place the notes in one request, each in the form that its API takes."""
 
 from __future__ import annotations
 
@@ -16,7 +16,10 @@ _MOST_GUESSES = 7
 
 
 class RequestNotes:
-    """`drivers` are the notes that drivers may have added. A user's text that only looks like one stays as it is."""
+    """Holds a request's messages and its notes apart, and joins them again in the API's form.
+
+    `drivers` are the notes that drivers may have added. A user's text that only looks like a note stays as it is.
+    """
 
     def __init__(self, reading: Reading, steerer: Steerer, drivers: Collection[str]) -> None:
         self._reading, self._steerer = reading, steerer

@@ -46,6 +46,8 @@ _NO_LIMIT = "cannot lower the output limit of {}, so one reply may pass it. Set 
 
 
 class Reservation:
+    """The room that one call holds under each of its caps, and the output limit that keeps the call within that."""
+
     def __init__(self, caps: list[_Cap], reading: Reading, url: str, watchers: Watchers, edits: Edits) -> None:
         self._caps, self._reading, self._url, self._watchers, self._edits = caps, reading, url, watchers, edits
         self._model = model_at(url, reading.model)
@@ -77,7 +79,10 @@ class Reservation:
         return False
 
     async def make(self, loop: Loop) -> None:
-        """Wait for room. If there will be none, stop the run and raise `Interrupted`."""
+        """Wait for room, and lower the output limit to fit.
+
+        If no room will come, stop the run and raise `Interrupted`.
+        """
         needs = [(run, cap, self._need(cap)) for run, cap in self._caps]
         self._loop, self._caller = loop, threading.get_ident() if loop is None else id(asyncio.current_task())
         for attempt in itertools.count():
@@ -109,6 +114,7 @@ class Reservation:
         return True
 
     async def _try(self, needs: list[tuple[LiveRun, SpendCap, Need]], *, is_patient: bool) -> bool:
+        """Take a hold under every cap. Gives False if the call should wait, and raises if a cap has no room."""
         self._output, self._tightest = self._limit.most, None
         held: set[Hashable] = set()
         for run, cap, need in needs:
@@ -137,6 +143,7 @@ class Reservation:
         return True
 
     def _need(self, cap: SpendCap) -> Need:
+        """Give what the call needs under that cap, in tokens and, if the cap has prices, in dollars."""
         takes_a_share = cap.is_shared and self._limit.is_ours_to_set and self._edits.are_allowed
         need = Need(
             self._guess.tokens, self._limit.least, self._limit.most, takes_a_share=takes_a_share, turn=self._turn
@@ -189,10 +196,11 @@ class Reservation:
 
     @property
     def is_costly_to_abandon(self) -> bool:
-        """Whether that would use up a cap."""
+        """Whether abandoning the call would use up a cap, since the provider would go on and bill it."""
         return self._reading.runs_on_if_left() and self._tightest is not None
 
     def stop_tightest_run(self) -> LiveRun:
+        """Stop the run whose cap left the call the least room, and give that run."""
         assert self._tightest is not None
         run, _ = self._tightest
         run.check_caps()
@@ -217,6 +225,7 @@ class Reservation:
 
 
 def _end(run: LiveRun, cap: SpendCap, why: str) -> None:
+    """Have a cap fire with `why` in its reason, or add `why` to the reason that the cap has given."""
     cap.end(why)
     if cap.leaf.record is not None:  # it has given its reason already
         run.state.add_remark(why)

@@ -15,7 +15,10 @@ from ._metering import usage_of
 
 
 class ResponseReader:
-    """A seam passes the body through `relay` or `relay_async`, and calls `abandon` if its caller leaves it."""
+    """Parses a response's body on its way to the caller.
+
+    A seam passes the body through `relay` or `relay_async`, and calls `abandon` if the caller leaves it.
+    """
 
     def __init__(self, attempt: HttpAttempt) -> None:
         self._attempt, self._reading, self.connection = attempt, attempt.reading, attempt.connection
@@ -110,13 +113,14 @@ class ResponseReader:
     def _is_unusable(self) -> bool:
         """Say whether our output limit has broken a tool call, a typed answer or a check's verdict.
 
-        A driver gets that as a refusal.
+        A driver gets such a reply as a refusal.
         """
         limit, watchers = self._attempt.edits.limit, self._attempt.watchers
         is_ours = limit is not None and limit.ours is not None
         return is_ours and watchers.is_integrated and (watchers.is_a_check or not self._reading.is_plain_text())
 
     async def _finish(self) -> None:
+        """End the call with its whole response, and count it now unless a driver will report it."""
         attempt, watchers, loop = self._attempt, self._attempt.watchers, self.connection.loop
         if not attempt.finish():
             return
@@ -143,7 +147,7 @@ class ResponseReader:
 
 
 class UsageHider(ResponseReader):
-    """Reads the stream of an app's own gateway. That counts for nothing, but has the usage that we asked for."""
+    """Removes the usage that we asked for from the stream of an app's own gateway, which is not counted."""
 
     def __init__(self, attempt: HttpAttempt) -> None:
         self.connection, self.abandon, self.hides_usage = attempt.connection, attempt.abandon, True

@@ -11,6 +11,8 @@ from .apis import Json, Reading
 
 
 class RequestSteerer:
+    """Steers one request in HTTP."""
+
     def __init__(self, reading: Reading, watchers: Watchers, edits: Edits) -> None:
         self._reading, self._watchers, self._edits, self._call = reading, watchers, edits, watchers.call
         self._is_drivers = watchers.drivers_call is not None
@@ -35,7 +37,7 @@ class RequestSteerer:
         return (run := self.run) is not None and run.is_wrapping_up and not run.steerer.has_sent_last_call
 
     def steer(self) -> None:
-        """Edit the request. A driver has asked before, but the policy may have fired since, as a hard cap does."""
+        """Edit the request. A driver may have steered it, but the policy may have fired since, as a hard cap does."""
         run, call = self.run, self._call
         if run is None or self._has_steered or not (run.steerer.may_steer or self._policies):
             return
@@ -80,13 +82,13 @@ class RequestSteerer:
             self._edits.with_tool_choice = request
 
     def _is_made_by_a_tool(self) -> bool:
-        """Guess, where no driver says so: a tool's call has no sign of tools, and is made while a tool is running."""
+        """Guess whether a tool makes the call, where no driver says: a tool is running, and the request shows none."""
         if self._is_drivers or not any(block.awaits_results for block in self._watchers.blocks):
             return False
         return not self._reading.has_tools() and next(self._reading.history(), None) is None
 
     def _must_answer_by_tool(self) -> bool:
-        """Say whether no text would do. Only a driver knows which tool it is."""
+        """Say whether the answer has to be a tool call. Only a driver knows which tool that is."""
         return self._reading.asks_for_typed_answer() if self._is_drivers else self._reading.forces_a_tool()
 
     def _give_up(self, run: LiveRun, why: str) -> None:
@@ -100,6 +102,7 @@ class RequestSteerer:
             self.run.steerer.give_back(self._call)
 
     def note_reply(self) -> None:
+        """End the wrap-up if this was its last call, and no driver will report that."""
         if self.run is not None and self.is_last and not self._is_drivers:
             reading, steerer = self._reading, self.run.steerer
             is_typed = bool(reading.tools) and reading.forces_a_tool()

@@ -30,10 +30,18 @@ _Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def stop_when(policy: AnyCondition, *, resume: Mapping[str, Any] | None = None) -> BlockHandle:
-    """Give a `with` or `async with` block whose model calls a fresh copy of `policy` sees, refuses and cuts.
+    """Put every model call in a `with` or `async with` block under one fresh copy of `policy`.
 
-    As a decorator it gives each call of a function or a generator a block of its own. A block goes on from `resume`,
-    which is what an earlier block's `save_state()` gave.
+        with stop_when(TokenUsageTermination(10_000) | TimeoutTermination(60)) as handle:
+            agent.run(task)
+        print(handle.last_stop, handle.usage)
+
+    Calls are seen in HTTP, whatever framework makes them. Once the policy has fired, no further call is sent, except a
+    wrap-up's, and a deadline or a button also cuts the calls in flight. An integration or a supervised team in the
+    block then ends gracefully. Any other code gets `Interrupted` from its model call.
+
+    As a decorator, `@stop_when(policy)` gives each call of a function or a generator a block of its own. `resume` takes
+    what an earlier block's `save_state()` gave, and the block goes on from there.
     """
     if inspect.isfunction(policy):
         raise TypeError(
@@ -46,7 +54,10 @@ def stop_when(policy: AnyCondition, *, resume: Mapping[str, Any] | None = None) 
 
 
 class BlockHandle(RunHandle):
-    """What `stop_when` gives. All of it stays readable after the block."""
+    """The handle of one `stop_when` block: a `RunHandle` with the block's `usage` and `save_state()`.
+
+    `last_stop` and `progress()` are the block's own. All of them stay readable after the block.
+    """
 
     def __init__(self, policy: AnyCondition, *, resume: Mapping[str, Any] | None = None) -> None:
         super().__init__()
@@ -59,7 +70,7 @@ class BlockHandle(RunHandle):
 
     @property
     def usage(self) -> Usage:
-        """What the block's calls have spent so far."""
+        """The calls, tokens and dollars that the block has spent so far."""
         return Totals(None).read(()) if self._block is None else self._block.usage()
 
     def progress(self) -> Progress | None:
@@ -129,6 +140,7 @@ class BlockHandle(RunHandle):
         return is_in_its_context
 
     async def _close(self, loop: Loop, error: BaseException | None, traceback: TracebackType | None) -> None:
+        """End the block, and raise its refusal in place of an error that only wraps or follows from the refusal."""
         assert self._block is not None
         block, run, is_in_its_context = self._block, self._block.run, self._leave_context()
         refusal = error and refusal_behind(error, run.refusal, traceback)

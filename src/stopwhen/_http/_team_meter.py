@@ -1,7 +1,7 @@
 """Count the provider's bill for a plain AutoGen team whose policy limits money.
 
-Its messages leave out the selector's calls, the usage of streamed replies and the model's name. So the team works in
-a run whose policy never fires, and what that run's meter has counted goes to the team's condition with each batch.
+A team's messages leave out the selector's calls, the usage of streamed replies and the model's name. So the team works
+in a run whose policy never fires, and what that run's meter counts goes to the team's condition with each batch.
 """
 
 from __future__ import annotations
@@ -25,7 +25,7 @@ _HTTP_CLIENTS = ("autogen_ext.models.openai", "autogen_ext.models.anthropic")
 
 
 class TeamMeter:
-    """It counts the calls of the task in which it is made, and of the tasks which that one starts."""
+    """Counts the calls of the task that creates the meter, and of the tasks which that one starts."""
 
     def __init__(self, plan: Plan, team_id: str) -> None:
         self._plan, self.team_id = plan, team_id

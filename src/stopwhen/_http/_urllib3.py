@@ -66,7 +66,7 @@ def patch(pools: Any) -> None:
 
 
 def _watch_sockets(connection: Any) -> None:
-    """Nothing public tells which socket a request is on, or when its wait for a free one ends."""
+    """Patch a connection to tell which socket a request is on, and when it has one. Nothing public tells either."""
 
     def send(self: Any, data: Any) -> Any:
         if (exchange := sending.get()) is not None:
@@ -161,7 +161,7 @@ class _Relayed:
 
 
 def _closing_at_error(chunks: Iterator[bytes], response: Any) -> Iterator[bytes]:
-    """Give a cut call's place in the pool back, which its caller would not."""
+    """Pass the chunks on, and give the connection back to its pool at an error, which a cut call's caller would not."""
     try:
         yield from chunks
     except Exception:

@@ -1,4 +1,4 @@
-"""The runs that a model call is made in, and whether they let it be sent."""
+"""Find the runs that a model call is made in, and ask whether they let the call be sent."""
 
 from __future__ import annotations
 
@@ -20,11 +20,13 @@ CONTEXT.update({blocks: (), enclosing: None})
 
 
 def may_be_watched() -> bool:
-    """Say whether the running code may be part of a run. This is all that a request outside any pays for."""
+    """Say whether the running code may be part of a run. A request outside any run pays only for this check."""
     return current.get() is not None or bool(finders and runs_around())
 
 
 class Watchers:
+    """The runs and blocks around one model call, as the caller's context shows them."""
+
     def __init__(self, chain: list[LiveRun], runs: list[LiveRun], leftover_of: list[LiveRun]) -> None:
         #: All the live runs around the call, innermost first, and those of them that count it.
         self._chain, self.runs = chain, runs
@@ -66,10 +68,11 @@ class Watchers:
         return None
 
     def set_aside(self) -> None:
-        """Take the call for one that gives no reply, so it is no driver's, no block's message, and never steered."""
+        """Treat the call as one without a reply, such as an embedding: no driver's, no message, and never steered."""
         self.drivers_call, self.driver, self.call, self.audience, self._is_aside = None, None, Call(), [], True
 
     def speaker(self) -> str:
+        """Give the agent that is running in the nearest run, or else the one that spoke last."""
         if not self._chain:
             return "assistant"
         meter = self._chain[0].meter
@@ -112,21 +115,23 @@ class Watchers:
         return run.state.may_send(role, self.call)
 
     def _refusing(self) -> LiveRun | None:
+        """Give the innermost run that refuses the call, if any does."""
         refusing = [run for run in self.runs if not self._may_send_in(run)] or self._leftover_of
         return refusing[0] if refusing else None
 
     def refuse_if_barred(self) -> None:
+        """Raise `Interrupted` if a run refuses the call."""
         if self.may_refuse and self._refusing() is not None:
             raise self.refusal(started=False)
 
     def refuse_if_barred_or_cut(self) -> None:
-        """Also look at the clocks, for a call that waits where no timer may reach it."""
+        """Raise `Interrupted` if a run refuses the call or is past a deadline. A timer may miss a waiting call."""
         if cut := next((run for run in self._chain if run.check_cut() and run.stopped), None):
             raise self.refusal(started=False, by=cut)
         self.refuse_if_barred()
 
     def refusal(self, *, started: bool, by: LiveRun | None = None) -> Refusal:
-        """Make the error. The runs inside the one that refuses are stopped first, so that they end gracefully."""
+        """Make the error for the call, and first stop the runs inside the refusing one, so that they end gracefully."""
         cut = (run for run in reversed(self.runs) if run.state.is_cut and run.stopped)
         refusing = by or next(cut, None) or self._refusing()
         assert refusing is not None
@@ -139,7 +144,10 @@ class Watchers:
         return error
 
     def warn_of_parser(self, reading: Reading, error: Exception) -> None:
-        """Warn once in each run. Only the error's class is named, since its text may quote a prompt."""
+        """Warn, once in each run, that a call could not be read.
+
+        The error's text is left out: it may quote a prompt.
+        """
         if self.runs and not any(run.meter.has_unread_call for run in self.runs):
             for run in self.runs:
                 run.meter.has_unread_call = True

@@ -25,12 +25,12 @@ class _Alarm:
     after: float
     due: float
     timer: asyncio.Handle
-    #: Not the timer's own, since a loop may keep a cancelled timer until it is due, and with it the whole run.
+    #: The context is kept off the timer. A loop may hold a cancelled timer until it is due, and with it the whole run.
     context: contextvars.Context
 
 
 class Alarms:
-    """Every request gets its check, and none comes early. `set` is safe from any thread.
+    """Rings a run's timers, so that every request for a check gets one, and none comes early.
 
     A leaf that answers an alarm by asking for the same delay again is polling. That request takes the place of its last
     such one, or every message would start another endless chain of checks.
@@ -45,7 +45,7 @@ class Alarms:
         self._fixed_time: float | None = None
 
     def set(self, leaf: Node | None, after: float) -> None:
-        """Ring for `leaf` in so many seconds. None stands for the run itself."""
+        """Ring for `leaf` in so many seconds. None stands for the run itself. Safe from any thread."""
         if after == math.inf or self._ring is None:
             return
         loop = self._loop = self._loop or self._find_loop()

@@ -21,7 +21,7 @@ _SECONDS_FOR_CALLBACKS = 5
 
 
 class Announcer:
-    """Only the run whose policy fired logs a stop, and not the inner runs that end with it."""
+    """Publishes a run's decisions. Only the run whose policy fired logs a stop, not the inner runs that it ends."""
 
     def __init__(self, state: RunState, evaluator: Evaluator, meter: Meter, stepper: Stepper) -> None:
         self._state, self._evaluator, self._meter, self._stepper = state, evaluator, meter, stepper
@@ -71,7 +71,7 @@ class Announcer:
             self._callbacks = [callback for callback in (*self._callbacks, *started) if not callback.done()]
 
     async def finish(self) -> None:
-        """Log what was left to the end, and wait for the callbacks. One that takes too long goes on by itself."""
+        """Log a stop that was put off, and wait for the callbacks. A callback that takes too long goes on by itself."""
         if self._owes_log:
             self._report("stop", self._state.last_stop)
         if self._callbacks:

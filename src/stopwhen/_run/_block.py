@@ -1,4 +1,4 @@
-"""The run of a `stop_when` block. It has no driver: HTTP and the runs inside it tell it what was said."""
+"""The run of a `stop_when` block, which has no driver: HTTP and the runs inside tell the block what was said."""
 
 from __future__ import annotations
 
@@ -35,7 +35,10 @@ _TALLIES = (MaxMessageTermination, TokenUsageTermination, CostTermination, MaxTo
 
 
 class Block:
-    """Once a block has stopped for any reason, no call starts inside it."""
+    """Shows a block's policy what is said inside the block. Once a block has stopped, no call starts inside it.
+
+    In each method, `speaker` names a conversation and `loop` is the caller's event loop, or None if the caller blocks.
+    """
 
     def __init__(self, policy: AnyCondition, loop: Loop, handle: HandledRuns) -> None:
         self._handle, self._policy = handle, policy
@@ -49,7 +52,7 @@ class Block:
         )
         assert isinstance(run.stepper, SharedStepper)
         self._take = run.stepper.take
-        #: These count a response at once. Its tools may run whole agents first, or never be answered.
+        #: The message limits count a response at once, since its tools may run whole agents or never be answered.
         self._counters = {leaf for leaf in run.plan.leaves if _is_stock(leaf, MaxMessageTermination)}
         self._tool_counters = [leaf for leaf in run.plan.leaves if _is_stock(leaf, MaxToolCallTermination)]
         self._loop_finders = [leaf for leaf in run.plan.leaves if isinstance(leaf.condition, LoopTermination)]
@@ -58,10 +61,11 @@ class Block:
         self._saver = Saver(run.plan)
         self._final_progress: Progress | None = None
         self._final_state: tuple[list[SavedNode], list[Exception]] | None = None
-        #: None unless it has ended with a refusal or a cut. Other work that outlives it is a background job.
+        #: None unless the block has ended with a refusal or a cut. Other work that outlives it is a background job.
         self._leftovers: Leftovers | None = None
 
     async def start(self, saved: Saved | None, loop: Loop) -> None:
+        """Start the run, and go on from a saved state if there is one."""
         await self._take(self._start(saved), loop)
 
     async def _start(self, saved: Saved | None) -> None:
@@ -79,7 +83,7 @@ class Block:
         await self._take(self.run.close(failed=failed, leaves_answer=leaves_answer, before_reset=self._keep), loop)
 
     def _keep(self) -> None:
-        """Keep what the handle shows after the block, and note what it leaves running."""
+        """Keep what the handle shows after the block, and note the work that the block leaves running."""
         with contextlib.suppress(Exception):  # a user's `progress` raises when it is asked for, and not here
             self._final_progress = self.run.progress()
         self._final_state, state = self._take_state(), self.run.state
@@ -87,12 +91,13 @@ class Block:
             self._leftovers = Leftovers(self._handle)
 
     def binds_caller(self) -> bool:
-        """Say whether the block has a say in the running code, which has its context."""
+        """Say whether the block's stop applies to the running code, which has the block's context."""
         if not self.run.state.is_closed:
             return True
         return self._leftovers is not None and not is_inherited(self._handle) and self._leftovers.include_caller()
 
     def holds_leftover_work(self) -> bool:
+        """Say whether the block has ended, and the running code is work that its stop still refuses."""
         return self.run.state.is_closed and self.binds_caller()
 
     def usage(self) -> Usage:
@@ -139,9 +144,9 @@ class Block:
             await self._take(step, loop)
 
     async def on_addition(self, text: str, speaker: str, loop: Loop) -> None:
-        """Show the loop conditions what a request has added after a reply, such as the output of its code.
+        """Show the loop conditions what a request has added after a reply, such as the output of the reply's code.
 
-        No other condition gets it, since to those a block's messages are the model's.
+        No other condition gets the text, since to those a block's messages are the model's.
         """
         await self._take_for(self._ask(self._loop_finders, [TextMessage(content=text, source="user")]), speaker, loop)
 
@@ -172,6 +177,7 @@ class Block:
         await evaluator.ask([(leaf, batch) for leaf in evaluator.listening() if leaf in leaves], within_turn=False)
 
     async def _open_turn(self, response: Response) -> None:
+        """Show the policy a response. One without tool calls is a whole turn."""
         events = response.events
         if not response.calls:
             uncounted = dict.fromkeys(self._counters, events[:-1]) if response.is_counted else {}
@@ -184,4 +190,5 @@ class Block:
 
 
 def _is_stock(leaf: Node, kind: type | tuple[type, ...]) -> bool:
+    """Say whether the leaf is a built-in of that kind whose rule no subclass has changed."""
     return leaf.has_stock_rule and isinstance(leaf.condition, kind)

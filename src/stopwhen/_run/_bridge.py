@@ -43,6 +43,7 @@ def running_loop() -> Loop:
 
 
 async def outcome_of(work: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException | None]:
+    """Await `work`, and give its result and its error, one of which is None."""
     try:
         return await work, None
     except BaseException as error:  # in a task, SystemExit would end the loop and not the caller
@@ -52,7 +53,7 @@ async def outcome_of(work: Coroutine[Any, Any, Any]) -> tuple[Any, BaseException
 def depth_here() -> int:
     """Give how many shared loops are waiting for the running code.
 
-    A condition on one of them that starts a synchronous run needs the next, or it would wait for itself.
+    A condition on one shared loop that starts a synchronous run needs the next loop, or it would wait for itself.
     """
     return _depths.get(running_loop(), 0)
 
@@ -63,6 +64,7 @@ def is_shared_loop() -> bool:
 
 
 def shared_loop(depth: int | None = None) -> asyncio.AbstractEventLoop:
+    """Give the shared loop for that depth, by default the running code's, and start the loop if need be."""
     depth = depth_here() if depth is None else depth
     if depth not in _loops:
         created: concurrent.futures.Future[asyncio.AbstractEventLoop] = concurrent.futures.Future()
@@ -72,13 +74,14 @@ def shared_loop(depth: int | None = None) -> asyncio.AbstractEventLoop:
 
 
 def _result_of(future: concurrent.futures.Future[_Result]) -> _Result:
-    """Wait in short spells, since gevent takes an endless wait for another thread for a deadlock."""
+    """Block for a future's result in short spells, since gevent takes an endless wait on a thread for a deadlock."""
     while not concurrent.futures.wait([future], timeout=1).done:
         pass
     return future.result()
 
 
 def _start_thread(function: Callable[[], None]) -> None:
+    """Start a real thread that is part of no run, also under gevent."""
     if (gevent := sys.modules.get("gevent.monkey")) and gevent.is_module_patched("threading"):
         gevent.get_original("_thread", "start_new_thread")(function, ())
     else:

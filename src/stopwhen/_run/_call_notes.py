@@ -18,7 +18,7 @@ BEFORE, AFTER = "stopwhen_calls", "stopwhen_calls_after"
 
 
 def note(message: Message, key: str, events: Iterable[Message]) -> None:
-    """Several messages may share one dict of metadata."""
+    """Note the usage events on a message, in a new dict of metadata, since several messages may share one."""
     message.metadata = {**message.metadata, key: json.dumps(list(map(_as_json, events)), separators=(",", ":"))}
 
 

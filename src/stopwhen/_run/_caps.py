@@ -1,4 +1,4 @@
-"""A run's hard caps. They count for themselves, because a condition hears of a call only at its next check."""
+"""A run's hard caps. Each cap keeps a count of its own, because a condition learns of a call only at its next check."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ _STEP_MARGIN = 1.1
 
 
 def pricing_of(leaf: Node) -> Pricing | None:
-    """Give the prices of a condition, if it has a limit in dollars."""
+    """Give the prices of a condition, or None if the condition has no limit in dollars."""
     if leaf.share is None:
         return leaf.traits.pricing
     return leaf.share.payer.priced() if leaf.share.payer.account._limits()[1] is not None else None
@@ -54,6 +54,8 @@ class Cap:
 
 
 class SpendCap(Cap):
+    """A hard limit on tokens or dollars, either the run's own or a shared budget's."""
+
     def __init__(self, leaf: Node) -> None:
         super().__init__(leaf)
         self._payer = None if leaf.share is None else leaf.share.payer
@@ -72,6 +74,7 @@ class SpendCap(Cap):
         return self._payer is not None
 
     def count(self, event: Message) -> None:
+        """Add a finished call to what has been spent."""
         if event.models_usage is None:
             return
         usage = cleaned(event.models_usage)
@@ -84,6 +87,10 @@ class SpendCap(Cap):
             self._spent += Amount(usage.prompt_tokens, usage.completion_tokens, usd)
 
     def reserve(self, need: Need, *, is_patient: bool) -> Hold | Awaitable[Hold | None] | None:
+        """Set room aside for a call.
+
+        Gives None if a patient call should wait, and an awaitable for a remote account.
+        """
         if self._payer is not None:
             return self._payer.account._reserve(need, is_patient=is_patient)
         return self._holds.reserve(need, self.condition.standing()[0], lambda: self._spent, is_patient=is_patient)
@@ -101,7 +108,8 @@ class SpendCap(Cap):
     def has_room_to_go_on(self, need: Need, guess: Guess, least_thinking: int) -> bool:
         """Say whether there is room for this call and a last one after it, if steps are like those so far.
 
-        This call will cost what is likely. But the last one will be admitted by an estimate that errs high.
+        This call is taken at its likely cost. The last call is not, since it will be admitted by an estimate that errs
+        high.
         """
         limits, spent = self._standing()
         whole = Need(0, 0, 10**9, usd_per_output=need.usd_per_output).output_within(limits, Amount())
@@ -125,17 +133,21 @@ class SpendCap(Cap):
         return has_room
 
     def is_beside(self, other: SpendCap) -> bool:
+        """Say whether this cap's run is going on, and draws on the same account as the other's."""
         return self.identity == other.identity and self.leaf.state.in_run
 
     def end_in_outage(self, cause: str) -> None:
+        """Have the cap's condition fire at its next check, because its account cannot be reached."""
         self.condition.outage = cause
 
 
 class ToolCap(Cap):
+    """A hard limit on tool calls, which counts each call as it starts."""
+
     def __init__(self, leaf: Node) -> None:
         super().__init__(leaf)
         self.started: int = self.condition.progress().used
-        #: The keys of those calls. A block's cap outlives a pause, after which they are asked about again.
+        #: The keys of the started calls. A block's cap outlives a pause, after which they are asked about again.
         self.admitted: set[Hashable] = set()
 
     @property
@@ -144,6 +156,8 @@ class ToolCap(Cap):
 
 
 class Caps:
+    """The hard caps of one policy. The value is false if the policy has none."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._leaves = [leaf for leaf in plan.leaves if leaf.traits.is_hard]
@@ -177,6 +191,7 @@ class Caps:
 
 
 def admit_tool(caps: list[ToolCap], key: Hashable, *, is_resumed: bool) -> bool:
+    """Count a tool call under all the caps and say True, or under none if one of them is full."""
     with _tools_lock:
         caps = [cap for cap in caps if not (is_resumed and key in cap.admitted)]
         if full := [cap.condition for cap in caps if cap.is_full]:

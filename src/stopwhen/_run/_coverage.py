@@ -29,12 +29,12 @@ _EXPECTED_IN_MID_TURN = {"TimeoutTermination", "ExternalTermination", "TokenUsag
 class Needs:
     """What a policy asks of a driver, beyond a stop between two model calls."""
 
-    #: It may end a call in flight, or keep a tool from starting.
+    #: The policy may end a call in flight, or keep a tool from starting.
     cuts: bool
     limits_spend: bool
-    #: It has a deadline or an idle limit.
+    #: The policy has a deadline or an idle limit.
     has_clock: bool
-    #: It has a wrap-up or a nudge.
+    #: The policy has a wrap-up or a nudge.
     steers: bool
 
 
@@ -54,6 +54,7 @@ def needs_of(policy: AnyCondition) -> Needs:
 
 
 def warn_of_late_limits(policy: AnyCondition) -> None:
+    """Warn of each limit that a user would expect to act in mid-turn, and that is checked only between replies."""
     for leaf in compile_tree(policy):
         if leaf.children or leaf.mid_turn:
             continue
@@ -76,7 +77,7 @@ def warn_of_late_limits(policy: AnyCondition) -> None:
 
 
 def warn_of_idle_conditions(policy: AnyCondition, where: str, *kinds: type) -> None:
-    """Warn of each condition that waits for a message which that framework does not have."""
+    """Warn of each condition that waits for a kind of message which the framework does not have."""
     for condition in conditions_in(policy):
         if has_stock_rule(condition) and isinstance(condition, (StopMessageTermination, *kinds)):
             warn(f"{condition!r:.200} never fires in {where}, which has no such message. Remove it.", stacklevel=3)

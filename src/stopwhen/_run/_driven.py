@@ -52,7 +52,10 @@ _Result = TypeVar("_Result")
 
 
 class DrivenRun(LiveRun):
-    """A condition's error ends it as a cut does, and is raised only by `close`, when the reply has been stored."""
+    """A run with the verbs of an agent's loop.
+
+    A condition's error ends the run as a cut does. Only `close` raises the error, when the reply has been stored.
+    """
 
     def __init__(self, policy: AnyCondition, kind: Kind = Kind.DRIVER, *, blocking: bool = False) -> None:
         super().__init__(policy, kind, blocking=blocking)
@@ -82,7 +85,7 @@ class DrivenRun(LiveRun):
             await super().close(failed=failed, leaves_answer=leaves_answer, before_reset=before_reset)
 
     async def pause(self, states: MutableMapping[str, str]) -> None:
-        """Add the run's state to `states`, which the driver keeps with the framework's, because that is pausing."""
+        """Add the run's state to `states`, because the framework is pausing. The driver stores them with its own."""
         await self._end_open_turns()
         await self.observe_usage()
         if self.state.error is None:
@@ -111,7 +114,7 @@ class DrivenRun(LiveRun):
         return await self.may_call_model(within_turn=False)
 
     async def add_task(self, task: str | BaseChatMessage | None) -> None:
-        """Report the user's message. Usage on it is an earlier run's."""
+        """Report the user's message. Usage on that message is an earlier run's, and is not counted."""
         if task is not None:
             message = TextMessage(source="user", content=task) if isinstance(task, str) else task
             self.meter.note_task(text_of(message))
@@ -129,9 +132,9 @@ class DrivenRun(LiveRun):
         handoff_to: str | None = None,
         call: Call | None,
     ) -> None:
-        """Report the response to `call`, or with None to one that no span has held.
+        """Report the response to `call`, which is None for a call that no span has held.
 
-        Its turn ends when each of its tool calls has a result.
+        The response's turn ends when each of its tool calls has a result.
         """
         if earlier := await self._take_earlier_results():
             self.turns.add_strays(earlier)
@@ -186,7 +189,7 @@ class DrivenRun(LiveRun):
         is_resumed: bool = False,
         alone: bool = False,
     ) -> bool:
-        """Ask, once for each call, whether a tool may start. If it may not, answer it with `NOT_RUN`.
+        """Say whether a tool may start. Ask once for each call, and answer a refused call with `NOT_RUN`.
 
         A call that `is_resumed` keeps the place that it was given under the same `key` before the pause. With `alone`
         the blocks are not asked, because another policy on the agent has asked them.
@@ -203,7 +206,7 @@ class DrivenRun(LiveRun):
         return INTERRUPTED if call_id in self._tools and self._tools[call_id].started else NOT_RUN
 
     def begin_checks(self) -> None:
-        """Note that the running hook has the reply in hand, so the model calls in the rest of its span check that."""
+        """Give the rest of the running hook's model calls the role CHECK, because the hook now has the reply."""
         if (span := current.get()) is not None and span.run is self:
             span.restate(Role.CHECK)
 

@@ -52,7 +52,11 @@ class Host(Protocol):
 
 
 class Evaluator:
-    """`pending_usage` is filled with the usage events of the run's calls. `tallies` go on counting after a stop."""
+    """Shows a run's events to its conditions. No other part of a run awaits them.
+
+    The caller fills `pending_usage` with the usage events of the run's calls. The leaves in `tallies` go on counting
+    after a stop.
+    """
 
     def __init__(self, plan: Plan, host: Host, pending_usage: deque[Message], tallies: Sequence[Node] = ()) -> None:
         self.plan, self._host, self._state = plan, host, host.state
@@ -176,7 +180,10 @@ class Evaluator:
         await self.confirm()
 
     async def confirm(self, of: Callable[[Node], bool] = bool) -> None:
-        """Get the answer of each `confirmed_by` whose condition has fired, unless the run stops anyway."""
+        """Get the answer of each `confirmed_by` whose condition has fired, unless the run stops anyway.
+
+        `of` selects the questions to ask. The others stay open.
+        """
         plan = self.plan
         while (questions := list(filter(of, plan.open_questions()))) and self._state.phase is Phase.RUNNING:
             try:
@@ -206,6 +213,7 @@ class Evaluator:
         return [*active, *(leaf for leaf in finished if leaf in self._begun_tallies and leaf not in active)]
 
     def _unfired_vetoes(self) -> list[Node]:
+        """List the leaves that could still forbid a tool."""
         return [leaf for leaf in self.plan.decisive() if may_veto(leaf) and leaf.record is None]
 
     def _mid_turn_asks(self, leaves: list[Node], events: Sequence[Message]) -> Asks:
@@ -254,6 +262,7 @@ class Evaluator:
         return answers
 
     def _judge(self, leaf: Node, batch: Sequence[Message], within_turn: bool) -> Verdict:
+        """Ask one leaf. A leaf that turns out to be asynchronous gets a lock, which its later checks wait for."""
         if leaf in self._locks:
             return self._judge_when_free(leaf, batch, within_turn)
         leaf.begun, leaf.state.within_turn = True, within_turn
@@ -271,6 +280,7 @@ class Evaluator:
             return await resolved(leaf.judge(batch))
 
     async def _conclude(self, answers: Answers, within_turn: bool) -> None:
+        """Await the answers that are pending, apply the composites' rules, and pass the verdict on."""
         plan = self.plan
         waiting_to_begin = {leaf for leaf in plan.active if not leaf.begun}
         try:
@@ -310,14 +320,14 @@ class Evaluator:
             self._host.react()
 
     async def answer_alarm(self, leaf: Node) -> None:
-        """Ask a leaf that has called `check_again`. If it fires, that is urgent."""
+        """Ask a leaf that has called `check_again`. A firing then acts as a deadline's does."""
         if leaf.record is None and (leaf in self.plan.active or (self._state.last_stop is not None and leaf.begun)):
             await self.ask([(leaf, ())], within_turn=True)
         if leaf.record is not None and not self._state.is_closed:
             self.take_verdict([leaf])
 
     def readers_of_stream(self, source: str) -> list[Node]:
-        """List the leaves that get a stream which begins now. After a gentle stop, they may still cut it."""
+        """List the leaves that get a stream which begins now. After a gentle stop, a leaf may still cut the stream."""
         if not self.stream_readers:
             return []
         asked = self.plan.decisive(so_far=True) if self._state.stopped else self.plan.active
@@ -332,7 +342,7 @@ class Evaluator:
         self._host.react()
 
     def take_verdict(self, alarmed: Iterable[Node] = ()) -> None:
-        """Pass on what the plan says now. Those of `alarmed` that have fired did so as a deadline does."""
+        """Give the plan's verdict to the state. The leaves in `alarmed` that have fired did so as a deadline does."""
         self._tell_state(alarmed)
         self._host.react()
 

@@ -17,9 +17,14 @@ _MOST_STOPS = 1000
 
 
 class RunHandle:
-    """One request's stop button and stop record, for the runs that start inside `with handle:`.
+    """A stop button and a stop record for the runs that start inside `with handle:`.
 
-    It follows the context, so tasks that are created in the block belong to it too.
+        with RunHandle() as handle:
+            await agent.run(task)  # another task or thread may call handle.stop()
+        print(handle.last_stop)
+
+    Use one handle for each request, around any integration, AutoGen team or `Run`. The handle follows the context, so
+    the tasks that are created in the block belong to it too.
     """
 
     def __init__(self) -> None:
@@ -37,21 +42,27 @@ class RunHandle:
 
     @property
     def last_stop(self) -> StopRecord | None:
-        """Why the latest run was stopped, or None if it was not. A run inside another does not count."""
+        """Why the latest run was stopped, or None if it was not. A run inside another run does not count."""
         return self._runs.last_stop
 
     @property
     def stops(self) -> list[StopRecord]:
-        """Every stop so far, those of sub-agents included, oldest first. One that ends several runs is there once."""
+        """The records of the latest 1,000 stops, oldest first, those of runs inside others included.
+
+        A stop that ends several runs is listed once.
+        """
         return self._runs.stops()
 
     def stop(self, *, after_turn: bool = False) -> None:
-        """Stop this handle's runs, those to come included. Safe from any thread."""
+        """Stop this handle's runs, those to come included. Safe from any thread.
+
+        Calls in flight are cut where the framework allows that. With `after_turn`, each run first finishes its turn.
+        """
         self._runs.press(after_turn=after_turn)
 
     @contextlib.contextmanager
     def waiting_for_person(self) -> Iterator[None]:
-        """Mark your own wait for an answer, which is then no idling to this handle's runs."""
+        """Mark a `with` block as your own wait for an answer, which `IdleTermination` then does not count."""
         runs = self._runs.live()
         for run in runs:
             run.note_activity(1, in_parents=False)
@@ -62,13 +73,13 @@ class RunHandle:
                 run.note_activity(-1, in_parents=False)
 
     def progress(self) -> Progress | None:
-        """Give the progress of the policy in the run that is going on, if there is one."""
+        """Give the progress of the policy in the run that is going on, or None if no run is."""
         run = self._runs.outermost()
         return None if run is None else run.progress()
 
 
 class HandledRuns:
-    """A handle as its runs see it. It is safe from any thread."""
+    """The side of a `RunHandle` that its runs use. Safe from any thread."""
 
     def __init__(self) -> None:
         self.block: Any = None
@@ -76,7 +87,7 @@ class HandledRuns:
         self._lock = threading.RLock()
         #: Each live run, and whether it started inside another of them.
         self._runs: weakref.WeakKeyDictionary[Handled, bool] = weakref.WeakKeyDictionary()
-        #: By their first firing, which the records of all the runs that one stop has ended share.
+        #: The stops by their first firing, which the records of all the runs that one stop has ended share.
         self._stops: dict[int, StopRecord] = {}
         self._press: StopRecord | None = None
         self._is_urgent = self._was_heard = False
@@ -94,7 +105,7 @@ class HandledRuns:
             return next((run for run, is_inner in self._runs.items() if not is_inner), None)
 
     def attach(self, run: Handled, *, is_inner: bool | None) -> None:
-        """Add a run. One that cannot tell whether it `is_inner` is taken to be so if another is going on."""
+        """Add a run. A run that cannot tell whether it `is_inner` counts as inner if another run is going on."""
         with self._lock:
             is_alone = self.outermost() is None
             if is_alone and not is_inner:
@@ -106,7 +117,7 @@ class HandledRuns:
             self._runs.pop(run, None)
 
     def record(self, run: Handled) -> None:
-        """Take note that one of its runs has stopped."""
+        """Record the stop of one of the handle's runs."""
         if run.last_stop is not None:
             self.list_stop(run.last_stop)
         if self.outermost() is run:
@@ -138,7 +149,7 @@ class HandledRuns:
         return self._press if self._is_urgent or not within_turn else None
 
     def is_first_to_hear(self) -> bool:
-        """Say True to one of the runs that a press stops, which then logs it."""
+        """Say True to only one of the runs that a press stops, so that the press is logged once."""
         with self._lock:
             was_heard, self._was_heard = self._was_heard, True
         return not was_heard

@@ -14,13 +14,16 @@ CLEANUP_SECONDS = 0.1
 
 
 class Interrupted(Exception):
-    """A call was cut, or not started, because the run has stopped."""
+    """The error of a model or tool call that a stop has refused or cut.
 
-    #: False if the call never began, so that it cannot have had any effect.
+    Attributes:
+        last_stop: The `StopRecord` that says why, or None if a condition raised an error.
+        started: False if the call never began, so that it cannot have had any effect.
+        messages: The history to go on from, if the error stands for the output of a typed Pydantic AI run.
+    """
+
     started = True
-    #: Why. None if a condition has raised an error.
     last_stop: StopRecord | None = None
-    #: The history to go on from, if this error stands for the output of a typed Pydantic AI run.
     messages: Sequence[Any] = ()
 
 
@@ -35,11 +38,14 @@ def silence_chunk_task() -> None:
 
 
 class Interrupter:
+    """Interrupts all its `with` blocks at once, and each that is entered later. Safe from any thread."""
+
     def __init__(self) -> None:
         self.interrupted = False
         self._blocks: set[Interruptible] = set()
 
     def block(self, other: Interrupter | None = None, is_spared: Callable[[], bool] = bool) -> Interruptible:
+        """Give a block that this interrupter or the `other` ends, except while it `is_spared`."""
         return Interruptible(self, other, is_spared)
 
     def interrupt(self) -> None:
@@ -52,8 +58,8 @@ class Interrupter:
 class Interruptible:
     """A `with` block that ends quietly, with `cut` set, when it is interrupted.
 
-    It cancels the current task as `asyncio.timeout` does, so it costs no task and keeps context variables. Unlike an
-    anyio scope it lets `finally` blocks await.
+    The block cancels the current task as `asyncio.timeout` does, so it costs no task and keeps context variables.
+    Unlike an anyio scope, it lets `finally` clauses await.
     """
 
     def __init__(self, owner: Interrupter, other: Interrupter | None, is_spared: Callable[[], bool]) -> None:

@@ -25,7 +25,7 @@ _MOST_LOOKS = 10
 
 
 class Leftovers:
-    """What the block with that handle has left running. It is made as the block ends."""
+    """The work that the block with that handle has left running. Create this as the block ends."""
 
     def __init__(self, handle: Handle) -> None:
         self._loop = running_loop()
@@ -37,7 +37,7 @@ class Leftovers:
             _unmarked.setdefault(self._loop, {})[handle] = self
 
     def include_caller(self) -> bool:
-        """Say whether the running code, which has the block's context, is among them."""
+        """Say whether the running code, which has the block's context, is part of that work."""
         if not self._is_marked or self in _marks.get():
             return True
         # A thread's context cannot be reached, so it counts while any task that might have started it lives.
@@ -50,6 +50,7 @@ def _mark_tasks(loop: asyncio.AbstractEventLoop) -> None:
 
 
 def _look(tasks: Iterable[asyncio.Task[Any]], blocks: dict[Handle, Leftovers], looks: int) -> None:
+    """Mark the tasks that were started in the blocks. A task whose context is out of reach gets more `looks`."""
     unknown = []
     for task in tasks:
         if (context := _context_of(task)) is None:

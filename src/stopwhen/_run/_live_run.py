@@ -1,4 +1,4 @@
-"""The shell of one run. It starts and ends the run, and carries out what the run's state decides.
+"""The shell of one run, which starts and ends the run and carries out what its state decides.
 
 | part | job |
 |---|---|
@@ -7,6 +7,7 @@
 | `meter` | counts each model call once |
 | `steerer` | says what a model call is to be told |
 | `parents` | the runs, blocks and handles around this one |
+| `announcer` | sets `last_stop`, logs, and calls callbacks |
 | `stepper`, `canceller` and the alarms | the lock, the cancelling and the timers |
 
 Whoever changes the state then calls `react`.
@@ -50,10 +51,10 @@ _LEAVING = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit
 
 
 class LiveRun:
-    """A run under a copy of `policy`, or if it `is_team`, under the user's own object when that is free.
+    """A run under a copy of `policy`. A run that `is_team` uses the user's own object if no other run has it.
 
-    A `blocking` run or a block takes each step through `stepper.take`. `on_urgent` and `on_cut` are for work that no
-    `Span` can hold.
+    A `blocking` run or a `stop_when` block takes each step through `stepper.take`. `on_urgent` and `on_cut` let a
+    driver cancel work that no `Span` can hold.
     """
 
     #: Starts to watch HTTP, and says whether that is allowed. The layer above provides it.
@@ -73,7 +74,7 @@ class LiveRun:
     ) -> None:
         self._claim = Claim(policy, current_task(), self._is_current, is_team=is_team)
         self.kind, self.plan, is_block = kind, self._claim.plan, kind is Kind.BLOCK
-        #: What the blocks around it know its conversation by.
+        #: The name by which enclosing blocks know the run's conversation.
         self.conversation = unique_id()
         self.state = RunState(bars_nested_work=is_block)
         pricing = next(filter(None, (leaf.traits.pricing for leaf in self.plan.leaves)), None)
@@ -83,7 +84,7 @@ class LiveRun:
         self.steerer = Steerer(self)
         self.parents = Parents(self)
         self.stepper: Stepper = SharedStepper(users_loop, self._ask_offline) if blocking or is_block else LoopStepper()
-        #: The event loop of its driver, or None if that blocks.
+        #: The driver's event loop, or None if the driver blocks.
         self.loop = self.stepper.loop
         self.canceller = Canceller()
         self.announcer = Announcer(self.state, self.evaluator, self.meter, self.stepper)
@@ -94,10 +95,11 @@ class LiveRun:
         self.watches_http = self.follows_threads = False
         #: The latest refusal of a call in its work.
         self.refusal: Refusal | None = None
+        #: Whether the run's stop has ended a run inside it, on whose result a framework may then fail.
         self.has_ended_inner_run = False
         #: Whether its driver has reported chunks since the latest response.
         self.is_streaming = False
-        #: Whether HTTP has shown it a model call, even one that was not sent or was rejected, or a run has begun in it.
+        #: Whether HTTP has shown a model call, even one that was not sent or was rejected, or an inner run has begun.
         self.has_seen_work = self.has_inner_runs = False
 
     # What a driver reads.
@@ -112,12 +114,12 @@ class LiveRun:
 
     @property
     def is_wrapping_up(self) -> bool:
-        """Whether its next model call is its last, or that one is going on."""
+        """Whether the run's next model call is its last, or that last call is going on."""
         return self.steerer.owed is not None
 
     @property
     def is_ending(self) -> bool:
-        """Whether an `Interrupted` from its work is its own doing."""
+        """Whether the run has stopped or is wrapping up, so that an `Interrupted` from its work is its own doing."""
         return self.state.stopped or self.is_wrapping_up
 
     @property
@@ -128,7 +130,7 @@ class LiveRun:
         return self.plan.progress()
 
     def check_cut(self) -> bool:
-        """Say whether nothing may start. This looks at the deadlines and buttons, whose timers may not have rung."""
+        """Say whether the run is cut, after a look at the deadlines and buttons, whose timers may not have rung."""
         if not (self.state.is_closed or self.state.is_cut):
             self.stepper.when_free(self._read_clocks)
         return self.state.is_cut
@@ -140,10 +142,10 @@ class LiveRun:
     # Starting and ending.
 
     async def start(self, *, inside: Iterable[LiveRun] | None = None, hosts: Sequence[LiveRun] = ()) -> None:
-        """Start the clocks. The policy may fire at once.
+        """Join the runs around this one, and start the clocks. The policy may fire at once.
 
-        The run is also `inside` those of its own framework, whose driver cannot put a `Span` around their work. The
-        turns of its `hosts` wait for it, so it stops when one of them wraps up.
+        `inside` lists enclosing runs of the same framework, whose driver cannot put a `Span` around their work. `hosts`
+        are runs whose turns wait for this one, which therefore stops when a host wraps up.
         """
         try:
             if isinstance(self.stepper, LoopStepper):
@@ -162,6 +164,7 @@ class LiveRun:
             raise
 
     def _watch_what_is_needed(self) -> None:
+        """Patch HTTP or the thread pools, if the policy cannot do its job without that."""
         evaluator = self.evaluator
         can_be_cut = bool(evaluator.cutters or self.parents.handles)
         needs_http = evaluator.limits_spend or evaluator.stream_readers or self.plan.steers
@@ -249,7 +252,7 @@ class LiveRun:
         )
 
     def release(self) -> None:
-        """Let go of the policy and the parents without waiting for anything. Closing a run does this."""
+        """Let go of the policy and the parents without waiting for anything. `close` ends with this."""
         self.state.close()
         self._alarms.cancel()
         self.meter.close()
@@ -262,15 +265,15 @@ class LiveRun:
     def model_call(
         self, role: Role | None, source: str | None = None, *, cuttable: bool = True, narrates: bool = True
     ) -> ModelCall:
-        """Give the span of a model call. Unless it `narrates`, the driver reports only the call's usage."""
+        """Give the span of a model call. Without `narrates`, the driver reports the call's usage and not its words."""
         return ModelCall(self, role, source, cuttable=cuttable, narrates=narrates)
 
     def work(self, role: Role | None = None, *, cuttable: bool = False, is_tool: bool = False) -> Span:
-        """Give the span of any other work."""
+        """Give the span of any work other than a model call."""
         return Span(self, Role.NESTED if is_tool else role, cuttable=cuttable, is_tool=is_tool)
 
     def handles_so_far(self) -> Sequence[Handle]:
-        """Give its handles. A driver that cannot await may launch the work just before the run starts."""
+        """Give the run's handles, or the context's: a driver that cannot await may launch work before `start`."""
         return self.parents.handles or entered.get()
 
     def _is_current(self) -> bool:
@@ -330,7 +333,10 @@ class LiveRun:
             state.stop(state.last_stop, on_spend=True)
 
     def check_caps(self, *, is_final: bool = True) -> None:
-        """Let a hard cap that has no room fire. This cannot wait: the run's loop may be waiting for the call."""
+        """Let a hard cap that has no room fire, without waiting: the run's loop may be waiting for the caller.
+
+        If that `is_final`, a last call that is owed is given up.
+        """
         with self.stepper.lock:
             self.meter.collect()
             self.evaluator.ask_without_waiting()
@@ -359,7 +365,10 @@ class LiveRun:
         return self.refusal
 
     def has_refused(self, error: BaseException | None) -> bool:
-        """Say whether `error` is a call that its stop refused or cut, however wrapped, or a last call that failed."""
+        """Say whether `error` is from a call that the run refused or cut, however wrapped, or from a failed last call.
+
+        A failed last call also ends the wrap-up here.
+        """
         if error is None:
             return False
         if error is self.steerer.failure or (self.is_ending and refusal_behind(error, self.refusal) is not None):
@@ -377,6 +386,7 @@ class LiveRun:
             self.steerer.settle(is_answered=False)
 
     def settle(self, *, is_answered: bool) -> None:
+        """End the run's wrap-up, or correct whether the wrap-up got its answer."""
         if not self.state.is_closed:
             with self.stepper.lock:
                 self.parents.adopt_stops(within_turn=False)  # a block that it answers for has stopped first
@@ -389,6 +399,7 @@ class LiveRun:
         self.react()
 
     def fail(self, error: BaseException) -> None:
+        """Cut the run because a condition has raised. A cancellation or an exit is raised again instead."""
         if isinstance(error, _LEAVING):
             raise error
         if refusal_behind(error, self.refusal) is None:  # or it is a condition's own call, which the stop refused

@@ -39,7 +39,7 @@ class _Streamed:
 
 
 class Meter:
-    """One run's calls. It is safe from any thread. `on_error` gets the error of a call that cannot be charged."""
+    """Counts one run's calls, from any thread. `on_error` gets the error of a call that cannot be charged."""
 
     def __init__(self, plan: Plan, on_error: Callable[[Exception], None], totals: Totals | None) -> None:
         self.ledger, self.caps = Ledger(plan.shares, of_a_run=True), Caps(plan)
@@ -158,10 +158,10 @@ class Meter:
     def call_behind(
         self, message: object, usage: RequestUsage | None, *, made_inside: bool = True, in_http: bool = True
     ) -> Call:
-        """Give the call that a message with that usage tells of, for a driver that did not see it made.
+        """Give the call that a message with that usage tells of, for a driver that did not see the call made.
 
-        It is a new one, unless HTTP has shown it, or a run inside this one has reported it, or without `made_inside`
-        any run that has gone on beside this one.
+        The call is a new one unless HTTP has shown it, or a run inside this one has reported it. Without `made_inside`,
+        the report of any run that has gone on beside this one counts too.
         """
         call, serial = call_behind(message), self.ledger.serial
         if call is not None and serial not in call.reported_to:
@@ -179,6 +179,7 @@ class Meter:
         return None
 
     def note_task(self, text: str) -> None:
+        """Keep the task as a guess at the first call's input."""
         self._history = self._history or text
 
     def note_chunk(self, text: str, source: str, input_tokens: int = 0) -> None:
@@ -190,6 +191,7 @@ class Meter:
         self._streamed.input_tokens = input_tokens or self._streamed.input_tokens
 
     def _note_report(self, usage: RequestUsage) -> None:
+        """Drop the streamed pieces that a driver's report has now counted."""
         if usage.completion_tokens:
             self._streamed, self._history = None, (usage.prompt_tokens or 0) + usage.completion_tokens
         elif usage.prompt_tokens and self._streamed is not None:

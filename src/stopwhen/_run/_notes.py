@@ -19,6 +19,8 @@ def marked(text: str) -> str:
 
 
 class Notes:
+    """The notes that a run has put into its requests, each with its place in the conversation."""
+
     def __init__(self) -> None:
         #: Each note, by the number of messages before it and by a hash of the last of those.
         self._placed: dict[tuple[int, int], str] = {}

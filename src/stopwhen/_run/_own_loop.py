@@ -21,9 +21,16 @@ _Result = TypeVar("_Result")
 
 
 class Run:
-    """One run under its own copy of `policy`, on asyncio. `task` counts as one chat message from `user`.
+    """One run of a loop of your own under a fresh copy of `policy`, on asyncio.
 
-    Use it in `async with`. Ask `may_continue()` before each model call, and report each response and tool result.
+        async with Run(policy, task) as run:
+            while await run.may_continue():
+                text = await run.call(ask_model)
+                await run.add_response(text, usage=RequestUsage(60, 40), model="gpt-4o")
+        print(run.last_stop)
+
+    Ask `may_continue()` before each model call, and report each response and tool result. `task` counts as one chat
+    message from `user`. A `Run` is used once, and a condition's error is raised by the method that meets it.
     """
 
     def __init__(self, policy: AnyCondition, task: str | BaseChatMessage | None = None) -> None:
@@ -54,7 +61,7 @@ class Run:
         return ended_by_policy
 
     def _live_run(self) -> DrivenRun:
-        """Give the live run. A condition's error is raised at once, since the caller has the reply in hand."""
+        """Give the run that is going on. A condition's error is raised at once, since the caller has the reply."""
         if self._run is None or self._run.state.is_closed:
             raise RuntimeError("The run is not going on. Use it inside `async with Run(policy) as run:`.")
         if self._run.state.error is not None:
@@ -67,18 +74,20 @@ class Run:
 
     @property
     def last_stop(self) -> StopRecord | None:
-        """Why this run was stopped, or None."""
+        """Why this run was stopped, or None if it was not. This stays readable after the run."""
         return None if self._run is None else self._run.last_stop
 
     @property
     def stopped(self) -> bool:
+        """Whether the policy, a handle or an enclosing run has stopped this run."""
         return self.last_stop is not None
 
     def progress(self) -> Progress:
+        """Give how near the policy is to its limits. Raises RuntimeError outside the `async with`."""
         return self._live_run().progress()
 
     async def may_continue(self) -> bool:
-        """Say whether another model call may start."""
+        """Say whether another model call may start. A turn that still lacks tool results ends without them."""
         await self._live_run().may_continue()
         return not self._live_run().stopped
 
@@ -89,7 +98,10 @@ class Run:
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> _Result:
-        """Await a model or tool call that a deadline or a button may cut, which raises `Interrupted`."""
+        """Await `function(*args, **kwargs)`, a model or tool call that a deadline or a button may cut.
+
+        A cut raises `Interrupted`, which ends the `async with` quietly if you do not catch it.
+        """
         try:
             with self._live_run().work(cuttable=True):
                 return await function(*args, **kwargs)
@@ -108,7 +120,11 @@ class Run:
         thought: str | None = None,
         handoff_to: str | None = None,
     ) -> None:
-        """Report a model response. Its turn ends when each of its tool calls has a result."""
+        """Report a model's response. The response's turn ends when each of its `tool_calls` has a result.
+
+        Limits on tokens and money count `usage`, and price it by `model`. `source` names the agent, `thought` is its
+        reasoning, and `handoff_to` names the agent that it hands the conversation to.
+        """
         if not isinstance(tool_calls, Sequence) or not all(isinstance(call, FunctionCall) for call in tool_calls):
             raise TypeError(f"tool_calls must be FunctionCall(id, arguments, name) objects, got {shown(tool_calls)}.")
         if usage is not None:
@@ -129,7 +145,10 @@ class Run:
     async def add_tool_result(
         self, call_id: str, content: str, *, is_error: bool = False, name: str = "", source: str = "assistant"
     ) -> None:
-        """Report a tool's result. `name` and `source` are needed only for a call that an earlier run requested."""
+        """Report the result of the tool call with that id.
+
+        `name` and `source` are needed only for a call that an earlier run requested.
+        """
         run = self._live_run()
         if any(call.id == call_id for call in run.turns.unanswered):
             await run.add_tool_result(call_id, content, is_error=is_error)
@@ -138,13 +157,16 @@ class Run:
         self._live_run()
 
     async def add_usage(self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant") -> None:
-        """Report a model call that is no turn of the run, and that no run inside this one has reported."""
+        """Report a model call that is no turn of the run, such as a tool's own.
+
+        Leave out the calls of a run inside this one, which are counted already.
+        """
         _check_usage(usage)
         await self._live_run().add_usage(usage, model=model, source=source, call=self._call_behind(usage))
         self._live_run()
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
-        """Report a whole turn that is already in our vocabulary."""
+        """Report a whole turn that is already made of the classes in `stopwhen.messages`."""
         require_messages(messages)
         await self._live_run().add_messages(messages)
         self._live_run()

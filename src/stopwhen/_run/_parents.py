@@ -1,4 +1,4 @@
-"""What is around a run: the runs and `stop_when` blocks that it is inside, and its handles. Their stops reach it."""
+"""Pass on to a run the stops of what is around it: enclosing runs, `stop_when` blocks and handles."""
 
 from __future__ import annotations
 
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 
 class Audience(Protocol):
-    """A block, which is told what was said in it. `speaker` names a conversation, and `loop` is the caller's."""
+    """A block, as the runs inside tell it what was said. `_block.py` has the class."""
 
     run: LiveRun
 
@@ -37,17 +37,20 @@ class Audience(Protocol):
 
 
 class Parents:
+    """The runs, blocks and handles around one run."""
+
     def __init__(self, run: LiveRun) -> None:
         self._run = run
-        #: Every run around it at its start, innermost first, since it may outlive the nearest.
+        #: All the enclosing runs at the run's start, innermost first, since the run may outlive the nearest.
         self.runs: list[LiveRun] = []
         self.handles: tuple[Handle, ...] = ()
-        #: The blocks that are told what it says. A run that is part of a condition tells none.
+        #: The blocks that are told what is said in the run. A run that is part of a condition tells none.
         self.audience: list[Audience] = []
         self._blocks: list[Audience] = []
         self._hosts: Sequence[LiveRun] = ()
 
     def join(self, inside: Iterable[LiveRun] | None, hosts: Sequence[LiveRun]) -> None:
+        """Find what is around the run as it starts, and which blocks' last calls it is to make."""
         run, span = self._run, current.get()
         around = (outer for near in runs_around(inside) for outer in (near, *near.parents.runs))
         self.runs = [outer for outer in dict.fromkeys(around) if outer is not run and not outer.state.is_closed]
@@ -72,11 +75,11 @@ class Parents:
         self._run.steerer.blocks = self._run.steerer.answered_blocks = ()
 
     def live(self) -> list[LiveRun]:
-        """List the runs around it, without those that it has outlived."""
+        """List the enclosing runs that have not ended."""
         return [outer for outer in self.runs if not outer.state.is_closed]
 
     def adopt_stops(self, *, within_turn: bool) -> None:
-        """Take over the stop of a handle or a block. One that is urgent also cuts the run, or hurries it."""
+        """Take over the stop of a handle or a block. An urgent stop also cuts the run, or cancels its tools."""
         run = self._run
         for handle in self.handles:
             if (record := handle.pressed(within_turn=within_turn)) is not None:
@@ -105,7 +108,7 @@ class Parents:
             run.react()
 
     async def ask_about_spend(self) -> None:
-        """Stop if a run around this one lets no more calls start in it."""
+        """Stop the run if an enclosing run lets no more calls start."""
         for outer in self.live():
             if not self._run.state.stopped:
                 await outer.ask_about_spend(self._run.loop, before_call=True)
@@ -155,7 +158,8 @@ class Parents:
     ) -> bool:
         """Say whether a tool may start, and take its place under each hard cap that will count its result.
 
-        Those are the run's own, and unless `heard_by` is None, the blocks' and those runs'.
+        Those caps are the run's own, the blocks', and those of the runs in `heard_by`. With None, only the run's own
+        count.
         """
         if not self._run.state.may_start_tool or self._run.steerer.has_sent_last_call:
             return False
@@ -173,5 +177,6 @@ class Parents:
             await block.on_events(events, self._run.conversation, self._run.loop, may_veto=may_veto)
 
     async def share_turn(self, batch: Sequence[Message], unobserved: Sequence[Message]) -> None:
+        """Tell the blocks of a whole turn."""
         for block in self.audience:
             await block.on_turn(batch, unobserved, self._run.conversation, self._run.loop)

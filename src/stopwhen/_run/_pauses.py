@@ -1,4 +1,4 @@
-"""A run's state across its framework's pause. Each policy of an agent has an entry, as text, which any store keeps."""
+"""Keep a run's state across its framework's pause, as one text for each policy of an agent, which any store keeps."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ from .._warn import warn
 class Pauses:
     def __init__(self, plan: Plan) -> None:
         self._plan, self._saver = plan, Saver(plan)
-        #: As they are before anything is spent, when a condition with several shows its first.
+        #: The limits are read before anything is spent, when a condition with several limits still shows its first.
         self._limits = limits_of(plan)
         #: The states that the run's pause filled in. None unless it has paused.
         self.latest: Mapping[str, str] | None = None
@@ -26,6 +26,7 @@ class Pauses:
         return f"{zlib.crc32(json.dumps(shape).encode()):08x}", f"{zlib.crc32(json.dumps(limits).encode()):08x}"
 
     def own_key(self, states: Mapping[str, str]) -> str | None:
+        """Find this policy's key: an exact match, or else the latest with the same shape, since limits may change."""
         shape, limits = self._key()
         alike = [key for key in states if key.startswith(shape)]
         return f"{shape}-{limits}" if f"{shape}-{limits}" in alike else next(reversed(alike), None)
@@ -41,7 +42,7 @@ class Pauses:
     def load(self, states: Mapping[str, str]) -> Saved | None:
         """Give this policy's state among `states`, or None.
 
-        One that does not fit only warns, so that a run which a person has waited on does not fail.
+        A state that does not fit only warns, so that a run which a person has waited on does not fail.
         """
         if not states:
             return None

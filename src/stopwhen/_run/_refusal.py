@@ -19,7 +19,9 @@ _LONGEST_CHAIN = 32
 
 
 class Refusal(Interrupted):
-    #: Of a reply that was cut, what had come. Not `text`, which litellm would report in place of the reason.
+    """An `Interrupted` for a model call. `refusal` also makes it an error of each loaded SDK, so that none retries."""
+
+    #: The text so far of a reply that was cut. litellm would report an attribute `text` in place of the reason.
     cut_text = ""
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -42,10 +44,11 @@ def _kind(*bases: type) -> type[Refusal]:
 def refusal_behind(
     error: BaseException, latest: Refusal | None, caught_at: TracebackType | None = None
 ) -> Refusal | None:
-    """Give the refusal that `error` is, or that libraries have wrapped in it. None if it is the user's own error.
+    """Give the refusal that `error` is or wraps, or None if `error` is the user's own.
 
-    A library's wrapper gives the refusal as its cause, or quotes it. What the user's code raises may do the same, so
-    only the place where it was raised tells them apart. That code is not installed, or is in the package `caught_at`.
+    A library's wrapper gives the refusal as its cause, or quotes it. An error of the user's code may do the same, so
+    only the place where it was raised tells the two apart: the user's code is not installed, or is in the package of
+    `caught_at`.
     """
     if latest is None:
         return None

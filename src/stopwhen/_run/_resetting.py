@@ -1,4 +1,4 @@
-"""Reset users' conditions after a run. One that raises or hangs costs a warning, not the result."""
+"""Reset users' conditions after a run. A reset that raises or hangs costs a warning, not the result."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ _GRACE_SECONDS = 0.25
 
 
 async def reset_in_time(nodes: list[Node], is_overdue: Callable[[], bool], wait: Wait) -> None:
+    """Reset the nodes, and wait for their asynchronous resets until the run `is_overdue`."""
     errors: dict[Node, Exception] = {}
     for node in nodes:
         try:

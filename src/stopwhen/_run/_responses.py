@@ -62,7 +62,7 @@ def usage_event(source: str, usage: RequestUsage, model: str | None) -> ModelUsa
 
 
 def as_usage_event(message: Message, call: Call) -> ModelUsageEvent:
-    """Make the event for a message's usage. A copy of the event is known for the same call by its usage object."""
+    """Make the event for a message's usage. The usage object ties even a copy of the event to the call."""
     assert message.models_usage is not None
     told = cleaned(message.models_usage)
     usage = billed(told.prompt_tokens, told.completion_tokens, bill_of(told))
@@ -76,6 +76,8 @@ def without_usage(message: Message) -> Message:
 
 @dataclass(eq=False)
 class Response:
+    """One model response, with the results of its tool calls so far."""
+
     source: str
     text: str
     calls: Sequence[FunctionCall]

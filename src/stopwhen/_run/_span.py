@@ -1,4 +1,4 @@
-"""Whose work the running code is, and in which role. A context variable carries that into every task that it starts."""
+"""Say whose work the running code is, and in which role. A context variable carries that into every new task."""
 
 from __future__ import annotations
 
@@ -26,7 +26,7 @@ _RunRef: TypeAlias = "weakref.ref[LiveRun]"
 
 current: Variable[Span | None] = new_variable("stopwhen_span", default=None)
 CONTEXT[current] = None
-#: For drivers that cannot put a `Span` around their work: each gives its runs that the running code is part of.
+#: A driver that cannot put a `Span` around its work adds a finder, which gives the runs of the running code.
 finders: list[Callable[[], Iterable[LiveRun]]] = []
 
 
@@ -60,7 +60,7 @@ def cut_behind_thread() -> StopRecord | None:
 
 
 def invalidate_checks() -> None:
-    """Note that the checks which the running code is part of have not got what they asked a model for."""
+    """Mark the checks that the running code is part of as void, because a stop has denied them a model call."""
     for check in () if (span := current.get()) is None else span.checks:
         check.is_void = True
 
@@ -73,17 +73,20 @@ def is_in_condition(of: LiveRun | None = None) -> bool:
 
 @dataclass
 class Check:
-    """A check on a reply. It is void once a stop has refused or cut a call in it, even if its code goes on."""
+    """A check on a reply. A check is void once a stop has refused or cut a call in it, even if its code goes on."""
 
     is_void: bool = False
 
 
 class Span:
-    """A span is a `with` block of a run's work. A run that starts in it is inside that run.
+    """A `with` block of a run's work. A run that starts in the block is inside that run.
 
-    Model calls in it have `role`, or with None that of the span around it. If it is `cuttable`, entering or leaving it
-    raises `Interrupted` once the run is cut. Any span raises that in place of an error that wraps the run's refusal.
-    So does a check whose own code has swallowed that. It may be entered again, as for each read of a stream.
+    Model calls in the span have `role`, or with None the role of the span around it. A span may be entered again, as
+    for each read of a stream. It raises `Interrupted`:
+
+    - on entering or leaving, if the span is `cuttable` and the run is cut;
+    - in place of an error that wraps the run's refusal;
+    - at the end of a check whose own code has swallowed a refusal.
     """
 
     def __init__(
@@ -133,7 +136,7 @@ class Span:
         return self
 
     def _take_roles(self, run: LiveRun, outer: Span | None) -> None:
-        """State the role in the run, and in the blocks that it answers for. A check is one in every run."""
+        """State the span's role in its run and in the blocks that the run answers for. CHECK holds in every run."""
         around = {} if outer is None else outer.roles
         is_check = self._role is Role.CHECK
         self.role_in_others = Role.CHECK if is_check else Role.NESTED if outer is None else outer.role_in_others
@@ -209,7 +212,7 @@ class Span:
 class ModelCall(Span):
     """The span of one model call. Its `call` is the one that a driver further out has opened, or else a new one.
 
-    One in the role of a HOOK holds users' hooks too. A run that is created in it, such as a summariser, makes calls of
+    A span in the role HOOK holds users' hooks too, so a run that is created in it, such as a summariser, makes calls of
     its own. If a wrap-up's last call fails, the span raises `Interrupted` in place of that error.
     """
 
@@ -243,9 +246,9 @@ class ModelCall(Span):
 
 
 class Relay(Span):
-    """A span for a context that the run shares with its caller, such as the task that reads its stream.
+    """A span for a context that the run shares with its caller, such as the task that reads the run's stream.
 
-    It changes nothing for the code in it, except while it stands for one of the run's own spans.
+    A relay changes nothing for the code in it, except while it stands for one of the run's own spans.
     """
 
     def __init__(self, run: LiveRun) -> None:
@@ -254,6 +257,6 @@ class Relay(Span):
         self.stand_for(None)
 
     def stand_for(self, span: Span | None) -> None:
-        """Give the code in it that span's roles and call, or with None those that it had before."""
+        """Give the code in the relay that span's roles and call, or with None those that it had before."""
         model = span or self._outer or self._blank
         vars(self).update(vars(model), _outer=self._outer, _block=None, _token=None)

@@ -72,7 +72,7 @@ class Kind(Enum):
 
 
 class RunState:
-    """With `bars_nested_work`, as in a `stop_when` block, every stop counts as one on spend."""
+    """A run's phase and flags. With `bars_nested_work`, as in a `stop_when` block, every stop counts as on spend."""
 
     def __init__(self, *, bars_nested_work: bool = False) -> None:
         self.phase = Phase.RUNNING
@@ -133,7 +133,7 @@ class RunState:
 
     @property
     def may_start_tool(self) -> bool:
-        """Whether a tool that a response has asked for may start. After a gentle stop it may."""
+        """Whether a tool that a response has asked for may start. A gentle stop does not forbid that."""
         return not (self.is_cut or self.is_urgent or self.has_sent_last_call)
 
     def fire(self, record: StopRecord, *, on_spend: bool = False) -> None:
@@ -175,7 +175,7 @@ class RunState:
         self._remark = remark
 
     def settle(self, *, is_answered: bool) -> None:
-        """End a wrap-up. If it has ended already, correct whether it gave the answer."""
+        """End a wrap-up, or correct whether a wrap-up that has ended gave the answer."""
         if self.record is None:
             return
         if self.owes_answer:
@@ -194,6 +194,7 @@ class RunState:
             self.cut()
 
     def pass_time(self, now: float) -> None:
+        """Cut the run if its grace has run out."""
         if self.grace_ends_at is not None and now >= self.grace_ends_at:
             self.cut()
 

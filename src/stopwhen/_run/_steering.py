@@ -1,7 +1,7 @@
-"""What a run's model calls are told: the notes of nudges, and a wrap-up's instruction to answer.
+"""Decide what a run's model calls are told: the notes of nudges, and a wrap-up's instruction to answer.
 
-A run also speaks for the `stop_when` blocks around it. It passes on their notes, and the outermost run in a block makes
-that block's last call.
+A run also speaks for the `stop_when` blocks around it. Every run passes on the blocks' notes, and the outermost run in
+a block makes that block's last call.
 """
 
 from __future__ import annotations
@@ -44,6 +44,8 @@ class Steered(Protocol):
 
 
 class Steerer:
+    """Steers the model calls of one run."""
+
     def __init__(self, run: Steered) -> None:
         self._run = run
         #: The runs of the blocks around it, and of those, the ones whose last call it makes.
@@ -59,9 +61,11 @@ class Steerer:
         self._has_warned = False
 
     def _answered(self) -> list[Steered]:
+        """List the run, and the live blocks whose last call it makes."""
         return [self._run, *(block for block in self.answered_blocks if not block.state.is_closed)]
 
     def _with_blocks(self) -> list[Steered]:
+        """List the run, and all the live blocks around it."""
         return [self._run, *(block for block in self.blocks if not block.state.is_closed)]
 
     def _nudges(self) -> list[Node]:
@@ -79,7 +83,7 @@ class Steerer:
 
     @property
     def has_notes(self) -> bool:
-        """Whether a nudge of its own policy is due."""
+        """Whether a nudge of the run's own policy is due."""
         return any(action.due and action.traits.note for action in self._run.plan.actions)
 
     @property
@@ -106,7 +110,7 @@ class Steerer:
     def steer(self, call: Call | None, output_tools: Collection[str] = (), *, is_own: bool = True) -> Steering:
         """Give what the agent's next model call is to be told. A selector's or a sub-agent's call is not steered.
 
-        Unless it `is_own`, the call is an inner team's, which takes notes but is never made the last in HTTP.
+        Without `is_own`, the call is an inner team's, which takes notes but is never made the last in HTTP.
         """
         assert call is not None
         call.output_tools = output_tools
@@ -129,7 +133,7 @@ class Steerer:
         return [(action, record) for action in self._nudges() for record in action.take_due()]
 
     def give_back(self, call: Call) -> None:
-        """Keep what a call was told for the next one, because it never reached the model."""
+        """Keep a call's steering for the next call, because this one never reached the model."""
         for action, record in call.notes:
             action.due.append(record)
         call.notes = ()
@@ -150,6 +154,7 @@ class Steerer:
         self.failure = error
 
     def warn_that_it_cannot(self, why: str, *, for_blocks: bool = True) -> None:
+        """Warn, once for each run, that wrap-ups and nudges cannot work here."""
         for run in self._with_blocks() if for_blocks else [self._run]:
             if run.plan.steers and not run.steerer._has_warned:
                 run.steerer._has_warned = True

@@ -1,7 +1,7 @@
-"""Where a run's steps are taken. A step is a coroutine that asks conditions or changes the run's state.
+"""Take a run's steps one at a time. A step is a coroutine that asks conditions or changes the run's state.
 
-An asynchronous run takes them all on its own event loop, and needs no lock. A synchronous run and a `stop_when` block
-take them in whichever thread or loop the caller is on, under one lock.
+An asynchronous run takes every step on its own event loop, and needs no lock. A synchronous run and a `stop_when` block
+take each step in whichever thread or loop the caller is on, under one lock.
 """
 
 from __future__ import annotations
@@ -55,7 +55,7 @@ class LoopStepper:
             self.loop.call_soon_threadsafe(function)
 
     def when_free(self, function: Callable[[], object], *, retry: bool = False) -> None:
-        """Call a function that changes the run, unless another thread is taking a step."""
+        """Call a function that changes the run. On one loop, no other thread can be taking a step."""
         function()
 
     def start_unattended(self, step: Coroutine[Any, Any, None]) -> None:
@@ -74,10 +74,10 @@ class LoopStepper:
 
 
 class SharedStepper:
-    """Takes each step in its caller's thread. Only a wait for asynchronous code is handed to the home loop.
+    """Takes each step in its caller's thread, and hands only the waits for asynchronous code to the home loop.
 
-    That is `users_loop`, or else the process's shared loop. Timers always ring on the shared loop, so that they can cut
-    a call which blocks the user's.
+    The home loop is `users_loop`, or else the process's shared loop. Timers always ring on the shared loop, so that
+    they can cut a call which blocks the user's loop.
     """
 
     #: Its own callers block, or are on any loop.
@@ -133,6 +133,7 @@ class SharedStepper:
         return False
 
     def _is_home_alive(self) -> bool:
+        """Ping the user's loop, and say whether it has been answering in time."""
         pinged_at = self._pinged_at
         if pinged_at is None and self._users_loop is not None:
             self._pinged_at = time.monotonic()
@@ -150,6 +151,8 @@ class SharedStepper:
             )
 
     def _finish_later(self, step: Coroutine[Any, Any, Any], waiting: _Future | None) -> None:
+        """Hand the rest of a step to the home loop, because the step's caller cannot wait for it."""
+
         async def finish(waiting: _Future) -> None:
             await asyncio.wrap_future(waiting)
             await self.take(step, asyncio.get_running_loop())
@@ -157,6 +160,7 @@ class SharedStepper:
         step.close() if waiting is None else self._start_at_home(finish(waiting))
 
     async def at_home(self, work: Coroutine[Any, Any, _Result]) -> _Result:
+        """Await `work` on the home loop. Only a step that `take` is running may call this."""
         waiting = asyncio.run_coroutine_threadsafe(outcome_of(work), self.home())
         await _hand_over(waiting)
         result: _Result

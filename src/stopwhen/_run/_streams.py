@@ -11,6 +11,8 @@ from ._span import is_in_condition
 
 
 class Stream:
+    """Feeds one reply to the conditions of those runs that read streams. The value is false if none does."""
+
     def __init__(self, runs: Iterable[LiveRun], source: str) -> None:
         runs = () if is_in_condition() else runs
         leaves = [(run, leaf) for run in runs for leaf in run.evaluator.readers_of_stream(source)]
@@ -25,7 +27,10 @@ class Stream:
         return bool(self._listeners or self._watchers)
 
     def feed_whole(self, parts: Parts) -> None:
-        """Take a reply that was not streamed, so that a user's guard cannot miss it. It is too late for a built-in."""
+        """Show users' guards a reply that was not streamed, so that they cannot miss it.
+
+        A built-in would come too late.
+        """
         self._listeners = [one for one in self._listeners if has_users_chunk_rule(one[1].condition)]
         for kind, text in parts:
             self.feed(kind, text)
@@ -66,7 +71,7 @@ def wants_chunks(run: LiveRun) -> bool:
 def add_chunk(
     run: LiveRun, call: Call | None, text: str, kind: Kind = "text", source: str | None = None, input_tokens: int = 0
 ) -> None:
-    """Report a piece of a reply, before the user sees it. Raises `Interrupted` if it ends the run."""
+    """Report a piece of a reply, before the user sees it. Raises `Interrupted` if the piece ends the run."""
     if call is None or call.is_in_http or not (text or input_tokens):  # HTTP sees more of it
         return
     streams = call.streams = call.streams or {}
@@ -85,7 +90,7 @@ def add_chunk(
 
 
 def add_whole_reply(run: LiveRun, call: Call, parts: Parts, source: str) -> None:
-    """Report a reply that has ended. Only the runs that have seen none of it, in HTTP or in chunks, get it."""
+    """Show a reply that has ended to the runs that have seen none of it, in HTTP or in chunks."""
     if is_watched(run) and not call.is_in_http:
         stream = Stream([one for one in (run, *run.parents.runs) if one not in (call.streams or ())], source)
         stream.feed_whole(parts)

@@ -41,7 +41,7 @@ def follow_into_pools(is_followed: Callable[[], bool]) -> None:
 
 
 def follow_into_thread_pool(pool: Any, is_followed: Callable[[], bool]) -> None:
-    """Patch the `ThreadPool` of multiprocessing in the same way."""
+    """Patch multiprocessing's `ThreadPool`, so that its jobs are part of the run that submits them."""
 
     def carrying(method: Callable[..., Any]) -> Callable[..., Any]:
         @functools.wraps(method)
@@ -61,7 +61,7 @@ def follow_into_thread_pool(pool: Any, is_followed: Callable[[], bool]) -> None:
 
 @functools.cache
 def follow_into_threads(is_followed: Callable[[], bool]) -> None:
-    """Patch `Thread`, so that one which starts in a run is part of it, unless it is a pool's worker."""
+    """Patch `Thread`, so that a thread which starts in a run is part of that run, unless it is a pool's worker."""
     original = threading.Thread.start
 
     @functools.wraps(original)
@@ -101,7 +101,7 @@ def _in_context(values: list[Any], function: Callable[..., Any], /, *args: Any, 
 
 
 def _leave_all_runs() -> None:
-    """Free a forked child. Its copy of a run would never end, and a pool's worker goes on to serve other requests."""
+    """Take a forked child out of all runs. Its copies would never end, and a pool's worker serves other requests."""
     for variable, outside in CONTEXT.items():
         variable.set(outside)
 

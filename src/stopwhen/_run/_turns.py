@@ -7,7 +7,7 @@ from ._responses import Response, tool_result
 
 
 class TurnBuilder:
-    """A turn is one response and the results of its tool calls. It is open until each call has a result."""
+    """Collects turns. A turn is one response and its tool results, and is open until each call has a result."""
 
     def __init__(self) -> None:
         self._open: list[Response] = []
@@ -45,6 +45,7 @@ class TurnBuilder:
                 response.handoff_to = target
 
     def accept_output(self, call_id: str | None) -> None:
+        """Note that a call's arguments are the run's typed answer."""
         for response in self._open:
             response.output = next((call.arguments for call in response.calls if call.id == call_id), response.output)
 

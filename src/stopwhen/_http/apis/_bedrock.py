@@ -30,7 +30,7 @@ class Bedrock(Reading):
         return {"service_tier": (self.request.get("serviceTier") or {}).get("type")}
 
     def noted(self, message: Json, note: str) -> list[Json]:
-        """Add to the user's turn. Llama and others take nothing beside a tool's result, so there it goes inside."""
+        """Add the note to the user's turn, or inside a tool's result: Llama and others take nothing beside one."""
         if message.get("role") != "user":
             return [message, {"role": "user", "content": [{"text": note}]}]
         *blocks, last = message["content"]
@@ -43,7 +43,10 @@ class Bedrock(Reading):
         return {**request, "toolConfig": {**(request.get("toolConfig") or {}), "tools": tools}}
 
     def without_tools(self, request: Json) -> Json | None:
-        """Converse has no way to forbid tools. But Claude heeds its own field, if Converse's is left out."""
+        """Forbid Claude's tools by its own field, which works if Converse's is left out.
+
+        Converse has no such choice.
+        """
         if "toolConfig" not in request:
             return request
         if not self.is_claude:

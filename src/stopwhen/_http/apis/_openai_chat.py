@@ -17,12 +17,15 @@ class OpenAIChat(Reading):
         return "messages" in request
 
     def lacks_usage(self) -> bool:
-        """Whether the request is for a stream, and does not ask for its usage."""
+        """Say whether the request is for a stream, and does not ask for the stream's usage."""
         options = self.request.get("stream_options") or {}
         return isinstance(options, dict) and bool(self.request.get("stream")) and not options.get("include_usage")
 
     def limit_keys(self) -> list[Path]:
-        """OpenAI's reasoning models reject the old key, and other servers ignore the new one."""
+        """List both keys, the likelier first.
+
+        OpenAI's reasoning models reject the old one, and others ignore the new.
+        """
         keys: list[Path] = [("max_completion_tokens",), ("max_tokens",)]
         return keys if self.is_openais_own else keys[::-1]
 

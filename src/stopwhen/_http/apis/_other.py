@@ -78,7 +78,7 @@ class Other(OpenAIChat):
         return self.is_streamed()
 
     def may_add_input(self) -> bool:
-        """Say whether it makes images or speech, which no output limit bounds."""
+        """Say whether the call makes images or speech, which no output limit bounds."""
         return not self.is_reply and self._makes_media
 
     def lacks_usage(self) -> bool:

@@ -1,4 +1,4 @@
-"""What every API's parser gives."""
+"""The base class of every API's parser, and the values that the parsers share."""
 
 from __future__ import annotations
 
@@ -47,6 +47,8 @@ class Asked(NamedTuple):
 
 
 class Result(NamedTuple):
+    """A tool's result in a request's history."""
+
     id: str | None
     name: str | None
     content: object
@@ -61,7 +63,7 @@ class Result(NamedTuple):
 
 
 class Text(bytearray):
-    """Grows by the text alone, where a list would keep an object for each piece."""
+    """A text that grows piece by piece. A list of the pieces would keep an object for each."""
 
     tap: Callable[[str], None] | None = None
 
@@ -80,13 +82,15 @@ class Text(bytearray):
 
 @dataclass
 class Tool:
+    """A tool call in a response, as far as it has come."""
+
     id: str | None = None
     name: str = ""
     arguments: Text = field(default_factory=Text)
 
 
 class Reading:
-    """One call: its request, and its response as far as that has come."""
+    """One call as its API's parser reads it: the request, and the response as far as that has come."""
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -113,7 +117,7 @@ class Reading:
         #: Output that is billed and that conditions do not get, such as further choices.
         self.unshown = Text()
         self.tools: dict[object, Tool] = {}
-        #: As the provider gave it.
+        #: The usage, in the provider's own form.
         self.usage: dict[str, Any] = {}
         self.tier: str | None = None
         #: Whether the model has finished, and whether the response has nothing more to give.
@@ -127,18 +131,22 @@ class Reading:
 
     @staticmethod
     def is_call(request: Json) -> bool:
+        """Say whether a request at one of the API's paths has the keys of a model call."""
         raise NotImplementedError
 
     def take(self, event: Json) -> None:
-        """A whole response, or one event of a stream."""
+        """Read a whole response, or one event of a stream."""
         raise NotImplementedError
 
     def tokens(self) -> tuple[int | None, int | None]:
-        """All input, cached or not, and all output, reasoning included. None where the provider has not said."""
+        """Give all input, cached or not, and all output, reasoning included.
+
+        A count is None if the provider gave none.
+        """
         raise NotImplementedError
 
     def units(self) -> dict[str, Any]:
-        """The cached input and the provider's own tools, by genai-prices' names."""
+        """Give the counts of cached input and of the provider's own tools, by genai-prices' names."""
         raise NotImplementedError
 
     def further_steps(self) -> list[Reading]:
@@ -208,7 +216,7 @@ class Reading:
         return tool in parts_of([self.request.get(key) for key in ("tools", "functions", "toolConfig")])
 
     def history(self) -> Iterator[Asked | Result]:
-        """The request's tool calls and results, newest first."""
+        """Yield the request's tool calls and results, newest first."""
         raise NotImplementedError
 
     def opening(self) -> object:
@@ -222,7 +230,7 @@ class Reading:
         return list(itertools.takewhile(lambda message: not self.is_from_model(message), self.messages()))
 
     def follows(self) -> str | None:
-        """The id of the response that the request goes on from."""
+        """Give the id of the response that the request goes on from, if any."""
         return None
 
     def forces_a_tool(self) -> bool:
@@ -241,22 +249,22 @@ class Reading:
         return asks_for_search or not all(kind.startswith(_CALLERS_TOOLS) for kind in kinds)
 
     def asks_for_typed_answer(self) -> bool:
-        """Whether the request forces its only tool, whose call nobody will answer."""
+        """Say whether the request forces its only tool, whose call nobody will answer."""
         return len(self.tool_names()) == 1 and self.forces_a_tool()
 
     def limit_keys(self) -> list[Path]:
-        """Where the output limit may be. We would add it at the first."""
+        """List the places where the output limit may be. Ours is added at the first."""
         raise NotImplementedError
 
     def thinking_keys(self) -> list[Path]:
         return [("thinking", "budget_tokens")]
 
     def choice_keys(self) -> list[Path]:
-        """Where it may ask for several replies."""
+        """List the places where the request may ask for several replies."""
         return []
 
     def hidden_input(self) -> int:
-        """The tokens that the provider adds to the request."""
+        """Give the number of tokens that the provider adds to the request."""
         return CLAUDES_TOOL_PROMPT if self.is_claude and self.has_tools() else 0
 
     def has_tools(self) -> bool:
@@ -267,7 +275,7 @@ class Reading:
         return self.request
 
     def costliest_input_units(self) -> list[str]:
-        """List the units that all its input may be billed as."""
+        """List the units that the request's whole input may be billed as."""
         if self.is_openais_own:  # whose newer models write their cache unasked
             return ["cache_write_tokens"]
         body = self.body if isinstance(self.body, bytes) else self.body.encode(errors="replace")
@@ -308,10 +316,11 @@ class Reading:
         self.usage.update((key, value) for key, value in (usage or {}).items() if value is not None)
 
     def is_plain_text(self) -> bool:
-        """Whether the reply can be used as far as it has come."""
+        """Say whether the reply is text that can be used as far as it has come."""
         return bool(self.text.strip()) and not (self.tools or self.asks_for_format() or self.asks_for_typed_answer())
 
     def listen(self, hear: Callable[[Kind | None, str], None] | None) -> None:
+        """Have each further piece of the reply passed to `hear`, or with None to nobody."""
         self.text.tap = hear and functools.partial(hear, "text")
         self.thought.tap = hear and functools.partial(hear, "thinking")
         self.unshown.tap = hear and functools.partial(hear, None)
@@ -324,6 +333,7 @@ class Reading:
         return tool
 
     def total(self, first: str, *others: str) -> int | None:
+        """Add up those counts of the usage. Gives None if the first is missing."""
         if self.usage.get(first) is None:
             return None
         return sum(whole(self.usage.get(name) or 0) for name in (first, *others))
@@ -334,14 +344,14 @@ def as_text(value: object) -> str:
 
 
 def followed_by(content: Any, text: str) -> object:
-    """`content` is a string, a list of blocks, or None."""
+    """Add a text to the end of a message's content, which is a string, a list of blocks, or None."""
     if isinstance(content, list):
         return [*content, {"type": "text", "text": text}]
     return f"{content}\n\n{text}" if content else text
 
 
 def items(value: Any) -> list[Json]:
-    """The objects in what may be a list of them, or a plain string."""
+    """List the objects in a JSON list. Any other value, such as a plain string, has none."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
