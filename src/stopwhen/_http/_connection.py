@@ -13,6 +13,8 @@ from .._run._interrupt import Interrupter, Interruptible
 
 
 class Connection:
+    """The caller's wait for one call, which `cut` ends by cancelling the task or shutting the socket down."""
+
     def __init__(self, loop: Loop) -> None:
         self.loop = loop
         self.was_cut = self._is_over = False
@@ -37,7 +39,7 @@ class Connection:
             was_over, self._is_over, self._hang_up = self._is_over, True, None
         return not was_over
 
-    def is_on(self, sock: socket.socket) -> None:
+    def use_socket(self, sock: socket.socket) -> None:
         """Have a cut shut that socket down, which wakes a blocked reader as `close` does not, and spares its pool."""
         self._hang_up_with(lambda: socket.socket.shutdown(sock, socket.SHUT_RDWR))  # not TLS's own
         if self.was_cut:

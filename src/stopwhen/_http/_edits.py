@@ -1,4 +1,4 @@
-"""All that we change in a request, and how we take it back if the provider rejects it."""
+"""Make our changes to a request, and take them back if the provider rejects them."""
 
 from __future__ import annotations
 
@@ -14,21 +14,29 @@ from .apis import Json, OpenAIChat, Reading
 
 _SIGNS_OF_A_SIGNATURE = ("signature", "digest", "sha256", "hmac")
 #: These say that the caller is unknown or that the server is busy, which is not about the body.
-_PASSING = (401, 408, 409, 429, 502, 503, 504, 529)
+_TRANSIENT = (401, 408, 409, 429, 502, 503, 504, 529)
 _NAMES_USAGE = re.compile(r"stream.?options|include.?usage", re.IGNORECASE)
-_NAMES_THE_BAN = re.compile(r"tool.?choice|calling.?config", re.IGNORECASE)
+_NAMES_TOOL_CHOICE = re.compile(r"tool.?choice|calling.?config", re.IGNORECASE)
 
 
-def is_signed(headers: Iterable[tuple[str, str | bytes]]) -> bool:
+def is_signed(headers: Iterable[tuple[object, object]]) -> bool:
     """Say whether a change to the body would make the request invalid."""
-    lowered = {name.lower(): value if isinstance(value, str) else value.decode("latin-1") for name, value in headers}
-    scheme, _, credentials = lowered.get("authorization", "").lower().partition(" ")
+    lowered = {_lowered(name): _lowered(value) for name, value in headers}
+    scheme, _, credentials = lowered.get("authorization", "").partition(" ")
     has_own_scheme = bool(credentials) and scheme not in ("bearer", "basic", "token", "key", "api-key", "apikey")
     return has_own_scheme or any(sign in name for name in lowered for sign in _SIGNS_OF_A_SIGNATURE)
 
 
+def _lowered(part: object) -> str:
+    """Give a header's name or value in lower case. urllib3 also takes bytes and numbers."""
+    return (part.decode("latin-1") if isinstance(part, bytes) else str(part)).lower()
+
+
 class Edits:
-    """A seam sends `body()`, and does so again after `back_off`, as long as an edit `may_be_at_fault`."""
+    """The changes to one request: a stream's usage, notes, a last call's choice of tools, and an output limit.
+
+    A seam sends `body()`. While an edit `may_be_at_fault` for the answer and `back_off` undoes one, it sends again.
+    """
 
     def __init__(self, reading: Reading, model: Model, *, may_edit: Callable[[], bool], needs_usage: bool) -> None:
         self._reading, self._model, self._may_edit = reading, model, may_edit
@@ -37,7 +45,7 @@ class Edits:
         self.asks_for_usage = lacks_usage and not model.rejects_usage and self.are_allowed
         self.notes: RequestNotes | None = None
         #: The request with a last call's choice of tools.
-        self.with_ban: Json = reading.request
+        self.with_tool_choice: Json = reading.request
         self.limit: OutputLimit | None = None
         self._sends_notes = True
         self._was_usage_named = False
@@ -48,10 +56,14 @@ class Edits:
 
     @property
     def request(self) -> Json:
-        """The request with the notes and the ban."""
+        """The request with the notes and the choice of tools."""
         if self.notes is None:
-            return self.with_ban
-        return self.notes.applied(self.with_ban) if self._sends_notes else self.notes.without_any(self.with_ban)
+            return self.with_tool_choice
+        return (
+            self.notes.applied(self.with_tool_choice)
+            if self._sends_notes
+            else self.notes.without_any(self.with_tool_choice)
+        )
 
     def body(self) -> bytes | None:
         """Give the edited body, or None if the request is to go as it is."""
@@ -79,9 +91,9 @@ class Edits:
             return True
         if self.limit is not None and self.limit.is_named_in(text):
             return self.limit.back_off(status, text)
-        if _NAMES_THE_BAN.search(text) and self._lift_ban():
+        if _NAMES_TOOL_CHOICE.search(text) and self._undo_tool_choice():
             return True
-        if status in _PASSING:
+        if status in _TRANSIENT:
             return False
         if status >= 500:  # which mostly passes too, so the SDK's first retry gets the edits again
             self._model.failures += 1
@@ -90,6 +102,7 @@ class Edits:
         return self._undo_any(status, text)
 
     def _undo_any(self, status: int, error: str) -> bool:
+        """Undo the next edit in a fixed order, for an error that names none."""
         if self.asks_for_usage:
             self.asks_for_usage = False
             return True
@@ -98,13 +111,13 @@ class Edits:
         if self.notes and self._sends_notes:
             self._sends_notes = False
             return True
-        return self._lift_ban()
+        return self._undo_tool_choice()
 
-    def _lift_ban(self) -> bool:
-        """Let the note alone ask for the answer."""
-        if self.with_ban is self._reading.request:
+    def _undo_tool_choice(self) -> bool:
+        """Give the request its own choice of tools back, so that the note alone asks for the answer."""
+        if self.with_tool_choice is self._reading.request:
             return False
-        self.with_ban, self._sends_notes = self._reading.request, True
+        self.with_tool_choice, self._sends_notes = self._reading.request, True
         return True
 
     def note_success(self) -> None:

@@ -1,6 +1,6 @@
-"""Admit one request: ask its runs, add what they have to say, and fit it under their hard caps.
+"""Admit one request: ask its runs, add what they have to say, and fit the request under their hard caps.
 
-A seam uses it so, and starts anew at `SendAgain`:
+A seam uses an exchange like this, and starts anew at `SendAgain`:
 
     await exchange.admit()
     with exchange:
@@ -20,7 +20,7 @@ from .._run._refusal import Refusal, refusal
 from .._run._span import cut_behind_thread
 from ._attempt import HttpAttempt
 from ._attempt import SendAgain as SendAgain
-from ._conversations import Line
+from ._conversations import BlockCall
 from ._reservation import Reservation
 from ._response import ResponseReader, UsageHider
 from ._watchers import Watchers
@@ -31,6 +31,8 @@ sending: Variable[Exchange | None] = new_variable("stopwhen_sending", default=No
 
 
 class Exchange:
+    """A seam's view of one attempt, from the admission of its request to the status of its response."""
+
     def __init__(self, attempt: HttpAttempt) -> None:
         self._attempt, self._watchers, self._loop = attempt, attempt.watchers, attempt.connection.loop
         self.edits = attempt.edits
@@ -40,7 +42,10 @@ class Exchange:
 
     @staticmethod
     def of(url: str, path: str, body: object, loop: Loop, may_edit: Callable[[], bool]) -> Exchange | None:
-        """Give None if it is no model call, or no run wants to know. `url` has no query, which may hold a key."""
+        """Give the exchange for a POST, or None if the POST is no model call or no run wants to know.
+
+        Raises `Interrupted` in a thread that a cut has left behind. `url` must have no query, which may hold a key.
+        """
         outer = sending.get()
         if not isinstance(body, bytes | str) or (outer is not None and outer._attempt.url == url):
             return None
@@ -57,7 +62,7 @@ class Exchange:
         return Exchange(HttpAttempt(reading, watchers, url, loop, may_edit=may_edit))
 
     async def admit(self) -> None:
-        """Raise `Interrupted` if the call may not be sent."""
+        """Ask the runs, edit the request and wait for room. Raises `Interrupted` if the call may not be sent."""
         attempt, watchers = self._attempt, self._watchers
         try:
             if attempt.earlier is not None and attempt.earlier.is_over:
@@ -71,9 +76,9 @@ class Exchange:
             if watchers.may_refuse:
                 self._refuse_if_unpriced()
                 self._steer()
-            if watchers.may_refuse and any(run.meter.caps for run in watchers.runs):
-                await self._reserve()
-                self._steer()  # it may have waited
+                if any(run.meter.caps for run in watchers.runs):
+                    await self._reserve()
+                    self._steer()  # the call may have waited for room
             attempt.begin()
         except BaseException:
             attempt.drop()
@@ -82,17 +87,16 @@ class Exchange:
     async def _tell_blocks(self) -> None:
         """Tell the blocks of earlier responses, and of the tool results in this request."""
         attempt, watchers = self._attempt, self._watchers
-        for turns in watchers.audience:
-            if turns.untold or turns.begun:
-                await turns.catch_up(self._loop)
-            line = Line(source=attempt.source)
-            attempt.lines.append((turns, line))
+        for conversations in watchers.audience:
+            await conversations.catch_up(self._loop)
+            block_call = BlockCall(source=attempt.source)
+            attempt.block_calls.append((conversations, block_call))
             try:
-                news = turns.begin(attempt.reading, line)
+                earlier = conversations.begin(attempt.reading, block_call)
             except Exception as error:
                 watchers.warn_of_parser(attempt.reading, error)
             else:
-                await turns.tell(news, self._loop)
+                await conversations.tell(earlier, self._loop)
 
     def _refuse_if_unpriced(self) -> None:
         """Fail a run whose limit in dollars could not price this model's latest call, so that it does not pay again."""
@@ -115,13 +119,17 @@ class Exchange:
             self._watchers.warn_of_parser(self._attempt.reading, error)
 
     async def _reserve(self) -> None:
+        """Set room aside under the hard caps.
+
+        If that starts a wrap-up, the call becomes the last, and is sized anew.
+        """
         attempt, watchers = self._attempt, self._watchers
         caps = [(run, cap) for run in watchers.runs for cap in run.meter.caps.on_spend(attempt.source)]
         if not caps:
             return
         watchers.refuse_if_barred()
         attempt.reservation = Reservation(caps, attempt.reading, attempt.url, watchers, self.edits)
-        if attempt.reservation.starts_wrap_up(attempt.steerer.is_last):
+        if not attempt.steerer.is_last and attempt.reservation.starts_wrap_up():
             self._steer()
             watchers.refuse_if_barred()
             attempt.reservation = Reservation(caps, attempt.reading, attempt.url, watchers, self.edits)
@@ -138,7 +146,7 @@ class Exchange:
             return
         self._attempt.__exit__(kind, error, traceback)
         if error is None:
-            self._attempt.resend_if_hurried()
+            self._attempt.resend_if_cut_for_last_call()
 
     def begin_sending(self) -> None:
         """Ask the runs once more as the first byte goes out, since the call may have waited for a connection."""
@@ -154,11 +162,11 @@ class Exchange:
         self.note_sending(True)
 
     def note_sending(self, is_sent: bool) -> None:
-        """Note that the request waits for a connection, or that it has one. Only the latter costs anything."""
+        """Note whether the request has a connection, or still waits for one and so has cost nothing."""
         self._attempt.is_sent = is_sent
 
-    def is_on(self, sock: socket.socket) -> None:
-        self._attempt.connection.is_on(sock)
+    def use_socket(self, sock: socket.socket) -> None:
+        self._attempt.connection.use_socket(sock)
 
     def receive(self, status: int) -> ResponseReader | None:
         """Give the reader for the response's body, or None if the provider has refused the call, at no cost."""

@@ -32,7 +32,7 @@ def patch(httpx: Any) -> None:
                 with contextlib.suppress(SendAgain):
                     return exchanged(client, request, exchange)
         except Refusal as error:
-            return _past_retries(httpx, request, error)
+            return _refuse_without_retry(httpx, request, error)
         return send(client, request)
 
     def exchanged(client: Any, request: Any, exchange: Exchange) -> Any:
@@ -61,7 +61,7 @@ def patch(httpx: Any) -> None:
                 with contextlib.suppress(SendAgain):
                     return await exchanged_async(client, request, exchange)
         except Refusal as error:
-            return _past_retries(httpx, request, error)
+            return _refuse_without_retry(httpx, request, error)
         return await send_async(client, request)
 
     async def exchanged_async(client: Any, request: Any, exchange: Exchange) -> Any:
@@ -92,7 +92,7 @@ def _is_candidate(request: Any) -> bool:
     )
 
 
-def _past_retries(httpx: Any, request: Any, error: Refusal) -> Any:
+def _refuse_without_retry(httpx: Any, request: Any, error: Refusal) -> Any:
     """Raise a refusal, or give a response that raises it when the SDK asks for its status.
 
     The SDKs that Stainless generates, such as Groq's and older ones of OpenAI and Anthropic, retry any error of `send`.
@@ -124,6 +124,8 @@ def _edited(request: Any, exchange: Exchange) -> Any:
 
 
 class _Watched:
+    """A mixin for a response's byte stream, whose bytes pass our reader."""
+
     def __init__(self, response: Any, reader: ResponseReader) -> None:
         self._raw = response.stream
         self._reader: ResponseReader | None = reader
@@ -140,7 +142,7 @@ class _Watched:
         return getattr(self._raw, "elapsed", None)
 
     def _let_go(self) -> None:
-        """End the call, and drop it: a response is in a cycle, and would keep its runs until the next collection."""
+        """End the call and drop the reader. A response is in a cycle, and would keep its runs until a collection."""
         reader, self._reader = self._reader, None
         if reader is not None:
             reader.abandon()
@@ -182,7 +184,7 @@ _ON_ITS_OWN_CONNECTION = (b"POST ", b"CONNECT ")
 
 
 def patch_sockets(httpcore: Any) -> None:
-    """Nothing public tells which socket a request is on, or when its wait for a free one ends."""
+    """Patch httpcore to tell which socket a request is on, and when it has one. Nothing public tells either."""
     stream = httpcore._backends.sync.SyncStream
     async_stream = import_module(f"{httpcore.__name__}._backends.anyio").AnyIOStream
     write, write_async = stream.write, async_stream.write
@@ -191,7 +193,7 @@ def patch_sockets(httpcore: Any) -> None:
     def watched(self: Any, buffer: bytes, *args: Any, **kwargs: Any) -> Any:
         if (exchange := sending.get()) is not None and buffer.startswith(_ON_ITS_OWN_CONNECTION):
             exchange.begin_sending()
-            exchange.is_on(self.get_extra_info("socket"))
+            exchange.use_socket(self.get_extra_info("socket"))
         return write(self, buffer, *args, **kwargs)
 
     @functools.wraps(write_async)

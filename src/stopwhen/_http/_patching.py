@@ -33,16 +33,15 @@ def install() -> bool:
     """Put the hooks in, and say whether the user allows that."""
     if not may_patch():
         return False
-    if len(_patched) < len(_SEAMS) or _ON_IMPORT not in sys.meta_path:
-        with _lock:
-            if _ON_IMPORT not in sys.meta_path:
-                sys.meta_path.insert(0, _ON_IMPORT)
-                follow_into_pools(follows_threads)
-                follow_into_threads(follows_threads)
-        for name in _SEAMS:
-            if name not in _patched and sys.modules.get(name) is not None:
-                __import__(name)  # waits for another thread that is importing it
-                _patch(name, sys.modules[name])
+    with _lock:
+        if _ON_IMPORT not in sys.meta_path:
+            sys.meta_path.insert(0, _ON_IMPORT)
+            follow_into_pools(follows_threads)
+            follow_into_threads(follows_threads)
+    for name in _SEAMS:
+        if name not in _patched and sys.modules.get(name) is not None:
+            __import__(name)  # waits for another thread that is importing it
+            _patch(name, sys.modules[name])
     return True
 
 
@@ -61,12 +60,12 @@ def _patch(name: str, module: ModuleType) -> None:
 
 
 class _OnImport:
-    """Importing the libraries ourselves would cost a third of a second each."""
+    """Patches a library when the user imports it. Importing the libraries here would cost a third of a second each."""
 
     def find_spec(self, name: str, path: Sequence[str] | None, target: ModuleType | None = None) -> ModuleSpec | None:
         if name not in _SEAMS:
             return None
-        later = sys.meta_path[sys.meta_path.index(self) + 1 :]
+        later = (finder for finder in sys.meta_path[sys.meta_path.index(self) + 1 :] if hasattr(finder, "find_spec"))
         spec = next(filter(None, (finder.find_spec(name, path, target) for finder in later)), None)
         if spec is not None and spec.loader is not None:
             spec.loader = _PatchingLoader(spec.loader)  # type: ignore[assignment]

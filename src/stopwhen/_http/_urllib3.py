@@ -66,14 +66,14 @@ def patch(pools: Any) -> None:
 
 
 def _watch_sockets(connection: Any) -> None:
-    """Nothing public tells which socket a request is on, or when its wait for a free one ends."""
+    """Patch a connection to tell which socket a request is on, and when it has one. Nothing public tells either."""
 
     def send(self: Any, data: Any) -> Any:
         if (exchange := sending.get()) is not None:
             if self.sock is None:
                 self.connect()
             exchange.begin_sending()
-            exchange.is_on(self.sock)
+            exchange.use_socket(self.sock)
         return super(connection, self).send(data)
 
     connection.send = send
@@ -81,7 +81,7 @@ def _watch_sockets(connection: Any) -> None:
 
 def _exchange_for(pool: Any, url: str, body: Any, headers: Mapping[str, Any]) -> Exchange | None:
     parts = urlsplit(url)  # a proxy is given the whole address
-    if hasattr(body, "seek") and is_known_path(parts.path):  # a file, as `invoke_model` takes
+    if is_known_path(parts.path) and _can_rewind(body):  # a file, as `invoke_model` takes
         file, start = body, body.tell()
         body = file.read()
         file.seek(start)
@@ -89,6 +89,11 @@ def _exchange_for(pool: Any, url: str, body: Any, headers: Mapping[str, Any]) ->
     origin = f"{parts.scheme}://{parts.netloc}" if parts.netloc else f"{pool.scheme}://{pool.host}{port}"
     can_sign = signer.get() is not None
     return Exchange.of(origin + parts.path, parts.path, body, None, lambda: can_sign or not is_signed(headers.items()))
+
+
+def _can_rewind(body: Any) -> bool:
+    """Say whether a body can be read and then still be sent. A pipe or another response has a `seek` that raises."""
+    return bool(body.seekable()) if hasattr(body, "seekable") else hasattr(body, "seek")
 
 
 def _headers_for(body: bytes, headers: Mapping[str, Any]) -> Mapping[str, Any]:
@@ -156,7 +161,7 @@ class _Relayed:
 
 
 def _closing_at_error(chunks: Iterator[bytes], response: Any) -> Iterator[bytes]:
-    """Give a cut call's place in the pool back, which its caller would not."""
+    """Pass the chunks on, and give the connection back to its pool at an error, which a cut call's caller would not."""
     try:
         yield from chunks
     except Exception:

@@ -6,6 +6,7 @@ import asyncio
 import concurrent.futures
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from typing import Literal
 
 from .._policy._notifying import notify
 from .._policy._record import StopRecord
@@ -20,7 +21,7 @@ _SECONDS_FOR_CALLBACKS = 5
 
 
 class Announcer:
-    """Only the run whose policy fired logs a stop, and not the inner runs that end with it."""
+    """Publishes a run's decisions. Only the run whose policy fired logs a stop, not the inner runs that it ends."""
 
     def __init__(self, state: RunState, evaluator: Evaluator, meter: Meter, stepper: Stepper) -> None:
         self._state, self._evaluator, self._meter, self._stepper = state, evaluator, meter, stepper
@@ -34,7 +35,7 @@ class Announcer:
         state = self._state
         if state.has_wrapped_up and not self._has_logged_wrap_up and state.record is not None:
             self._has_logged_wrap_up = True
-            report("wrap_up", state.record, self._meter.usage, self._trace_span)
+            self._report("wrap_up", state.record)
         stop, earlier = state.last_stop, self._announced
         if stop is None or stop is earlier:
             return False
@@ -51,24 +52,28 @@ class Announcer:
     def log_stop(self) -> None:
         """Log the stop, or after a wrap-up leave that to the end, when it is known whether the answer came."""
         self._owes_log = self._state.has_wrapped_up
-        if not self._owes_log and self._state.last_stop is not None:
-            report("stop", self._state.last_stop, self._meter.usage, self._trace_span)
+        if not self._owes_log:
+            self._report("stop", self._state.last_stop)
+
+    def _report(self, event: Literal["stop", "nudge", "wrap_up"], record: StopRecord | None) -> None:
+        if record is not None:
+            report(event, record, self._meter.usage, self._trace_span)
 
     def announce_actions(self, in_condition: Callable[[], AbstractContextManager[object]]) -> None:
         """Log the nudges that have fired, and call the callbacks that are due."""
         actions = self._evaluator.plan.actions
         for action in actions:
             while action.unreported:
-                report("nudge", action.unreported.pop(0), self._meter.usage, self._trace_span)
+                self._report("nudge", action.unreported.pop(0))
         if any(action.due and action.traits.callback for action in actions):
             with in_condition():  # a callback's model calls are no turns of the run
                 started = [asyncio.run_coroutine_threadsafe(rest, self._stepper.home()) for rest in notify(actions)]
             self._callbacks = [callback for callback in (*self._callbacks, *started) if not callback.done()]
 
     async def finish(self) -> None:
-        """Log what was left to the end, and wait for the callbacks. One that takes too long goes on by itself."""
-        if self._owes_log and self._state.last_stop is not None:
-            report("stop", self._state.last_stop, self._meter.usage, self._trace_span)
+        """Log a stop that was put off, and wait for the callbacks. A callback that takes too long goes on by itself."""
+        if self._owes_log:
+            self._report("stop", self._state.last_stop)
         if self._callbacks:
             await self._stepper.at_home(self._wait_for_callbacks())
 

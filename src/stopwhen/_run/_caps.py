@@ -1,14 +1,14 @@
-"""A run's hard caps. They count for themselves, because a condition hears of a call only at its next check."""
+"""A run's hard caps. Each cap keeps a count of its own, because a condition learns of a call only at its next check."""
 
 from __future__ import annotations
 
 import contextlib
 import threading
 import weakref
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Hashable
 from dataclasses import replace
 from decimal import Decimal
-from typing import Any
+from typing import Any, TypeVar
 
 from .._compat import Message
 from .._ledger._forecast import Guess
@@ -18,6 +18,8 @@ from .._ledger._usage import cleaned
 from .._policy._node import Node
 from .._policy._plan import Plan
 from .._policy._state import warn_once
+
+_Cap = TypeVar("_Cap", bound="Cap")
 
 #: Two conditions may share a tool call, and it starts only if both have room.
 _tools_lock = threading.Lock()
@@ -32,7 +34,7 @@ _STEP_MARGIN = 1.1
 
 
 def pricing_of(leaf: Node) -> Pricing | None:
-    """Give the prices of a condition, if it has a limit in dollars."""
+    """Give the prices of a condition, or None if the condition has no limit in dollars."""
     if leaf.share is None:
         return leaf.traits.pricing
     return leaf.share.payer.priced() if leaf.share.payer.account._limits()[1] is not None else None
@@ -52,6 +54,8 @@ class Cap:
 
 
 class SpendCap(Cap):
+    """A hard limit on tokens or dollars, either the run's own or a shared budget's."""
+
     def __init__(self, leaf: Node) -> None:
         super().__init__(leaf)
         self._payer = None if leaf.share is None else leaf.share.payer
@@ -70,15 +74,23 @@ class SpendCap(Cap):
         return self._payer is not None
 
     def count(self, event: Message) -> None:
-        if event.models_usage is not None:
-            self._output = max(self._output, cleaned(event.models_usage).completion_tokens)
-        if self._payer is None and event.models_usage is not None and self.leaf.admits(event.source):
-            usage, usd = cleaned(event.models_usage), Decimal(0)
-            with contextlib.suppress(ValueError):  # the condition raises it
-                usd = usd if self.leaf.traits.pricing is None else self.leaf.traits.pricing.cost(event)
+        """Add a finished call to what has been spent."""
+        if event.models_usage is None:
+            return
+        usage = cleaned(event.models_usage)
+        self._output = max(self._output, usage.completion_tokens)
+        if self._payer is None and self.leaf.admits(event.source):
+            usd = Decimal(0)
+            if (pricing := self.leaf.traits.pricing) is not None:
+                with contextlib.suppress(ValueError):  # the condition raises it
+                    usd = pricing.cost(event)
             self._spent += Amount(usage.prompt_tokens, usage.completion_tokens, usd)
 
     def reserve(self, need: Need, *, is_patient: bool) -> Hold | Awaitable[Hold | None] | None:
+        """Set room aside for a call.
+
+        Gives None if a patient call should wait, and an awaitable for a remote account.
+        """
         if self._payer is not None:
             return self._payer.account._reserve(need, is_patient=is_patient)
         return self._holds.reserve(need, self.condition.standing()[0], lambda: self._spent, is_patient=is_patient)
@@ -96,7 +108,8 @@ class SpendCap(Cap):
     def has_room_to_go_on(self, need: Need, guess: Guess, least_thinking: int) -> bool:
         """Say whether there is room for this call and a last one after it, if steps are like those so far.
 
-        This call will cost what is likely. But the last one will be admitted by an estimate that errs high.
+        This call is taken at its likely cost. The last call is not, since it will be admitted by an estimate that errs
+        high.
         """
         limits, spent = self._standing()
         whole = Need(0, 0, 10**9, usd_per_output=need.usd_per_output).output_within(limits, Amount())
@@ -120,17 +133,21 @@ class SpendCap(Cap):
         return has_room
 
     def is_beside(self, other: SpendCap) -> bool:
+        """Say whether this cap's run is going on, and draws on the same account as the other's."""
         return self.identity == other.identity and self.leaf.state.in_run
 
     def end_in_outage(self, cause: str) -> None:
+        """Have the cap's condition fire at its next check, because its account cannot be reached."""
         self.condition.outage = cause
 
 
 class ToolCap(Cap):
+    """A hard limit on tool calls, which counts each call as it starts."""
+
     def __init__(self, leaf: Node) -> None:
         super().__init__(leaf)
         self.started: int = self.condition.progress().used
-        #: The keys of those calls. A block's cap outlives a pause, after which they are asked about again.
+        #: The keys of the started calls. A block's cap outlives a pause, after which they are asked about again.
         self.admitted: set[Hashable] = set()
 
     @property
@@ -139,6 +156,8 @@ class ToolCap(Cap):
 
 
 class Caps:
+    """The hard caps of one policy. The value is false if the policy has none."""
+
     def __init__(self, plan: Plan) -> None:
         self._plan = plan
         self._leaves = [leaf for leaf in plan.leaves if leaf.traits.is_hard]
@@ -147,32 +166,32 @@ class Caps:
     def __bool__(self) -> bool:
         return bool(self._leaves)
 
-    def _in_force(self, kind: Callable[[Node], Cap], source: str, *, meters: bool) -> list[Any]:
-        """List the caps that could stop the run for that source.
+    def _in_force(self, kind: type[_Cap], source: str) -> list[_Cap]:
+        """List the caps of that kind that could stop the run for that source.
 
-        Each begins with its condition's count when it is first needed, which is after a resumed state is in.
+        A cap begins with its condition's count when it is first needed, which is after a resumed state is in.
         """
+        leaves = [leaf for leaf in self._leaves if leaf.traits.limits_spend is (kind is SpendCap)]
+        if not leaves:
+            return []
         decisive = self._plan.decisive(so_far=True)
-        leaves = (
-            leaf
-            for leaf in self._leaves
-            if leaf.traits.limits_spend is meters and leaf in decisive and leaf.admits(source)
-        )
-        caps = [self._caps.get(leaf) or self._caps.setdefault(leaf, kind(leaf)) for leaf in leaves]
+        in_force = (leaf for leaf in leaves if leaf in decisive and leaf.admits(source))
+        return [self._caps.get(leaf) or self._caps.setdefault(leaf, kind(leaf)) for leaf in in_force]
+
+    def on_spend(self, source: str) -> list[SpendCap]:
+        caps = self._in_force(SpendCap, source)
         for cap in caps:
-            if meters and not cap.leaf.has_stock_rule:
+            if not cap.leaf.has_stock_rule:
                 cap.warn_once("own", "has a check of its own, so it acts after the call that passes it.")
         return [cap for cap in caps if cap.leaf.has_stock_rule]
 
-    def on_spend(self, source: str) -> list[SpendCap]:
-        return self._in_force(SpendCap, source, meters=True) if self._leaves else []
-
     def on_tool(self, tool: str, source: str) -> list[ToolCap]:
-        caps = self._in_force(ToolCap, source, meters=False) if self._leaves else []
-        return [cap for cap in caps if cap.condition.counts_tool(tool)]
+        caps = self._in_force(ToolCap, source)
+        return [cap for cap in caps if cap.leaf.has_stock_rule and cap.condition.counts_tool(tool)]
 
 
-def admit_tool(caps: list[ToolCap], key: Hashable = None, *, is_resumed: bool = False) -> bool:
+def admit_tool(caps: list[ToolCap], key: Hashable, *, is_resumed: bool) -> bool:
+    """Count a tool call under all the caps and say True, or under none if one of them is full."""
     with _tools_lock:
         caps = [cap for cap in caps if not (is_resumed and key in cap.admitted)]
         if full := [cap.condition for cap in caps if cap.is_full]:

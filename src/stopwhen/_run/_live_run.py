@@ -1,4 +1,4 @@
-"""The shell of one run. It starts and ends the run, and carries out what the run's state decides.
+"""The shell of one run, which starts and ends the run and carries out what its state decides.
 
 | part | job |
 |---|---|
@@ -7,6 +7,7 @@
 | `meter` | counts each model call once |
 | `steerer` | says what a model call is to be told |
 | `parents` | the runs, blocks and handles around this one |
+| `announcer` | sets `last_stop`, logs, and calls callbacks |
 | `stepper`, `canceller` and the alarms | the lock, the cancelling and the timers |
 
 Whoever changes the state then calls `react`.
@@ -40,7 +41,7 @@ from ._meter import Meter
 from ._parents import Parents
 from ._refusal import Refusal, refusal, refusal_behind
 from ._resetting import reset_in_time
-from ._span import ModelCall, Span, follows_threads, is_in_condition, runs_around, void_checks
+from ._span import ModelCall, Span, follows_threads, invalidate_checks, is_in_condition, runs_around
 from ._state import Kind, Role, RunState
 from ._steering import Steerer
 from ._stepping import LoopStepper, SharedStepper, Stepper
@@ -50,10 +51,10 @@ _LEAVING = (asyncio.CancelledError, GeneratorExit, KeyboardInterrupt, SystemExit
 
 
 class LiveRun:
-    """A run under a copy of `policy`, or if it `is_team`, under the user's own object when that is free.
+    """A run under a copy of `policy`. A run that `is_team` uses the user's own object if no other run has it.
 
-    A `blocking` run or a block takes each step through `stepper.take`. `on_urgent` and `on_cut` are for work that no
-    `Span` can hold.
+    A `blocking` run or a `stop_when` block takes each step through `stepper.take`. `on_urgent` and `on_cut` let a
+    driver cancel work that no `Span` can hold.
     """
 
     #: Starts to watch HTTP, and says whether that is allowed. The layer above provides it.
@@ -73,7 +74,7 @@ class LiveRun:
     ) -> None:
         self._claim = Claim(policy, current_task(), self._is_current, is_team=is_team)
         self.kind, self.plan, is_block = kind, self._claim.plan, kind is Kind.BLOCK
-        #: What the blocks around it know its conversation by.
+        #: The name by which enclosing blocks know the run's conversation.
         self.conversation = unique_id()
         self.state = RunState(bars_nested_work=is_block)
         pricing = next(filter(None, (leaf.traits.pricing for leaf in self.plan.leaves)), None)
@@ -83,7 +84,7 @@ class LiveRun:
         self.steerer = Steerer(self)
         self.parents = Parents(self)
         self.stepper: Stepper = SharedStepper(users_loop, self._ask_offline) if blocking or is_block else LoopStepper()
-        #: The event loop of its driver, or None if that blocks.
+        #: The driver's event loop, or None if the driver blocks.
         self.loop = self.stepper.loop
         self.canceller = Canceller()
         self.announcer = Announcer(self.state, self.evaluator, self.meter, self.stepper)
@@ -94,10 +95,11 @@ class LiveRun:
         self.watches_http = self.follows_threads = False
         #: The latest refusal of a call in its work.
         self.refusal: Refusal | None = None
+        #: Whether the run's stop has ended a run inside it, on whose result a framework may then fail.
         self.has_ended_inner_run = False
         #: Whether its driver has reported chunks since the latest response.
         self.is_streaming = False
-        #: Whether HTTP has shown it a model call, even one that was not sent or was rejected, or a run has begun in it.
+        #: Whether HTTP has shown a model call, even one that was not sent or was rejected, or an inner run has begun.
         self.has_seen_work = self.has_inner_runs = False
 
     # What a driver reads.
@@ -112,13 +114,13 @@ class LiveRun:
 
     @property
     def is_wrapping_up(self) -> bool:
-        """Whether its next model call is its last, or that one is going on."""
+        """Whether the run's next model call is its last, or that last call is going on."""
         return self.steerer.owed is not None
 
     @property
     def is_ending(self) -> bool:
-        """Whether an `Interrupted` from its work is its own doing."""
-        return self.state.stopped or self.steerer.owed is not None
+        """Whether the run has stopped or is wrapping up, so that an `Interrupted` from its work is its own doing."""
+        return self.state.stopped or self.is_wrapping_up
 
     @property
     def reason_to_end(self) -> StopRecord | None:
@@ -128,7 +130,7 @@ class LiveRun:
         return self.plan.progress()
 
     def check_cut(self) -> bool:
-        """Say whether nothing may start. This looks at the deadlines and buttons, whose timers may not have rung."""
+        """Say whether the run is cut, after a look at the deadlines and buttons, whose timers may not have rung."""
         if not (self.state.is_closed or self.state.is_cut):
             self.stepper.when_free(self._read_clocks)
         return self.state.is_cut
@@ -137,13 +139,13 @@ class LiveRun:
         """Say whether the tools of the latest response may run: not after a cut, a veto or a last call."""
         return not self.check_cut() and self.state.may_start_tool and not self.steerer.has_sent_last_call
 
-    # Its start and its end.
+    # Starting and ending.
 
     async def start(self, *, inside: Iterable[LiveRun] | None = None, hosts: Sequence[LiveRun] = ()) -> None:
-        """Start the clocks. The policy may fire at once.
+        """Join the runs around this one, and start the clocks. The policy may fire at once.
 
-        The run is also `inside` those of its own framework, whose driver cannot put a `Span` around their work. The
-        turns of its `hosts` wait for it, so it stops when one of them wraps up.
+        `inside` lists enclosing runs of the same framework, whose driver cannot put a `Span` around their work. `hosts`
+        are runs whose turns wait for this one, which therefore stops when a host wraps up.
         """
         try:
             if isinstance(self.stepper, LoopStepper):
@@ -152,7 +154,7 @@ class LiveRun:
             self._watch_what_is_needed()
             await self.evaluator.start(self._begin_leaf)
             self._has_started = True  # callbacks have waited, since a resumed state may say that they were called
-            self.parents.heed(within_turn=True)
+            self.parents.adopt_stops(within_turn=True)
             self.state.can_wrap_up = self.kind in (Kind.DRIVER, Kind.BLOCK) or self.watches_http
             if not self.state.can_wrap_up:
                 why = "nothing can change this run's model calls. Use stop_when, with patching allowed."
@@ -162,13 +164,12 @@ class LiveRun:
             raise
 
     def _watch_what_is_needed(self) -> None:
+        """Patch HTTP or the thread pools, if the policy cannot do its job without that."""
         evaluator = self.evaluator
         can_be_cut = bool(evaluator.cutters or self.parents.handles)
         needs_http = evaluator.limits_spend or evaluator.stream_readers or self.plan.steers
-        # Nothing but its socket can cut a call that blocks.
-        if self.kind is Kind.BLOCK or (
-            self.kind is not Kind.REPORTED and (needs_http or (can_be_cut and not self.loop))
-        ):
+        needs_socket = can_be_cut and self.loop is None  # nothing else can cut a call that blocks
+        if self.kind is Kind.BLOCK or (self.kind is not Kind.REPORTED and (needs_http or needs_socket)):
             self.watch_http()
         elif any(leaf.traits.is_asked_anew for leaf in evaluator.cutters) and may_patch():
             follow_into_pools(follows_threads)  # so that a button knows which run's tool presses it
@@ -200,9 +201,9 @@ class LiveRun:
         if state.is_closed:
             return
         try:
-            await self.stepper.catch_up(is_hurried=failed or state.stopped)
+            await self.stepper.catch_up(is_ending=failed or state.stopped)
             if state.is_cut and state.stopped:
-                void_checks()
+                invalidate_checks()
             if failed:
                 self.canceller.everything.interrupt()  # a slow check or reset is not waited for
             self.meter.count_unfinished(was_cut=failed or state.is_cut)
@@ -251,7 +252,7 @@ class LiveRun:
         )
 
     def release(self) -> None:
-        """Let go of the policy and the parents without waiting for anything. Closing a run does this."""
+        """Let go of the policy and the parents without waiting for anything. `close` ends with this."""
         self.state.close()
         self._alarms.cancel()
         self.meter.close()
@@ -259,20 +260,20 @@ class LiveRun:
         self.parents.leave()
         self._on_urgent = self._on_cut = None
 
-    # Its work.
+    # The run's work.
 
     def model_call(
         self, role: Role | None, source: str | None = None, *, cuttable: bool = True, narrates: bool = True
     ) -> ModelCall:
-        """Give the span of a model call. Unless it `narrates`, the driver reports only the call's usage."""
+        """Give the span of a model call. Without `narrates`, the driver reports the call's usage and not its words."""
         return ModelCall(self, role, source, cuttable=cuttable, narrates=narrates)
 
     def work(self, role: Role | None = None, *, cuttable: bool = False, is_tool: bool = False) -> Span:
-        """Give the span of any other work."""
+        """Give the span of any work other than a model call."""
         return Span(self, Role.NESTED if is_tool else role, cuttable=cuttable, is_tool=is_tool)
 
     def handles_so_far(self) -> Sequence[Handle]:
-        """Give its handles. A driver that cannot await may launch the work just before the run starts."""
+        """Give the run's handles, or the context's: a driver that cannot await may launch work before `start`."""
         return self.parents.handles or entered.get()
 
     def _is_current(self) -> bool:
@@ -281,24 +282,27 @@ class LiveRun:
     async def observe(self, events: Sequence[Message], *, may_veto: bool = False) -> None:
         """Show events to the mid-turn conditions. With `may_veto` they announce tools that have yet to start."""
         await self.evaluator.observe(events, may_veto=may_veto)
-        self.parents.heed(within_turn=True)
+        self.parents.adopt_stops(within_turn=True)
+
+    async def observe_usage(self) -> None:
+        """Show the mid-turn conditions the calls that have ended since they were last asked."""
+        self.meter.collect()
+        if self.meter.pending_usage:
+            await self.observe(())
 
     async def end_turn(
         self, batch: Sequence[Message], unobserved: Sequence[Message], special: Mapping[Node, Sequence[Message]] = {}
     ) -> None:
         await self.evaluator.end_turn(batch, unobserved, special)
-        self.parents.heed(within_turn=False)
+        self.parents.adopt_stops(within_turn=False)
 
     async def may_call_model(self, *, within_turn: bool = True) -> bool:
         """Ask this run, and the limits on spend of the runs around it, whether the agent may call its model."""
-        self.meter.collect()
-        if self.meter.pending_usage:
-            await self.observe(())
+        await self.observe_usage()
         if not self.state.stopped:
             await self.evaluator.ask_before_call(within_turn=within_turn)
-            self.parents.heed(within_turn=within_turn)
-        if self.parents.runs:
-            await self.parents.ask_about_spend()
+            self.parents.adopt_stops(within_turn=within_turn)
+        await self.parents.ask_about_spend()
         return not (self.state.stopped or self.state.is_closed)
 
     async def ask_about_spend(self, loop: Loop, *, before_call: bool = False) -> None:
@@ -317,19 +321,22 @@ class LiveRun:
         elif not may_wait:
             self.evaluator.ask_without_waiting()
             if before_call:
-                self.evaluator.confirm_unasked()
+                self.evaluator.confirm_without_asking()
         elif has_news:
             await self.observe(())
             if before_call:
                 await self.evaluator.confirm()
         elif not had_stopped:  # to a block, each call begins a turn
             await self.evaluator.ask_before_call(within_turn=not is_block, only_spend=not is_block)
-            self.parents.heed(within_turn=not is_block)
+            self.parents.adopt_stops(within_turn=not is_block)
         if has_news and not had_stopped and state.last_stop is not None:  # a user's condition may limit spend too
             state.stop(state.last_stop, on_spend=True)
 
-    def heed_caps(self, *, is_final: bool = True) -> None:
-        """Let a hard cap that has no room fire. This cannot wait: the run's loop may be waiting for the call."""
+    def check_caps(self, *, is_final: bool = True) -> None:
+        """Let a hard cap that has no room fire, without waiting: the run's loop may be waiting for the caller.
+
+        If that `is_final`, a last call that is owed is given up.
+        """
         with self.stepper.lock:
             self.meter.collect()
             self.evaluator.ask_without_waiting()
@@ -354,21 +361,24 @@ class LiveRun:
     def refuse(self, *, started: bool) -> Refusal:
         """Make the error for a call that this run's stop refuses or cuts, and remember it."""
         self.refusal = refusal(self.reason_to_end, started=started)
-        void_checks()
+        invalidate_checks()
         return self.refusal
 
     def has_refused(self, error: BaseException | None) -> bool:
-        """Say whether `error` is a call that its stop refused or cut, however wrapped, or a last call that failed."""
-        if error is None or error is self.steerer.failure:
-            return error is not None
-        if self.is_ending and refusal_behind(error, self.refusal) is not None:
+        """Say whether `error` is from a call that the run refused or cut, however wrapped, or from a failed last call.
+
+        A failed last call also ends the wrap-up here.
+        """
+        if error is None:
+            return False
+        if error is self.steerer.failure or (self.is_ending and refusal_behind(error, self.refusal) is not None):
             return True
         is_in_last_call = self.is_wrapping_up and self.steerer.has_sent_last_call and not is_in_condition(self)
         if is_in_last_call and isinstance(error, Exception) and not isinstance(error, Interrupted):
-            self.steerer.excuse(error)
+            self.steerer.note_failed_last_call(error)
         return error is self.steerer.failure
 
-    # What changes its state.
+    # Changing the state.
 
     def give_up_answer(self) -> None:
         """Make a wrap-up that is still waiting for its answer a plain stop."""
@@ -376,9 +386,10 @@ class LiveRun:
             self.steerer.settle(is_answered=False)
 
     def settle(self, *, is_answered: bool) -> None:
+        """End the run's wrap-up, or correct whether the wrap-up got its answer."""
         if not self.state.is_closed:
             with self.stepper.lock:
-                self.parents.heed(within_turn=False)  # a block that it answers for has stopped first
+                self.parents.adopt_stops(within_turn=False)  # a block that it answers for has stopped first
                 self.state.settle(is_answered=is_answered)
                 self.evaluator.take_verdict()
 
@@ -388,6 +399,7 @@ class LiveRun:
         self.react()
 
     def fail(self, error: BaseException) -> None:
+        """Cut the run because a condition has raised. A cancellation or an exit is raised again instead."""
         if isinstance(error, _LEAVING):
             raise error
         if refusal_behind(error, self.refusal) is None:  # or it is a condition's own call, which the stop refused
@@ -420,7 +432,7 @@ class LiveRun:
         if callback is not None and not self.state.is_closed:
             callback() if self.loop is None else self.stepper.call_at_home(callback)
 
-    # How its conditions are awaited and woken.
+    # Awaiting and waking conditions.
 
     def in_condition(self) -> Span:
         return Span(self, Role.CHECK, cuttable=False, is_condition=True)
@@ -447,7 +459,7 @@ class LiveRun:
 
     def _read_clocks(self) -> None:
         if not self.state.is_closed:
-            self.parents.heed(within_turn=True)
+            self.parents.adopt_stops(within_turn=True)
             self.evaluator.read_clocks()
 
     def _ask_offline(self) -> None:

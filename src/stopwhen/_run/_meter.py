@@ -39,9 +39,9 @@ class _Streamed:
 
 
 class Meter:
-    """One run's calls. It is safe from any thread. `on_error` gets the error of a call that cannot be charged."""
+    """Counts one run's calls, from any thread. `on_error` gets the error of a call that cannot be charged."""
 
-    def __init__(self, plan: Plan, on_error: Callable[[Exception], None], totals: Totals | None = None) -> None:
+    def __init__(self, plan: Plan, on_error: Callable[[Exception], None], totals: Totals | None) -> None:
         self.ledger, self.caps = Ledger(plan.shares, of_a_run=True), Caps(plan)
         self._on_error, self._totals, self._lock = on_error, totals, threading.RLock()
         #: The conditions that price its calls.
@@ -60,7 +60,7 @@ class Meter:
         #: Gives the agent that is running, where a framework can tell.
         self.find_speaker: Callable[[], str | None] | None = None
         #: Whether a stream is to be asked for its usage, and whether a warning has told of a call that was unreadable.
-        self.needs_usage = totals is not None or any(leaf.traits.limits_spend for leaf in plan.leaves)
+        self.needs_usage = totals is not None or bool(self.priced)
         self.has_unread_call = False
         self._streamed: _Streamed | None = None
         #: The conversation so far, as a guess at the next call's input: its tokens, or at first its text.
@@ -129,7 +129,7 @@ class Meter:
 
     def collect(self) -> None:
         """Count the attempts that ended where they could not be counted, such as a stream that was dropped."""
-        for attempt in drained(self.ended_attempts) if self.ended_attempts else ():
+        for attempt in drained(self.ended_attempts):
             attempt.count()
 
     def report(self, message: Message, call: Call) -> None:
@@ -158,10 +158,10 @@ class Meter:
     def call_behind(
         self, message: object, usage: RequestUsage | None, *, made_inside: bool = True, in_http: bool = True
     ) -> Call:
-        """Give the call that a message with that usage tells of, for a driver that did not see it made.
+        """Give the call that a message with that usage tells of, for a driver that did not see the call made.
 
-        It is a new one, unless HTTP has shown it, or a run inside this one has reported it, or without `made_inside`
-        any run that has gone on beside this one.
+        The call is a new one unless HTTP has shown it, or a run inside this one has reported it. Without `made_inside`,
+        the report of any run that has gone on beside this one counts too.
         """
         call, serial = call_behind(message), self.ledger.serial
         if call is not None and serial not in call.reported_to:
@@ -179,6 +179,7 @@ class Meter:
         return None
 
     def note_task(self, text: str) -> None:
+        """Keep the task as a guess at the first call's input."""
         self._history = self._history or text
 
     def note_chunk(self, text: str, source: str, input_tokens: int = 0) -> None:
@@ -190,6 +191,7 @@ class Meter:
         self._streamed.input_tokens = input_tokens or self._streamed.input_tokens
 
     def _note_report(self, usage: RequestUsage) -> None:
+        """Drop the streamed pieces that a driver's report has now counted."""
         if usage.completion_tokens:
             self._streamed, self._history = None, (usage.prompt_tokens or 0) + usage.completion_tokens
         elif usage.prompt_tokens and self._streamed is not None:

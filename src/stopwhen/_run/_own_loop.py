@@ -7,6 +7,7 @@ from typing import ParamSpec, TypeVar
 
 from .. import _validate
 from .._compat import AnyCondition, BaseChatMessage, FunctionCall, Message, RequestUsage
+from .._ledger._calls import Call
 from .._policy._calling import require_messages
 from .._policy._progress import Progress
 from .._policy._record import StopRecord
@@ -20,9 +21,16 @@ _Result = TypeVar("_Result")
 
 
 class Run:
-    """One run under its own copy of `policy`, on asyncio. `task` counts as one chat message from `user`.
+    """One run of a loop of your own under a fresh copy of `policy`, on asyncio.
 
-    Use it in `async with`. Ask `may_continue()` before each model call, and report each response and tool result.
+        async with Run(policy, task) as run:
+            while await run.may_continue():
+                text = await run.call(ask_model)
+                await run.add_response(text, usage=RequestUsage(60, 40), model="gpt-4o")
+        print(run.last_stop)
+
+    Ask `may_continue()` before each model call, and report each response and tool result. `task` counts as one chat
+    message from `user`. A `Run` is used once, and a condition's error is raised by the method that meets it.
     """
 
     def __init__(self, policy: AnyCondition, task: str | BaseChatMessage | None = None) -> None:
@@ -38,7 +46,7 @@ class Run:
         await run.start()
         try:
             await run.add_task(self._task)
-            self._going_on()
+            self._live_run()
         except BaseException:
             await run.close(failed=True)
             raise
@@ -52,30 +60,36 @@ class Run:
         await self._run.close(failed=kind is not None and not ended_by_policy)
         return ended_by_policy
 
-    def _going_on(self) -> DrivenRun:
-        """Give the live run. A condition's error is raised at once, since the caller has the reply in hand."""
+    def _live_run(self) -> DrivenRun:
+        """Give the run that is going on. A condition's error is raised at once, since the caller has the reply."""
         if self._run is None or self._run.state.is_closed:
             raise RuntimeError("The run is not going on. Use it inside `async with Run(policy) as run:`.")
         if self._run.state.error is not None:
             raise self._run.state.error
         return self._run
 
+    def _call_behind(self, usage: RequestUsage | None) -> Call:
+        """Give the call that had this usage. A team around this run may have metered the client already."""
+        return self._live_run().meter.call_behind(usage, usage, made_inside=False)
+
     @property
     def last_stop(self) -> StopRecord | None:
-        """Why this run was stopped, or None."""
+        """Why this run was stopped, or None if it was not. This stays readable after the run."""
         return None if self._run is None else self._run.last_stop
 
     @property
     def stopped(self) -> bool:
+        """Whether the policy, a handle or an enclosing run has stopped this run."""
         return self.last_stop is not None
 
     def progress(self) -> Progress:
-        return self._going_on().progress()
+        """Give how near the policy is to its limits. Raises RuntimeError outside the `async with`."""
+        return self._live_run().progress()
 
     async def may_continue(self) -> bool:
-        """Say whether another model call may start."""
-        await self._going_on().may_continue()
-        return not self._going_on().stopped
+        """Say whether another model call may start. A turn that still lacks tool results ends without them."""
+        await self._live_run().may_continue()
+        return not self._live_run().stopped
 
     async def call(
         self,
@@ -84,12 +98,15 @@ class Run:
         *args: _Arguments.args,
         **kwargs: _Arguments.kwargs,
     ) -> _Result:
-        """Await a model or tool call that a deadline or a button may cut, which raises `Interrupted`."""
+        """Await `function(*args, **kwargs)`, a model or tool call that a deadline or a button may cut.
+
+        A cut raises `Interrupted`, which ends the `async with` quietly if you do not catch it.
+        """
         try:
-            with self._going_on().work(cuttable=True):
+            with self._live_run().work(cuttable=True):
                 return await function(*args, **kwargs)
         except Interrupted:
-            self._going_on()
+            self._live_run()
             raise
 
     async def add_response(
@@ -103,12 +120,16 @@ class Run:
         thought: str | None = None,
         handoff_to: str | None = None,
     ) -> None:
-        """Report a model response. Its turn ends when each of its tool calls has a result."""
+        """Report a model's response. The response's turn ends when each of its `tool_calls` has a result.
+
+        Limits on tokens and money count `usage`, and price it by `model`. `source` names the agent, `thought` is its
+        reasoning, and `handoff_to` names the agent that it hands the conversation to.
+        """
         if not isinstance(tool_calls, Sequence) or not all(isinstance(call, FunctionCall) for call in tool_calls):
             raise TypeError(f"tool_calls must be FunctionCall(id, arguments, name) objects, got {shown(tool_calls)}.")
         if usage is not None:
             _check_usage(usage)
-        run = self._going_on()
+        run = self._live_run()
         await run.add_response(
             text,
             tool_calls=tool_calls,
@@ -117,37 +138,38 @@ class Run:
             source=source,
             thought=thought,
             handoff_to=handoff_to,
-            call=run.meter.call_behind(
-                usage, usage, made_inside=False
-            ),  # a team around this run may have metered the client
+            call=self._call_behind(usage),
         )
-        self._going_on()
+        self._live_run()
 
     async def add_tool_result(
         self, call_id: str, content: str, *, is_error: bool = False, name: str = "", source: str = "assistant"
     ) -> None:
-        """Report a tool's result. `name` and `source` are needed only for a call that an earlier run requested."""
-        run = self._going_on()
+        """Report the result of the tool call with that id.
+
+        `name` and `source` are needed only for a call that an earlier run requested.
+        """
+        run = self._live_run()
         if any(call.id == call_id for call in run.turns.unanswered):
             await run.add_tool_result(call_id, content, is_error=is_error)
         else:
             run.turns.add_earlier_result(FunctionCall(call_id, "", name), source, content, is_error=is_error)
-        self._going_on()
+        self._live_run()
 
     async def add_usage(self, usage: RequestUsage, *, model: str | None = None, source: str = "assistant") -> None:
-        """Report a model call that is no turn of the run, and that no run inside this one has reported."""
+        """Report a model call that is no turn of the run, such as a tool's own.
+
+        Leave out the calls of a run inside this one, which are counted already.
+        """
         _check_usage(usage)
-        run = self._going_on()
-        await run.add_usage(
-            usage, model=model, source=source, call=run.meter.call_behind(usage, usage, made_inside=False)
-        )
-        self._going_on()
+        await self._live_run().add_usage(usage, model=model, source=source, call=self._call_behind(usage))
+        self._live_run()
 
     async def add_messages(self, messages: Sequence[Message]) -> None:
-        """Report a whole turn that is already in our vocabulary."""
+        """Report a whole turn that is already made of the classes in `stopwhen.messages`."""
         require_messages(messages)
-        await self._going_on().add_messages(messages)
-        self._going_on()
+        await self._live_run().add_messages(messages)
+        self._live_run()
 
 
 def _check_usage(usage: object) -> None:

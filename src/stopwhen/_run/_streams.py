@@ -11,6 +11,8 @@ from ._span import is_in_condition
 
 
 class Stream:
+    """Feeds one reply to the conditions of those runs that read streams. The value is false if none does."""
+
     def __init__(self, runs: Iterable[LiveRun], source: str) -> None:
         runs = () if is_in_condition() else runs
         leaves = [(run, leaf) for run in runs for leaf in run.evaluator.readers_of_stream(source)]
@@ -24,13 +26,16 @@ class Stream:
     def __bool__(self) -> bool:
         return bool(self._listeners or self._watchers)
 
-    def hear_whole(self, parts: Parts) -> None:
-        """Take a reply that was not streamed, so that a user's guard cannot miss it. It is too late for a built-in."""
+    def feed_whole(self, parts: Parts) -> None:
+        """Show users' guards a reply that was not streamed, so that they cannot miss it.
+
+        A built-in would come too late.
+        """
         self._listeners = [one for one in self._listeners if has_users_chunk_rule(one[1].condition)]
         for kind, text in parts:
-            self.hear(kind, text)
+            self.feed(kind, text)
 
-    def hear(self, kind: Kind | None, text: str) -> None:
+    def feed(self, kind: Kind | None, text: str) -> None:
         """Take one piece. Output that has no kind, such as sound, only shows that the stream is alive."""
         for condition in self._watchers:
             condition.note_activity()
@@ -66,7 +71,7 @@ def wants_chunks(run: LiveRun) -> bool:
 def add_chunk(
     run: LiveRun, call: Call | None, text: str, kind: Kind = "text", source: str | None = None, input_tokens: int = 0
 ) -> None:
-    """Report a piece of a reply, before the user sees it. Raises `Interrupted` if it ends the run."""
+    """Report a piece of a reply, before the user sees it. Raises `Interrupted` if the piece ends the run."""
     if call is None or call.is_in_http or not (text or input_tokens):  # HTTP sees more of it
         return
     streams = call.streams = call.streams or {}
@@ -78,16 +83,16 @@ def add_chunk(
         return
     run.is_streaming = True
     run.meter.note_chunk(text, source or run.meter.speaker, input_tokens)
-    stream.hear(kind if text else None, text)
+    stream.feed(kind if text else None, text)
     if (stopped := stream.stopped) is not None:
         run.parents.take_refusal(stopped, error := stopped.refuse(started=True))
         raise error
 
 
 def add_whole_reply(run: LiveRun, call: Call, parts: Parts, source: str) -> None:
-    """Report a reply that has ended. Only the runs that have seen none of it, in HTTP or in chunks, get it."""
+    """Show a reply that has ended to the runs that have seen none of it, in HTTP or in chunks."""
     if is_watched(run) and not call.is_in_http:
         stream = Stream([one for one in (run, *run.parents.runs) if one not in (call.streams or ())], source)
-        stream.hear_whole(parts)
+        stream.feed_whole(parts)
         if stream.stopped is not None:
             run.parents.stop_if_parent_stopped(stream.stopped, is_refused=True)

@@ -1,4 +1,4 @@
-"""What every API's parser gives."""
+"""The base class of every API's parser, and the values that the parsers share."""
 
 from __future__ import annotations
 
@@ -34,6 +34,8 @@ _CALLERS_TOOLS = (
     "local",
     "apply_patch",
 )
+#: The keys by which a request asks for the provider's own work without naming a tool.
+_PROVIDERS_WORK = ("web_search_options", "mcp_servers", "plugins")
 
 
 class Asked(NamedTuple):
@@ -45,6 +47,8 @@ class Asked(NamedTuple):
 
 
 class Result(NamedTuple):
+    """A tool's result in a request's history."""
+
     id: str | None
     name: str | None
     content: object
@@ -59,7 +63,7 @@ class Result(NamedTuple):
 
 
 class Text(bytearray):
-    """Grows by the text alone, where a list would keep an object for each piece."""
+    """A text that grows piece by piece. A list of the pieces would keep an object for each."""
 
     tap: Callable[[str], None] | None = None
 
@@ -78,13 +82,15 @@ class Text(bytearray):
 
 @dataclass
 class Tool:
+    """A tool call in a response, as far as it has come."""
+
     id: str | None = None
     name: str = ""
     arguments: Text = field(default_factory=Text)
 
 
 class Reading:
-    """One call: its request, and its response as far as that has come."""
+    """One call as its API's parser reads it: the request, and the response as far as that has come."""
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -111,7 +117,7 @@ class Reading:
         #: Output that is billed and that conditions do not get, such as further choices.
         self.unshown = Text()
         self.tools: dict[object, Tool] = {}
-        #: As the provider gave it.
+        #: The usage, in the provider's own form.
         self.usage: dict[str, Any] = {}
         self.tier: str | None = None
         #: Whether the model has finished, and whether the response has nothing more to give.
@@ -125,18 +131,22 @@ class Reading:
 
     @staticmethod
     def is_call(request: Json) -> bool:
+        """Say whether a request at one of the API's paths has the keys of a model call."""
         raise NotImplementedError
 
     def take(self, event: Json) -> None:
-        """A whole response, or one event of a stream."""
+        """Read a whole response, or one event of a stream."""
         raise NotImplementedError
 
     def tokens(self) -> tuple[int | None, int | None]:
-        """All input, cached or not, and all output, reasoning included. None where the provider has not said."""
+        """Give all input, cached or not, and all output, reasoning included.
+
+        A count is None if the provider gave none.
+        """
         raise NotImplementedError
 
     def units(self) -> dict[str, Any]:
-        """The cached input and the provider's own tools, by genai-prices' names."""
+        """Give the counts of cached input and of the provider's own tools, by genai-prices' names."""
         raise NotImplementedError
 
     def further_steps(self) -> list[Reading]:
@@ -193,20 +203,20 @@ class Reading:
         """Give the instructions, by which one agent is told from another."""
         return self.request.get("system")
 
-    def is_models(self, message: Json) -> bool:
+    def is_from_model(self, message: Json) -> bool:
         """Say whether one of the `messages` is part of a reply."""
         return message.get("role") in ("assistant", "model")
 
     def ends_in_prefill(self) -> bool:
         """Say whether the last message is the start of the reply, which the model is to go on with."""
-        return any(self.is_models(last) and (self.is_claude or last.get("prefix")) for last in self.messages()[-1:])
+        return any(self.is_from_model(last) and (self.is_claude or last.get("prefix")) for last in self.messages()[-1:])
 
     def offers(self, tool: str) -> bool:
         """Say whether the model may call a tool of that name."""
         return tool in parts_of([self.request.get(key) for key in ("tools", "functions", "toolConfig")])
 
     def history(self) -> Iterator[Asked | Result]:
-        """The request's tool calls and results, newest first."""
+        """Yield the request's tool calls and results, newest first."""
         raise NotImplementedError
 
     def opening(self) -> object:
@@ -217,10 +227,10 @@ class Reading:
         return self.system(), self.first_messages()
 
     def first_messages(self) -> list[Json]:
-        return list(itertools.takewhile(lambda message: not self.is_models(message), self.messages()))
+        return list(itertools.takewhile(lambda message: not self.is_from_model(message), self.messages()))
 
     def follows(self) -> str | None:
-        """The id of the response that the request goes on from."""
+        """Give the id of the response that the request goes on from, if any."""
         return None
 
     def forces_a_tool(self) -> bool:
@@ -235,28 +245,26 @@ class Reading:
     def may_add_input(self) -> bool:
         """Say whether the provider may do work of its own, such as a search, whose cost no request bounds."""
         kinds = (str(tool.get("type") or "function") for tool in self.tool_definitions())
-        asks_for_search = any(
-            self.request.get(key) is not None for key in ("web_search_options", "mcp_servers", "plugins")
-        )
+        asks_for_search = any(self.request.get(key) is not None for key in _PROVIDERS_WORK)
         return asks_for_search or not all(kind.startswith(_CALLERS_TOOLS) for kind in kinds)
 
     def asks_for_typed_answer(self) -> bool:
-        """Whether the request forces its only tool, whose call nobody will answer."""
+        """Say whether the request forces its only tool, whose call nobody will answer."""
         return len(self.tool_names()) == 1 and self.forces_a_tool()
 
     def limit_keys(self) -> list[Path]:
-        """Where the output limit may be. We would add it at the first."""
+        """List the places where the output limit may be. Ours is added at the first."""
         raise NotImplementedError
 
     def thinking_keys(self) -> list[Path]:
         return [("thinking", "budget_tokens")]
 
     def choice_keys(self) -> list[Path]:
-        """Where it may ask for several replies."""
+        """List the places where the request may ask for several replies."""
         return []
 
     def hidden_input(self) -> int:
-        """The tokens that the provider adds to the request."""
+        """Give the number of tokens that the provider adds to the request."""
         return CLAUDES_TOOL_PROMPT if self.is_claude and self.has_tools() else 0
 
     def has_tools(self) -> bool:
@@ -266,11 +274,11 @@ class Reading:
         """Give what selects a variant of the price, as the request asks for it."""
         return self.request
 
-    def dearest_input(self) -> list[str]:
-        """List the units that all its input may be billed as."""
-        body = self.body if isinstance(self.body, bytes) else self.body.encode(errors="replace")
+    def costliest_input_units(self) -> list[str]:
+        """List the units that the request's whole input may be billed as."""
         if self.is_openais_own:  # whose newer models write their cache unasked
             return ["cache_write_tokens"]
+        body = self.body if isinstance(self.body, bytes) else self.body.encode(errors="replace")
         if b'"cache_control"' not in body and b'"cachePoint"' not in body:
             return []
         return ["cache_write_tokens", "cache_write_1h_tokens"] if b'"1h"' in body else ["cache_write_tokens"]
@@ -300,13 +308,19 @@ class Reading:
         raise NotImplementedError
 
     def asks_for_format(self) -> bool:
+        """Say whether the request asks for a reply in a fixed format, such as JSON."""
         raise NotImplementedError
 
+    def _take_counts(self, usage: Json | None) -> None:
+        """Take a stream's counts so far. A count that is null leaves the earlier one standing."""
+        self.usage.update((key, value) for key, value in (usage or {}).items() if value is not None)
+
     def is_plain_text(self) -> bool:
-        """Whether the reply can be used as far as it has come."""
+        """Say whether the reply is text that can be used as far as it has come."""
         return bool(self.text.strip()) and not (self.tools or self.asks_for_format() or self.asks_for_typed_answer())
 
     def listen(self, hear: Callable[[Kind | None, str], None] | None) -> None:
+        """Have each further piece of the reply passed to `hear`, or with None to nobody."""
         self.text.tap = hear and functools.partial(hear, "text")
         self.thought.tap = hear and functools.partial(hear, "thinking")
         self.unshown.tap = hear and functools.partial(hear, None)
@@ -319,6 +333,7 @@ class Reading:
         return tool
 
     def total(self, first: str, *others: str) -> int | None:
+        """Add up those counts of the usage. Gives None if the first is missing."""
         if self.usage.get(first) is None:
             return None
         return sum(whole(self.usage.get(name) or 0) for name in (first, *others))
@@ -329,14 +344,14 @@ def as_text(value: object) -> str:
 
 
 def followed_by(content: Any, text: str) -> object:
-    """`content` is a string, a list of blocks, or None."""
+    """Add a text to the end of a message's content, which is a string, a list of blocks, or None."""
     if isinstance(content, list):
         return [*content, {"type": "text", "text": text}]
     return f"{content}\n\n{text}" if content else text
 
 
 def items(value: Any) -> list[Json]:
-    """The objects in what may be a list of them, or a plain string."""
+    """List the objects in a JSON list. Any other value, such as a plain string, has none."""
     return [item for item in value if isinstance(item, dict)] if isinstance(value, list) else []
 
 
