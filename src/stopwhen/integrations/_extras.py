@@ -44,6 +44,7 @@ class Feature:
 
 @functools.cache
 def _first_missing(feature: Feature) -> str | None:
+    """Give the first of a feature's names that the installed release lacks, or None."""
     for owner, words in feature.names.items():
         label = owner if isinstance(owner, str) else getattr(owner, "__name__", type(owner).__name__)
         if isinstance(owner, str):

@@ -67,7 +67,7 @@ def is_in_a_tool() -> bool:
 
 
 class _OnceCut:
-    """True only from the cut on, so that any other cancel waits for a thread as it would without a policy."""
+    """A flag that is true from the run's cut on. Any other cancel waits for a thread, as it would without a policy."""
 
     def __init__(self, run: DrivenRun, before: object) -> None:
         self._runs = weakref.WeakSet([run, *run.parents.live()])  # tasks keep their context
@@ -114,6 +114,7 @@ def keep_enqueued(ctx: RunContext[Any]) -> None:
 
 
 def drop_empty_response(ctx: RunContext[Any]) -> None:
+    """Take the empty response that stood in for a refused stream out of the history."""
     if ctx.messages and isinstance(ctx.messages[-1], ModelResponse) and not ctx.messages[-1].parts:
         empty = ctx.messages.pop()
         if COMPACTED_HISTORY:
@@ -148,6 +149,7 @@ def may_output_str(ctx: RunContext[Any]) -> bool:
 
 
 def may_output_none(ctx: RunContext[Any]) -> bool:
+    """Say whether None is a valid output."""
     return bool(OUTPUT_TYPES and ctx._output_submitter.deps().output_schema.allows_none)  # type: ignore[union-attr]
 
 
@@ -156,14 +158,15 @@ def wrap_unhooked(
 ) -> None:
     """Wrap what a stream does outside every hook: resolving instructions, and validating its text.
 
-    `around` also gets the result that stands for none.
+    `around` gets the work's role, the result to give if the work is refused, and the work. Model calls that a toolset
+    makes while it lists its tools, or the caller's code in its `async with` block, stay uncounted.
     """
 
     def instructions(get: Callable[..., Awaitable[Any]], *arguments: Any, **options: Any) -> Awaitable[Any]:
         return around(Role.HOOK, (None, frozenset()), functools.partial(get, *arguments, **options))
 
     def validate(check: Callable[..., Awaitable[Any]], output: Any, ctx: RunContext[Any], **options: Any) -> Any:
-        """Only the whole output has a right to its check. A stream may have any number of partial ones."""
+        # Only the whole output has a right to its check. A stream may have any number of partial ones.
         role = Role.HOOK if ctx.partial_output else Role.CHECK
         return around(role, "", functools.partial(check, output, ctx, **options))
 

@@ -1,18 +1,42 @@
-"""A run's state waits for deferred calls in the metadata of a message, which no model is sent."""
+"""Pause a run at deferred tool calls, or refuse them.
+
+The run's state waits in the metadata of a message, which no model is sent.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 
-from pydantic_ai.messages import ModelMessage, ModelResponse, ToolCallPart, UserPromptPart
+from pydantic_ai.messages import ModelMessage, ModelRequest, ModelResponse, ToolCallPart, UserPromptPart
+from pydantic_ai.tools import DeferredToolRequests
+from pydantic_graph import End
 
 from ..._run._driven import DrivenRun
+from ..._run._responses import NOT_RUN
 from .._recounting import recount
+from ._messages import failure
 
 _KEY = "stopwhen"
 
 
+def deferred_calls(result: object) -> DeferredToolRequests | None:
+    """Give the deferred calls with which a node's result ends the run, if it does."""
+    output = result.data.output if isinstance(result, End) else None
+    return output if isinstance(output, DeferredToolRequests) else None
+
+
+def refuse_deferred_calls(run: DrivenRun, result: object) -> ModelRequest | None:
+    """Answer the deferred calls after a cut, a veto or a last call, so that none is left to approve or run."""
+    if (requests := deferred_calls(result)) is None or run.may_run_tools():
+        return None
+    parts = [failure(call, NOT_RUN) for call in requests.approvals]
+    parts += [failure(call, run.unfinished_result(call.tool_call_id)) for call in requests.calls]
+    vars(requests).update(vars(DeferredToolRequests()))  # `run_stream` gives its caller this very object
+    return ModelRequest(parts)
+
+
 async def pause(run: DrivenRun, latest: ModelMessage) -> None:
+    """Save the run's state on the latest message, beside the states of the agent's other policies."""
     states = dict((latest.metadata or {}).get(_KEY, {}))
     await run.pause(states)
     latest.metadata = {**(latest.metadata or {}), _KEY: states}

@@ -1,4 +1,4 @@
-"""Tell the model what the run has to say, in one attempt at a request, of which the history keeps nothing."""
+"""Put a run's notes in a model request, and leave its last call only the output tools."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from ..._run._driven import DrivenRun
 
 
 def steer(run: DrivenRun, call: Call, request: ModelRequestContext) -> None:
+    """Edit one attempt at a request. The history keeps nothing of the edit."""
     parameters = request.model_request_parameters
     if request.attempt > 1:  # a fallback model is told the same
         run.steerer.give_back(call)
