@@ -16,13 +16,22 @@ with requires("agent-framework", "agent-framework-core", "'agent-framework-orche
 
     from . import _internals
     from ._messages import answered_calls, new_input
-    from ._turn import AgentTurn, check_watchable, start_run
+    from ._middleware import check_watchable
+    from ._turn import AgentTurn, start_run
 
 __all__ = ["TerminationMiddleware", "with_termination"]
 
 
 class TerminationMiddleware(AgentMiddleware):
-    """Runs each `agent.run(...)` under its own copy of `policy`. Pass it in `Agent(..., middleware=[...])`."""
+    """Ends each `agent.run(...)` gracefully when the run's own copy of `policy` fires.
+
+    Pass it in `Agent(..., middleware=[...])`, and read why a run stopped from a `RunHandle`. List it before middleware
+    that runs the agent several times, so that the whole loop is one run, and after middleware that replaces or buffers
+    streamed updates.
+
+    A run that is stopped before its final reply gives the messages so far, and its `value` is None. Close a stream that
+    you leave early, or its run lasts until garbage collection.
+    """
 
     def __init__(self, policy: AnyCondition) -> None:
         self._policy = checked("policy", policy)
@@ -30,6 +39,7 @@ class TerminationMiddleware(AgentMiddleware):
         warn_of_idle_conditions(policy, "a single Agent Framework agent", HandoffTermination)
 
     async def process(self, context: AgentContext, call_next: Callable[[], Awaitable[None]]) -> None:
+        """Run the agent under the policy. Raises `TypeError` if the agent's client runs no chat middleware."""
         check_watchable(context.agent)
         messages = new_input(context.messages)
         async with AsyncExitStack() as ending:
@@ -41,7 +51,11 @@ class TerminationMiddleware(AgentMiddleware):
 def with_termination(workflow: Workflow, policy: AnyCondition) -> Workflow:
     """Put each run of a built group chat or handoff workflow under its own copy of `policy`.
 
-    Changes `workflow` and returns it. Its agents are not changed.
+    This changes `workflow` and returns it, but does not change its agents. Each `workflow.run(...)` is then one run
+    across the agents, whether it has a message or `responses`. After a stop, a group chat outputs the run's replies and
+    a handoff workflow asks for user input. Your `termination_condition` and `max_rounds` still apply.
+
+    Raises `ValueError` for any other kind of workflow, Magentic included, and for one that already has a policy.
     """
     # A single agent needs only the core package.
     with requires("agent-framework", "'agent-framework-orchestrations>=1.4,<2'"):

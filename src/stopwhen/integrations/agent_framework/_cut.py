@@ -1,4 +1,4 @@
-"""Makes a reply that was cut into one that is marked, and that the provider accepts in a history."""
+"""Mark a reply that was cut, and make it one that the provider accepts in a history."""
 
 from __future__ import annotations
 
@@ -7,12 +7,13 @@ from collections.abc import Iterable, Sequence
 
 from agent_framework import AgentResponseUpdate, ChatResponseUpdate, Content, Message
 
-from ..._run._responses import CUT
-from ._messages import is_local_call
+from ..._ledger._calls import Call
+from ..._run._responses import CUT, NOT_RUN
+from ._messages import is_local_call, open_calls
 
 
 def mark(reply: Iterable[Message | ChatResponseUpdate | AgentResponseUpdate]) -> None:
-    """On its texts, because a message that the framework builds from updates has no properties of its own."""
+    """Mark a reply's texts as cut. A message that the framework builds from updates has no properties of its own."""
     for part in reply:
         for content in part.contents:
             if content.type == "text":
@@ -22,7 +23,7 @@ def mark(reply: Iterable[Message | ChatResponseUpdate | AgentResponseUpdate]) ->
 def trim(updates: Sequence[ChatResponseUpdate | AgentResponseUpdate]) -> None:
     """Remove what follows the last text, file or local call, and the provider's own calls that have no result.
 
-    In place, because the framework builds the history from the very updates that it has streamed.
+    The updates are changed in place, because the framework builds the history from the very ones that it has streamed.
     """
     contents = [content for update in updates for content in update.contents if content.type != "usage"]
     end = max((index + 1 for index, content in enumerate(contents) if _may_end_a_reply(content)), default=0)
@@ -45,7 +46,7 @@ def trim(updates: Sequence[ChatResponseUpdate | AgentResponseUpdate]) -> None:
 
 
 def _empty_broken_calls(chunks: Iterable[Content]) -> None:
-    """Half of a JSON text is refused by some servers, and may be as long as the whole budget."""
+    """Replace unfinished arguments by `{}`. Some servers refuse half a JSON text, and it may be very long."""
     calls: dict[str | None, list[Content]] = {}
     call_id = None
     for chunk in chunks:
@@ -64,3 +65,28 @@ def _may_end_a_reply(content: Content) -> bool:
     if content.type == "text":
         return bool((content.text or "").strip())
     return content.type in ("data", "uri") or is_local_call(content)
+
+
+def was_cut_short(call: Call | None) -> bool:
+    return call is not None and call.cut_text is not None
+
+
+def unstreamed(call: Call | None, streamed: str = "") -> list[ChatResponseUpdate]:
+    """Give the text of a cut reply that HTTP has shown and the framework has not streamed."""
+    text = (call and call.cut_text) or ""
+    if not (text.startswith(streamed) and (rest := text[len(streamed) :]).strip()):
+        return []
+    mark(said := [ChatResponseUpdate(role="assistant", contents=[Content.from_text(rest)])])
+    return said
+
+
+def answer_as_not_run(reply: list[Message]) -> list[Content]:
+    """Add an error result to the reply for each of its open calls, and give those results."""
+    answers = [failure(NOT_RUN, call.call_id, call.id) for call in open_calls(reply)]
+    if answers:
+        reply.append(Message("tool", answers))
+    return answers
+
+
+def failure(text: str, call_id: str | None, occurrence_id: str | None) -> Content:
+    return Content.from_function_result(call_id or "", id=occurrence_id, result=text, exception="Interrupted")

@@ -74,12 +74,13 @@ def set_agent(executor: Any, agent: object) -> None:
 
 
 def wrap_rounds(orchestrator: Any, on_input: Callable[..., Any], on_reply: Callable[..., Any]) -> None:
-    """Each gets the orchestrator's own handler as its first argument."""
+    """Wrap the orchestrator's handlers of an input and of a reply. Each wrapper's first argument is the handler."""
     orchestrator._handle_messages = functools.partial(on_input, orchestrator._handle_messages)
     orchestrator._handle_response = functools.partial(on_reply, orchestrator._handle_response)
 
 
 def remember(orchestrator: Any, messages: list[Message]) -> None:
+    """Add messages to the orchestrator's conversation, as its own handlers do."""
     orchestrator._append_messages(messages)
 
 
@@ -88,6 +89,7 @@ async def broadcast(orchestrator: Any, messages: list[Message], context: object,
 
 
 def use_up_autonomous_turns(executor: Any) -> None:
+    """Make an autonomous handoff agent ask the user next."""
     executor._autonomous_mode_turns = sys.maxsize
 
 
@@ -98,6 +100,7 @@ def handoff_tool_name(target: str) -> str:
 
 
 def waits_for_approval(executor: Executor) -> TypeGuard[WorkflowExecutor]:
+    """Say whether the executor wraps a participant whose replies wait for the user's approval."""
     if not isinstance(executor, WorkflowExecutor):
         return False
     from agent_framework_orchestrations._orchestration_request_info import AgentApprovalExecutor

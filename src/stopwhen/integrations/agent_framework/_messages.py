@@ -1,4 +1,4 @@
-"""Reads Agent Framework's messages in our vocabulary."""
+"""Read Agent Framework's messages in our vocabulary."""
 
 from __future__ import annotations
 
@@ -72,6 +72,7 @@ def is_local_call(content: Content) -> bool:
 
 
 def open_calls(messages: Sequence[Message]) -> list[Content]:
+    """List the local calls in the messages that have no result."""
     answered = {result.call_id for result in contents_of(messages, "function_result")}
     calls = contents_of(messages, "function_call")
     return [call for call in calls if is_local_call(call) and call.call_id not in answered]
@@ -116,6 +117,7 @@ def usage_of(details: UsageDetails | None, raw: object = None) -> RequestUsage:
 
 
 def _read(raw: object) -> Reading | None:
+    """Parse a provider SDK's response or events as the HTTP layer would, or give None for an unknown SDK."""
     events: list[Any] = [event for event in (raw if isinstance(raw, list) else [raw]) if event is not None]
     module = type(events[0]).__module__ if events else ""
     reading = next((api("", {}) for prefix, api in _APIS.items() if module.startswith(prefix)), None)

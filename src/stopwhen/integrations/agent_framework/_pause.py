@@ -1,4 +1,7 @@
-"""A run's state waits for approvals in the session, and on the requests, whose responses carry it to a workflow."""
+"""Carry a run's state across a pause for approvals.
+
+The state waits in the session. It is also put on the requests, because their responses carry it to a workflow.
+"""
 
 from __future__ import annotations
 
@@ -14,6 +17,7 @@ _KEY = "stopwhen_paused"
 
 
 async def pause_if_asked(run: DrivenRun, contents: Iterable[Content], session: AgentSession | None) -> None:
+    """Save the run's state, if any of the contents asks the user for input."""
     requests = [content for content in contents if content.user_input_request]
     if requests:
         states = dict(requests[-1].additional_properties.get(_KEY, {}))  # another policy's
@@ -27,7 +31,7 @@ async def pause_if_asked(run: DrivenRun, contents: Iterable[Content], session: A
 async def resume_if_answered(
     run: DrivenRun, messages: Sequence[Message], history: Sequence[Message], session: AgentSession | None
 ) -> None:
-    """`messages` are the new input, with which `history` ends."""
+    """Restore the run's state if the new `messages`, with which `history` ends, only answer tool calls."""
     if task_of(messages) is None and answered_calls(messages):
         latest = history[max(0, len(history) - len(messages) - 1) :]
         carried = (content.additional_properties.get(_KEY) for message in latest for content in message.contents)

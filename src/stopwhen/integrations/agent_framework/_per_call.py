@@ -1,6 +1,7 @@
-"""History that is written at each model call is written inside that call, and a cut must not break or repeat it.
+"""Keep a cut from breaking or repeating the write of a history that is written at each model call.
 
-Every policy on the agent wraps the call, so what they know of it is kept in its context.
+That write happens inside the call. Every policy on the agent wraps the call, so what they know of it is kept in its
+context.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ _STREAM, _HAS_ENDED = "stopwhen_stream", "stopwhen_stream_has_ended"
 
 
 def spare_write(context: ChatContext, span: Span) -> None:
-    """Before the call. Once the model has answered, only the write is left."""
+    """Keep a cut from cancelling the coming call once the model has answered, when only the write is left."""
     context.result = None  # middleware that retries passes the same context again
     context.metadata.update({_STREAM: None, _HAS_ENDED: False})
     ref = weakref.ref(context)  # tasks that outlive the call keep its span
@@ -32,7 +33,7 @@ def spare_write(context: ChatContext, span: Span) -> None:
 
 
 def watch_stream(context: ChatContext, stream: ResponseStream[Any, Any]) -> None:
-    """The innermost policy is the first to get here, and has the stream that writes."""
+    """Note the stream that writes the history, and when it ends. The innermost policy has it, and gets here first."""
     if (metadata := context.metadata).get(_STREAM, stream) is None:
         metadata[_STREAM] = stream
         with contextlib.suppress(RuntimeError):  # later middleware has begun to read it
@@ -41,7 +42,7 @@ def watch_stream(context: ChatContext, stream: ResponseStream[Any, Any]) -> None
 
 @contextlib.asynccontextmanager
 async def unwritten_if_cut(context: ChatContext) -> AsyncIterator[None]:
-    """Closed without an error, the stream would write what it has, unmarked and with any unfinished part."""
+    """Close a cut stream with the error. Without one it would write what it has, unmarked and unfinished."""
     try:
         yield
     except Interrupted as error:

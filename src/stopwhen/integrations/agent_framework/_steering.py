@@ -1,4 +1,4 @@
-"""Change a model call, or the options of the tool loop, to carry out a note or a wrap-up."""
+"""Put a run's notes in a model call, and keep its last call from using tools."""
 
 from __future__ import annotations
 
@@ -40,13 +40,13 @@ def _identify(message: Message) -> object:
 def _without_tools(tools: list[Any], provider: str) -> dict[str, Any]:
     if provider == "aws.bedrock":  # at "none" its client drops the definitions, which the history needs
         return {"tool_choice": "auto"}
-    if provider != "anthropic":  # Gemini's and chat completions' own tools do not heed the choice
+    if provider != "anthropic":  # Gemini's and chat completions' own tools ignore the choice
         tools = [tool for tool in tools if isinstance(tool, FunctionTool)]
     return {"tool_choice": "none", "tools": tools}
 
 
-def ask_nobody(context: ChatContext) -> None:
-    """Stand in for the tools at which the loop would pause, so that it goes on to the last call."""
+def stub_pausing_tools(context: ChatContext) -> None:
+    """Replace the tools at which the loop would pause, as for an approval, so that it goes on to the last call."""
     options = context.options
     if isinstance(options, dict) and options.get("tools"):
         options["tools"] = [_stand_in(tool) if _pauses(tool) else tool for tool in options["tools"]]

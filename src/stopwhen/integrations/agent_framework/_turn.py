@@ -1,65 +1,58 @@
-"""One `agent.run(...)` under a run: hooks around its model calls and tool calls."""
+"""One `agent.run(...)` under a run: the middleware around the agent, and around each of its model calls.
+
+A stop ends the framework's tool loop with an empty response in place of the next model call, so the agent's run ends by
+its normal path and writes its history. Only a refusal in other middleware or in a context provider comes as an error,
+and then the turn makes the response and writes the history itself. Those two are never cut.
+"""
 
 from __future__ import annotations
 
-import asyncio
 import contextlib
+import functools
 import inspect
-import threading
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
+from typing import Any, cast
 
 from agent_framework import (
     Agent,
     AgentContext,
-    AgentMiddleware,
     AgentResponse,
     AgentResponseUpdate,
     ChatContext,
     ChatMiddleware,
-    ChatMiddlewareLayer,
     ChatResponse,
     ChatResponseUpdate,
-    Content,
-    FunctionInvocationContext,
     FunctionInvocationLayer,
-    FunctionMiddleware,
     Message,
     MiddlewareTermination,
     ResponseStream,
 )
 
 from ..._compat import AnyCondition
-from ..._context import Variable, new_variable
 from ..._ledger._calls import Call
 from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
-from ..._run._responses import INTERRUPTED, NOT_RUN, stopped_subagent
+from ..._run._responses import stopped_subagent
 from ..._run._span import Span
 from ..._run._state import Role
 from ..._run._steering import Steering
 from ..._run._streams import add_chunk, wants_chunks
-from ._cut import mark, trim
+from ._cut import answer_as_not_run, mark, trim, unstreamed, was_cut_short
 from ._history import History
-from ._internals import agent_behind
 from ._messages import (
     calls_of,
     chunk_of,
-    latest_results,
     new_input,
     open_calls,
-    result_text,
     task_of,
     text_of,
     usage_of,
 )
+from ._middleware import Next, Transient, read, stream_of
 from ._pause import pause_if_asked, resume_if_answered
 from ._per_call import spare_write, unwritten_if_cut, watch_stream
-from ._steering import ask_nobody, steered
-
-Next = Callable[[], Awaitable[None]]
-Item = TypeVar("Item")
-_ADMITTED = "stopwhen_admitted"
+from ._steering import steered
+from ._tools import ToolCalls
 
 
 async def start_run(
@@ -78,46 +71,21 @@ async def start_run(
     return run
 
 
-async def read(stream: AsyncIterator[Item], span: Span) -> Item | None:
-    with span:
-        return await anext(stream, None)
-
-
-def is_watchable(agent: object) -> bool:
-    return isinstance(agent, Agent) and isinstance(agent.client, ChatMiddlewareLayer)
-
-
-def check_watchable(agent: object) -> None:
-    if not is_watchable(agent):
-        culprit = agent.client if isinstance(agent, Agent) else agent
-        raise TypeError(
-            f"The policy cannot see the model calls of agent {getattr(agent, 'name', None)!r}, because "
-            f"{type(culprit).__name__} runs no chat middleware. Use an Agent whose client has ChatMiddlewareLayer."
-        )
-
-
 class _NoResponse(ChatResponse[Any]):
     """Ends the tool loop in place of a model call. Its type tells a second policy not to count it."""
 
 
 class _Restarted(Exception):
-    """Other middleware ran a stopped agent again, and might do so for ever."""
-
-
-class Transient:
-    """Middleware of one run. Agents and clients cache their last middleware, and a copy must not take the run along."""
-
-    def __reduce__(self) -> tuple[type[_Idle], tuple[()]]:
-        return _Idle, ()
-
-
-class _Idle(AgentMiddleware):
-    async def process(self, context: AgentContext, call_next: Next) -> None:
-        await call_next()
+    """Ends middleware that has run a stopped agent again, and might do so for ever."""
 
 
 class AgentTurn(Transient, ChatMiddleware):
-    """With `usage_only` the policy sees the agent's tokens, and none of its messages."""
+    """One agent's turn in a run. It is the chat middleware of that turn's model calls.
+
+    Its input `answers` those calls of an earlier run, and `handoffs` maps tools to their targets. With `usage_only` the
+    policy sees the agent's tokens and none of its messages, as for an orchestrator. An agent that `has_parent` tells
+    that agent of a stop. The model calls of one that `is_in_tool` are cut as tools are, to leave time for a last call.
+    """
 
     def __init__(
         self,
@@ -128,38 +96,36 @@ class AgentTurn(Transient, ChatMiddleware):
         handoffs: Mapping[str, str] | None = None,
         usage_only: bool = False,
         has_parent: bool = False,
+        is_in_tool: bool = False,
     ) -> None:
-        """Begin a turn. Its input `answers` those calls of an earlier run, and `handoffs` maps tools to targets."""
         # The client caches its last middleware, so holding `context` would keep an abandoned stream alive.
-        self._agent = cast("Agent[Any]", context.agent)
-        self._run, self._handoffs, self._usage_only = run, handoffs or {}, usage_only
-        self._source = self._agent.name or "assistant"
+        self._agent, self._session = cast("Agent[Any]", context.agent), context.session
+        self._run, self._source = run, self._agent.name or "assistant"
+        self._usage_only, self._has_parent, self._is_in_tool = usage_only, has_parent, is_in_tool
         self._history = History(self._agent, context.session, context.options)
-        self._session, self._answers = context.session, set(answers)
-        self._messages: list[Message] = []
-        self._refused: ChatContext | None = None
-        self._partial_reply: list[Message] = []
-        #: What the agent has streamed of the latest model call.
-        self._streamed: list[AgentResponseUpdate] = []
-        self._input = list(context.messages)
-        #: What this turn's tools have given, by call id.
-        self._results: dict[str | None, Any] = {}
-        #: The calls that were cut or refused on the way to a last call.
-        self._given_up: set[str] = set()
-        self._cut_tool = self.handed_off = self._was_thrown_out = False
-        self._has_parent = has_parent
+        inner_turn = functools.partial(AgentTurn, run, usage_only=True, is_in_tool=True)
+        self.tools = ToolCalls(run, self._source, answers, handoffs or {}, inner_turn, usage_only=usage_only)
         #: Middleware and context providers may call a model on the way to the agent's answer, and to check it.
         self._span = run.work(Role.NESTED if usage_only else Role.HOOK)
-        #: The messages of the answer, from when it has come.
+
+        self._input = list(context.messages)
+        #: The turn's messages so far, and among them those of the answer, from when it has come.
+        self._messages: list[Message] = []
         self._answer: list[Message] = []
-        self.responses = 0
-        #: Whether its model calls are cut, as tools are, to leave time for a last call.
-        self.is_in_tool = False
+        #: What the agent has streamed of the latest model call.
+        self._streamed: list[AgentResponseUpdate] = []
+        self.has_responded = False
+
+        #: The model call that the stop has refused or cut, and what is left of its reply.
+        self._refused: ChatContext | None = None
+        self._partial_reply: list[Message] = []
+        #: Whether a refusal has left the agent's run as an error, so that the framework has stored nothing.
+        self._was_aborted = False
 
     @property
     def halted(self) -> bool:
         """Whether the stop kept the agent from giving its final reply."""
-        return self._refused is not None or self._cut_tool or self._was_thrown_out
+        return self._refused is not None or self.tools.were_cut or self._was_aborted
 
     def _ends_at_refusal(self) -> bool:
         """Give up any last call, and say whether an `Interrupted` outside a tool is this run's doing."""
@@ -167,14 +133,14 @@ class AgentTurn(Transient, ChatMiddleware):
             self._run.give_up_answer()
         return self._run.is_ending
 
+    # The agent's run.
+
     async def take(self, context: AgentContext, call_next: Next, ending: contextlib.AsyncExitStack) -> None:
         """Run the turn, as an agent middleware. A streamed one goes on after this returns, and takes `ending` along."""
         original = context.client_kwargs
         hooks: list[object] = [*original.get("middleware", ()), self]
         if isinstance(self._agent.client, FunctionInvocationLayer):
-            hooks.append(_ToolHook(self.around_tool))
-            if self._handoffs:
-                hooks.insert(0, _ToolHook(self._before_handoff))
+            hooks = self.tools.added_to(hooks)
         context.client_kwargs = {**original, "middleware": hooks}
         ending.callback(setattr, context, "client_kwargs", original)  # middleware that retries passes it again
         ending.callback(self._history.after_turn)
@@ -188,7 +154,7 @@ class AgentTurn(Transient, ChatMiddleware):
             if not self._ends_at_refusal():
                 raise
             response = await self._salvage()
-            context.result = ResponseStream(_stream_of(), finalizer=lambda _: response) if context.stream else response
+            context.result = ResponseStream(stream_of(), finalizer=lambda _: response) if context.stream else response
         except MiddlewareTermination as termination:
             early_answer = termination
             context.result = termination.result if context.result is None else context.result
@@ -202,6 +168,7 @@ class AgentTurn(Transient, ChatMiddleware):
     def _agent_stream(
         self, inner: ResponseStream[AgentResponseUpdate, AgentResponse[Any]], ending: contextlib.AsyncExitStack
     ) -> ResponseStream[AgentResponseUpdate, AgentResponse[Any]]:
+        """Wrap the agent's stream, so that each read is in the turn's span and the last one ends the turn."""
         final: AgentResponse[Any] | None = None
 
         async def updates() -> AsyncIterator[AgentResponseUpdate]:
@@ -226,41 +193,39 @@ class AgentTurn(Transient, ChatMiddleware):
 
     async def _salvage(self) -> AgentResponse[Any]:
         """Make a response of the turn so far, after the stop has refused a middleware's or a provider's call."""
-        self._was_thrown_out = True
-        results = [
-            Content.from_function_result(call.call_id or "", id=call.id, result=self._results[call.call_id])
-            if call.call_id in self._results
-            else _failure(self._run.unfinished_result(call.call_id or ""), call.call_id, call.id)
-            for call in open_calls(self._messages)
-        ]
+        self._was_aborted = True
+        results = [self.tools.result_of(call) for call in open_calls(self._messages)]
         messages = [*self._messages, *([Message("tool", results)] if results else [])]
         await self._history.keep_all([*self._input, *messages], unchecked=self._answer)
         return AgentResponse(messages=messages)
 
     async def _finish(self, response: AgentResponse[Any]) -> AgentResponse[Any]:
-        await self._report_results(response.messages)
-        if self._was_thrown_out or not self.halted:
-            if not self._usage_only:
-                parts: list[Message | AgentResponseUpdate] = [*response.messages, *self._streamed]
-                await pause_if_asked(self._run, (one for part in parts for one in part.contents), self._session)
-            if (
-                self._was_thrown_out
-                or self._usage_only
-                or not self._run.steerer.has_sent_last_call
-                or _is_valid(response)
-            ):
-                return response
-            self._run.steerer.settle(is_answered=False)
+        """Give the turn's response. Store what a stop has left unsent, or pause if the response asks for approvals."""
+        self._messages += await self.tools.report_results(response.messages)
+        if self.halted and not self._was_aborted:
+            await self._keep_unsent(response)
             return self._unfinished(response)
+        if self._usage_only:
+            return response
+        parts: list[Message | AgentResponseUpdate] = [*response.messages, *self._streamed]
+        await pause_if_asked(self._run, (content for part in parts for content in part.contents), self._session)
+        if self._was_aborted or not self._run.steerer.has_sent_last_call or _is_valid(response):
+            return response
+        self._run.steerer.settle(is_answered=False)
+        return self._unfinished(response)
+
+    async def _keep_unsent(self, response: AgentResponse[Any]) -> None:
         if self._refused is not None:
             self._history.forget_cut_call()
             await self._history.keep(self._refused.messages, self._partial_reply)
-        elif not self.handed_off:  # then the workflow itself keeps the results, for the agent's next turn
+        elif not self.tools.handed_off:  # then the workflow itself keeps the results, for the agent's next turn
             await self._history.keep(new_input(response.messages), [])
-        return self._unfinished(response)
 
     def _unfinished(self, response: AgentResponse[Any]) -> AgentResponse[Any]:
-        # One without a response format, or `value` would parse whatever the model last said on its way to the answer.
+        """Copy a response that has no answer, without its response format, and with a notice for any parent.
+
+        With the format, `value` would parse whatever the model last said on its way to the answer.
+        """
         fields = inspect.signature(AgentResponse).parameters.keys() - {"value", "response_format"}
         response = AgentResponse(**{name: value for name, value in vars(response).items() if name in fields})
         if self._has_parent and (stop := self._run.last_stop) is not None:  # which gets only its text
@@ -268,43 +233,45 @@ class AgentTurn(Transient, ChatMiddleware):
             response.messages = [*response.messages, Message("assistant", [notice], author_name=self._agent.name)]
         return response
 
+    # Each model call.
+
     async def process(self, context: ChatContext, call_next: Next) -> None:
-        await self._report_results(context.messages)
+        """Make a model call if the policy allows one. A refused or cut call gives a response of its text so far."""
+        self._messages += await self.tools.report_results(context.messages)
         if self.halted and self._refused is not context:
             raise _Restarted
         self._take_as_answer([])
         context.messages = self._history.before_call(context.messages)
-        span = self._run.model_call(
-            Role.NESTED if self._usage_only else Role.OWN, self._source, narrates=not self._usage_only
-        )
+        role = Role.NESTED if self._usage_only else Role.OWN
+        span = self._run.model_call(role, self._source, narrates=not self._usage_only)
         if self._agent.require_per_service_call_history_persistence:
             spare_write(context, span)
-            span.is_tool = self.is_in_tool
+            span.is_tool = self._is_in_tool
         try:
             if await self._may_call_model():
-                steerer = self._run.steerer
-                with (
-                    span,
-                    steered(context, Steering() if self._usage_only else steerer.steer(span.call), steerer.notes),
-                ):
+                with span, steered(context, self._steering_for(span.call), self._run.steerer.notes):
                     await call_next()
                 if isinstance(context.result, ResponseStream):
                     watch_stream(context, context.result)
                     context.result = self._model_stream(context, context.result, span)
                 elif context.result is not None:
                     await self._report_response(context, context.result, span)
-                    self._skip_tools(context, context.result)
+                    self.tools.skip_if_barred(context, context.result)
                 return
         except Interrupted:
             if not self._ends_at_refusal():
                 raise
-        response, said = self._refuse(context), _unstreamed(span.call)
+        response, said = self._refuse(context), unstreamed(span.call)
         self._partial_reply = ChatResponse.from_updates(said).messages
         self._messages += self._partial_reply
         response.messages += self._partial_reply
-        context.result = ResponseStream(_stream_of(said), finalizer=lambda _: response) if context.stream else response
+        context.result = ResponseStream(stream_of(said), finalizer=lambda _: response) if context.stream else response
+
+    def _steering_for(self, call: Call | None) -> Steering:
+        return Steering() if self._usage_only else self._run.steerer.steer(call)
 
     def _take_as_answer(self, messages: list[Message]) -> None:
+        """Note the answer, so that later calls of middleware count as checks on it. An empty list withdraws it."""
         if not self._usage_only and (messages or self._answer):
             self._answer = list(messages)
             self._span.restate(Role.CHECK if messages else Role.HOOK)
@@ -315,6 +282,7 @@ class AgentTurn(Transient, ChatMiddleware):
         return await self._run.may_continue()
 
     def _refuse(self, context: ChatContext) -> _NoResponse:
+        """Give the empty response that ends the tool loop in place of a model call."""
         self._refused = context
         if isinstance(context.options, dict) and context.options.get("tool_choice") == "none":
             # Past one of its own limits, the tool loop would fill an empty response with a canned reply.
@@ -324,6 +292,7 @@ class AgentTurn(Transient, ChatMiddleware):
     def _model_stream(
         self, context: ChatContext, inner: ResponseStream[ChatResponseUpdate, ChatResponse[Any]], span: Span
     ) -> ResponseStream[ChatResponseUpdate, ChatResponse[Any]]:
+        """Wrap a model's stream, so that conditions read it and a cut leaves a reply that the provider accepts."""
         final: ChatResponse[Any] | None = None
 
         async def updates() -> AsyncIterator[ChatResponseUpdate]:
@@ -332,12 +301,14 @@ class AgentTurn(Transient, ChatMiddleware):
             self._streamed, is_watched = [], wants_chunks(self._run)
 
             def mark_if_cut_short(response: ChatResponse[Any]) -> None:
-                if _was_cut_short(span.call):
+                if was_cut_short(span.call):
                     mark([*response.messages, *sent, *self._streamed])
 
+            # History that is written at each call is a transform of the stream, and must see the mark. A reply that is
+            # not streamed has no such hook, so a provider that serialises it stores it unmarked.
             if any(run.meter.caps for run in (self._run, *self._run.parents.live())):
                 with contextlib.suppress(RuntimeError):  # later middleware has begun to read it
-                    inner.with_result_gate(mark_if_cut_short, phase="before_transform")  # per-call history is one
+                    inner.with_result_gate(mark_if_cut_short, phase="before_transform")
             try:
                 async with inner, unwritten_if_cut(context):
                     while (update := await read(inner, span)) is not None:
@@ -351,16 +322,16 @@ class AgentTurn(Transient, ChatMiddleware):
                     raise
             if final is not None:
                 await self._report_response(context, final, span)
-                answers = self._skip_tools(context, final)
+                answers = self.tools.skip_if_barred(context, final)
             else:
                 final = self._refuse(context)
                 trim(sent)
-                trim(self._streamed)
-                for update in _unstreamed(span.call, "".join(update.text for update in sent)):
+                trim(self._streamed)  # this misses updates that later agent middleware has replaced or buffered
+                for update in unstreamed(span.call, "".join(update.text for update in sent)):
                     sent.append(update)
                     yield update
                 self._partial_reply = ChatResponse.from_updates(sent).messages
-                answers = _answer_as_not_run(self._partial_reply)
+                answers = answer_as_not_run(self._partial_reply)
                 self._messages += self._partial_reply
             if answers:
                 yield ChatResponseUpdate(role="tool", contents=answers)
@@ -376,13 +347,13 @@ class AgentTurn(Transient, ChatMiddleware):
         self._history.after_call()
         if isinstance(response, _NoResponse):
             return
-        self.responses += 1
-        if _was_cut_short(span.call):
+        self.has_responded = True
+        if was_cut_short(span.call):
             mark(response.messages)
         self._messages += response.messages
         is_read_in_http = span.call is not None and span.call.attempt is not None
-        is_needed = self._run.evaluator.limits_spend and not is_read_in_http
-        usage = usage_of(response.usage_details, response.raw_representation if is_needed else None)
+        needs_details = self._run.evaluator.limits_spend and not is_read_in_http
+        usage = usage_of(response.usage_details, response.raw_representation if needs_details else None)
         model = response.model or (context.options or {}).get("model")
         if self._usage_only:
             await self._run.add_usage(usage, model=model, source=self._source, call=span.call)
@@ -401,132 +372,6 @@ class AgentTurn(Transient, ChatMiddleware):
         if self._run.is_wrapping_up and text and not calls and not _asks_user(response):  # it has just answered
             self._run.give_up_answer()
 
-    def _skip_tools(self, context: ChatContext, response: ChatResponse[Any]) -> list[Content]:
-        """Answer a response's calls after a cut, a veto or a last call.
-
-        The tool loop would put some up for approval.
-        """
-        if not (self._run.check_cut() or self._run.steerer.has_sent_last_call):
-            if self._run.state.is_urgent:
-                ask_nobody(context)
-            return []
-        answers = _answer_as_not_run(response.messages)
-        self._cut_tool |= bool(answers)
-        return answers
-
-    async def _report_results(self, messages: Sequence[Message]) -> None:
-        """Report the tool results in the messages. Function middleware misses unknown tools and others' answers."""
-        awaited, self._answers = {*self._answers, *(call.id for call in self._run.turns.unanswered)}, set()
-        results = latest_results(messages, awaited) if awaited and not self._usage_only else []
-        if results:
-            self._messages.append(Message("tool", [result for result, _ in results]))
-        for result, name in results:
-            if result.call_id in self._given_up:
-                result.exception = "Interrupted"
-            call_id, failed = result.call_id or "", result.exception is not None
-            self._run.turns.expect(call_id, name, self._source)
-            if name in self._handoffs and not failed:
-                self.handed_off = True
-                self._run.turns.hand_off(call_id, self._handoffs[name])
-            await self._run.add_tool_result(call_id, result_text(result), is_error=failed)
-
-    async def around_tool(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        call_id = context.metadata["call_id"]
-        if not self._usage_only:  # it may have waited for an approval in an earlier run
-            self._run.turns.expect(call_id, context.function.name, self._source)
-        span = self._run.work(cuttable=True, is_tool=True) if self._usage_only else self._run.tool_call(call_id)
-        watcher = _AgentAsTool(self._run, context)
-        span.is_spared = watcher.cuts_itself.is_set
-        try:
-            if self._usage_only or self._may_start(context):
-                with span, watcher:
-                    await call_next()
-                if watcher.turn is None or not watcher.turn.halted:
-                    self._results[call_id] = context.result
-                    return
-        except Interrupted:
-            if not self._run.is_ending:
-                raise
-        text = INTERRUPTED if span.started else NOT_RUN
-        if self._run.is_wrapping_up and not self._usage_only:  # the loop must go on, so it is marked as an error later
-            self._given_up.add(call_id)
-            context.result = self._results[call_id] = text
-            return
-        self._cut_tool, context.result = True, None
-        # The only way to give an error result its own text.
-        raise MiddlewareTermination(result=_failure(text, call_id, context.metadata.get("function_call_occurrence_id")))
-
-    async def _before_handoff(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        """Refuse a handoff that has no room, since the workflow's own middleware may answer it before `around_tool`."""
-        is_refused = context.function.name in self._handoffs and not self._may_start(context)
-        await (self.around_tool(context, call_next) if is_refused else call_next())
-
-    def _may_start(self, context: FunctionInvocationContext) -> bool:
-        """Middleware may retry a call, and with two policies only the first asks the blocks around them."""
-        run, name, answers = self._run, context.function.name, context.metadata.setdefault(_ADMITTED, {})
-        if (key := id(run)) not in answers:
-            answers[key] = run.may_start_tool(name, self._source, alone=bool(answers))
-        return bool(answers[key])
-
-
-class _ToolHook(Transient, FunctionMiddleware):
-    def __init__(self, around: Callable[[FunctionInvocationContext, Next], Awaitable[None]]) -> None:
-        self._around = around
-
-    async def process(self, context: FunctionInvocationContext, call_next: Next) -> None:
-        await self._around(context, call_next)
-
-
-class _AgentAsTool(Transient, AgentMiddleware):
-    """Counts the tokens of one call of `agent.as_tool()`. Other uses of the agent meanwhile pass through."""
-
-    #: Set for every tool, so that a job which an agent's tool starts is not taken for that agent's call.
-    _current: Variable[FunctionInvocationContext | None] = new_variable("stopwhen_tool_call", default=None)
-    _lock = threading.Lock()
-
-    def __init__(self, run: DrivenRun, call: FunctionInvocationContext) -> None:
-        self._run, self._call, self._agent = run, call, agent_behind(call.function)
-        self.turn: AgentTurn | None = None
-        #: Its turn must store the answers to its calls, so the cut is left to that.
-        self.cuts_itself = asyncio.Event()
-
-    def __enter__(self) -> _AgentAsTool:
-        # The tool takes no middleware for its run, so this one joins the agent's for the length of the call.
-        # It comes first, so that it sees a stop before a policy of the agent's own answers for the model.
-        if is_watchable(self._agent):
-            with self._lock:
-                self._agent.middleware = [self, *(self._agent.middleware or ())]
-        self._token = self._current.set(self._call)
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        if is_watchable(self._agent):
-            with self._lock:
-                self._agent.middleware = [other for other in self._agent.middleware or () if other is not self] or None
-        self._current.reset(self._token)
-
-    async def process(self, context: AgentContext, call_next: Next) -> None:
-        if self._current.get() is not self._call:
-            await call_next()
-            return
-        self.turn = AgentTurn(self._run, context, usage_only=True)
-        if self._agent.require_per_service_call_history_persistence:
-            self.turn.is_in_tool = True
-            self.cuts_itself.set()
-        async with contextlib.AsyncExitStack() as ending:
-            await self.turn.take(context, call_next, ending)
-
-
-def _failure(text: str, call_id: str | None, occurrence_id: str | None) -> Content:
-    return Content.from_function_result(call_id or "", id=occurrence_id, result=text, exception="Interrupted")
-
-
-def _answer_as_not_run(reply: list[Message]) -> list[Content]:
-    answers = [_failure(NOT_RUN, call.call_id, call.id) for call in open_calls(reply)]
-    if answers:
-        reply.append(Message("tool", answers))
-    return answers
-
 
 def _asks_user(response: ChatResponse[Any]) -> bool:
     return any(content.user_input_request for message in response.messages for content in message.contents)
@@ -539,21 +384,3 @@ def _is_valid(response: AgentResponse[Any]) -> bool:
     except ValueError:
         return False
     return True
-
-
-def _was_cut_short(call: Call | None) -> bool:
-    return call is not None and call.cut_text is not None
-
-
-def _unstreamed(call: Call | None, streamed: str = "") -> list[ChatResponseUpdate]:
-    """Give the text of a cut reply that HTTP has shown and the framework has not streamed."""
-    text = (call and call.cut_text) or ""
-    if not (text.startswith(streamed) and (rest := text[len(streamed) :]).strip()):
-        return []
-    mark(said := [ChatResponseUpdate(role="assistant", contents=[Content.from_text(rest)])])
-    return said
-
-
-async def _stream_of(updates: Iterable[Any] = ()) -> AsyncIterator[Any]:
-    for update in updates:
-        yield update

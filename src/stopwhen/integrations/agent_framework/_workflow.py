@@ -37,14 +37,15 @@ from ..._run._responses import stopped_subagent
 from ..._warn import warn
 from . import _internals
 from ._messages import answered_calls, new_input, text_of, usage_of
-from ._turn import AgentTurn, Next, Transient, check_watchable, is_watchable, read, start_run
+from ._middleware import Next, Transient, check_watchable, is_watchable, read
+from ._turn import AgentTurn, start_run
 
 _Context = WorkflowContext[Any, Any]
 _Handler = Callable[[Any, _Context], Awaitable[None]]
 
 
 class _NoDecision(BaseException):
-    """The orchestrator's agent was stopped. Not an Exception, which the orchestrator would log and retry."""
+    """Ends a round whose orchestrator agent was stopped. An `Exception` would be logged and retried."""
 
 
 @dataclass
@@ -62,11 +63,14 @@ class _Progress:
     withheld: list[Message] = field(default_factory=list)
 
     def skip_needless_last_call(self) -> None:
+        """Make a wrap-up a plain stop, if the latest turn has just given a reply."""
         if self.has_reply:
             self.run.give_up_answer()
 
 
 class Watcher:
+    """Puts each run of one workflow under the policy, by wrapping its `run`, its agents and a group chat's rounds."""
+
     def __init__(self, workflow: Workflow, policy: AnyCondition) -> None:
         if not isinstance(workflow, Workflow):
             fix = "Call .build() first." if hasattr(workflow, "build") else "For an agent, use TerminationMiddleware."
@@ -87,7 +91,7 @@ class Watcher:
         self._cancel_requests = workflow.cancel_pending_requests
         # A workflow refuses concurrent runs, so one slot is enough.
         self.progress: _Progress | None = None
-        #: For `cancel_pending_requests`, which brings no request back.
+        #: The state of a paused run. `cancel_pending_requests` brings back no request that would carry it.
         self._paused_states: Mapping[str, str] = {}
 
     def install(self) -> None:
@@ -99,6 +103,7 @@ class Watcher:
         vars(self._workflow).update(run=self._run, cancel_pending_requests=self._cancel_pending_requests)
 
     def _executors_with_agents(self) -> Iterator[AgentExecutor | AgentBasedGroupChatOrchestrator]:
+        """Yield the executors whose model calls the policy can see, and warn of any other participant."""
         for outer in self._workflow.get_executors_list():
             executor = outer.workflow.get_start_executor() if _internals.waits_for_approval(outer) else outer
             if isinstance(executor, HandoffAgentExecutor | AgentBasedGroupChatOrchestrator):
@@ -165,6 +170,7 @@ class Watcher:
         await self._next_round(functools.partial(handle, messages, context), messages, None, context)
 
     async def _on_reply(self, handle: _Handler, reply: Any, context: _Context) -> None:
+        """Report a participant's reply, unless its turn has done so, and go on to the next round."""
         progress, speaker = self.current(), context.get_source_executor_id()
         response = reply.agent_response if isinstance(reply, AgentExecutorResponse) else None
         messages = response.messages if response else [reply.message]
@@ -180,6 +186,10 @@ class Watcher:
         await self._next_round(functools.partial(handle, reply, context), news, speaker, context)
 
     async def _next_round(self, go_on: Next, news: list[Message], speaker: str | None, context: _Context) -> None:
+        """Let the orchestrator `go_on`, or at a stop end the chat with the run's replies as its output.
+
+        `news` are the latest messages, from `speaker` or with None from the user.
+        """
         progress = self.current()
         may_continue = await progress.run.may_continue()
         progress.skip_needless_last_call()
@@ -207,7 +217,7 @@ class Watcher:
 
 
 class _Member(Transient, AgentMiddleware):
-    """Takes one executor's turns under the workflow's run."""
+    """The middleware that makes each run of one executor's agent a turn of the workflow's run."""
 
     def __init__(self, watcher: Watcher, executor: Executor, names: Iterable[str]) -> None:
         self._watcher, self._executor = watcher, executor
@@ -216,21 +226,23 @@ class _Member(Transient, AgentMiddleware):
 
     async def process(self, context: AgentContext, call_next: Next) -> None:
         progress, executor = self._watcher.current(), self._executor
-        chooses = isinstance(executor, AgentBasedGroupChatOrchestrator)
-        answers = set() if chooses else progress.answers & answered_calls(context.messages)
+        is_orchestrator = isinstance(executor, AgentBasedGroupChatOrchestrator)
+        answers = set() if is_orchestrator else progress.answers & answered_calls(context.messages)
         progress.answers -= answers
         progress.skip_needless_last_call()
-        turn = AgentTurn(progress.run, context, answers=answers, handoffs=self._handoffs, usage_only=chooses)
+        turn = AgentTurn(progress.run, context, answers=answers, handoffs=self._handoffs, usage_only=is_orchestrator)
 
         def on_end(failure: object, *_: object) -> None:
-            progress.turn_was_seen = (turn.responses > 0 or turn.halted) and not chooses
-            if not chooses:
-                progress.has_reply = not (turn.handed_off or progress.run.pauses.latest is not None)
-            if chooses and turn.halted:
+            progress.turn_was_seen = (turn.has_responded or turn.halted) and not is_orchestrator
+            if not is_orchestrator:
+                progress.has_reply = not (turn.tools.handed_off or progress.run.pauses.latest is not None)
+            if is_orchestrator and turn.halted:
                 progress.run.give_up_answer()
             progress.skip_needless_last_call()
             if failure is None and progress.run.stopped:
-                if chooses and (turn.halted or not turn.responses):  # a policy of its own may have stopped first
+                if is_orchestrator and (
+                    turn.halted or not turn.has_responded
+                ):  # a policy of its own may have stopped first
                     raise _NoDecision
                 if isinstance(executor, HandoffAgentExecutor):
                     # An autonomous agent then asks the user like any other, so the chat can go on.
