@@ -29,11 +29,14 @@ _Context = TypeVar("_Context")
 
 
 class TerminationRunner:
-    """Runs agents as `agents.Runner` does, each run under its own copy of `policy`.
+    """Runs agents as `agents.Runner` does, and ends each run when its own copy of `policy` fires.
 
-    The methods take what `Runner`'s take. `max_turns` defaults to None if a limit on messages, tools, spend or time
-    alone stops the run. A run that is stopped before its answer has a `final_output` of None, and its
-    `final_output_as` raises TypeError.
+    The methods take what `Runner`'s take, `hooks` included, and give the SDK's own results. `max_turns` defaults to
+    None if a limit on messages, tools, spend or time alone stops the run.
+
+    A run that is stopped before its answer has a `final_output` of None, and its `final_output_as` raises `TypeError`.
+    Read why it stopped from a `RunHandle`. Go on with the same session, or with `result.to_input_list()` and
+    `result.last_agent`.
     """
 
     def __init__(self, policy: AnyCondition) -> None:
@@ -52,7 +55,7 @@ class TerminationRunner:
         input: str | list[TResponseInputItem] | RunState[_Context],
         **options: Unpack[RunOptions[_Context]],
     ) -> RunResult:
-        """`Runner.run`, under the policy."""
+        """Run the agent as `Runner.run` does. A stop raises nothing, and gives a result of the turns so far."""
         return await AgentsRun(self._policy, starting_agent, input, options).plain()
 
     def run_streamed(
@@ -61,7 +64,10 @@ class TerminationRunner:
         input: str | list[TResponseInputItem] | RunState[_Context],
         **options: Unpack[RunOptions[_Context]],
     ) -> RunResultStreaming:
-        """`Runner.run_streamed`, under the policy. A stop ends the stream."""
+        """Start the agent as `Runner.run_streamed` does. A stop ends the stream.
+
+        As with `Runner`, leaving the stream early does not end the run: call `result.cancel()`.
+        """
         return AgentsRun(self._policy, starting_agent, input, options).streamed()
 
     def run_sync(
@@ -70,7 +76,7 @@ class TerminationRunner:
         input: str | list[TResponseInputItem] | RunState[_Context],
         **options: Unpack[RunOptions[_Context]],
     ) -> RunResult:
-        """`Runner.run_sync`, under the policy."""
+        """Run the agent as `run` does, from synchronous code. Raises `RuntimeError` inside a running event loop."""
         loop = _default_loop()
         task = loop.create_task(self.run(starting_agent, input, **options))
         try:
@@ -88,7 +94,7 @@ class TerminationRunner:
 
 
 def _default_loop() -> asyncio.AbstractEventLoop:
-    """The loop that `Runner.run_sync` uses and leaves open, because sessions and clients stay tied to it."""
+    """Give the loop that `Runner.run_sync` uses and leaves open, because sessions and clients stay tied to it."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -15,6 +15,7 @@ from ._tools import Stopped
 
 
 def watch_checks(session: agents.Session | None) -> None:
+    """Wrap the guardrails' `run`, and the session's `run_compaction` if it has one."""
     wrap_once(InputGuardrail, "run", _input_guardrail)
     wrap_once(OutputGuardrail, "run", _output_guardrail)
     if agents.is_openai_responses_compaction_aware_session(session) and hasattr(type(session), "run_compaction"):
@@ -22,8 +23,12 @@ def watch_checks(session: agents.Session | None) -> None:
 
 
 def _input_guardrail(check: Step) -> Step:
+    """Wrap an input guardrail, to end the run if a stop refuses or cuts it.
+
+    The first turn, which runs beside the guardrail, is then kept only if a tool has started.
+    """
+
     async def watched(guardrail: InputGuardrail[Any], *arguments: Any, **given: Any) -> Any:
-        """End the run if a stop refuses or cuts the guardrail. Its first turn is kept only if a tool has run."""
         hooks = nearest_watcher()
         if hooks is None or not hooks.is_guarded_by(guardrail):
             return await check(guardrail, *arguments, **given)
@@ -37,9 +42,8 @@ def _input_guardrail(check: Step) -> Step:
         hooks.has_unchecked_input = True
         hooks.run.cut()
         if hooks.has_started_tool and not hooks.has_output:
-            return agents.InputGuardrailResult(
-                guardrail, agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
-            )
+            passed = agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
+            return agents.InputGuardrailResult(guardrail, passed)
         hooks.drops_first_turn = True
         # A stream would raise any error of its guardrails to its reader.
         raise Stopped if hooks.stream is None else asyncio.CancelledError
@@ -48,8 +52,9 @@ def _input_guardrail(check: Step) -> Step:
 
 
 def _output_guardrail(check: Step) -> Step:
+    """Wrap an output guardrail, which only a hard cap refuses and nothing cuts. A refusal withholds the reply."""
+
     async def watched(guardrail: OutputGuardrail[Any], context: Any, agent: Any, agent_output: Any) -> Any:
-        """Let the guardrail through a soft limit. If a stop refuses it even so, withhold the reply."""
         if (hooks := nearest_watcher()) is None or hooks.run.state.is_closed:
             return await check(guardrail, context=context, agent=agent, agent_output=agent_output)
         try:
@@ -67,8 +72,12 @@ def _output_guardrail(check: Step) -> Step:
 
 
 def _compaction(compact: Step) -> Step:
+    """Wrap a session's compaction, so that a stop can skip or cut it.
+
+    The turn has been stored by then, the SDK undoes a cut compaction, and a later run makes up for it.
+    """
+
     async def watched(*arguments: Any, **given: Any) -> None:
-        """Compact the session, unless a stop skips that. The turn has been stored, and the SDK undoes a cut."""
         if (hooks := nearest_watcher()) is None or hooks.run.state.is_closed:
             await compact(*arguments, **given)
             return

@@ -36,13 +36,16 @@ from ..._run._responses import usage_event
 from ..._run._state import Role
 from .._recounting import recount
 from . import _internals as internals
-from ._items import ResponseTurn, as_text, field, model_name, usage_of
+from ._items import as_text, field, model_name, usage_of
 from ._model import InnerCall, OwnCall, WatchedModel, cut_message
 from ._subagents import explained
 from ._tools import Stopped, ToolCalls
+from ._turn import ResponseTurn
 
 
 class Hooks(RunHooks[Any]):
+    """Takes the place of the user's `hooks` in one run, and passes each event on to those."""
+
     def __init__(self, policy: AnyCondition, agent: Agent[Any], input: object, options: Mapping[str, Any]) -> None:
         users = options.get("hooks")
         if users is not None and not isinstance(users, RunHooksBase):
@@ -50,13 +53,14 @@ class Hooks(RunHooks[Any]):
         self._users: RunHooks[Any] = RunHooks() if users is None else users
         self._config, self.session = options.get("run_config"), options.get("session")
         self._input_guardrails = [*agent.input_guardrails, *(field(self._config, "input_guardrails") or ())]
-        self.run, self.place = DrivenRun(policy), internals.Place(input)
+        self.run, self.progress = DrivenRun(policy), internals.Progress(input)
         #: A stream's loop starts before the policy has.
         self.has_started = asyncio.Event()
         self.stream: RunResultStreaming | None = None
         #: The model call in progress, and then the calls that its response asks for.
         self._call: OwnCall | None = None
         self._tools: ToolCalls | None = None
+        #: Whether the turn in progress is resumed after an approval, and whether it has given the final output.
         self._is_resumed = self.has_output = False
         #: Whether it resumes a pause that no policy has saved its state in.
         self.lacks_saved_state = False
@@ -64,6 +68,7 @@ class Hooks(RunHooks[Any]):
         self.cut_response: ModelResponse | None = None
         #: Whether the stop has kept a guardrail from checking the input, or the output.
         self.has_unchecked_input = self.has_unchecked_output = False
+        #: The first turn on an unchecked input is left out of the history, unless a tool has started in it.
         self.has_started_tool = self.drops_first_turn = False
 
     def is_guarded_by(self, guardrail: object) -> bool:
@@ -76,12 +81,13 @@ class Hooks(RunHooks[Any]):
 
     def has_failed_call(self) -> bool:
         """Say whether a call of the latest response has failed or been refused."""
-        return self._tools is not None and any(self._tools.turn.outcome(key)[2] for key in self._tools.turn.local)
+        return self._tools is not None and any(self._tools.turn.outcome(key).failed for key in self._tools.turn.local)
 
     def _has_output_guardrails(self, agent: Agent[Any]) -> bool:
         return bool(agent.output_guardrails or field(self._config, "output_guardrails"))
 
     async def _stop(self) -> NoReturn:
+        """End the SDK's loop before its next model call."""
         if self.stream is not None and self.session is not None:
             await internals.save_input(self.stream, self.session)
         raise Stopped from None
@@ -89,7 +95,10 @@ class Hooks(RunHooks[Any]):
     # Around the SDK's steps.
 
     async def around_turn(self, turn: Callable[[], Awaitable[Any]], *, is_resumed: bool) -> Any:
-        """Run a turn. If the stop refuses a call in it, such as one for dynamic instructions, end the run."""
+        """Run a turn. If the stop refuses a call in it, such as one for dynamic instructions, end the run.
+
+        The turn as a whole is not cut, so dynamic instructions and session writes run to their end.
+        """
         await self.has_started.wait()
         run = self.run
         if run.stopped and not (is_resumed or run.turns.unanswered):
@@ -141,6 +150,7 @@ class Hooks(RunHooks[Any]):
         return step.go_on([*asked, *answers] if answers else self._text_of(turn))
 
     async def _resume_tools(self, step: internals.ToolsStep) -> None:
+        """Take up the calls of a turn that has paused for an approval."""
         turn = ResponseTurn(step.asked[0].agent, step.response)
         turn.leave_out_answered(step.history)
         if self.lacks_saved_state:
@@ -151,7 +161,7 @@ class Hooks(RunHooks[Any]):
         await self._tools.admit(step.context, is_resumed=True)
 
     async def _take_output(self, step: internals.ToolsStep, turn: ResponseTurn) -> Any:
-        """Let the SDK parse a final reply. A last call's that does not fit is no error, and is kept as cut text."""
+        """Let the SDK parse a final reply. A last reply that does not fit is no error, and is kept as cut text."""
         try:
             return await step.run()
         except (ModelBehaviorError, ModelRefusalError):
@@ -161,12 +171,14 @@ class Hooks(RunHooks[Any]):
         return step.go_on(self._text_of(turn))
 
     def _text_of(self, turn: ResponseTurn) -> list[RunItem]:
-        """Give what is kept of a response that cannot be kept whole. No output guardrail would see it."""
+        """Give the text of a response that cannot be kept whole, unless output guardrails would have to check it."""
         if not turn.text.strip() or self._has_output_guardrails(turn.agent):
             return []
         return [MessageOutputItem(agent=turn.agent, raw_item=cut_message(turn.text, self.session))]
 
     def around_model(self, model: Model, agent: Agent[Any], config: object) -> Model:
+        """Give a stand-in for the model, which watches the calls of this run and of its inner agents."""
+
         def find_call() -> OwnCall | InnerCall | None:
             if self._call is not None and self._call.is_made_here_by(agent):
                 return self._call
@@ -194,16 +206,19 @@ class Hooks(RunHooks[Any]):
         input_items: list[TResponseInputItem],
     ) -> None:
         await self.has_started.wait()
-        # No hook tells of a call that was rejected or had no tool. Its answer is in this request.
-        for call in self.run.turns.unanswered:
-            answers = (item for item in reversed(input_items) if field(item, "call_id") == call.id)
-            output = field(next(answers, None), "output")
-            await self.run.add_tool_result(call.id, as_text(output or ""), is_error=True)
+        await self._report_unhooked_results(input_items)
         self._tools, self._is_resumed, self.has_output = None, False, False
         if not await self.run.may_continue():
             await self._stop()
         await self._users.on_llm_start(context, agent, system_prompt, input_items)
         self._call = OwnCall(self.run, agent, self.session, keeps_text=not self._has_output_guardrails(agent))
+
+    async def _report_unhooked_results(self, input_items: list[TResponseInputItem]) -> None:
+        """Report the calls that were rejected or had no tool. No hook tells of them, but the next request does."""
+        for call in self.run.turns.unanswered:
+            answers = (item for item in reversed(input_items) if field(item, "call_id") == call.id)
+            output = field(next(answers, None), "output")
+            await self.run.add_tool_result(call.id, as_text(output or ""), is_error=True)
 
     async def on_llm_end(self, context: RunContextWrapper[Any], agent: Agent[Any], response: ModelResponse) -> None:
         call, self._call = self._call, None
@@ -223,8 +238,8 @@ class Hooks(RunHooks[Any]):
             thought=turn.thought,
             call=call.span.call or self.run.meter.call_behind(response, usage),
         )
-        for call_id, content, failed in turn.hosted:
-            await self.run.add_tool_result(call_id, content, is_error=failed)
+        for call_id, outcome in turn.hosted:
+            await self.run.add_tool_result(call_id, as_text(outcome.result), is_error=outcome.failed)
         await self._tools.admit(context)
 
     async def on_tool_start(self, context: RunContextWrapper[Any], agent: Agent[Any], tool: Tool) -> None:
@@ -238,7 +253,7 @@ class Hooks(RunHooks[Any]):
         await self._users.on_tool_end(context, agent, tool, result)
 
     async def on_handoff(self, context: RunContextWrapper[Any], from_agent: Agent[Any], to_agent: Agent[Any]) -> None:
-        """Report a handoff. Only now is it certain, since one can fail."""
+        """Report a handoff. A handoff can fail, so it is not certain before this hook."""
         assert self._tools is not None
         self._tools.are_over = True
         await self._users.on_handoff(context=context, from_agent=from_agent, to_agent=to_agent)

@@ -63,7 +63,7 @@ class ToolsStep:
     """The part of a turn that follows the response: its tools, its handoff, or the parsing of its output."""
 
     run: Callable[[], Awaitable[Any]]
-    #: Gives an outcome in its place, with which the SDK stores and streams those items as the turn's, and goes on.
+    #: Gives an outcome in its progress, with which the SDK stores and streams those items as the turn's, and goes on.
     go_on: Callable[[Sequence[RunItem]], Any]
     response: ModelResponse
     context: RunContextWrapper[Any]
@@ -76,7 +76,7 @@ class ToolsStep:
 class Watcher(Protocol):
     """What the wrapped functions call in a run that has a policy."""
 
-    place: Place
+    progress: Progress
 
     async def around_turn(self, turn: Callable[[], Awaitable[Any]], *, is_resumed: bool) -> Any: ...
 
@@ -123,21 +123,28 @@ _resolved: Callable[[str], Any] = functools.cache(pkgutil.resolve_name)
 
 
 def _watched_turn(step: Step) -> Step:
+    """Wrap the SDK's function for a turn, to pass it through `around_turn` and note the run's progress."""
+
     async def watched(*arguments: Any, **given: Any) -> Any:
         turn, hooks = functools.partial(step, *arguments, **given), nearest_watcher()
         if hooks is None or not any(argument is hooks for argument in (given.get("hooks"), *arguments)):
             return await turn()
-        place = hooks.place
-        place.state, place.server = given.get("run_state") or place.state, given.get("server_conversation_tracker")
-        place.model_items = list(given.get("generated_items") or given.get("original_pre_step_items") or ())
+        progress = hooks.progress
+        progress.state, progress.server = (
+            given.get("run_state") or progress.state,
+            given.get("server_conversation_tracker"),
+        )
+        progress.model_items = list(given.get("generated_items") or given.get("original_pre_step_items") or ())
         outcome = await hooks.around_turn(turn, is_resumed="original_pre_step_items" in given)
-        place.model_items = outcome.pre_step_items + outcome.new_step_items
+        progress.model_items = outcome.pre_step_items + outcome.new_step_items
         return outcome
 
     return watched
 
 
 def _watched_tools(step: Step) -> Step:
+    """Wrap the SDK's function for what follows a response, to pass it through `around_tools`."""
+
     async def watched(**given: Any) -> Any:
         if (hooks := nearest_watcher()) is None or given["hooks"] is not hooks:
             return await step(**given)
@@ -161,6 +168,8 @@ def _watched_tools(step: Step) -> Step:
 
 
 def _watched_model(step: Step) -> Step:
+    """Wrap the SDK's function that picks a model, to pass the model through `around_model`."""
+
     def watched(agent: Agent[Any], config: object, *arguments: Any, **given: Any) -> Any:
         model, hooks = step(agent, config, *arguments, **given), nearest_watcher()
         return model if hooks is None else hooks.around_model(model, agent, config)
@@ -168,8 +177,8 @@ def _watched_model(step: Step) -> Step:
     return watched
 
 
-class Place:
-    """Where a plain run has got to, as far as the SDK's errors do not say."""
+class Progress:
+    """How far a run that is not streamed has come, in the details that the SDK's errors leave out."""
 
     def __init__(self, input: object) -> None:
         self.state = input if isinstance(input, RunState) else None
@@ -201,7 +210,8 @@ def leave_out(result: Result, is_unwanted: Callable[[RunItem], bool]) -> None:
 
 
 def paused_states(state: RunState[Any]) -> dict[str, str]:
-    entries = {} if state.pending_input else state.get_tool_use_tracker_snapshot()  # that is a new message
+    """Give the states that `keep_paused_states` has stored, or none if a new message makes this a new run."""
+    entries = {} if state.pending_input else state.get_tool_use_tracker_snapshot()
     return {key.removeprefix(_OURS): "".join(text) for key, text in entries.items() if key.startswith(_OURS)}
 
 
@@ -213,6 +223,7 @@ def keep_paused_states(result: Result, states: Mapping[str, str]) -> None:
 
 
 def is_pause(outcome: Any) -> bool:
+    """Say whether a turn has ended in a wait for approval."""
     return isinstance(outcome.next_step, _resolved(_STEPS).NextStepInterruption)
 
 
@@ -232,6 +243,6 @@ async def save_input(result: RunResultStreaming, session: agents.Session) -> Non
 
 
 def raise_after_events(error: BaseException) -> None:
-    """Have a stream raise `error` after the events that its reader has yet to read, and not in their place."""
+    """Have a stream raise `error` after the events that its reader has yet to read, and not in their progress."""
     if LATE_ERRORS:
         agents.exceptions._mark_error_to_drain_stream_events(error)

@@ -82,7 +82,7 @@ class OwnCall:
 
     def __init__(self, run: DrivenRun, agent: Agent[Any], session: Session | None, *, keeps_text: bool) -> None:
         self._run, self._source, self._session, self._keeps_text = run, agent.name, session, keeps_text
-        self._turn = current.get()
+        self._span_of_turn = current.get()
         self.span = run.model_call(Role.OWN, agent.name)
         self.was_cut = self._is_complete = False
         self.span.is_spared = lambda: self._is_complete
@@ -90,10 +90,11 @@ class OwnCall:
         self._streamed: list[str] = []
 
     def is_made_here_by(self, agent: Agent[Any]) -> bool:
-        """Say whether this is the call that the running code makes. A tool's or a guardrail's is in another span."""
-        return current.get() is self._turn and agent.name == self._source
+        """Say whether the running code makes this call. A tool's or a guardrail's call is in another span."""
+        return current.get() is self._span_of_turn and agent.name == self._source
 
     def _steered(self, request: Request) -> Request:
+        """Give the request with the run's notes, and for a last call with a tool choice of none."""
         if self._steering is None:
             self._steering = self._run.steerer.steer(self.span.call)
         notes, given, settings = self._run.steerer.notes, request["input"], request["model_settings"]
@@ -122,6 +123,7 @@ class OwnCall:
         return response
 
     async def _send(self, send: _Send, request: Request) -> ModelResponse:
+        """Send the request. A reply that a hard cap has cut short is a response, whichever API it comes from."""
         try:
             return await send(request)
         except ModelBehaviorError:
@@ -159,7 +161,7 @@ class OwnCall:
                 await events.aclose()
 
     def _read(self, event: Any) -> Any:
-        """Show an event to the conditions, and give what the SDK is to get. A reply that a cap has ended is whole."""
+        """Show an event to the conditions, and give what the SDK is to get. A capped reply ends as a completed one."""
         name = getattr(event, "type", "")
         self._is_complete |= name == "response.completed"
         if kind := _KINDS.get(name):
@@ -204,6 +206,7 @@ class InnerCall:
         return is_at_home and not is_in_condition() and runs_around()[:1] == [run]
 
     async def _admit(self) -> Span:
+        """Give the call's span, or raise the stop's refusal."""
         await self._run.may_call_model()
         if not self._run.state.may_send(role_in(self._run)):
             raise self._run.refuse(started=False)
@@ -268,7 +271,8 @@ def cut_message(text: str, session: Session | None) -> ResponseOutputMessage:
 def mark(output: Iterable[Any], session: Session | None) -> None:
     """Mark messages as cut in `provider_data`, which the SDK stores and takes out of every model request.
 
-    A compacting session sends its items as they are stored, and the API knows neither that field nor a fake id.
+    A compacting session gets no mark. It sends its items as they are stored, and the API knows neither that field nor a
+    fake id. `OpenAIConversationsSession` drops the mark itself.
     """
     for item in () if sends_items_as_stored(session) else output:
         if isinstance(item, ResponseOutputMessage):

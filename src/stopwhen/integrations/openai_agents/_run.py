@@ -33,6 +33,8 @@ from ._tools import Stopped
 
 
 class AgentsRun:
+    """Starts the SDK's loop with our hooks, and makes its end, or our error that ended it, into a result."""
+
     def __init__(self, policy: AnyCondition, agent: Agent[Any], input: Any, options: Mapping[str, Any]) -> None:
         self._agent, self._input, self._task = agent, input, task_of(input)
         if isinstance(input, RunState) and input.get_interruptions():
@@ -42,7 +44,8 @@ class AgentsRun:
         #: The tool call of another run that this one is part of.
         self._parent = tracing_span_of_tool()
         self._hooks = Hooks(policy, agent, input, options)
-        self._run, self._hooks.lacks_saved_state = self._hooks.run, not self._paused and self._task is None
+        self._hooks.lacks_saved_state = not self._paused and self._task is None
+        self._run = self._hooks.run
         # The SDK's limit on turns is lifted only if the policy has one that takes its place.
         max_turns = None if bounds_every_run(self._run.plan) else DEFAULT_MAX_TURNS
         self._options = {"max_turns": max_turns, **options, "hooks": self._hooks}
@@ -58,7 +61,7 @@ class AgentsRun:
             is_ours = isinstance(error, Stopped | MaxTurnsExceeded) or hooks.has_unchecked_output
             if is_ours and isinstance(error, AgentsException) and error.run_data is not None and self._run.is_ending:
                 self._run.give_up_answer()
-                result = hooks.place.result(error.run_data, self._options["max_turns"])
+                result = hooks.progress.result(error.run_data, self._options["max_turns"])
             else:
                 result = task.result()
             await self._complete(result)
@@ -87,6 +90,7 @@ class AgentsRun:
         return result
 
     async def _watch_stream(self, sdk_loop: asyncio.Future[asyncio.Task[Any]]) -> None:
+        """Start the policy's run, wait for a stream's loop, and complete the result before the reader sees the end."""
         hooks, failed = self._hooks, True
         try:
             try:
@@ -143,6 +147,7 @@ class AgentsRun:
                 result.to_state = _no_state  # type: ignore[method-assign]
 
     def _withhold_unchecked(self, result: internals.Result) -> None:
+        """Take out of a result what the stop has kept an input or output guardrail from checking."""
         if self._hooks.drops_first_turn and not isinstance(self._input, RunState):
             internals.leave_out(result, lambda item: True)
             result.raw_responses, result.final_output = [], None
@@ -153,6 +158,7 @@ class AgentsRun:
             result.output_guardrail_results, result.final_output = [], None
 
     def _keep_place_on_server(self, result: internals.Result) -> None:
+        """Keep what a conversation that the provider stores needs in order to go on."""
         if result.raw_responses and self._hooks.session is None:
             keep_unsent_results(result.new_items, result.raw_responses[-1], self._options.get("conversation_id"))
         elif not result.raw_responses and (earlier := self._options.get("previous_response_id")):
@@ -160,7 +166,7 @@ class AgentsRun:
 
 
 async def _error_of(task: asyncio.Task[Any]) -> BaseException | None:
-    """Wait for the SDK's loop. Raises only a cancellation of the caller."""
+    """Wait for the SDK's loop, and give its error or None. Raises only a cancellation of the caller."""
     try:
         await asyncio.wait([task])
     except asyncio.CancelledError:

@@ -42,6 +42,7 @@ def keep_unsent_results(items: Sequence[RunItem], response: ModelResponse, conve
 
 
 def _call_answered_by(item: object) -> str | None:
+    """Give the id of the call or the request for approval that the item answers, or None."""
     is_result = str(field(item, "type")).endswith("_call_output")
     return field(item, "call_id" if is_result else "approval_request_id")  # type: ignore[no-any-return]
 

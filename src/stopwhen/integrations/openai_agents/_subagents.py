@@ -11,16 +11,18 @@ from ..._policy._record import StopRecord
 from ..._run._responses import stopped_subagent
 from ._internals import Step, wrap_once
 
-#: By the tracing span of the tool call, which the SDK opens with tracing off too, and under a plain `Runner`.
+#: The stops, by their tool call's tracing span. The SDK opens that with tracing off too, and under a plain `Runner`.
 _stops: weakref.WeakKeyDictionary[agents.Span[Any], StopRecord] = weakref.WeakKeyDictionary()
 
 
 def tracing_span_of_tool() -> agents.Span[Any] | None:
+    """Give the tracing span of the function tool that the running code is in, or None."""
     span = agents.get_current_span()
     return span if span is not None and span.span_data.type == "function" else None
 
 
 def note_stop(span: agents.Span[Any] | None, stop: StopRecord | None) -> None:
+    """Remember that a run was stopped in the tool call with that span, so that its result can say so."""
     if span is not None and stop is not None:
         _stops[span] = stop
         wrap_once(agents.ItemHelpers, "tool_call_output_item", _explaining)

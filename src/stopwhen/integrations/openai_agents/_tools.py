@@ -13,8 +13,9 @@ from ..._run._driven import DrivenRun
 from ..._run._interrupt import Interrupted
 from ..._run._responses import NOT_RUN
 from . import _internals as internals
-from ._items import ResponseTurn, field, result_text
+from ._items import field, result_text
 from ._subagents import tracing_span_of_tool
+from ._turn import Outcome, ResponseTurn
 
 
 class Stopped(AgentsException):
@@ -22,12 +23,14 @@ class Stopped(AgentsException):
 
 
 class ToolCalls:
+    """Runs the calls of one response under the policy, and reports their results."""
+
     def __init__(self, run: DrivenRun, turn: ResponseTurn) -> None:
         self._run, self.turn = run, turn
         #: By the id of each call in flight: a way to tell from its result whether it has failed.
         self._in_flight: dict[str, Callable[[object], bool]] = {}
         self._refused: set[str] = set()
-        #: Set once they have led to a handoff or to the final output, after which a cut leaves the turn alone.
+        #: Set once the calls have led to a handoff or to the final output, after which a cut leaves the turn alone.
         self.are_over = False
         self._is_waiting_for_person = False
 
@@ -55,7 +58,11 @@ class ToolCalls:
         await self._report(key for key in turn.local if key in self._refused)
 
     async def start(self, context: RunContextWrapper[Any], tool: Tool, users_hook: Callable[[], Any]) -> None:
-        """Let a call start, or raise `Stopped`."""
+        """Let a call start, or raise `Stopped`.
+
+        The SDK lets a response's function calls in together, so a button that one of them presses at once may not stop
+        the others.
+        """
         call_id = self._call_id(context, tool)
         if call_id in self._refused or not self._run.may_run_tools():
             raise Stopped
@@ -67,16 +74,17 @@ class ToolCalls:
         self._note_wait()
 
     async def end(self, context: RunContextWrapper[Any], tool: Tool, result: object) -> None:
+        """Note a call's result, and report it."""
         call_id = self._call_id(context, tool)
         if (has_failed := self._in_flight.pop(call_id, None)) is None:
             return
-        self.turn.finished[call_id] = (tool, result, has_failed(result))
+        self.turn.finished[call_id] = Outcome(result, has_failed(result), tool)
         self._note_wait()
         await self._report([call_id])
         self._note_handoff()
 
     async def run(self, step: internals.ToolsStep) -> Any:
-        """Give the step's outcome, or None if a cut, a veto or a last call has ended it."""
+        """Run the step and give its outcome, or None if a cut, a veto or a last call has ended it."""
         run, span = self._run, self._run.work(cuttable=True, is_tool=True)
         if not run.may_run_tools() or self.turn.handoff_call() in self._refused:
             return None
@@ -104,8 +112,8 @@ class ToolCalls:
         outcomes = [(call_id, self.turn.outcome(call_id)) for call_id in call_ids]
         for call_id, _ in outcomes:  # those of a resumed turn were asked for in an earlier run
             self._run.turns.expect(call_id, self.turn.name_of(call_id), self.turn.agent.name)
-        for call_id, (_, result, failed) in outcomes:
-            await self._run.add_tool_result(call_id, result_text(result), is_error=failed)
+        for call_id, outcome in outcomes:
+            await self._run.add_tool_result(call_id, result_text(outcome.result), is_error=outcome.failed)
 
     def _note_handoff(self) -> None:
         """Take a handoff to have begun once the other calls are over, since no hook comes before its callback."""
@@ -121,6 +129,7 @@ class ToolCalls:
             self._run.note_activity(1 if is_waiting else -1)
 
     def _call_id(self, context: RunContextWrapper[Any], tool: Tool) -> str:
+        """Give the id of the call that a tool hook is about."""
         if isinstance(tool, FunctionTool) or field(tool, "type") == "custom":
             return str(field(context, "tool_call_id"))
         # Hooks get no id for the other kinds, and are not told of a call that is rejected or waits for approval.
