@@ -3,7 +3,7 @@
 from .._extras import requires
 
 with requires("langchain", "'langchain>=1.4,<2'"):
-    from ._agent import TerminationMiddleware
     from ._edge import unless_stopped
+    from ._middleware import TerminationMiddleware
 
 __all__ = ["TerminationMiddleware", "unless_stopped"]

@@ -1,7 +1,9 @@
-"""Everything that we use of LangGraph's and LangChain's private parts.
+"""All that the integration needs from LangGraph and LangChain beyond their public interfaces.
 
 No public hook runs when a graph fails, is cancelled or is interrupted, and the only public way to leave an agent's loop
-costs one or two graph nodes in every step.
+costs one or two graph nodes in every step. So an `Invocation` reaches LangGraph's own loop through a task's config.
+That loop calls `tick` to plan a step's tasks, and `after_tick` to commit their writes. A task names the next node by a
+write too, so rewriting its writes between the two reroutes the graph.
 """
 
 from __future__ import annotations
@@ -50,8 +52,10 @@ EDGES = _Feature(
 TYPED_ANSWERS = Feature(
     "langchain", "1.7.*", "to wrap up an agent with a `response_format`", {factory: "_supports_provider_strategy"}
 )
+#: A task's write: a channel and a value.
 Write = tuple[str, Any]
 _OUR_CHANNEL = "__stopwhen__"
+#: A write to this channel, followed by a node's name, runs that node in the next step.
 _GO_TO = "branch:to:"
 _UNSUPPORTED = (
     "stopwhen cannot follow this run in LangGraph, so the policy cannot be enforced. "
@@ -60,18 +64,19 @@ _UNSUPPORTED = (
 
 
 def as_router(function: Any) -> Runnable[Any, Any]:
-    """Gives a routing function `config` and `runtime` if it asks, as `add_conditional_edges` does."""
+    """Wrap a routing function so that it gets `config` and `runtime` if it asks, as in `add_conditional_edges`."""
     from langgraph._internal._runnable import coerce_to_runnable
 
     return coerce_to_runnable(function, name=None, trace=True)
 
 
 def kind_of_model(model: BaseChatModel) -> str:
-    """Such as "anthropic-chat". A bound or configurable model passes the question on."""
+    """Give a model's kind, such as "anthropic-chat". A bound or configurable model passes the question on."""
     return str(getattr(model, "_llm_type", ""))
 
 
 def prefers_provider_strategy(model: BaseChatModel, tools: list[Any]) -> bool:
+    """Say whether LangChain would ask the provider for typed output, and not give the model an output tool."""
     TYPED_ANSWERS.require()
     return factory._supports_provider_strategy(model, tools=tools)
 
@@ -86,6 +91,7 @@ def _is_tool_node(loop: Any, name: str | None) -> bool:
 
 
 def _loop_of(config: Mapping[str, Any]) -> Any:
+    """Give LangGraph's loop that runs the task with this config, or None. A node's `timeout` hides the loop."""
     try:
         return config["configurable"][_constants.CONFIG_KEY_CALL].keywords["schedule_task"].__self__
     except (KeyError, AttributeError):
@@ -99,23 +105,23 @@ def _attached_from(config: Mapping[str, Any]) -> Iterator[Any]:
 
 
 def attached_here() -> Iterator[Any]:
-    """To the invocations in whose nodes the running code is."""
+    """Yield what is attached to the invocations in whose nodes the running code is, innermost first."""
     return _attached_from(var_child_runnable_config.get() or {})
 
 
 def is_state_update(config: RunnableConfig) -> bool:
-    """`update_state` asks edges where to go next, though no graph runs."""
+    """Say whether an edge is being asked by `update_state`, when no graph runs."""
     given = config.get("configurable", {})
     return _constants.CONFIG_KEY_SEND in given and _constants.CONFIG_KEY_CALL not in given
 
 
 def write(config: RunnableConfig, key: str, value: object) -> None:
-    """To the state, as part of the running task or update."""
+    """Write a value to the state, as part of the running task or update."""
     config["configurable"][_constants.CONFIG_KEY_SEND]([(key, value)])
 
 
 class _Around:
-    """Stands in for what a task runs."""
+    """Stands in for what a task runs, and runs that inside a block."""
 
     def __init__(self, proc: Any, around: Callable[[RunnableConfig], AbstractContextManager[RunnableConfig]]) -> None:
         self._proc, self._around = proc, around
@@ -132,7 +138,7 @@ class _Around:
             return await self._proc.ainvoke(input, config)
 
     async def astream(self, input: Any, config: RunnableConfig) -> AsyncIterator[None]:
-        """LangGraph drops the items."""
+        """Run the stream to its end, without passing on its items, which LangGraph drops."""
         with self._around(config) as config:
             async for _ in self._proc.astream(input, config):
                 pass
@@ -140,15 +146,17 @@ class _Around:
 
 
 class _OnRefusal(Protocol):
+    """What `Invocation.around_tasks` asks of a run."""
+
     def watch(self, config: RunnableConfig) -> tuple[RunnableConfig, Callable[[], Sequence[object]]]:
-        """Gives a task's config, and a way to get the messages that a refusal leaves of its reply."""
+        """Give a task's config, and a way to get the messages that a refusal leaves of its reply."""
 
     def is_refusal(self, error: Exception) -> bool: ...
 
     def mend(
         self, invocation: Invocation, node: str, written: Sequence[Write], kept: Sequence[Any]
     ) -> tuple[list[Write], str | Send | None]:
-        """Given the step's writes and its replies that were cut, gives the writes to add, and the node to go to."""
+        """Give the writes to add and the node to go to, from the step's writes and its replies that were cut."""
 
 
 class Invocation:
@@ -164,11 +172,11 @@ class Invocation:
             raise RuntimeError(_UNSUPPORTED)
         #: A place for what lives as long as the invocation, and is neither state nor checkpointed.
         self.attached: dict[Hashable, Any] = vars(self._loop).setdefault("_stopwhen", {})
-        #: It unwinds however the invocation ends. A synchronous invocation's is an `ExitStack`.
+        #: A stack that unwinds however the invocation ends. A synchronous invocation's is an `ExitStack`.
         self.exit_stack: AsyncExitStack = self._loop.stack
 
     def attached_further_out(self) -> Iterator[Any]:
-        """To the invocations in whose nodes this one runs."""
+        """Yield what is attached to the invocations in whose nodes this one runs."""
         return _attached_from(self._loop.config)
 
     @property
@@ -176,7 +184,7 @@ class Invocation:
         return int(self._config["metadata"]["langgraph_step"])
 
     def waiting_tool(self) -> Callable[[], bool] | None:
-        """If another graph's tool has made this invocation, a way to ask whether that tool is still running."""
+        """Give a way to ask whether the tool that made this invocation is still running, or None if no tool did."""
         parent, about = _loop_of(self._loop.config), self._loop.config.get("metadata", {})
         if not _is_tool_node(parent, about.get("langgraph_node")):
             return None
@@ -185,11 +193,12 @@ class Invocation:
 
     @property
     def is_resumed(self) -> bool:
+        """Whether the invocation goes on from a checkpoint or a `Command`, and not from a new input."""
         return self._loop.input is None or isinstance(self._loop.input, Command) or self._is_resumed_by_parent
 
     @property
     def goes_on_where_it_was(self) -> bool:
-        """Whether it takes up an unfinished run, as after an interrupt or a crash."""
+        """Whether the invocation takes up an unfinished run, as after an interrupt or a crash."""
         return self._loop.input is None or self.answers_interrupt
 
     @property
@@ -199,7 +208,7 @@ class Invocation:
 
     @property
     def _is_resumed_by_parent(self) -> bool:
-        """A resumed subgraph is given its input again, so only its checkpoint tells."""
+        """Whether this is a resumed subgraph. That is given its input again, so only its checkpoint tells."""
         config = self._loop.config
         began_at_checkpoint = self._loop.stop > config["recursion_limit"]
         namespace = config["configurable"].get("checkpoint_ns", "")
@@ -212,29 +221,29 @@ class Invocation:
         return bool(PAUSES) and any(write[1] == _constants.INTERRUPT for write in self._loop.checkpoint_pending_writes)
 
     def was_paused(self, task_id: str) -> bool:
-        """Whether that task ran before, and called `interrupt()`."""
+        """Say whether that task ran before, and called `interrupt()`."""
         writes = self._loop.checkpoint_pending_writes if PAUSES else ()
         return any(write[:2] == (task_id, _constants.INTERRUPT) for write in writes)
 
     def given(self, key: str) -> list[Any]:
-        """The messages in the input, as the caller wrote them."""
+        """Give the messages in the input, as the caller wrote them."""
         given = self._loop.input.update if isinstance(self._loop.input, Command) else self._loop.input
         messages = value_at(given, key)
         return messages if isinstance(messages, list) else [] if messages is None else [messages]
 
     def committed(self, key: str) -> Sequence[Any]:
-        """The messages in the state, without those of the step in progress."""
+        """Give the messages in the state, without those of the step in progress."""
         channel = self._loop.channels.get(key)
         return channel.get() if channel is not None and channel.is_available() else ()
 
     def keep_with_checkpoint(self, value: object) -> None:
-        """As a pending write of a task that no graph has, which is stored and never applied."""
+        """Store a value with the checkpoint, as a pending write of a task that no graph has, so it is never applied."""
         PAUSES.require()
         if self._loop.checkpointer is not None:
             self._loop.put_writes(str(uuid.uuid4()), [(_OUR_CHANNEL, value)])
 
     async def kept_since_input(self, *, blocking: bool) -> AsyncGenerator[list[Any]]:
-        """What was kept with each checkpoint, from the one that this invocation resumed back to the graph's input."""
+        """Yield what was kept with each checkpoint, from the one that this invocation resumed back to the input."""
         PAUSES.require()
         saver = self._loop.checkpointer
         config = saver and self._loop._initial_checkpoint_config
@@ -246,7 +255,7 @@ class Invocation:
         write(self._config, key, value)
 
     def finish_stream_if(self, will_raise: Callable[[], bool]) -> None:
-        """Add an empty step before an error: a stream gets a step's values in the next, or after a clean exit."""
+        """Add an empty step before an error: a stream gets a step's values only in the next, or after a clean exit."""
         loop, tick = self._loop, self._loop.tick
 
         def tick_or_flush() -> bool:
@@ -312,7 +321,7 @@ class Invocation:
         self._replace("after_tick", mend_then_commit)
 
     def tool_node_behind(self, path: object, route: object, key: str) -> str | None:
-        """The `ToolNode` for the messages at `key` that the running edge leads to, if its `path` gives `route`."""
+        """Name the `ToolNode` for the messages at `key` that the running edge leads to if `path` gives `route`."""
         if isinstance(route, list | tuple) and len(route) == 1:
             (route,) = route
         for writer in self._loop.nodes[self.node].writers if isinstance(route, Hashable) else ():
@@ -337,18 +346,19 @@ class Invocation:
 
     @property
     def agents_exit(self) -> str | None:
-        """The first `after_agent` hook. They run in reverse order."""
+        """The node of the agent's first `after_agent` hook, or None. Those hooks run in reverse order."""
         hooks = [name for name in self._loop.channels if name.startswith(_GO_TO) and name.endswith(".after_agent")]
         return hooks[-1].removeprefix(_GO_TO) if hooks else None
 
     def towards_model(self, node: str | None = None) -> str:
-        """An agent's next node on the way from `node` to its model, so that no hook before that is left out."""
+        """Name an agent's next node on the way from `node` to its model, so that no hook before that is left out."""
         nodes = [name.removeprefix(_GO_TO) for name in self._loop.channels if name.startswith(_GO_TO)]
         once, each_time = ([name for name in nodes if name.endswith(end)] for end in (".before_agent", ".before_model"))
         way = [*once, *each_time, "model"]
         return way[way.index(node) + 1 if node in way[:-1] else len(once)]
 
     def _replace(self, name: str, method: Callable[[], object]) -> None:
+        """Replace a method of the loop until the invocation ends."""
         setattr(self._loop, name, method)
         # The loop holds the whole history, which should not have to wait for the cycle collector.
         self.exit_stack.callback(vars(self._loop).pop, name, None)
@@ -375,9 +385,10 @@ class Invocation:
             self._rewrite(task, [*kept, (f"{_GO_TO}{target}", None)])
 
     def _rewrite(self, task: Any, writes: Sequence[Write]) -> None:
-        """Not in place, because a checkpointer's thread may be reading them."""
+        """Give a task new writes. A checkpointer's thread may be reading the old ones, so those stay as they are."""
         self._loop.tasks[task.id] = dataclasses.replace(self._loop.tasks[task.id], writes=deque(writes))
 
 
 def value_at(state: object, key: str) -> Any:
+    """Give a field of a state, which may be a mapping or an object, or None."""
     return state.get(key) if isinstance(state, Mapping) else getattr(state, key, None)

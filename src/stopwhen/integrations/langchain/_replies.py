@@ -25,6 +25,7 @@ from ..._run._responses import CUT
 from ..._run._span import Span
 from ..._run._state import Role
 from ..._run._streams import add_chunk, wants_chunks
+from ._messages import reasoning_of
 
 _child_config = Variable(var_child_runnable_config)
 #: By the type of an event's delta: its kind, and the key of its text.
@@ -37,10 +38,12 @@ _DELTAS: dict[str, tuple[Kind, str]] = {
 
 @dataclass
 class _Reply:
+    """What one chat model call has given so far."""
+
     name: str | None
     #: The run's tokens when it was asked for.
     usage_before: object
-    #: Stands for it before the conditions.
+    #: The call under which the conditions get its chunks.
     call: Call | None = None
     texts: list[str] = field(default_factory=list)
     #: A model may give both chunks and events. Only those that come first are read.
@@ -54,24 +57,29 @@ class _Reply:
 
 
 class ReplyWatcher(BaseCallbackHandler):
-    """For the model calls of one task. It lacks the `tap_output_*` methods, which would make those calls stream."""
+    """Shows the chunks of one task's model calls to the conditions, and keeps their text for a cut.
+
+    It lacks the `tap_output_*` methods, which would make those calls stream.
+    """
 
     run_inline = raise_error = True
     ignore_chain = ignore_agent = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self, run: DrivenRun) -> None:
-        self._run, self._feeds = run, wants_chunks(run)
+        self._run, self._wants_chunks = run, wants_chunks(run)
         self._span: Span | None = None
-        self._latest: Sequence[BaseMessage] = ()
         self._call: Call | None = None
+        #: The last message of the agent's request, if it has one. A call that sends it is the agent's own.
+        self._latest: Sequence[BaseMessage] = ()
         self._open: dict[UUID, _Reply] = {}
-        #: The latest that is meant for the user.
+        #: The latest reply that is meant for the user.
         self._shown: _Reply | None = None
+        #: The refusal that has ended one of the calls.
         self._error: Refusal | None = None
         self._has_answer = False
 
     def added_to(self, config: RunnableConfig) -> RunnableConfig:
-        """Add this watcher to a config: first, to hear a chunk before the user does, and in place of any other."""
+        """Give the config with this watcher in place of any other, and first, to get a chunk before the user does."""
         given = config.get("callbacks")
         manager = given.copy() if isinstance(given, BaseCallbackManager) else CallbackManager.configure(given)
         for handlers in (manager.handlers, manager.inheritable_handlers):
@@ -105,7 +113,9 @@ class ReplyWatcher(BaseCallbackHandler):
         return [message] if text.strip() else []
 
     def on_chat_model_start(self, serialized: Any, messages: Any, *, run_id: UUID, **about: Any) -> None:
-        if self._error is not None:  # no retry, also of a model that the HTTP layer cannot refuse
+        # Refuse a retry, also of a model that the HTTP layer cannot refuse. Other handlers are then not told of it, and
+        # Python may warn that LangChain's `ahandle_event` was never awaited.
+        if self._error is not None:
             raise self._error
         reply = self._open[run_id] = _Reply((about.get("metadata") or {}).get("lc_agent_name"), self._run.meter.usage)
         reply.is_the_agents = any(latest is message for latest in self._latest for message in reversed(messages[0]))
@@ -135,14 +145,14 @@ class ReplyWatcher(BaseCallbackHandler):
             return
         content = token if message is None else message.content
         text = content if isinstance(content, str) else "" if message is None else str(message.text)
-        if self._feeds and not self._is_in_http(reply):
+        if self._wants_chunks and not self._is_in_http(reply):
             if message is not None:
                 if usage := getattr(message, "usage_metadata", None):
                     add_chunk(self._run, reply.call, "", source=reply.name, input_tokens=usage["input_tokens"])
-                self._feed(reply, reasoning_of(message) or "", "thinking")
+                self._show(reply, reasoning_of(message) or "", "thinking")
                 for piece in getattr(message, "tool_call_chunks", ()):
-                    self._feed(reply, piece["args"] or "", "tool_arguments")
-            self._feed(reply, text, "text")
+                    self._show(reply, piece["args"] or "", "tool_arguments")
+            self._show(reply, text, "text")
         reply.texts.append(text)
         reply.last_chunk = message
 
@@ -153,34 +163,32 @@ class ReplyWatcher(BaseCallbackHandler):
             reply.id_of_events, reply.has_events = event.get("id") or None, not reply.texts
         elif reply.has_events and (delta := event.get("delta")) and delta.get("type") in _DELTAS:
             kind, key = _DELTAS[delta["type"]]
-            if self._feeds and not self._is_in_http(reply):
-                self._feed(reply, delta[key], kind)
+            if self._wants_chunks and not self._is_in_http(reply):
+                self._show(reply, delta[key], kind)
             if kind == "text":
                 reply.texts.append(delta[key])
 
     def _is_in_http(self, reply: _Reply) -> bool:
-        """Say whether HTTP shows the reply. Without a driver's call, that is so if the run has had traffic since."""
+        """Say whether HTTP shows the reply's chunks, so that this watcher must not.
+
+        Without a driver's call, any HTTP traffic of the run since the reply's start is taken for it. So a model in this
+        process is not watched if an HTTP call overlaps its start.
+        """
         if reply.call is None:
             reply.call, run = Call(), self._run
             has_traffic = bool(run.meter.attempts) or run.meter.usage != reply.usage_before
             reply.call.is_in_http = has_traffic if self._call is None else self._call.is_in_http
         return reply.call.is_in_http
 
-    def _feed(self, reply: _Reply, text: str, kind: Kind) -> None:
+    def _show(self, reply: _Reply, text: str, kind: Kind) -> None:
         if text:
             add_chunk(self._run, reply.call, text, kind, reply.name)
 
 
-# LangChain logs whatever a handler raises, and a cut is no fault.
-logging.getLogger(CallbackManager.__module__).addFilter(
-    lambda record: (
-        not (isinstance(record.args, tuple) and record.args[:1] == (ReplyWatcher.__name__,))
-        or not str(record.args[-1]).startswith(Interrupted.__name__)
-    )
-)
+def _is_no_cut(record: logging.LogRecord) -> bool:
+    """Say whether to keep a log record. LangChain logs whatever a handler raises, and a cut is no fault."""
+    arguments = record.args if isinstance(record.args, tuple) else ()
+    return not (arguments[:1] == (ReplyWatcher.__name__,) and str(arguments[-1]).startswith(Interrupted.__name__))
 
 
-def reasoning_of(message: BaseMessage) -> str | None:
-    if isinstance(message.content, str) and not message.additional_kwargs:
-        return None
-    return "".join(block.get("reasoning", "") for block in message.content_blocks if block["type"] == "reasoning")
+logging.getLogger(CallbackManager.__module__).addFilter(_is_no_cut)

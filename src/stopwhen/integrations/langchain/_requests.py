@@ -18,26 +18,26 @@ _Edits = tuple[tuple[Steering, Notes], ...]
 
 
 def steered(request: ModelRequest[Any], run: DrivenRun, call: Call | None) -> ModelRequest[Any]:
-    steering, notes = (
-        run.steerer.steer(call, _output_tools(request) if run.steerer.may_steer else ()),
-        run.steerer.notes,
-    )
+    """Give the request with the run's notes, and without usable tools if it is the last call."""
+    steering = run.steerer.steer(call, _output_tools(request) if run.steerer.may_steer else ())
+    notes = run.steerer.notes
     if not (steering or notes.texts):
         return request
     earlier = request.edits if isinstance(request, _SteeredRequest) else ()  # those of another policy
-    return _with(request, (*earlier, (steering, notes)))
+    return _edited(request, (*earlier, (steering, notes)))
 
 
 class _SteeredRequest(ModelRequest[Any]):
-    """Stays steered when middleware further in replaces its messages, its tools or its model."""
+    """A request that stays steered when middleware further in replaces its messages, its tools or its model."""
 
     edits: _Edits
 
     def override(self, **overrides: Any) -> ModelRequest[Any]:
-        return _with(super().override(**overrides), self.edits)
+        return _edited(super().override(**overrides), self.edits)
 
 
-def _with(request: ModelRequest[Any], edits: _Edits) -> ModelRequest[Any]:
+def _edited(request: ModelRequest[Any], edits: _Edits) -> ModelRequest[Any]:
+    """Copy a request with the edits. Notes that it already has are taken out first, so that none comes twice."""
     ours = [text for _, notes in edits for text in notes.texts]
     messages = [message for message in request.messages if message.text not in ours]
     for steering, notes in edits:
@@ -54,6 +54,7 @@ def _identify(message: AnyMessage) -> object:
 
 
 def _no_tools(request: ModelRequest[Any]) -> dict[str, Any]:
+    """Give the fields of a request in which the model can call only its output tools."""
     # Providers refuse these two where no tool may be called.
     settings = {k: v for k, v in request.model_settings.items() if k not in ("tool_choice", "parallel_tool_calls")}
     # A provider's own tools have no name, unless its tool choice bars them too.
@@ -69,6 +70,7 @@ def _no_tools(request: ModelRequest[Any]) -> dict[str, Any]:
 
 
 def _output_tools(request: ModelRequest[Any]) -> list[str]:
+    """Name the tools through which the model gives its `response_format`, if it gives that through tools."""
     wanted: Any = request.response_format
     if wanted is None or isinstance(wanted, ProviderStrategy):
         return []
