@@ -209,7 +209,9 @@ class AgentTurn(Transient, ChatMiddleware):
             return response
         parts: list[Message | AgentResponseUpdate] = [*response.messages, *self._streamed]
         await pause_if_asked(self._run, (content for part in parts for content in part.contents), self._session)
-        if self._was_aborted or not self._run.steerer.has_sent_last_call or _is_valid(response):
+        if self._was_aborted:
+            return self._unfinished(response)
+        if not self._run.steerer.has_sent_last_call or _is_valid(response):
             return response
         self._run.steerer.settle(is_answered=False)
         return self._unfinished(response)
