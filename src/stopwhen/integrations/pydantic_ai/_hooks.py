@@ -65,6 +65,8 @@ class Hooks(AbstractCapability[Any]):
         #: The stop's output, once it is chosen. A list, because the output may be None.
         self._output: list[object] = []
 
+    # The run.
+
     async def wrap_run(
         self, ctx: RunContext[Any], *, handler: Callable[[], Awaitable[AgentRunResult[Any]]]
     ) -> AgentRunResult[Any]:
@@ -121,14 +123,13 @@ class Hooks(AbstractCapability[Any]):
             finally:
                 self._relay.stand_for(None)
         self._reply.is_cut = True
-        response = self._reply.marked(
-            ModelResponse([], model_name=request_context.model.model_name, state="interrupted")
-        )
+        empty = ModelResponse([], model_name=request_context.model.model_name, state="interrupted")
+        response = self._reply.marked(empty)
         if response.parts:
             await self._reporter.response(response, self._reply.call)
         elif not request_context.streaming:
             raise Interrupted(str(self._run.last_stop))
-        # An exception would reach the stream's reader. `after_node_run` takes an empty one out of the history again.
+        # An exception would reach the stream's reader. `after_node_run` takes an empty response out of the history.
         return response
 
     async def prepare_model_request(
