@@ -8,9 +8,8 @@ import time
 import httpx
 
 import stopwhen as sw
-from support.metered_server import MeteredServer, essay, until_told
 from support.sdks import connected
-from support.wire_server import Reply, Request, call, rendered
+from support.server import Reply, Request, Server, call, essay, rendered, until_told
 
 URL = "http://127.0.0.1/v1/chat/completions"
 SENTENCE = "The parcel left the warehouse on Tuesday and was held at the regional depot. "
@@ -35,7 +34,7 @@ def seconds_a_call(*, hard):
 async def share_used(cap, sentences):
     """Run a tool loop with even steps until it is told to answer. Give its calls, and its share of the cap."""
     answer = essay(200)
-    with MeteredServer(until_told(call("search", query="rain"), answer)) as server:
+    with Server.metered(until_told(call("search", query="rain"), answer)) as server:
         policy = sw.TokenUsageTermination(cap, hard=True).wrap_up()
         async with connected("chat", "async", server) as sdk, sw.stop_when(policy):
             reply = await sdk.work(SENTENCE * 20, lambda _: SENTENCE * sentences, most=500)

@@ -7,7 +7,7 @@ import time
 import httpx
 
 import stopwhen as sw
-from support.wire_server import Reply, Request, rendered
+from support.server import Reply, Request, rendered
 
 URL = "http://127.0.0.1/v1/chat/completions"
 BODY = {"model": "gpt-4o", "messages": [{"role": "user", "content": "What is the weather in Paris?"}]}

@@ -15,10 +15,10 @@ from redis.asyncio import Redis
 import stopwhen as sw
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
 from support import say
-from support.metered_server import MeteredServer, essay
 from support.redis_server import RedisServer
 from support.scripted import HANG, agent, build_team
 from support.sdks import connected
+from support.server import Server, essay
 
 PROCESSES, RUNS, LIMIT = 8, 200, 200_000
 HARD_LIMIT = 500_000
@@ -120,7 +120,7 @@ def spend_hard(url, model_url, name, options, barrier):
 
 async def hard_cap(client, url, pool, barrier):
     for name, options in (("max_tokens=1000", {"max_tokens": 1000}), ("no output limit", {})):
-        with MeteredServer(essay(400), seconds=0.05) as model:
+        with Server.metered(essay(400), seconds=0.05) as model:
             work = partial(spend_hard, url, model.url, name, options, barrier)
             await asyncio.gather(*(asyncio.wrap_future(pool.submit(work)) for _ in range(PROCESSES)))
         charged = (await RedisBudget(client, name, HARD_LIMIT).status()).tokens

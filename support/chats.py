@@ -4,7 +4,7 @@ import pytest
 
 import stopwhen as sw
 
-from .wire_server import WireServer
+from .server import Server
 
 #: A policy, the replies, how many of them are made, and how the reason ends.
 STOPS = pytest.mark.parametrize(
@@ -22,7 +22,7 @@ async def assert_stops_each_chat(chat, policy, replies, calls, reason):
     """`chat(server, predicate)` runs one new chat. A second one on the same predicate starts from nothing."""
     predicate = sw.as_predicate(policy)
     for _ in range(2):
-        with WireServer(*replies) as server:
+        with Server(*replies) as server:
             await chat(server, predicate)
         assert server.calls == calls, server.calls
         assert predicate.last_stop.reason.endswith(reason), predicate.last_stop

@@ -1,18 +1,18 @@
-"""The providers' own clients for a `ProviderServer`, and a reply with every kind of block to cut."""
+"""The providers' own clients for a `Server`, and a reply with every kind of block to cut."""
 
 import contextlib
 
 import anthropic
 import openai
 
-from support.provider_server import Reply, call, search, think
+from support.server import Reply, call, events_of, search, think
 
 RICH = (think(), search(), think(), "One. Two.", think(), search(), think(), "Three.", think(), call("work", job="a"))
 
 
 def cuts(api):
     """The rich reply, hanging at each of its events in turn."""
-    return [Reply(*RICH, hang_after=count) for count in range(len(Reply(*RICH).events(api)))]
+    return [Reply(*RICH, hang_after=count) for count in range(len(events_of(Reply(*RICH), api)))]
 
 
 def text_sent(reply, api):
@@ -21,7 +21,7 @@ def text_sent(reply, api):
         "responses": lambda event: event["type"] == "response.output_text.delta" and event["delta"],
         "chat": lambda event: event["choices"] and event["choices"][0]["delta"].get("content"),
     }
-    return "".join(deltas[api](event) or "" for event in reply.events(api)[: reply.hang_after])
+    return "".join(deltas[api](event) or "" for event in events_of(reply, api)[: reply.hang_after])
 
 
 @contextlib.asynccontextmanager
@@ -29,7 +29,8 @@ async def sdk_client(api, server, on_hang=None):
     """`on_hang` is called when the client has read all of a stream that hangs, and waits for more."""
 
     async def watch(response):
-        limit, read = server.steps[min(len(server.requests), len(server.steps)) - 1].hang_after, response.aiter_bytes
+        step, read = server.script[min(server.calls, len(server.script)) - 1], response.aiter_bytes
+        limit = getattr(step, "hang_after", None)
 
         async def chunks():
             received = b""

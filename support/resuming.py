@@ -4,7 +4,7 @@ import contextlib
 import json
 
 import stopwhen as sw
-from support.wire_server import Reply, Request, call, rendered
+from support.server import Reply, Request, call, rendered
 
 
 class Replies(sw.TerminationCondition):

@@ -8,9 +8,8 @@ import pytest
 import stopwhen as sw
 
 from . import eventually
-from .metered_server import MeteredServer, essay, limit_of
 from .sdks import connected
-from .wire_server import Reply
+from .server import Reply, Server, essay, limit_of
 
 
 async def ask(sdk, budget, text="Hello.", **options):
@@ -22,20 +21,20 @@ async def ask(sdk, budget, text="Hello.", **options):
 class SharesAHardBudget:
     @pytest.mark.parametrize(("left", "share"), [(100_000, 16_384), (400_000, 49_990), (10**7, None)])
     async def test_a_call_without_a_limit_takes_a_share(self, budget, left, share):
-        with MeteredServer("Fine.", maximum=10**6) as server:
+        with Server.metered("Fine.", maximum=10**6) as server:
             async with connected("chat", "async", server) as sdk:
                 await ask(sdk, budget(left))
         assert limit_of(server.served[0]) == (share and pytest.approx(share, abs=10))
 
     async def test_a_reply_that_reaches_its_share_says_to_set_a_limit(self, budget):
-        with MeteredServer(essay(17_000), maximum=10**6) as server:
+        with Server.metered(essay(17_000), maximum=10**6) as server:
             async with connected("chat", "async", server) as sdk:
                 assert "Set an output limit" in (await ask(sdk, account := budget(100_000))).last_stop.reason
                 assert (await ask(sdk, account, max_tokens=20_000)).last_stop is None
 
     async def test_a_stream_that_is_left_holds_nothing_after_its_block(self, budget):
         account = budget(10_000)
-        with MeteredServer(Reply("Never", hang_after=1), "Fine.") as server:
+        with Server.metered(Reply("Never", hang_after=1), "Fine.") as server:
             async with connected("chat", "async", server) as sdk:
                 await ask(sdk, account, stream=True)
                 async with sdk.reply:
@@ -51,7 +50,7 @@ class SharesAHardBudget:
                 if not any("Large" in request for request in server.served):
                     await ask(sdk, account, max_tokens=20)
 
-        with MeteredServer("Fine.", seconds=0.05) as server:
+        with Server.metered("Fine.", seconds=0.05) as server:
             async with connected("chat", "async", server) as sdk:
                 small = []
                 for _ in range(3):

@@ -1,4 +1,4 @@
-"""Each framework on its real clients for a `WireServer`, behind one interface, and the bills to show them.
+"""Each framework on its real clients for a `Server`, behind one interface, and the bills to show them.
 
     async with on_server("langchain", "anthropic", "stream", server, policy, place="tool") as agent:
         outcome = await agent.run("Hello")      # a second run goes on with the conversation
@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 from support import needs, needs_autogen_07
 from support.sdks import SDKS
-from support.wire_server import APIS
+from support.server import APIS
 
 ASIDE = "A question on the side"
 _SDK_MODULES = {"chat": "openai", "responses": "openai", "anthropic": "anthropic", "gemini": "google.genai"}

@@ -5,7 +5,7 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import stopwhen as sw
-from support.wire_server import Reply, WireServer, call, search
+from support.server import Reply, Server, call, search
 
 from . import on_server
 
@@ -115,7 +115,7 @@ async def charged_and_due(name, bill, mode, without=()):
         plain.append(sent)
         return _with_details(bill, sent)
 
-    with WireServer(*script, edit=edit) as server:
+    with Server(*script, edit=edit) as server:
         policy = sw.BudgetTermination(budget) | listener
         async with on_server(name, bill.api, mode, server, policy, model=bill.model) as agent:
             assert (await agent.run("Hello")).texts[-1] == "Done"

@@ -18,9 +18,9 @@ from agent_framework import (
 from agent_framework_orchestrations import GroupChatBuilder, HandoffAgentUserRequest, HandoffBuilder
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
-from support.scripted_api import url_of
 
 from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request
+from ._over_http import url_of
 
 USAGE = {"input_token_count": TOKENS[0], "output_token_count": TOKENS[1]}
 

@@ -11,9 +11,9 @@ from openai import DefaultAsyncHttpxClient
 from stopwhen import supervise
 from stopwhen.messages import ToolCallSummaryMessage
 from support.scripted import Scripted, agent, unanswered_calls
-from support.scripted_api import url_of
 
 from . import MODEL_NAME, TOKENS, Driver, Outcome, Request
+from ._over_http import url_of
 
 
 def texts_of(messages):

@@ -20,8 +20,8 @@ from langgraph.utils.runnable import RunnableCallable
 from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
 
 from .. import NOTHING_MAY_SKIP
-from ..scripted_api import url_of
 from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request
+from ._over_http import url_of
 
 
 def unanswered(messages):

@@ -15,8 +15,8 @@ from openai.types.responses import (
 
 from stopwhen.integrations.openai_agents import TerminationRunner
 
-from ..scripted_api import url_of
 from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
+from ._over_http import url_of
 
 
 def texts_of(items):

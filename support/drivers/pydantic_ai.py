@@ -10,9 +10,9 @@ from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.usage import RequestUsage, UsageLimits
 
 from stopwhen.integrations.pydantic_ai import TerminationCapability
-from support.scripted_api import url_of
 
 from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
+from ._over_http import url_of
 
 MODES = ("plain", "stream", "events", "handler", "iter", "iter_stream", "sync")
 

@@ -11,7 +11,7 @@ import pytest
 
 import stopwhen as sw
 from support import needs
-from support.wire_server import Reply, WireServer, call
+from support.server import Reply, Server, call
 
 TASK, BOSS, WORKER = "Find the news.", "You give out the work.", "You do the searching."
 REPORT, ANSWER = "Here is my report.", "All done."
@@ -75,7 +75,7 @@ def twice(request):
 
 @dataclass
 class Outcome:
-    server: WireServer
+    server: Server
     policy: sw.TerminationCondition | None
     handle: sw.RunHandle | None
     answer: object = None
@@ -100,7 +100,7 @@ def attempt(team, work, policy):
                 return run()
 
     # Events come apart, as a provider's do, so a client that stops reading early misses the last ones.
-    with WireServer(script(team, work), drip=0.002) as server:
+    with Server(script(team, work), drip=0.002) as server:
         outcome, built = Outcome(server, policy, None if policy is None else sw.stop_when(policy)), team.build(server)
         try:
             outcome.answer = asyncio.run(in_a_loop()) if hasattr(built, "__aenter__") else plainly()

@@ -8,9 +8,8 @@ import pytest
 
 import stopwhen as sw
 from support import eventually, needs
-from support.metered_server import MeteredServer, essay, until_told
 from support.sdks import EVERY_WAY, REQUIRED, connected
-from support.wire_server import Reply, call
+from support.server import Reply, Server, call, essay, until_told
 
 pytestmark = needs(*REQUIRED, "genai_prices")
 UNSIGNED = [way for way in EVERY_WAY if way[0] != "anthropic on bedrock"]
@@ -25,7 +24,7 @@ def after(calls):
 
 @contextlib.asynccontextmanager
 async def block(policy, *script, name="chat", mode="async", resume=None, **options):
-    with MeteredServer(*script or [until_told(SEARCH)]) as server:
+    with Server.metered(*script or [until_told(SEARCH)]) as server:
         async with connected(name, mode, server, **options) as sdk:
             sdk.server = server
             async with sw.stop_when(policy, resume=resume) as sdk.handle:
@@ -152,7 +151,7 @@ async def test_every_run_on_a_hard_budget_gets_its_answer():
         async with sw.stop_when(policy):
             return (await sdk.work("Go", lambda _: str(essay(50)), most=200)).text
 
-    with MeteredServer(until_told(SEARCH, essay(100))) as server:
+    with Server.metered(until_told(SEARCH, essay(100))) as server:
         async with connected("chat", "async", server) as sdk:
             assert await asyncio.gather(*(run(sdk) for _ in range(5))) == [essay(100)] * 5
     assert 2.5 * server.input_tokens + 10 * server.output_tokens <= 200_000

@@ -17,14 +17,14 @@ from stopwhen._run._span import current
 from stopwhen.messages import RequestUsage
 from support import eventually, needs
 from support.sdks import Chat, connected
-from support.wire_server import Reply, WireServer, call
+from support.server import Reply, Server, call
 
 pytestmark = needs("openai")
 
 
 @pytest.fixture
 def server():
-    with WireServer(lambda request: Reply("Slow.", hang_after=0) if "Hang" in request else "Fine.") as running:
+    with Server(lambda request: Reply("Slow.", hang_after=0) if "Hang" in request else "Fine.") as running:
         yield running
 
 

@@ -7,9 +7,7 @@ import pytest
 
 import stopwhen as sw
 from support import needs
-from support.binding_claude import BindingClaude
-from support.metered_server import MeteredServer, limit_of
-from support.wire_server import Rejection, WireServer, call
+from support.server import BindingClaude, Rejection, Server, call, limit_of
 
 pytestmark = needs("httpx", "genai_prices")
 HELLO, NOTE = [{"role": "user", "content": "Hello."}], "Hurry up."
@@ -26,7 +24,7 @@ def post():
 
 
 def last_call(post, path, headers=None, **body):
-    with WireServer("Fine.") as server, sw.stop_when(sw.MaxMessageTermination(1).wrap_up(NOTE)):
+    with Server("Fine.") as server, sw.stop_when(sw.MaxMessageTermination(1).wrap_up(NOTE)):
         for _ in range(2):
             post(server, path, headers, **body)
     return server.served[1].body
@@ -77,13 +75,13 @@ def test_an_edited_body_keeps_its_size_and_its_text():
 
     body = {"model": "gpt-4o", "stream": True, "messages": [{"role": "user", "content": "Договор. " * 1000 + "\ud83d"}]}
     raw = json.dumps(body, ensure_ascii=False).encode(errors="backslashreplace")
-    with WireServer("Fine.") as server, sw.stop_when(sw.TokenUsageTermination(10**6)):
+    with Server("Fine.") as server, sw.stop_when(sw.TokenUsageTermination(10**6)):
         httpx.post(server.root + CHAT, content=raw, verify=False)
     assert len(server.served[0].raw) < len(raw) + 50 and server.served[0].body["messages"] == body["messages"]
 
 
 def test_a_limit_of_zero_stays(post):
-    with WireServer("Fine.") as server, sw.stop_when(sw.CostTermination(1, hard=True)):
+    with Server("Fine.") as server, sw.stop_when(sw.CostTermination(1, hard=True)):
         post(server, "/v1/messages", model="claude-sonnet-4-6", max_tokens=0, messages=HELLO)
     assert server.served[0].body["max_tokens"] == 0
 
@@ -91,7 +89,7 @@ def test_a_limit_of_zero_stays(post):
 def test_a_later_block_puts_back_the_notes_that_claudes_thinking_is_bound_to(post):
     policy = sw.MaxMessageTermination(1).nudge(NOTE) | sw.MaxMessageTermination(3).wrap_up()
     messages, settings = [], {"model": "claude-sonnet-5-5", "max_tokens": 99, "tools": [{"name": "search"}]}
-    with WireServer(BindingClaude(call("search"))) as server:
+    with Server(BindingClaude(call("search"))) as server:
         for task in ("Find it.", "Find more."):
             said = [{"type": "text", "text": task}]
             with sw.stop_when(policy) as handle:
@@ -111,7 +109,7 @@ def test_a_rejected_edit_is_taken_back(post, edit, status):
     def script(request):
         return Rejection("No.", status) if edit in request else "Fine."
 
-    with WireServer(script) as server, sw.stop_when(sw.MaxMessageTermination(1).wrap_up()):
+    with Server(script) as server, sw.stop_when(sw.MaxMessageTermination(1).wrap_up()):
         for _ in range(2):
             tries = range(1 + (status == 500))  # which may pass, so it is left to the caller's first retry
             body = {"model": "m", "messages": HELLO, "tools": [FUNCTION], "stream": True}
@@ -121,7 +119,7 @@ def test_a_rejected_edit_is_taken_back(post, edit, status):
 
 @pytest.mark.parametrize(("message", "requests"), [("Unknown field: stream_options", 4), ("A slow image.", 6)])
 def test_only_a_rejection_that_names_our_edit_is_remembered(post, message, requests):
-    with WireServer(lambda request: Rejection(message) if "stream_options" in request else "Fine.") as server:
+    with Server(lambda request: Rejection(message) if "stream_options" in request else "Fine.") as server:
         for _ in range(3):
             with sw.stop_when(sw.TokenUsageTermination(10**6)):
                 post(server, CHAT, model="m", messages=HELLO, stream=True)
@@ -130,7 +128,7 @@ def test_only_a_rejection_that_names_our_edit_is_remembered(post, message, reque
 
 @pytest.mark.parametrize("status", [401, 429, 503])
 def test_a_busy_server_is_not_asked_again_by_us(post, status):
-    with WireServer(status) as server, sw.stop_when(sw.TokenUsageTermination(9000, hard=True)):
+    with Server(status) as server, sw.stop_when(sw.TokenUsageTermination(9000, hard=True)):
         assert [post(server, CHAT, model="m", messages=HELLO, stream=True).status_code for _ in "ab"] == [status] * 2
     assert len(server.requests) == 2
 
@@ -148,7 +146,7 @@ def test_our_output_limit_is_lowered_to_the_accounts_allowance_and_never_dropped
         asked = 20 + limit_of(request)
         return Rejection(message.format(asked), status) if asked > 8000 else "Fine."
 
-    with MeteredServer(script, maximum=10**6) as server, contextlib.suppress(sw.Interrupted):
+    with Server.metered(script, maximum=10**6) as server, contextlib.suppress(sw.Interrupted):
         with sw.stop_when(sw.TokenUsageTermination(50_000, hard=True)):
             assert post(server, CHAT, model="m", messages=HELLO).is_success
     assert 4000 < limit_of(server.served[0]) < 8000

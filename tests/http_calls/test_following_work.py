@@ -14,7 +14,7 @@ import pytest
 import stopwhen as sw
 from support import needs
 from support.sdks import Chat, connected
-from support.wire_server import WireServer
+from support.server import Server
 
 pytestmark = needs("openai", "httpx")
 THREE = sw.MaxMessageTermination(3)
@@ -22,7 +22,7 @@ THREE = sw.MaxMessageTermination(3)
 
 @pytest.fixture
 def server():
-    with WireServer("Fine.") as running:
+    with Server("Fine.") as running:
         yield running
 
 

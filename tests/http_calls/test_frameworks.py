@@ -9,7 +9,7 @@ import pytest
 
 import stopwhen as sw
 from support import needs
-from support.wire_server import Reply, WireServer, call
+from support.server import Reply, Server, call
 
 from . import delegation
 from .delegation import BOSS, REPORT, TASK, WORKER, search
@@ -235,7 +235,7 @@ def test_a_framework_that_swallows_the_refusal_returns_and_only_the_handle_tells
     from langchain.agents import create_agent
     from langchain.agents.middleware import ModelRetryMiddleware
 
-    with WireServer(delegation.for_ever) as server, http_client(is_async=False) as http:
+    with Server(delegation.for_ever) as server, http_client(is_async=False) as http:
         retries = ModelRetryMiddleware(), ModelRetryMiddleware(initial_delay=0, retry_on=(Exception,))
         default, agent = (create_agent(chat_openai(server, http), [search], middleware=[one]) for one in retries)
         with sw.stop_when(sw.MaxMessageTermination(5)) as handle:
@@ -250,7 +250,7 @@ def test_results_are_heard_from_a_framework_that_loses_the_ids_of_tool_calls():
     """CrewAI does, when it streams through litellm."""
     messages, cap = [{"role": "user", "content": TASK}], sw.MaxToolCallTermination(3)
     with (
-        WireServer(delegation.for_ever) as server,
+        Server(delegation.for_ever) as server,
         openai_client(server, is_async=False) as client,
         pytest.raises(sw.Interrupted),
         sw.stop_when(cap),
@@ -269,7 +269,7 @@ def test_a_stream_that_is_left_open_after_its_stop_reason_is_heard_before_the_ne
 
     request = {"model": "claude-sonnet-4-6", "max_tokens": 100, "messages": [{"role": "user", "content": TASK}]}
     with (
-        WireServer(Reply(REPORT, hang_after=len(Reply(REPORT).events("anthropic")) - 1)) as server,
+        Server(Reply(REPORT, hang_after=len(Reply(REPORT).events("anthropic")) - 1)) as server,
         anthropic.Anthropic(base_url=server.root, api_key="unused") as client,
         ExitStack() as streams,
         pytest.raises(sw.Interrupted),
@@ -287,7 +287,7 @@ def test_a_stream_that_is_left_open_after_its_stop_reason_is_heard_before_the_ne
 async def test_a_budget_that_both_a_plain_team_and_the_block_name_is_charged_once(mode):
     budget = sw.Budget(10_000)
     orders = delegation.Team(None, [call("worker", task="Look.")])
-    with WireServer(delegation.script(orders, delegation.twice)) as server:
+    with Server(delegation.script(orders, delegation.twice)) as server:
         built = asynccontextmanager(autogen)(server, mode, sw.BudgetTermination(budget))
         async with built as run, sw.stop_when(sw.BudgetTermination(budget)) as handle:
             assert await run() == delegation.ANSWER

@@ -10,10 +10,9 @@ import pytest
 
 import stopwhen as sw
 from support import eventually, needs
-from support.metered_server import MeteredServer, essay, limit_of, setting
 from support.sdks import EVERY_WAY, REQUIRED, connected
+from support.server import Rejection, Server, call, essay, limit_of, setting
 from support.shared_budgets import SharesAHardBudget
-from support.wire_server import Rejection, call
 
 pytestmark = needs(*REQUIRED, "genai_prices")
 UNSIGNED = [way for way in EVERY_WAY if way[0] != "anthropic on bedrock"]
@@ -38,7 +37,7 @@ async def chat(sdk, text="Hello", model="gpt-4o", **options):
 
 @pytest.mark.parametrize(("name", "mode"), UNSIGNED)
 async def test_a_long_reply_is_cut_short_and_kept(name, mode):
-    server = MeteredServer(essay(5000))
+    server = Server.metered(essay(5000))
     async with capped(tokens(900), server, name, mode) as sdk:
         answer = await sdk.ask("Write.")
         await sdk.ask("More.")
@@ -51,7 +50,7 @@ async def test_a_long_reply_is_cut_short_and_kept(name, mode):
 @pytest.mark.parametrize(("name", "mode"), EVERY_WAY)
 @pytest.mark.parametrize("prompt", [essay(3000), "x" * 12000, "字" * 3000], ids=["words", "one word", "Chinese"])
 async def test_a_prompt_that_does_not_fit_is_not_sent(name, mode, prompt):
-    server = MeteredServer("Fine")
+    server = Server.metered("Fine")
     async with capped(tokens(2500), server, name, mode) as sdk:
         with pytest.raises(sw.Interrupted, match="would not fit, so it was not sent") as refusal:
             await sdk.ask(str(prompt))
@@ -62,7 +61,7 @@ async def test_a_prompt_that_does_not_fit_is_not_sent(name, mode, prompt):
 async def test_room_to_spare_changes_no_request(name, mode):
     bodies = []
     for hard in (False, True):
-        server = MeteredServer(call("search", query="a"), "Done")
+        server = Server.metered(call("search", query="a"), "Done")
         policy = sw.TokenUsageTermination(200_000, hard=hard) | sw.CostTermination(5, hard=hard)
         async with capped(policy, server, name, mode) as sdk:
             assert (await sdk.work("Go")).text == "Done"
@@ -73,14 +72,14 @@ async def test_room_to_spare_changes_no_request(name, mode):
 @pytest.mark.parametrize("name", ["chat", "responses", "anthropic", "gemini", "bedrock"])
 @pytest.mark.parametrize("size", [1.5, 4, 7], ids="{} characters a token".format)
 async def test_a_growing_conversation_stays_under_the_cap_and_uses_most_of_it(name, size):
-    server = MeteredServer(call("search", query="more"), size=size)
+    server = Server.metered(call("search", query="more"), size=size)
     async with capped(tokens(60_000), server, name, "sync") as sdk:
         await sdk.work("Go", lambda arguments: str(essay(40)) + str(server.calls), most=200)
     assert 54_000 < server.tokens <= 60_000
 
 
 async def test_the_estimate_learns_a_dense_tokenizer_before_a_large_prompt():
-    server = MeteredServer("Fine", size=1.5)
+    server = Server.metered("Fine", size=1.5)
     async with capped(tokens(6000), server) as sdk:
         await chat(sdk, "The quick brown fox jumps over it. " * 20)
         await chat(sdk, "A lazy dog sleeps under the tree. " * 280)
@@ -88,7 +87,7 @@ async def test_the_estimate_learns_a_dense_tokenizer_before_a_large_prompt():
 
 
 async def test_a_history_that_the_provider_keeps_is_counted_if_its_response_was_seen():
-    server = MeteredServer(essay(1000))
+    server = Server.metered(essay(1000))
     async with capped(tokens(2000), server, "responses") as sdk:
         first = await sdk.client.responses.create(model="gpt-4o", input="Write.")
         await sdk.client.responses.create(model="gpt-4o", input="More.", previous_response_id=first.id)
@@ -97,7 +96,7 @@ async def test_a_history_that_the_provider_keeps_is_counted_if_its_response_was_
 
 @pytest.mark.parametrize("argument", ["max_prompt_token", "max_completion_token"])
 async def test_input_and_output_have_caps_of_their_own(argument):
-    server, policy = MeteredServer(essay(70)), sw.TokenUsageTermination(**{argument: 500}, hard=True)
+    server, policy = Server.metered(essay(70)), sw.TokenUsageTermination(**{argument: 500}, hard=True)
     async with capped(policy, server) as sdk:
         for _ in range(99):
             await chat(sdk)
@@ -107,7 +106,7 @@ async def test_input_and_output_have_caps_of_their_own(argument):
 
 @pytest.mark.parametrize("shared", [False, True])
 async def test_dollars(shared):
-    server = MeteredServer(essay(300))
+    server = Server.metered(essay(300))
     policy = sw.CostTermination(0.01, prices=PRICES, hard=True)
     policy = sw.BudgetTermination(sw.Budget(max_usd=0.01), prices=PRICES, hard=True) if shared else policy
     async with capped(policy, server) as sdk:
@@ -120,7 +119,7 @@ async def test_dollars(shared):
 async def test_input_that_may_be_written_to_a_cache_is_reserved_at_that_rate():
     limits = []
     for mark in ({}, {"cache_control": {"type": "ephemeral"}}, {"cache_control": {"type": "ephemeral", "ttl": "1h"}}):
-        server = MeteredServer("Fine")
+        server = Server.metered("Fine")
         async with capped(sw.CostTermination(0.04, hard=True), server, "anthropic") as sdk:
             messages = [sdk.user([{"type": "text", "text": str(essay(1000)), **mark}])]
             await sdk.client.messages.create(model=sdk.model, messages=messages, max_tokens=4000)
@@ -129,7 +128,7 @@ async def test_input_that_may_be_written_to_a_cache_is_reserved_at_that_rate():
 
 
 async def test_a_deployment_without_a_price_warns_and_is_priced_by_its_first_answer():
-    server = MeteredServer(essay(100), edit=lambda sent: {**sent, "model": "gpt-4o"})
+    server = Server.metered(essay(100), edit=lambda sent: {**sent, "model": "gpt-4o"})
     with pytest.warns(sw.StopwhenWarning, match="knows no price for 'prod'"):
         async with capped(sw.CostTermination(0.0025, hard=True), server) as sdk:
             for _ in range(9):
@@ -139,7 +138,7 @@ async def test_a_deployment_without_a_price_warns_and_is_priced_by_its_first_ans
 
 @pytest.mark.parametrize("key", ["max_tokens", "max_completion_tokens"])
 async def test_the_users_limit_is_lowered_under_its_own_key_and_never_raised(key):
-    server = MeteredServer(essay(5000))
+    server = Server.metered(essay(5000))
     async with capped(tokens(500), server) as sdk:
         assert (await chat(sdk, **{key: 300})).choices[0].finish_reason == "length"
         assert sdk.handle.last_stop is None
@@ -149,14 +148,14 @@ async def test_the_users_limit_is_lowered_under_its_own_key_and_never_raised(key
 
 
 async def test_several_choices_share_what_is_left():
-    server = MeteredServer(essay(5000))
+    server = Server.metered(essay(5000))
     async with capped(tokens(1000), server) as sdk:
         await chat(sdk, n=4)
     assert 900 < server.tokens <= 1000
 
 
 async def test_a_call_is_not_sent_with_less_than_the_apis_minimum():
-    server = MeteredServer("Fine")
+    server = Server.metered("Fine")
     async with capped(sw.TokenUsageTermination(max_completion_token=15, hard=True), server, "responses") as sdk:
         await sdk.ask("Hello")
     assert not server.requests
@@ -166,7 +165,7 @@ async def test_a_call_is_not_sent_with_less_than_the_apis_minimum():
     ("cap", "sent"), [(9000, (8000, 4000)), (5000, (5000, 4000)), (3000, (3000, 1500)), (1024, None)]
 )
 async def test_claudes_thinking_budget_stays_valid(cap, sent):
-    server = MeteredServer("Fine")
+    server = Server.metered("Fine")
     async with capped(sw.TokenUsageTermination(max_completion_token=cap, hard=True), server, "anthropic") as sdk:
         options = {"max_tokens": 8000, "thinking": {"type": "enabled", "budget_tokens": 4000}}
         await sdk.client.messages.create(model=sdk.model, messages=[sdk.user("Hi")], **options)
@@ -175,7 +174,7 @@ async def test_claudes_thinking_budget_stays_valid(cap, sent):
 
 @pytest.mark.parametrize(("budget", "sent"), [(8000, 1500), (1000, 1000), (0, 0), (-1, -1)])
 async def test_geminis_thinking_budget_leaves_room_for_an_answer(budget, sent):
-    server = MeteredServer("Fine")
+    server = Server.metered("Fine")
     async with capped(sw.TokenUsageTermination(max_completion_token=3000, hard=True), server, "gemini") as sdk:
         config = {"thinking_config": {"thinking_budget": budget}}
         await sdk.client.aio.models.generate_content(model=sdk.model, contents="Hi", config=config)
@@ -186,7 +185,7 @@ async def test_geminis_thinking_budget_leaves_room_for_an_answer(budget, sent):
 
 @pytest.mark.parametrize(("name", "mode"), [way for way in UNSIGNED if way[0] != "anthropic"])
 async def test_a_limit_above_the_models_maximum_costs_one_rejected_request(name, mode):
-    server = MeteredServer("Fine", maximum=2048)
+    server = Server.metered("Fine", maximum=2048)
     async with capped(tokens(9000), server, name, mode) as sdk:
         assert [(await sdk.ask("Hello")).text for _ in range(3)] == ["Fine"] * 3
     assert (len(server.requests), server.calls, server.handle.usage.estimated) == (4, 3, False)
@@ -196,7 +195,7 @@ async def test_a_server_that_rejects_one_key_gets_the_other():
     def old(request):
         return Rejection("Unrecognized argument: max_completion_tokens") if "max_completion" in request else essay(300)
 
-    server = MeteredServer(old)
+    server = Server.metered(old)
     async with capped(tokens(500), server, mode="async stream") as sdk:
         await sdk.ask("Hello")
         await sdk.ask("Hello")
@@ -204,7 +203,7 @@ async def test_a_server_that_rejects_one_key_gets_the_other():
 
 
 async def test_a_server_that_takes_no_limit_still_answers_with_a_warning():
-    server = MeteredServer(lambda request: Rejection("max_tokens: extra input") if "max_" in request else "Fine")
+    server = Server.metered(lambda request: Rejection("max_tokens: extra input") if "max_" in request else "Fine")
     with pytest.warns(sw.StopwhenWarning, match="cannot lower the output limit of this server's calls"):
         async with capped(tokens(500), server) as sdk:
             assert [(await sdk.ask("Hello")).text for _ in range(2)] == ["Fine"] * 2
@@ -214,7 +213,7 @@ async def test_a_server_that_takes_no_limit_still_answers_with_a_warning():
 async def test_the_users_own_bad_request_keeps_its_error_and_teaches_nothing():
     import openai
 
-    server = MeteredServer(lambda request: Rejection("No such tool") if "Bad" in request else essay(900))
+    server = Server.metered(lambda request: Rejection("No such tool") if "Bad" in request else essay(900))
     async with capped(tokens(500), server) as sdk:
         with pytest.raises(openai.BadRequestError, match="No such tool"):
             await sdk.ask("Bad")
@@ -223,7 +222,7 @@ async def test_the_users_own_bad_request_keeps_its_error_and_teaches_nothing():
 
 
 async def test_a_signed_request_is_sent_as_it_is_with_a_warning():
-    server = MeteredServer("Fine")
+    server = Server.metered("Fine")
     with pytest.warns(sw.StopwhenWarning, match="a signed request"):
         async with capped(tokens(900), server, "anthropic on bedrock") as sdk:
             await sdk.ask("Hello")
@@ -235,7 +234,7 @@ async def test_botocore_signs_the_request_that_is_sent():
     from botocore.awsrequest import AWSRequest
     from botocore.credentials import Credentials
 
-    server = MeteredServer("Fine")
+    server = Server.metered("Fine")
     async with capped(tokens(900), server, "bedrock", "sync") as sdk:
         await sdk.ask("Hello")
     (sent,) = server.served
@@ -252,7 +251,7 @@ async def test_a_cap_under_and_limits_no_call_and_one_after_then_does_once_it_ha
         (tokens(500) & sw.MaxMessageTermination(9), 0),
         (sw.MaxMessageTermination(1).then(tokens(500)), 1),
     ):
-        server = MeteredServer(essay(900))
+        server = Server.metered(essay(900))
         async with capped(policy, server) as sdk:
             await chat(sdk)
             await chat(sdk)
@@ -260,14 +259,14 @@ async def test_a_cap_under_and_limits_no_call_and_one_after_then_does_once_it_ha
 
 
 async def test_nested_blocks_take_the_tightest_cap_and_reserve_one_budget_once():
-    server, budget = MeteredServer(essay(5000)), sw.BudgetTermination(sw.Budget(1000), hard=True)
+    server, budget = Server.metered(essay(5000)), sw.BudgetTermination(sw.Budget(1000), hard=True)
     async with capped(budget | tokens(3000), server) as sdk, sw.stop_when(budget | tokens(2000)):
         await chat(sdk)
     assert 900 < server.tokens <= 1000
 
 
 async def test_parallel_calls_share_one_runs_cap():
-    server = MeteredServer(essay(300), seconds=0.01)
+    server = Server.metered(essay(300), seconds=0.01)
     async with capped(tokens(3000), server) as sdk:
         await asyncio.gather(*(chat(sdk, max_tokens=400) for _ in range(30)), return_exceptions=True)
     assert 2800 < server.tokens <= 3000 and server.most_at_once > 1
@@ -283,7 +282,7 @@ async def test_fifty_runs_use_most_of_a_shared_budget_and_no_more(mode):
                 while True:
                     await sdk.ask("Write.")
 
-    with MeteredServer(essay(400)) as server:
+    with Server.metered(essay(400)) as server:
         async with connected("chat", mode, server) as sdk:
             await asyncio.gather(*(run(sdk) for _ in range(50)))
     assert 59_000 < server.tokens == (await budget.status()).tokens <= 60_000
@@ -296,7 +295,7 @@ async def test_runs_stay_concurrent_with_room_to_spare():
         async with sw.stop_when(sw.BudgetTermination(budget, hard=True)):
             await sdk.ask("Hello", lambda chunks: arrived.append(1) or True)
 
-    with MeteredServer("Fine") as server:
+    with Server.metered("Fine") as server:
         barrier = threading.Barrier(20)
         server.think = lambda: barrier.wait(60)
         async with connected("chat", "async stream", server) as sdk:
@@ -311,7 +310,7 @@ async def test_a_deadline_ends_the_wait_for_another_runs_reservation():
         with pytest.raises(sw.Interrupted, match="Timeout"), sw.stop_when(policy | sw.TimeoutTermination(0.05)):
             sdk.ask_sync("Hello")
 
-    with MeteredServer("Fine") as server:
+    with Server.metered("Fine") as server:
         async with connected("chat", "sync stream", server) as sdk:
             with sw.stop_when(policy):
                 stream, context = sdk.send([sdk.user("Hello")]), contextvars.Context()
@@ -321,7 +320,7 @@ async def test_a_deadline_ends_the_wait_for_another_runs_reservation():
 
 
 async def test_a_call_does_not_wait_for_a_stream_that_its_own_caller_holds():
-    server = MeteredServer("Fine")
+    server = Server.metered("Fine")
     async with capped(tokens(20_000), server, mode="sync stream") as sdk:
         for _ in sdk.send([sdk.user("Outer")]):
             assert server.calls > 1 or sdk.ask_sync("Inner").text == "Fine"
@@ -331,7 +330,7 @@ async def test_a_call_does_not_wait_for_a_stream_that_its_own_caller_holds():
 @pytest.mark.parametrize("ending", ["error", "closed", "dropped"])
 async def test_a_call_that_ends_early_gives_its_room_back(ending):
     policy = sw.BudgetTermination(sw.Budget(2000), hard=True)
-    with MeteredServer(lambda request: 500 if "error" in request else "Fine") as server:
+    with Server.metered(lambda request: 500 if "error" in request else "Fine") as server:
         async with connected("chat", "sync stream", server, max_retries=0) as sdk:
             with contextlib.suppress(Exception), sw.stop_when(policy):
                 stream = sdk.send([sdk.user(ending)])
@@ -341,11 +340,11 @@ async def test_a_call_that_ends_early_gives_its_room_back(ending):
 
 
 async def test_raising_the_cap_lets_a_resumed_run_go_on_under_it():
-    server = MeteredServer(essay(5000))
+    server = Server.metered(essay(5000))
     async with capped(tokens(500), server) as sdk:
         await chat(sdk)
         saved = sdk.handle.save_state()
-    again = MeteredServer(essay(5000))
+    again = Server.metered(essay(5000))
     with again:
         async with connected("chat", "async", again) as sdk:
             with pytest.raises(sw.Interrupted), sw.stop_when(tokens(500), resume=saved):
@@ -356,7 +355,7 @@ async def test_raising_the_cap_lets_a_resumed_run_go_on_under_it():
 
 
 async def test_without_an_integration_a_broken_reply_warns():
-    server = MeteredServer(call("search", query=str(essay(900))))
+    server = Server.metered(call("search", query=str(essay(900))))
     with pytest.warns(sw.StopwhenWarning, match="your framework may raise"):
         async with capped(tokens(500), server) as sdk:
             await chat(sdk)
@@ -379,7 +378,7 @@ def test_no_family_has_more_output_than_we_reserve_for_it():
 
 @pytest.mark.parametrize(("limit", "cap"), [(1000, 3000), (None, 19_000)])
 async def test_a_call_that_is_left_is_charged_all_that_the_provider_may_write(limit, cap):
-    server = MeteredServer(essay(limit or 16384), seconds=0.2)
+    server = Server.metered(essay(limit or 16384), seconds=0.2)
     async with capped(sw.BudgetTermination(sw.Budget(cap), hard=True), server) as sdk:
         left = asyncio.ensure_future(chat(sdk, max_tokens=limit))
         await eventually(lambda: server.calls)
@@ -397,7 +396,7 @@ async def test_a_call_that_blocks_the_loop_does_not_wait_for_another_run_on_it()
         async with sw.stop_when(policy):
             await chat(sdk, max_tokens=2000)
 
-    with MeteredServer("Fine", seconds=0.1) as server:
+    with Server.metered("Fine", seconds=0.1) as server:
         async with connected("chat", "async", server) as sdk, connected("chat", "sync", server) as blocking:
             other = asyncio.ensure_future(other_run(sdk))
             await eventually(lambda: server.calls)
@@ -407,14 +406,16 @@ async def test_a_call_that_blocks_the_loop_does_not_wait_for_another_run_on_it()
 
 
 async def test_a_limit_that_the_provider_finds_too_low_ends_the_run():
-    server = MeteredServer(Rejection("max_tokens or model output limit was reached. Try again with higher max_tokens."))
+    server = Server.metered(
+        Rejection("max_tokens or model output limit was reached. Try again with higher max_tokens.")
+    )
     async with capped(tokens(120), server) as sdk:
         await chat(sdk)
     assert len(server.requests) == 1 and "within what was left" in server.handle.last_stop.reason
 
 
 async def test_a_rejection_that_gives_no_cause_never_takes_the_limit_away():
-    server = MeteredServer(lambda request: Rejection("Invalid.") if limit_of(request) > 5000 else essay(16000))
+    server = Server.metered(lambda request: Rejection("Invalid.") if limit_of(request) > 5000 else essay(16000))
     async with capped(tokens(15_000), server) as sdk:
         await chat(sdk)
     assert [limit_of(request) for request in server.served] == [4096]
@@ -431,16 +432,16 @@ class TestInOneProcess(SharesAHardBudget):
     [("gpt-audio", {"modalities": ["text", "audio"]}, 64e-6), ("gpt-5", {"service_tier": "priority"}, 20e-6)],
 )
 async def test_it_reserves_at_the_rate_that_the_request_shows(model, options, usd_per_output):
-    async with capped(sw.CostTermination(0.05, hard=True), server := MeteredServer("Fine")) as sdk:
+    async with capped(sw.CostTermination(0.05, hard=True), server := Server.metered("Fine")) as sdk:
         await chat(sdk, model=model, **options)
     assert 0.045 < limit_of(server.served[0]) * usd_per_output < 0.05
 
 
 async def test_it_warns_of_a_providers_own_tool_only_where_that_could_pass_it():
-    async with capped(tokens(10**9), MeteredServer("Fine")) as sdk:
+    async with capped(tokens(10**9), Server.metered("Fine")) as sdk:
         await chat(sdk, web_search_options={})
     with pytest.warns(sw.StopwhenWarning, match="cannot bound what a provider does by itself"):
-        async with capped(tokens(50_000), MeteredServer("Fine")) as sdk:
+        async with capped(tokens(50_000), Server.metered("Fine")) as sdk:
             await chat(sdk, web_search_options={})
 
 
@@ -450,6 +451,6 @@ async def test_it_warns_of_a_providers_own_tool_only_where_that_could_pass_it():
     ids=["signature", "file"],
 )
 async def test_opaque_data_is_not_taken_for_text(part):
-    async with capped(tokens(12_000), server := MeteredServer("Fine", size=1000)) as sdk:
+    async with capped(tokens(12_000), server := Server.metered("Fine", size=1000)) as sdk:
         await chat(sdk, [part])
     assert server.calls == 1

@@ -9,7 +9,7 @@ from stopwhen.messages import BaseChatMessage, ModelUsageEvent, ToolCallExecutio
 from support import needs
 from support.drivers import Call, Model, Reply, installed
 from support.sdks import Chat
-from support.wire_server import WireServer
+from support.server import Server
 
 CASES = [pytest.param((kind, mode), id=f"{kind.__name__}-{mode}") for kind in installed() for mode in kind.modes]
 pytestmark = pytest.mark.parametrize("case", CASES)
@@ -129,7 +129,7 @@ async def test_a_worker_without_an_integration_is_refused_and_the_boss_ends_grac
         while True:
             worker.ask_sync("Work.")
 
-    with WireServer("Working.") as server, (worker := Chat(server)).client:
+    with Server("Working.") as server, (worker := Chat(server)).client:
         model, run = runner(case, Call("ping"), Call("delegate"), tools=[delegate])
         with sw.stop_when(sw.TokenUsageTermination(500)) as handle:
             outcome = await run()

@@ -15,7 +15,7 @@ import pytest
 import stopwhen as sw
 from support import needs
 from support.sdks import EVERY_WAY, REQUIRED, Bedrock, Chat, connected
-from support.wire_server import Rejection, Reply, WireServer, call
+from support.server import Rejection, Reply, Server, call
 
 pytestmark = needs(*REQUIRED, "httpx", "httpx2")
 NO_LIMIT = sw.MaxMessageTermination(1000)
@@ -97,11 +97,11 @@ def test_libraries_that_are_first_imported_inside_the_block_are_seen_and_cut():
     program = """
     import asyncio, sys, warnings, stopwhen as sw
     from support.sdks import connected
-    from support.wire_server import Reply, WireServer
+    from support.server import Reply, Server
 
     async def main():
         for name, mode in [("chat", "sync"), ("bedrock", "sync"), ("gemini", "async")]:
-            with WireServer("Hi", lambda request: handle.stop() or Reply("Slow", hang_after=0)) as server:
+            with Server("Hi", lambda request: handle.stop() or Reply("Slow", hang_after=0)) as server:
                 with sw.stop_when(sw.MaxMessageTermination(5)) as handle:
                     async with connected(name, mode, server) as sdk:
                         await sdk.ask("Hi")
@@ -118,7 +118,7 @@ def test_libraries_that_are_first_imported_inside_the_block_are_seen_and_cut():
 @pytest.mark.parametrize("gzip", [False, True])
 async def test_a_stream_has_the_very_bytes_that_it_would_have_had(library, gzip):
     for body in (STREAMED, {**STREAMED, "stream_options": {"include_usage": True}}, HELLO):
-        with WireServer(lambda request: setattr(request, "number", 0) or 'Say "usage": null', gzip=gzip) as server:
+        with Server(lambda request: setattr(request, "number", 0) or 'Say "usage": null', gzip=gzip) as server:
             plain = await post(library, f"{server.url}/chat/completions", body)
             with sw.stop_when(NO_LIMIT) as handle:
                 assert await post(library, f"{server.url}/chat/completions", body) == plain
@@ -128,7 +128,7 @@ async def test_a_stream_has_the_very_bytes_that_it_would_have_had(library, gzip)
 
 @every_library
 async def test_other_requests_and_those_outside_a_block_are_untouched(library):
-    with WireServer("Hi") as server:
+    with Server("Hi") as server:
         with pytest.warns(sw.StopwhenWarning, match="saw no"), sw.stop_when(sw.MaxMessageTermination(0)) as handle:
             for path in ("/v1/moderations", "/v1/messages/count_tokens", "/v1/responses/input_tokens"):
                 assert json.loads(await post(library, server.root + path, STREAMED)) == STREAMED
@@ -143,7 +143,7 @@ async def test_other_requests_and_those_outside_a_block_are_untouched(library):
 @every_library
 @pytest.mark.parametrize("header", [("Authorization", "AWS4-HMAC-SHA256 Credential=none"), ("Content-Digest", "none")])
 async def test_a_signed_body_is_never_edited(library, header):
-    with WireServer("Some words.") as server, sw.stop_when(NO_LIMIT) as handle:
+    with Server("Some words.") as server, sw.stop_when(NO_LIMIT) as handle:
         await post(library, f"{server.url}/chat/completions", STREAMED, dict([header]))
     assert server.served[0].body == STREAMED and handle.usage.estimated and handle.usage.output_tokens >= 3
 
@@ -151,7 +151,7 @@ async def test_a_signed_body_is_never_edited(library, header):
 @every_library
 async def test_a_server_that_rejects_the_request_for_usage_is_asked_once(library):
     rejection = Rejection("Unknown field: stream_options")
-    with WireServer(lambda request: rejection if "stream_options" in request else "Hi") as server:
+    with Server(lambda request: rejection if "stream_options" in request else "Hi") as server:
         with sw.stop_when(NO_LIMIT) as handle:
             for _ in range(3):
                 assert b"[DONE]" in await post(library, f"{server.url}/chat/completions", STREAMED)
@@ -161,7 +161,7 @@ async def test_a_server_that_rejects_the_request_for_usage_is_asked_once(library
 
 async def test_the_rejection_of_a_callers_own_request_for_usage_says_nothing_of_other_requests():
     asking = {**STREAMED, "messages": [], "stream_options": {"include_usage": True}}
-    with WireServer(lambda request: "Hi" if request.body["messages"] else 400) as server:
+    with Server(lambda request: "Hi" if request.body["messages"] else 400) as server:
         with sw.stop_when(NO_LIMIT) as handle:
             for body in (asking, STREAMED):
                 await post("httpx", f"{server.url}/chat/completions", body)
@@ -169,7 +169,7 @@ async def test_the_rejection_of_a_callers_own_request_for_usage_says_nothing_of_
 
 
 async def test_another_rejection_reaches_the_caller_and_is_not_remembered():
-    with WireServer(400) as server, sw.stop_when(NO_LIMIT) as handle:
+    with Server(400) as server, sw.stop_when(NO_LIMIT) as handle:
         assert b"Refused" in await post("httpx", f"{server.url}/chat/completions", STREAMED)
         server.script = ["Hi"]
         await post("httpx", f"{server.url}/chat/completions", STREAMED)
@@ -187,7 +187,7 @@ async def test_a_response_that_we_cannot_read_goes_through_with_one_warning(libr
         )
 
     body = {**body, "stream_options": {"include_usage": True}} if body is STREAMED else body
-    with WireServer(lambda request: setattr(request, "number", 0) or "Hi", edit=odd) as server:
+    with Server(lambda request: setattr(request, "number", 0) or "Hi", edit=odd) as server:
         plain = await post(library, f"{server.url}/chat/completions", body)
         with pytest.warns(sw.StopwhenWarning, match="could not be read") as caught:
             with sw.stop_when(sw.MaxMessageTermination(2)) as handle:
@@ -197,7 +197,7 @@ async def test_a_response_that_we_cannot_read_goes_through_with_one_warning(libr
 
 
 async def test_a_request_that_we_cannot_read_goes_through_too():
-    with WireServer("Hi") as server, sw.stop_when(sw.LoopTermination()) as handle:
+    with Server("Hi") as server, sw.stop_when(sw.LoopTermination()) as handle:
         await post("httpx", f"{server.url}/chat/completions", {**HELLO, "messages": [None]})
     assert handle.usage.total_tokens == 100
 
@@ -205,7 +205,7 @@ async def test_a_request_that_we_cannot_read_goes_through_too():
 @pytest.mark.parametrize(("name", "mode"), EVERY_WAY)
 async def test_we_log_only_the_stop_and_nothing_holds_a_key_or_a_prompt(name, mode, caplog):
     caplog.set_level(logging.DEBUG, "stopwhen")
-    with WireServer(call("search")) as server:
+    with Server(call("search")) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(sw.Interrupted) as caught, sw.stop_when(sw.TokenUsageTermination(1)) as handle:
                 await sdk.work("A secret prompt")
@@ -235,7 +235,7 @@ async def test_calls_that_wait_for_a_connection_are_not_sent_after_the_stop(libr
                 if sync
                 else await stack.enter_async_context(httpx.AsyncClient(**options))
             )
-        with WireServer("Hi") as server:
+        with Server("Hi") as server:
             url = f"{server.url}/chat/completions"
             with sw.stop_when(sw.TokenUsageTermination(200)) as handle:
                 outcomes = await asyncio.gather(*(one(client) for _ in range(12)), return_exceptions=True)
@@ -255,7 +255,7 @@ async def test_a_redirected_call_and_one_whose_body_is_an_iterator_are_seen(is_a
     async def pieces_async():
         yield json.dumps(STREAMED).encode()
 
-    with WireServer("Hi") as server, sw.stop_when(NO_LIMIT) as handle:
+    with Server("Hi") as server, sw.stop_when(NO_LIMIT) as handle:
         url, headers = f"{server.url}/chat/completions", {"Content-Type": "application/json"}
         moved = httpx.MockTransport(lambda request: httpx.Response(307, headers={"Location": url}))
         options = {"mounts": {"http://moved.invalid": moved}, "follow_redirects": True, "verify": False}
@@ -273,7 +273,7 @@ async def test_a_redirected_call_and_one_whose_body_is_an_iterator_are_seen(is_a
 @pytest.mark.parametrize("as_body", [bytes, io.BytesIO])
 def test_claude_through_boto3s_invoke_model(as_body):
     body = json.dumps({"anthropic_version": "bedrock-2023-05-31", "max_tokens": 9, "messages": []}).encode()
-    with WireServer("Hi") as server, contextlib.closing(Bedrock(server).client) as client:
+    with Server("Hi") as server, contextlib.closing(Bedrock(server).client) as client:
         with sw.stop_when(NO_LIMIT) as handle:
             whole = json.load(client.invoke_model(modelId="claude", body=as_body(body))["body"])
             events = list(client.invoke_model_with_response_stream(modelId="claude", body=as_body(body))["body"])
@@ -289,7 +289,7 @@ async def test_httpx_over_aiohttp_is_one_call():
             async with aiohttp.request("POST", str(request.url), data=request.content) as response:
                 return httpx.Response(response.status, content=await response.read())
 
-    with WireServer("Hi") as server, sw.stop_when(NO_LIMIT) as handle:
+    with Server("Hi") as server, sw.stop_when(NO_LIMIT) as handle:
         async with httpx.AsyncClient(transport=OverAiohttp()) as client:
             assert b'"usage"' not in (await client.post(f"{server.url}/chat/completions", json=STREAMED)).content
     assert (handle.usage.calls, handle.usage.total_tokens) == (1, 100)
@@ -299,7 +299,7 @@ async def test_httpx_over_aiohttp_is_one_call():
 def test_a_call_on_trio_is_counted():
     import trio
 
-    with WireServer("Hi") as server, sw.stop_when(NO_LIMIT) as handle:
+    with Server("Hi") as server, sw.stop_when(NO_LIMIT) as handle:
         trio.run(post, "httpx", f"{server.url}/chat/completions", STREAMED)
     assert handle.usage.total_tokens == 100
 
@@ -329,7 +329,7 @@ def capped_at_two(server, mode, **options):
 def test_beside_vcrpy(mode, tmp_path):
     import vcr
 
-    with WireServer("Hi") as server:
+    with Server("Hi") as server:
         for record_mode in ("once", "none"):
             with vcr.use_cassette(tmp_path / "cassette.yaml", record_mode=record_mode):
                 capped_at_two(server, mode)
@@ -341,7 +341,7 @@ def test_beside_vcrpy(mode, tmp_path):
 def test_beside_respx(mode):
     import respx
 
-    with WireServer("Hi") as server:
+    with Server("Hi") as server:
         asked = {**STREAMED, "stream_options": {"include_usage": True}} if "stream" in mode else HELLO
         content = asyncio.run(post("httpx", f"{server.url}/chat/completions", asked))
         with respx.mock:
@@ -363,7 +363,7 @@ def test_beside_opentelemetry(mode):
     provider.add_span_processor(SimpleSpanProcessor(exporter))
     instrumentor.instrument(tracer_provider=provider)
     try:
-        with WireServer(Reply("Hi")) as server:
+        with Server(Reply("Hi")) as server:
             capped_at_two(server, mode)
     finally:
         instrumentor.uninstrument()

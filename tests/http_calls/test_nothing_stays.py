@@ -18,7 +18,7 @@ import stopwhen as sw
 from support import needs, needs_autogen_07
 from support.billed import FRAMEWORKS, marks_for, on_server
 from support.sdks import Chat, connected
-from support.wire_server import WireServer, call
+from support.server import Server, call
 
 pytestmark = needs("openai")
 MODES = [pytest.param(name, mode, marks=marks_for(name)) for name, one in FRAMEWORKS.items() for mode in one.modes]
@@ -26,7 +26,7 @@ MODES = [pytest.param(name, mode, marks=marks_for(name)) for name, one in FRAMEW
 
 @pytest.fixture
 def server():
-    with WireServer("Fine.") as running:
+    with Server("Fine.") as running:
         yield running
 
 
@@ -65,7 +65,7 @@ async def assert_nothing_stays(run_once):
 
 @pytest.mark.parametrize(("name", "mode"), MODES)
 async def test_an_integrations_run_leaves_nothing(name, mode):
-    with WireServer(call("work")) as server:
+    with Server(call("work")) as server:
         async with on_server(name, "chat", mode, server, policy(sw.Budget(10**6))) as agent:
 
             async def run_once():

@@ -9,7 +9,7 @@ import pytest
 import stopwhen as sw
 from stopwhen.messages import text_of
 from support import needs
-from support.wire_server import Raw, Reply, WireServer
+from support.server import Raw, Reply, Server
 
 pytestmark = needs("httpx", "requests")
 HELLO = [{"role": "user", "content": "Hello"}]
@@ -80,7 +80,7 @@ def post(request):
 def test_a_reply_is_read_counted_and_then_refused(post, api):
     (path, request, answer), seen = CHATS[api], []
     policy = sw.FunctionalTermination(seen.extend) | sw.TokenUsageTermination(250)
-    with WireServer(other=lambda _: answer) as server, pytest.raises(sw.Interrupted), sw.stop_when(policy) as handle:
+    with Server(other=lambda _: answer) as server, pytest.raises(sw.Interrupted), sw.stop_when(policy) as handle:
         for _ in range(9):
             assert post(server.root + path, request).text == ("".join(answer.chunks) or json.dumps(answer.body))
     assert [request.body for request in server.served] == [request] * 3
@@ -89,7 +89,7 @@ def test_a_reply_is_read_counted_and_then_refused(post, api):
 
 
 def test_a_reply_without_usage_is_estimated(post):
-    with WireServer(other=lambda _: Raw({"outputs": [{"text": "word " * 500}]})) as server:
+    with Server(other=lambda _: Raw({"outputs": [{"text": "word " * 500}]})) as server:
         with sw.stop_when(sw.TokenUsageTermination(400)) as handle:
             post(f"{server.root}/v1/generate", {"model": "m", "inputs": "Hello"})
     assert handle.last_stop and handle.usage.estimated and handle.usage.output_tokens >= 500
@@ -97,7 +97,7 @@ def test_a_reply_without_usage_is_estimated(post):
 
 @pytest.mark.parametrize("answer", [Raw(hangs=True), lines(ollama("Fine, "), hangs=True)], ids=["headers", "stream"])
 def test_a_button_cuts_a_hung_call(post, answer):
-    with WireServer(other=lambda _: answer) as server:
+    with Server(other=lambda _: answer) as server:
         with pytest.raises(sw.Interrupted) as cut, sw.stop_when(sw.MaxMessageTermination(9)) as handle:
             threading.Thread(target=lambda: server.hanging.wait(60) and handle.stop()).start()
             post(f"{server.root}/api/chat", ASK)
@@ -109,7 +109,7 @@ def test_embeddings_are_spend_and_no_message(post):
         Raw({"data": [{"embedding": [0.1]}], "usage": {"total_tokens": 100}}),
         sw.MaxMessageTermination(1),
     )
-    with WireServer(other=lambda _: answer) as server:
+    with Server(other=lambda _: answer) as server:
         with pytest.raises(sw.Interrupted), sw.stop_when(messages | sw.TokenUsageTermination(350, hard=True)) as handle:
             for _ in range(9):
                 post(f"{server.url}/embeddings", {"model": "m", "input": ["Hello"]})
@@ -117,7 +117,7 @@ def test_embeddings_are_spend_and_no_message(post):
 
 
 def test_embeddings_without_a_price_warn_once_and_end_no_run(post):
-    with WireServer(other=lambda _: Raw({"usage": {"prompt_tokens": 100}})) as server:
+    with Server(other=lambda _: Raw({"usage": {"prompt_tokens": 100}})) as server:
         with pytest.warns(sw.StopwhenWarning, match="No price is known for the model 'mine'.*count as free") as caught:
             with sw.stop_when(sw.CostTermination(1, prices={"other": (1, 1)})) as handle:
                 for _ in range(2):
@@ -140,14 +140,14 @@ def test_embeddings_without_a_price_warn_once_and_end_no_run(post):
     ],
 )
 def test_an_apps_own_request_passes_untouched_also_after_the_stop(post, path, body):
-    with WireServer("Fine.") as server, sw.stop_when(sw.MaxMessageTermination(1)) as handle:
+    with Server("Fine.") as server, sw.stop_when(sw.MaxMessageTermination(1)) as handle:
         post(f"{server.url}/chat/completions", ASK)
         assert handle.last_stop and post(server.root + path, body).json() == body
     assert handle.usage.calls == 1
 
 
 def test_so_does_one_at_a_path_that_ends_like_a_providers(post):
-    with WireServer("Fine.") as server, sw.stop_when(sw.MaxMessageTermination(1)) as handle:
+    with Server("Fine.") as server, sw.stop_when(sw.MaxMessageTermination(1)) as handle:
         post(f"{server.url}/chat/completions", ASK)
         post(f"{server.root}/survey/responses", answer := {"model": "Golf", "score": 3})
     assert server.requests[-1].body == answer and handle.usage.calls == 1
@@ -155,7 +155,7 @@ def test_so_does_one_at_a_path_that_ends_like_a_providers(post):
 
 @pytest.mark.filterwarnings("ignore:The stop_when block saw no model call")
 def test_one_that_only_looks_like_a_call_costs_nothing(post):
-    with WireServer() as server, sw.stop_when(sw.MaxMessageTermination(1) | sw.TokenUsageTermination(1)) as handle:
+    with Server() as server, sw.stop_when(sw.MaxMessageTermination(1) | sw.TokenUsageTermination(1)) as handle:
         post(f"{server.root}/templates", {"model": "gpt-4o", "prompt": "Be brief."})
     assert (handle.last_stop, handle.usage.calls) == (None, 0)
 
@@ -164,7 +164,7 @@ def test_ollama_gets_a_hard_cap_and_a_wrap_up_and_its_tool_calls_count(post):
     asked = ollama("", tool_calls=[{"function": {"name": "look", "arguments": {"q": "rain"}}}])
     request = {**ASK, "tools": [{"type": "function", "function": {"name": "look"}}]}
     policy = sw.MaxToolCallTermination(2).wrap_up("Answer now.") | sw.TokenUsageTermination(5000, hard=True)
-    with WireServer(other=lambda request: lines(asked if "tools" in request.body else ollama("Wet."), DONE)) as server:
+    with Server(other=lambda request: lines(asked if "tools" in request.body else ollama("Wet."), DONE)) as server:
         with suppress(sw.Interrupted), sw.stop_when(policy) as handle:
             for _ in range(9):
                 post(f"{server.root}/api/chat", request)
@@ -177,7 +177,7 @@ def test_ollama_gets_a_hard_cap_and_a_wrap_up_and_its_tool_calls_count(post):
 def test_requests_streams_a_chat_completion_and_keeps_its_connection(gzip):
     import requests
 
-    with WireServer(Reply("Fine."), gzip=gzip) as server, requests.Session() as session:
+    with Server(Reply("Fine."), gzip=gzip) as server, requests.Session() as session:
         url, body = f"{server.url}/chat/completions", {**ASK, "stream": True}
         plain = list(session.post(url, json=body, stream=True).iter_lines())
         with sw.stop_when(sw.TokenUsageTermination(999)) as handle:
@@ -189,7 +189,7 @@ def test_requests_streams_a_chat_completion_and_keeps_its_connection(gzip):
 def test_urllib3_itself_gives_a_response_of_its_own_class_and_the_providers_error():
     import urllib3
 
-    with WireServer("Fine.") as server, urllib3.PoolManager() as pool, sw.stop_when(sw.TokenUsageTermination(999)):
+    with Server("Fine.") as server, urllib3.PoolManager() as pool, sw.stop_when(sw.TokenUsageTermination(999)):
         response = pool.request("POST", f"{server.url}/chat/completions", json=ASK)
         assert isinstance(response, urllib3.HTTPResponse) and response.json()["usage"]["total_tokens"] == 100
         server.script = [400]
@@ -198,7 +198,7 @@ def test_urllib3_itself_gives_a_response_of_its_own_class_and_the_providers_erro
 
 
 def test_an_api_at_any_path_is_limited_once_it_has_given_a_reply(post):
-    with WireServer(other=lambda _: Raw({"output": "Hello there."})) as server:
+    with Server(other=lambda _: Raw({"output": "Hello there."})) as server:
         with pytest.raises(sw.Interrupted), sw.stop_when(sw.MaxMessageTermination(2)) as handle:
             for _ in range(9):
                 post(f"{server.root}/gen", {"model": "mine", "prompt": "Hello"})
@@ -208,7 +208,7 @@ def test_an_api_at_any_path_is_limited_once_it_has_given_a_reply(post):
 @pytest.mark.parametrize(("makes_progress", "calls"), [(False, 3), (True, 9)])
 def test_a_prompt_that_grows_by_each_step_is_one_conversation(post, makes_progress, calls):
     prompt = "Find it."
-    with WireServer("Action: look") as server, suppress(sw.Interrupted), sw.stop_when(sw.LoopTermination()):
+    with Server("Action: look") as server, suppress(sw.Interrupted), sw.stop_when(sw.LoopTermination()):
         for page in ["red", "orange", "yellow", "green", "blue", "indigo", "violet", "black", "white"]:
             post(f"{server.url}/chat/completions", {**ASK, "messages": [{"role": "user", "content": prompt}]})
             prompt += f"\nAction: look\nObservation: {page if makes_progress else 'nothing'}"
@@ -216,7 +216,7 @@ def test_a_prompt_that_grows_by_each_step_is_one_conversation(post, makes_progre
 
 
 def test_a_batch_whose_requests_begin_with_the_same_instruction_is_no_loop(post):
-    with WireServer("positive") as server, sw.stop_when(sw.LoopTermination()):
+    with Server("positive") as server, sw.stop_when(sw.LoopTermination()):
         for review in ["red", "orange", "yellow", "green", "blue", "indigo"]:
             messages = [{"role": "user", "content": text} for text in ("Classify it.", review)]
             post(f"{server.url}/chat/completions", {**ASK, "messages": messages})

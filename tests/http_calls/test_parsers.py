@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from stopwhen._http._framing import Body
 from stopwhen._http._metering import usage_of
 from stopwhen._http.apis import recognised
-from support.wire_server import Reply, Request, call, rendered, think
+from support.server import Reply, Request, call, rendered, think
 
 PATHS = {
     "/v1/chat/completions": "chat",

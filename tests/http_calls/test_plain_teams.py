@@ -9,7 +9,7 @@ import pytest
 
 import stopwhen as sw
 from support import AUTOGEN_07, needs, needs_autogen_07
-from support.wire_server import Reply, WireServer
+from support.server import Reply, Server
 
 if AUTOGEN_07:
     from autogen_agentchat.agents import AssistantAgent, SocietyOfMindAgent
@@ -31,7 +31,7 @@ LIMITS = {
 
 @pytest.fixture
 def server():
-    with WireServer("a") as running:  # a selector takes that for a name
+    with Server("a") as running:  # a selector takes that for a name
         yield running
 
 

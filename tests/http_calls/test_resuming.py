@@ -16,7 +16,7 @@ from stopwhen.messages import StopMessage
 from support import AUTOGEN, needs
 from support.resuming import POLICIES, STEPS, in_pieces
 from support.sdks import EVERY_WAY, REQUIRED, Chat, connected
-from support.wire_server import Reply, WireServer, call
+from support.server import Reply, Server, call
 
 pytestmark = needs("openai")
 ROOT = Path(__file__).parents[2]
@@ -24,7 +24,7 @@ ROOT = Path(__file__).parents[2]
 
 @pytest.fixture
 def server():
-    with WireServer("Fine.") as running:
+    with Server("Fine.") as running:
         yield running
 
 
@@ -99,7 +99,7 @@ def test_version_1_opens():
 @pytest.mark.parametrize(("policy", "calls"), [(sw.MaxToolCallTermination(3), 3), (sw.LoopTermination(), 4)], ids=repr)
 async def test_a_tool_that_is_approved_between_requests_counts(name, mode, policy, calls):
     saved = None
-    with WireServer(call("search", query="a secret")) as server:
+    with Server(call("search", query="a secret")) as server:
         async with connected(name, mode, server) as sdk:
             history = sdk.opened("A secret prompt")
             with pytest.raises(sw.Interrupted):

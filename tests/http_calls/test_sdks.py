@@ -9,7 +9,7 @@ import stopwhen as sw
 from stopwhen.messages import ModelUsageEvent, ThoughtEvent
 from support import eventually, needs
 from support.sdks import EVERY_WAY, REQUIRED, SDKS, connected
-from support.wire_server import Reply, WireServer, call, think
+from support.server import Reply, Server, call, think
 
 pytestmark = needs(*REQUIRED)
 every_way = pytest.mark.parametrize(("name", "mode"), EVERY_WAY)
@@ -41,7 +41,7 @@ def kinds(batches):
     "policy", [sw.TokenUsageTermination(300), sw.MaxMessageTermination(3), sw.MaxToolCallTermination(3)], ids=repr
 )
 async def test_a_cap_holds_and_the_refusal_is_not_retried(name, mode, policy):
-    with WireServer(searches) as server:
+    with Server(searches) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(sw.Interrupted) as caught, sw.stop_when(policy) as handle:
                 await sdk.work("Search.")
@@ -55,7 +55,7 @@ async def test_a_cap_holds_and_the_refusal_is_not_retried(name, mode, policy):
 async def test_conditions_get_each_thing_once(name, mode):
     (turns, batches), (events, seen) = recorder(mid_turn=False), recorder(mid_turn=True)
     first = Reply(think("Hm."), "Let me look. 查", call("search", query="a"), call("search", query="b"))
-    with WireServer(first, "Found. DONE") as server:
+    with Server(first, "Found. DONE") as server:
         async with connected(name, mode, server) as sdk, sw.stop_when(turns | events) as handle:
             answer = await sdk.work("Search.", lambda arguments: f"about {arguments['query']}")
     assert answer.text == "Found. DONE" and handle.last_stop is None
@@ -81,7 +81,7 @@ async def test_the_caller_gets_what_it_would_have_without_the_block(name, mode, 
         return pytest.skip("botocore does not decompress")
     answers = []
     for watched in (False, True):
-        with WireServer(Reply(think(), "Some text.", call("search")), gzip=gzip) as server:
+        with Server(Reply(think(), "Some text.", call("search")), gzip=gzip) as server:
             async with connected(name, mode, server) as sdk:
                 if watched:
                     async with sw.stop_when(NO_LIMIT) as handle:
@@ -98,7 +98,7 @@ async def test_the_caller_gets_what_it_would_have_without_the_block(name, mode, 
 
 @every_way
 async def test_a_loop_is_stopped_and_a_verdict_ends_the_block_normally(name, mode):
-    with WireServer(lambda request: "APPROVE" if "Judge" in request else call("search")) as server:
+    with Server(lambda request: "APPROVE" if "Judge" in request else call("search")) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(sw.Interrupted, match="Loop detected"), sw.stop_when(sw.LoopTermination()):
                 await sdk.work("Search.")
@@ -112,7 +112,7 @@ async def test_a_loop_is_stopped_and_a_verdict_ends_the_block_normally(name, mod
 @pytest.mark.parametrize("by", ["deadline", "button", "handle"])
 async def test_a_call_in_flight_is_cut_and_the_client_works_afterwards(name, mode, hang_after, by):
     button = sw.ExternalTermination()
-    with WireServer("Warm.", Reply("A long answer.", hang_after=hang_after), "Fine.") as server:
+    with Server("Warm.", Reply("A long answer.", hang_after=hang_after), "Fine.") as server:
         async with connected(name, mode, server) as sdk:
             await sdk.ask("So that the next call reuses a connection.")
             policy = sw.TimeoutTermination(0.15) if by == "deadline" else button
@@ -137,7 +137,7 @@ async def test_a_dripping_stream_is_cut_while_its_reader_does_something_else(nam
         left.append(server.client_left.wait(10) if mode.startswith("sync") else None)
 
     left = []
-    with WireServer(Reply(*["word "] * 2000), drip=0.002) as server:
+    with Server(Reply(*["word "] * 2000), drip=0.002) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(sw.Interrupted), sw.stop_when(NO_LIMIT) as handle:
                 if sdk.is_async:
@@ -152,7 +152,7 @@ async def test_a_dripping_stream_is_cut_while_its_reader_does_something_else(nam
 
 @every_stream
 async def test_a_stream_that_is_closed_early_is_estimated_and_counts_as_a_call(name, mode):
-    with WireServer(Reply(*["word "] * 50), drip=0.001) as server:
+    with Server(Reply(*["word "] * 50), drip=0.001) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(sw.Interrupted), sw.stop_when(sw.MaxMessageTermination(2)) as handle:
                 for _ in range(5):
@@ -162,7 +162,7 @@ async def test_a_stream_that_is_closed_early_is_estimated_and_counts_as_a_call(n
 
 @every_way
 async def test_a_request_that_the_provider_refuses_costs_nothing(name, mode):
-    with WireServer(401) as server:
+    with Server(401) as server:
         async with connected(name, mode, server) as sdk:
             with pytest.raises(Exception, match="Refused") as caught, sw.stop_when(NO_LIMIT) as handle:
                 await sdk.ask("Hi")
@@ -184,7 +184,7 @@ async def test_parallel_agents_do_not_mix_their_turns(name, mode):
         await together.wait()
         return f"result of {arguments['query']}"
 
-    with WireServer(script) as server:
+    with Server(script) as server:
         async with connected(name, mode, server) as sdk, sw.stop_when(sw.LoopTermination() | turns) as handle:
             await asyncio.gather(*(sdk.work("Search.", tool) for _ in range(5)))
     assert handle.last_stop is None and handle.usage.total_tokens == server.tokens == 2000
@@ -196,7 +196,7 @@ async def test_parallel_agents_do_not_mix_their_turns(name, mode):
 
 @pytest.mark.parametrize("name", SDKS)
 def test_a_blocked_call_in_the_main_thread_is_cut(name):
-    with WireServer(Reply("Slow.", hang_after=0)) as server:
+    with Server(Reply("Slow.", hang_after=0)) as server:
         sdk = SDKS[name](server)
         with pytest.raises(sw.Interrupted, match="Timeout"), sw.stop_when(sw.TimeoutTermination(0.2)):
             sdk.ask_sync("Hi")

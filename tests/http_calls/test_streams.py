@@ -9,9 +9,8 @@ import pytest
 
 import stopwhen as sw
 from support import eventually, needs, needs_autogen_07, say
-from support.metered_server import essay
 from support.sdks import EVERY_WAY, REQUIRED, connected
-from support.wire_server import Pieces, Reply, WireServer, call, think
+from support.server import Pieces, Reply, Server, call, essay, think
 
 pytestmark = needs(*REQUIRED)
 STREAMS = [way for way in EVERY_WAY if way[1].endswith("stream")]
@@ -36,7 +35,7 @@ class Recorder(sw.TerminationCondition):
 
 @contextlib.asynccontextmanager
 async def watched(policy, *script, name="chat", mode="async stream", **options):
-    with WireServer(*script, **options) as server:
+    with Server(*script, **options) as server:
         async with connected(name, mode, server) as sdk, sw.stop_when(policy) as sdk.handle:
             sdk.server = server
             yield sdk

@@ -8,9 +8,8 @@ import pytest
 
 import stopwhen as sw
 from support import eventually, needs
-from support.metered_server import MeteredServer, essay
 from support.sdks import connected
-from support.wire_server import Reply, WireServer
+from support.server import Reply, Server, essay
 
 pytestmark = needs("httpx", "openai", "genai_prices")
 HELLO = [{"role": "user", "content": "Hello."}]
@@ -26,7 +25,7 @@ def post(server, path, **body):
 
 def usage_of(path, changes, policy=None, **request):
     """Give the usage of one call whose response has those changes."""
-    with WireServer("Fine.", edit=lambda body: {**body, **changes}) as server:
+    with Server("Fine.", edit=lambda body: {**body, **changes}) as server:
         with sw.stop_when(policy or sw.CostTermination(100)) as handle:
             post(server, path, **request)
     return handle.usage
@@ -109,7 +108,7 @@ def test_reasoning_before_a_streams_error_is_charged():
         said = {"choices": [{"delta": {"reasoning": "Let me think. " * 50}}]}
         return {"error": {"message": "No."}} if event.get("usage") else said
 
-    with WireServer("Fine.", edit=edit) as server, sw.stop_when(sw.TokenUsageTermination(10**6)) as handle:
+    with Server("Fine.", edit=edit) as server, sw.stop_when(sw.TokenUsageTermination(10**6)) as handle:
         post(server, CHAT, model="m", messages=HELLO, stream=True)
     assert handle.usage.output_tokens > 150 and handle.usage.estimated
 
@@ -118,7 +117,7 @@ def test_reasoning_before_a_streams_error_is_charged():
 async def test_calls_that_are_cancelled_while_they_wait_for_a_connection_are_free(hard):
     import httpx
 
-    with WireServer(Reply("Never", hang_after=0)) as server:
+    with Server(Reply("Never", hang_after=0)) as server:
         async with httpx.AsyncClient(limits=httpx.Limits(max_connections=2), verify=False) as client:
             async with sw.stop_when(sw.TokenUsageTermination(10**6, hard=hard)) as handle:
                 body = {"model": "m", "messages": HELLO, "max_tokens": 1000}
@@ -131,7 +130,7 @@ async def test_calls_that_are_cancelled_while_they_wait_for_a_connection_are_fre
 
 
 def test_a_background_response_is_charged_what_it_reserved():
-    with WireServer("", edit=lambda body: {**body, "status": "queued", "usage": None, "output": []}) as server:
+    with Server("", edit=lambda body: {**body, "status": "queued", "usage": None, "output": []}) as server:
         with pytest.raises(sw.Interrupted), sw.stop_when(sw.TokenUsageTermination(20_000, hard=True)):
             for _ in range(9):
                 post(server, "/v1/responses", model="m", input="Go", background=True, max_output_tokens=8000)
@@ -152,7 +151,7 @@ async def test_a_model_without_a_price_is_paid_for_once_until_the_list_has_it():
     providers = [
         dataclasses.replace(one, models=[*one.models, entry]) for one in data_snapshot.get_snapshot().providers
     ]
-    with WireServer("Fine.") as server, contextlib.ExitStack() as undo:
+    with Server("Fine.") as server, contextlib.ExitStack() as undo:
         async with connected("chat", "async", server) as sdk:
             for _ in range(3):
                 with pytest.raises(ValueError, match=r"No price is known.*UpdatePrices.*prices="):
@@ -171,7 +170,7 @@ def test_a_hard_cap_reserves_at_the_rate_that_the_provider_has_charged(model):
             usage["cost"] = usage["prompt_tokens"] * 1e-5 + usage["completion_tokens"] * 4e-5
         return body
 
-    with MeteredServer(essay(2000), edit=with_cost) as server, contextlib.suppress(sw.Interrupted):
+    with Server.metered(essay(2000), edit=with_cost) as server, contextlib.suppress(sw.Interrupted):
         with sw.stop_when(sw.CostTermination(0.2, hard=True)) as handle:
             while True:
                 post(server, CHAT, model=model, messages=HELLO)

@@ -7,7 +7,7 @@ import pytest
 
 import stopwhen as sw
 from support import needs
-from support.wire_server import WireServer, call
+from support.server import Server, call
 
 pytestmark = needs("httpx")
 TASK = {"role": "user", "content": "Is it in stock?"}
@@ -51,7 +51,7 @@ PAGES = ["harbour cranes", "orchard frost", "glacier surveys", "violin repair", 
 
 def calls_under(policy, how, results):
     (added, request), messages, replies = AGENTS[how], [TASK], []
-    with WireServer(call("stock", item="kettle")) as server, suppress(sw.Interrupted), sw.stop_when(policy):
+    with Server(call("stock", item="kettle")) as server, suppress(sw.Interrupted), sw.stop_when(policy):
         for result in results:
             replies.append(ask(server, messages, **request))
             messages += added(replies[-1], result)
@@ -71,7 +71,7 @@ def test_the_same_result_is_a_loop_and_a_new_one_is_progress(how):
 
 
 def test_a_call_whose_result_never_comes_counts_but_its_tool_may_still_call_a_model():
-    with WireServer(lambda request: call("stock") if "tools" in request.body else "4 left") as server:
+    with Server(lambda request: call("stock") if "tools" in request.body else "4 left") as server:
         with pytest.raises(sw.Interrupted), sw.stop_when(sw.MaxToolCallTermination(2, "stock")) as handle:
             for page in PAGES:
                 ask(server, [{"role": "user", "content": page}], tools=TOOLS)
@@ -83,7 +83,7 @@ def test_a_call_whose_result_never_comes_counts_but_its_tool_may_still_call_a_mo
 def test_the_same_code_is_a_loop_only_if_its_output_is_the_same(outputs, calls):
     messages, seen = [TASK], []
     policy = sw.LoopTermination() | sw.FunctionalTermination(seen.extend)
-    with WireServer("```python\nprint(next_page())\n```") as server, suppress(sw.Interrupted), sw.stop_when(policy):
+    with Server("```python\nprint(next_page())\n```") as server, suppress(sw.Interrupted), sw.stop_when(policy):
         for output in outputs:
             messages += [ask(server, messages), {"role": "user", "content": f"It is about {output}."}]
     assert server.calls == calls and {message.source for message in seen} == {"assistant"}
@@ -92,7 +92,7 @@ def test_the_same_code_is_a_loop_only_if_its_output_is_the_same(outputs, calls):
 @pytest.mark.parametrize(("agents", "is_loop"), [(["billing", "sales"], True), (["one reviewer"], False)])
 def test_agents_that_hand_the_same_words_back_and_forth_are_a_loop_and_a_batch_is_not(agents, is_loop):
     with (
-        WireServer("This one is yours.") as server,
+        Server("This one is yours.") as server,
         suppress(sw.Interrupted),
         sw.stop_when(sw.LoopTermination()) as handle,
     ):
@@ -108,7 +108,7 @@ def test_a_tool_that_the_provider_has_run_holds_no_turn_open():
         return {**body, "output": [*ran, *body["output"]]} if "output" in body else body
 
     with (
-        WireServer("It passes. APPROVE", edit=with_shell) as server,
+        Server("It passes. APPROVE", edit=with_shell) as server,
         sw.stop_when(sw.KeywordTermination("APPROVE")) as handle,
     ):
         post(server, "responses", input="Test it.")
@@ -125,7 +125,7 @@ def test_a_block_that_saw_no_call_warns_however_it_ends(ending):
 
 
 def test_one_whose_calls_were_rejected_does_not():
-    with WireServer(401) as server, warnings.catch_warnings(record=True) as caught:
+    with Server(401) as server, warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
         with sw.stop_when(sw.TokenUsageTermination(9)):
             post(server, messages=[TASK])
@@ -144,7 +144,7 @@ def test_one_whose_calls_were_rejected_does_not():
 )
 def test_a_condition_on_a_name_that_nothing_gives_warns_once_and_before_a_long_block_ends(policy):
     with (
-        WireServer("APPROVE") as server,
+        Server("APPROVE") as server,
         pytest.warns(sw.StopwhenWarning, match="never fires for .* in this") as caught,
     ):
         with sw.stop_when(policy):

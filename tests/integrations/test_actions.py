@@ -9,9 +9,7 @@ import pytest
 import stopwhen as sw
 from support import eventually
 from support.billed import ASIDE
-from support.binding_claude import BindingClaude
-from support.metered_server import MeteredServer, essay, until_told
-from support.wire_server import Reply, call
+from support.server import BindingClaude, Reply, Server, call, essay, until_told
 
 from .test_inside_a_call import agent_on, cases, chats, owners, ways
 
@@ -41,7 +39,7 @@ def model(step=WORK, answer="The answer"):
 async def test_the_last_call_gives_the_runs_ordinary_answer(name, api, mode):
     if (name, api) == ("langgraph", "bedrock"):
         pytest.skip("An edge is steered in HTTP, and this API cannot forbid tools")
-    async with agent_on(server := MeteredServer(model()), name, api, mode, (cap := tools(2)).wrap_up(LAST)) as agent:
+    async with agent_on(server := Server.metered(model()), name, api, mode, (cap := tools(2)).wrap_up(LAST)) as agent:
         outcome = await agent.run("Work.")
         assert (outcome.texts[-1], agent.tool_runs, server.calls, outcome.unanswered) == ("The answer", 2, 3, set())
         assert carrying(server, LAST) == [2] and LAST not in "".join(outcome.texts)
@@ -60,7 +58,7 @@ async def test_a_block_wraps_up_the_run_inside_and_a_driver_needs_no_patching(
         pytest.skip("An edge is steered in HTTP")
     monkeypatch.setenv("STOPWHEN_PATCH", patches)
     policy = sw.TokenUsageTermination(1).wrap_up(LAST)
-    async with agent_on(server := MeteredServer(model()), name, api, mode, policy, owner) as agent:
+    async with agent_on(server := Server.metered(model()), name, api, mode, policy, owner) as agent:
         outcome = await agent.run("Work.")
     assert (outcome.texts[-1], agent.tool_runs, carrying(server, LAST)) == ("The answer", 1, [1])
     assert agent.handle.last_stop.wrapped_up
@@ -77,7 +75,7 @@ async def test_the_outer_agent_answers_when_the_limit_is_reached_inside_its_tool
         return model(call("work", **dict.fromkeys(tool["function"]["parameters"].get("properties", ()), "Go")))(request)
 
     policy = sw.TokenUsageTermination(max_completion_token=400).wrap_up(LAST)
-    async with agent_on(server := MeteredServer(script), name, api, mode, policy, owner, place=place) as agent:
+    async with agent_on(server := Server.metered(script), name, api, mode, policy, owner, place=place) as agent:
         outcome = await agent.run("Work.")
     assert (outcome.texts[-1], carrying(server, LAST), server.calls) == ("The answer", [2], 3)
     assert agent.handle.last_stop.wrapped_up and not outcome.unanswered
@@ -87,7 +85,7 @@ async def test_the_outer_agent_answers_when_the_limit_is_reached_inside_its_tool
 @owners
 async def test_a_run_that_has_just_answered_makes_no_extra_call(name, api, mode, owner):
     policy = sw.TokenUsageTermination(1).wrap_up()
-    async with agent_on(server := MeteredServer("Done"), name, api, mode, policy, owner) as agent:
+    async with agent_on(server := Server.metered("Done"), name, api, mode, policy, owner) as agent:
         assert (await agent.run("Work.")).texts[-1] == "Done"
     assert server.calls == 1 and agent.handle.last_stop.wrapped_up is False
 
@@ -95,7 +93,7 @@ async def test_a_run_that_has_just_answered_makes_no_extra_call(name, api, mode,
 @chats
 async def test_a_run_on_a_spent_budget_makes_no_call(name, api, mode):
     policy = sw.BudgetTermination(sw.Budget(0)).wrap_up()
-    async with agent_on(server := MeteredServer("Done"), name, api, mode, policy) as agent:
+    async with agent_on(server := Server.metered("Done"), name, api, mode, policy) as agent:
         await agent.run("Work.")
     assert not server.requests and agent.handle.last_stop.wrapped_up is False
 
@@ -107,7 +105,7 @@ async def test_a_run_on_a_spent_budget_makes_no_call(name, api, mode):
     ids=["a plain stop", "an error", "a tool call"],
 )
 async def test_what_leaves_an_ordinary_stop(name, api, mode, other, script, requests):
-    async with agent_on(server := MeteredServer(*script), name, api, mode, tools(1).wrap_up() | other) as agent:
+    async with agent_on(server := Server.metered(*script), name, api, mode, tools(1).wrap_up() | other) as agent:
         outcome = await agent.run("Work.")
     assert (len(server.requests), agent.tool_runs, outcome.unanswered) == (requests, 1, set())
     assert "worked" in outcome.texts and agent.handle.last_stop.wrapped_up is False
@@ -117,7 +115,7 @@ async def test_what_leaves_an_ordinary_stop(name, api, mode, other, script, requ
 @owners
 async def test_under_a_hard_cap_the_answer_fits(name, api, mode, owner):
     policy, answer = sw.TokenUsageTermination(3000, hard=True).wrap_up(LAST), essay(300)
-    async with agent_on(server := MeteredServer(model(answer=answer)), name, api, mode, policy, owner) as agent:
+    async with agent_on(server := Server.metered(model(answer=answer)), name, api, mode, policy, owner) as agent:
         assert (await agent.run("Work.")).texts[-1] == answer
     assert 1500 < server.tokens <= 3000 and agent.handle.last_stop.wrapped_up
 
@@ -127,7 +125,7 @@ async def test_under_a_hard_cap_the_answer_fits(name, api, mode, owner):
 async def test_a_button_gives_up_a_call_that_hangs_for_the_last_one(name, api, mode, owner):
     if name in ("langchain", "langgraph") and owner == "run" and "sync" in mode.split():
         pytest.skip("A blocking run has no alarms, so it stops between calls")
-    button, server = sw.ExternalTermination(), MeteredServer(model(Reply("Never", hang_after=0)))
+    button, server = sw.ExternalTermination(), Server.metered(model(Reply("Never", hang_after=0)))
     server.think = lambda: server.calls > 1 or server.hanging.set() or server.client_left.wait(20)
     async with agent_on(server, name, api, mode, button.wrap_up(LAST), owner) as agent:
         running = asyncio.ensure_future(agent.run("Work."))
@@ -142,7 +140,7 @@ async def test_a_button_gives_up_a_call_that_hangs_for_the_last_one(name, api, m
 @owners
 async def test_a_button_cuts_a_tool_that_hangs_and_the_agent_answers(name, api, mode, owner):
     button = sw.ExternalTermination()
-    async with agent_on(MeteredServer(model()), name, api, mode, button.wrap_up(LAST), owner) as agent:
+    async with agent_on(Server.metered(model()), name, api, mode, button.wrap_up(LAST), owner) as agent:
         agent.ask_in_tool = asyncio.Event().wait
         running = asyncio.ensure_future(agent.run("Work."))
         await eventually(lambda: agent.tool_runs)
@@ -154,7 +152,7 @@ async def test_a_button_cuts_a_tool_that_hangs_and_the_agent_answers(name, api, 
 
 @cutting
 async def test_the_last_call_is_cut_when_its_grace_is_over(name, api, mode):
-    button, server = sw.ExternalTermination(), MeteredServer(WORK, Reply("Never", hang_after=0))
+    button, server = sw.ExternalTermination(), Server.metered(WORK, Reply("Never", hang_after=0))
     async with agent_on(server, name, api, mode, button.wrap_up(grace=0.2)) as agent:
 
         async def press():
@@ -169,7 +167,7 @@ async def test_the_last_call_is_cut_when_its_grace_is_over(name, api, mode):
 async def test_a_nudge_is_carried_from_the_next_call_on_and_notify_is_called_once(name, api, mode):
     heard = []
     policy = tools(1).nudge(NOTE) | tools(2).notify(heard.append) | tools(9)
-    async with agent_on(server := MeteredServer(WORK, WORK, WORK, "Done"), name, api, mode, policy) as agent:
+    async with agent_on(server := Server.metered(WORK, WORK, WORK, "Done"), name, api, mode, policy) as agent:
         outcome = await agent.run("Work.")
     assert (outcome.texts[-1], agent.tool_runs, agent.handle.last_stop) == ("Done", 3, None)
     is_kept_by_the_service = "previous_response_id" in server.served[-1].body
@@ -183,7 +181,7 @@ async def test_a_nudge_is_carried_from_the_next_call_on_and_notify_is_called_onc
 @owners
 async def test_a_nudge_does_not_hide_a_loop(name, api, mode, owner):
     policy = sw.LoopTermination().nudge(NOTE) | sw.LoopTermination(6)
-    async with agent_on(server := MeteredServer(WORK), name, api, mode, policy, owner) as agent:
+    async with agent_on(server := Server.metered(WORK), name, api, mode, policy, owner) as agent:
         await agent.run("Work.")
     assert (carrying(server, NOTE), server.calls) == ([4, 5, 6], 7)
 
@@ -205,7 +203,7 @@ async def test_each_request_begins_with_all_of_the_one_before(name, api, mode):
     if (name, api) == ("langgraph", "bedrock"):
         pytest.skip("An edge is steered in HTTP, and this API cannot forbid tools")
     policy = tools(1).nudge(NOTE) | tools(3).wrap_up(LAST)
-    async with agent_on(server := MeteredServer(model()), name, api, mode, policy) as agent:
+    async with agent_on(server := Server.metered(model()), name, api, mode, policy) as agent:
         outcome = await agent.run("Work.")
     if "previous_response_id" in server.served[-1].body:
         pytest.skip("The service keeps the history")
@@ -217,7 +215,7 @@ async def test_each_request_begins_with_all_of_the_one_before(name, api, mode):
 @pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["anthropic"]))
 @owners
 async def test_claudes_thinking_stays_valid_in_the_run_and_in_the_next(name, api, mode, owner):
-    policy, server = tools(1).nudge(NOTE) | tools(3).wrap_up(LAST), MeteredServer(BindingClaude(WORK))
+    policy, server = tools(1).nudge(NOTE) | tools(3).wrap_up(LAST), Server.metered(BindingClaude(WORK))
     async with agent_on(server, name, api, mode, policy, owner) as agent:
         assert (await agent.run("Work.")).texts[-1] == "The answer" and len(server.requests) == server.calls == 4
         if owner == "run":

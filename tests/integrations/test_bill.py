@@ -9,7 +9,7 @@ import stopwhen as sw
 from support import eventually
 from support.billed import ASIDE, FRAMEWORKS, marks_for, on_server
 from support.billed.bills import BILLS, Listener, charged_and_due
-from support.wire_server import Reply, WireServer, call
+from support.server import Reply, Server, call
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
 
@@ -105,7 +105,7 @@ async def run_on_budget(name, place, mode, calls):
         return False
 
     policy = sw.BudgetTermination(budget) | listener | sw.FunctionalTermination(judge)
-    with WireServer(conversation) as server:
+    with Server(conversation) as server:
         async with on_server(name, "chat", mode, server, policy, place=place) as agent:
             with sw.RunHandle() as handle:
                 outcome = await agent.run("Hello")
@@ -140,7 +140,7 @@ async def test_calls_on_the_side_count_once_and_a_budget_may_run_out_at_any_of_t
 async def billed(name, mode, *script, budget=None, api="chat", edit=lambda sent: sent, **options):
     """An agent, with its `budget`, the usage events that a condition has `heard`, and its `handle`."""
     budget, listener = budget or sw.Budget(max_total_token=10**6), Listener()
-    with WireServer(*script, edit=edit) as server, sw.RunHandle() as handle:
+    with Server(*script, edit=edit) as server, sw.RunHandle() as handle:
         async with on_server(name, api, mode, server, sw.BudgetTermination(budget) | listener, **options) as agent:
             agent.budget, agent.heard, agent.handle = budget, listener.heard, handle
             yield agent

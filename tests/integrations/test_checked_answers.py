@@ -6,7 +6,7 @@ import pytest
 
 import stopwhen as sw
 from support.billed import ASIDE, FRAMEWORKS, Agent, marks_for, on_server
-from support.metered_server import MeteredServer, essay
+from support.server import Server, essay
 
 _CHECKS = {
     "langchain": ("after_model", "after_agent", "wrap_model_call"),
@@ -36,7 +36,7 @@ async def checked_agent(name, place, mode, policy, verdict="Fine"):
         agent.is_curious |= "Hello" in request and "Go on" not in request
         return verdict if ASIDE in request else ANSWER
 
-    with MeteredServer(script) as server:
+    with Server.metered(script) as server:
         async with on_server(name, "chat", mode, server, policy, place=place) as agent:
             agent.is_curious = False
             with sw.RunHandle() as agent.handle:

@@ -7,8 +7,7 @@ import httpx
 import pytest
 
 import stopwhen as sw
-from support.metered_server import MeteredServer
-from support.wire_server import Reply, WireServer, call
+from support.server import Reply, Server, call
 
 from .test_inside_a_call import agent_on, chats, owners
 
@@ -23,7 +22,7 @@ def hello(server):
 @chats
 @owners
 async def test_a_person_is_asked_at_each_limit_before_more_is_spent(name, api, mode, owner):
-    server, asked_at = MeteredServer(WORK), []
+    server, asked_at = Server.metered(WORK), []
 
     def person(stop, messages):
         asked_at.append(len(server.requests))
@@ -39,7 +38,7 @@ async def test_a_person_is_asked_at_each_limit_before_more_is_spent(name, api, m
 @owners
 async def test_nobody_is_asked_about_spend_after_the_answer(name, api, mode, owner):
     policy = sw.TokenUsageTermination(1).confirmed_by(lambda stop, messages: 1 / 0) | sw.KeywordTermination("DONE")
-    async with agent_on(MeteredServer("DONE"), name, api, mode, policy, owner) as agent:
+    async with agent_on(Server.metered("DONE"), name, api, mode, policy, owner) as agent:
         assert (await agent.run("Work.")).texts[-1] == "DONE"
     assert "Verdict" in agent.handle.last_stop.reason
 
@@ -47,14 +46,14 @@ async def test_nobody_is_asked_about_spend_after_the_answer(name, api, mode, own
 @chats
 async def test_a_judge_sees_the_tools_and_its_calls_are_spend(name, api, mode):
     shown = []
-    with WireServer("No") as judge:
+    with Server("No") as judge:
 
         def ask(stop, messages):
             shown[:] = messages
             return hello(judge) == "Yes"
 
         policy = sw.MaxToolCallTermination(1).confirmed_by(ask) | sw.MaxToolCallTermination(3)
-        server, block = MeteredServer(WORK), sw.stop_when(sw.TokenUsageTermination(10**6))
+        server, block = Server.metered(WORK), sw.stop_when(sw.TokenUsageTermination(10**6))
         async with block, agent_on(server, name, api, mode, policy) as agent:
             await agent.run("Work.")
     assert (server.calls, judge.calls, block.usage.calls) == (3, 2, 5)
@@ -70,7 +69,7 @@ async def test_a_button_ends_the_wait_for_an_answer(name, api, mode):
         return has_ended.wait(20)
 
     policy = sw.MaxToolCallTermination(1).confirmed_by(person) | button
-    async with agent_on(server := MeteredServer(WORK), name, api, mode, policy) as agent:
+    async with agent_on(server := Server.metered(WORK), name, api, mode, policy) as agent:
         await agent.run("Work.")
     has_ended.set()
     assert server.calls == 1 and agent.handle.last_stop.source == "ExternalTermination"
@@ -79,21 +78,21 @@ async def test_a_button_ends_the_wait_for_an_answer(name, api, mode):
 @chats
 async def test_a_confirmed_stop_may_wrap_up(name, api, mode):
     policy = sw.MaxToolCallTermination(1).confirmed_by(lambda stop, messages: True).wrap_up()
-    async with agent_on(MeteredServer(WORK, "The answer"), name, api, mode, policy) as agent:
+    async with agent_on(Server.metered(WORK, "The answer"), name, api, mode, policy) as agent:
         assert (await agent.run("Work.")).texts[-1] == "The answer" and agent.handle.last_stop.wrapped_up
 
 
 def test_a_deadline_is_asked_about_while_a_call_hangs():
     answers = iter([False, True])
     policy = sw.TimeoutTermination(0.1).confirmed_by(lambda stop, messages: next(answers))
-    with WireServer(Reply("Never", hang_after=0)) as server, pytest.raises(sw.Interrupted), sw.stop_when(policy):
+    with Server(Reply("Never", hang_after=0)) as server, pytest.raises(sw.Interrupted), sw.stop_when(policy):
         hello(server)
     assert next(answers, None) is None
 
 
 def test_it_goes_on_after_a_pause():
     asked_at, saved = [], None
-    with WireServer("Fine.") as server:
+    with Server("Fine.") as server:
         policy = sw.MaxMessageTermination(2).confirmed_by(lambda stop, messages: asked_at.append(server.calls))
         for _ in range(5):
             with sw.stop_when(policy, resume=saved) as handle:
@@ -105,7 +104,7 @@ def test_it_goes_on_after_a_pause():
 def test_a_confirmed_stop_stands_after_a_pause():
     answers = iter(["Enough"])
     policy = sw.MaxMessageTermination(1).confirmed_by(lambda stop, messages: next(answers, False))
-    with WireServer("Fine.") as server:
+    with Server("Fine.") as server:
         with sw.stop_when(policy) as handle:
             hello(server)
         with pytest.raises(sw.Interrupted, match="Enough"), sw.stop_when(policy, resume=handle.save_state()):

@@ -8,7 +8,7 @@ import pytest
 
 import stopwhen as sw
 from support import eventually, needs
-from support.metered_server import MeteredServer
+from support.server import Server
 
 from .test_actions import cutting, model
 from .test_inside_a_call import agent_on
@@ -36,7 +36,7 @@ async def test_a_cut_does_not_wait_for_a_thread(name, api, mode, run):
         began.set()
         release.wait(20) or gave_up.append(True)
 
-    async with agent_on(MeteredServer(model()), name, api, mode, button) as agent:
+    async with agent_on(Server.metered(model()), name, api, mode, button) as agent:
         agent.ask_in_tool = lambda: run(blocking)
         running = asyncio.ensure_future(agent.run("Work."))
         await eventually(began.is_set)

@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 
 from support import needs, needs_autogen_07
-from support.openai_server import OpenAIServer
+from support.server import Server
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 EXPECTED = {
@@ -59,10 +59,10 @@ def test_example(name):
 @needs("openai")
 def test_the_demo_with_a_model_behind_an_api(monkeypatch):
     monkeypatch.delenv("OPENAI_API_KEY", raising=False)
-    with OpenAIServer("From the server. APPROVE") as server:
+    with Server.strict("From the server. APPROVE") as server:
         output = run("demo.py", "--model", "local", "--base-url", server.url)
     assert "Model: local" in output and "writer: From the server." in output
-    assert {request["model"] for request in server.requests} == {"local"}
+    assert {request["model"] for request in server.accepted} == {"local"}
 
 
 @needs("openai")

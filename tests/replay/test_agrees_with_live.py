@@ -11,7 +11,7 @@ from stopwhen.testing import replay
 from support import needs
 from support.billed import ASIDE, marks_for, on_server
 from support.sdks import REQUIRED, connected
-from support.wire_server import Reply, WireServer, call
+from support.server import Reply, Server, call
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
 SCRIPT = [*(Reply("Next.", call("work", step=step)) for step in ("look", "check", "refund", "mail")), "All done."]
@@ -51,7 +51,7 @@ def of_pydantic_ai(agent):
 
 
 async def live(name, policy, script=SCRIPT, **options):
-    with WireServer(*script) as server, sw.RunHandle() as handle:
+    with Server(*script) as server, sw.RunHandle() as handle:
         async with on_server(name, "chat", "async", server, policy, **options) as agent:
 
             def work(step: str) -> str:
@@ -110,7 +110,7 @@ async def test_calls_that_no_message_reports_are_replayed_too(name, place, calls
     "policy", [sw.LoopTermination(), sw.MaxToolCallTermination(2), sw.TextMentionTermination("Oslo")], ids=repr
 )
 async def test_a_providers_message_list_stops_where_a_block_does(api, policy):
-    with WireServer(*[call("search", query="Oslo")] * 6, "Done") as server:
+    with Server(*[call("search", query="Oslo")] * 6, "Done") as server:
         async with connected(api, "sync", server) as sdk:
             await sdk.work("Go")
             body = server.served[-1].body

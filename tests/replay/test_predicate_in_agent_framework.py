@@ -8,7 +8,7 @@ import stopwhen as sw
 from stopwhen.testing import replay
 from support import needs
 from support.chats import STOPS, assert_stops_each_chat
-from support.wire_server import Reply, WireServer, call
+from support.server import Reply, Server, call
 
 pytestmark = needs("agent_framework_orchestrations", "agent_framework_openai")
 
@@ -60,7 +60,7 @@ async def test_agents_that_hand_off_to_each_other_stop(policy, replies, calls, r
 
 
 async def test_each_run_of_one_workflow_has_the_whole_limit():
-    with WireServer("More.") as server:
+    with Server("More.") as server:
         async with members(server) as agents:
             workflow = group_of(agents, sw.as_predicate(sw.MaxMessageTermination(4)))
             for _ in range(2):
@@ -69,13 +69,13 @@ async def test_each_run_of_one_workflow_has_the_whole_limit():
 
 
 async def test_a_condition_on_tools_is_refused_where_the_history_has_none():
-    with WireServer("More.") as server, pytest.raises(ValueError, match="with_termination"):
+    with Server("More.") as server, pytest.raises(ValueError, match="with_termination"):
         await group_chat(server, sw.as_predicate(sw.MaxToolCallTermination(2)))
     assert not server.calls
 
 
 async def test_a_condition_that_is_passed_directly_is_refused():
-    with WireServer("More.") as server, pytest.raises(TypeError, match="as_predicate"):
+    with Server("More.") as server, pytest.raises(TypeError, match="as_predicate"):
         await group_chat(server, sw.MaxMessageTermination(4))
 
 
@@ -83,7 +83,7 @@ async def test_replay_reads_an_agents_messages():
     def search() -> str:
         return "Nothing."
 
-    with WireServer(call("search"), call("search"), "Done.") as server:
+    with Server(call("search"), call("search"), "Done.") as server:
         async with members(server, tools=[search]) as agents:
             response = await agents[0].run("Write.")
     for form in (response, response.to_json()):

@@ -17,8 +17,7 @@ from stopwhen.testing import replay
 from support import first_stop, needs, say
 from support.billed import FRAMEWORKS, marks_for, on_server
 from support.custom import STYLES
-from support.metered_server import MeteredServer, until_told
-from support.wire_server import call
+from support.server import Server, call, until_told
 
 
 @pytest.fixture
@@ -81,7 +80,7 @@ async def test_a_models_text_cannot_forge_a_line(lines):
 async def test_each_nudge_wrap_up_and_stop_is_one_line_in_every_framework(lines, name, in_block):
     policy = sw.MaxToolCallTermination(1).nudge("Hurry.") | sw.MaxToolCallTermination(2).wrap_up()
     own, handle = (sw.ExternalTermination(), sw.stop_when(policy)) if in_block else (policy, sw.RunHandle())
-    with MeteredServer(until_told(call("work"))) as server, handle:
+    with Server.metered(until_told(call("work"))) as server, handle:
         async with on_server(name, "chat", "async", server, own) as agent:
             await agent.run("Work.")
     assert [(line.stopwhen_event, line.stopwhen_wrapped_up) for line in lines()] == [

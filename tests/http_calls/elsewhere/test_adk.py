@@ -14,7 +14,7 @@ from google.adk.runners import InMemoryRunner
 from google.adk.tools.agent_tool import AgentTool
 from google.genai import types
 
-from support.wire_server import call
+from support.server import call
 
 from .. import delegation
 from ..delegation import BOSS, REPORT, TASK, WORKER, search

@@ -6,7 +6,7 @@ from autogen import ConversableAgent, GroupChat, GroupChatManager, LLMConfig, re
 import stopwhen as sw
 from stopwhen.testing import replay
 from support.chats import STOPS, assert_stops_each_chat
-from support.wire_server import WireServer, call
+from support.server import Server, call
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore::ResourceWarning")
 
@@ -44,7 +44,7 @@ async def test_a_group_chat_stops(chat, policy, replies, calls, reason):
 
 def test_tools_count_and_the_log_replays_to_the_same_stop():
     policy = sw.MaxToolCallTermination(2)
-    with WireServer(call("search")) as server:
+    with Server(call("search")) as server:
         critic, manager = group(server, sw.as_predicate(policy), has_tool=True)
         critic.initiate_chat(manager, message="Write.", silent=True)
     log = manager.groupchat.messages
@@ -52,6 +52,6 @@ def test_tools_count_and_the_log_replays_to_the_same_stop():
 
 
 def test_a_condition_that_is_passed_directly_is_refused():
-    with WireServer("More.") as server, pytest.raises(TypeError, match="as_predicate"):
+    with Server("More.") as server, pytest.raises(TypeError, match="as_predicate"):
         critic, manager = group(server, sw.MaxMessageTermination(4))
         critic.initiate_chat(manager, message="Write.", silent=True)

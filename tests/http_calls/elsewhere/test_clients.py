@@ -12,7 +12,7 @@ import pytest
 import smolagents
 
 import stopwhen as sw
-from support.wire_server import Raw, WireServer, call
+from support.server import Raw, Server, call
 
 # These clients have no way to be closed.
 pytestmark = pytest.mark.filterwarnings("ignore::ResourceWarning", "ignore::pytest.PytestUnraisableExceptionWarning")
@@ -47,7 +47,7 @@ CLIENTS = {
 
 @pytest.mark.parametrize("client", CLIENTS)
 def test_a_limit_holds_and_the_refusal_is_not_retried(client, monkeypatch):
-    with WireServer("Fine.", other=answer) as server, sw.stop_when(sw.TokenUsageTermination(200)) as handle:
+    with Server("Fine.", other=answer) as server, sw.stop_when(sw.TokenUsageTermination(200)) as handle:
         CLIENTS[client](server)
         CLIENTS[client](server)
         monkeypatch.setattr("time.sleep", pytest.fail)
@@ -67,7 +67,7 @@ def look(query: str) -> str:
 
 @pytest.mark.parametrize(("policy", "calls"), [(sw.MaxToolCallTermination(3), 3), (sw.LoopTermination(), 4)], ids=repr)
 def test_smolagents_sends_results_as_text(policy, calls):
-    with WireServer(call("look", query="rain")) as server:
+    with Server(call("look", query="rain")) as server:
         model = smolagents.OpenAIServerModel("gpt-4o", api_base=server.url, api_key="unused")
         agent = smolagents.ToolCallingAgent([smolagents.tool(look)], model, verbosity_level=-1)
         with pytest.raises(sw.Interrupted), sw.stop_when(policy):

@@ -8,7 +8,7 @@ import warnings
 
 import pytest
 
-from support.wire_server import call
+from support.server import call
 
 from .. import delegation
 from ..delegation import BOSS, TASK, WORKER, search

@@ -11,7 +11,7 @@ import pytest
 from strands import Agent, tool
 from strands.models import BedrockModel
 
-from support.wire_server import call
+from support.server import call
 
 from .. import delegation
 from ..delegation import BOSS, TASK, WORKER, search

@@ -11,7 +11,7 @@ import stopwhen as sw
 from stopwhen._run._responses import CUT, NOT_RUN
 from stopwhen._run._span import current
 from support import NOTHING_MAY_SKIP
-from support.metered_server import MeteredServer, essay
+from support.server import Server, essay
 
 if not NOTHING_MAY_SKIP:
     for module in ("agent_framework_orchestrations", "agent_framework_openai"):
@@ -165,7 +165,7 @@ async def test_a_slow_stream_is_not_idle_nor_is_an_inner_agent_at_work(monkeypat
 @pytest.mark.parametrize("options", [{}, {"response_format": Answer}], ids=["text", "typed"])
 async def test_a_reply_that_a_cap_cuts_short_is_stored_with_a_mark_that_is_never_sent(mode, history, options):
     database, guard = Database(), TerminationMiddleware(sw.TokenUsageTermination(1400, hard=True))
-    with MeteredServer(essay(5000), "Done") as server:
+    with Server.metered(essay(5000), "Done") as server:
         async with openai.AsyncOpenAI(base_url=server.url, api_key="unused", max_retries=0) as sdk:
             client = OpenAIChatCompletionClient("gpt-4o", async_client=sdk)
             worker = af.Agent(client, context_providers=[database], **history)

@@ -9,7 +9,7 @@ import stopwhen as sw
 from stopwhen._http._models import _model_at
 from stopwhen._run._responses import NOT_RUN
 from support import NOTHING_MAY_SKIP
-from support.provider_server import ProviderServer, Reply, call, search, think
+from support.server import Reply, Server, call, search, think
 
 if not NOTHING_MAY_SKIP:
     for module in ("agent_framework_orchestrations", "agent_framework_anthropic", "agent_framework_openai"):
@@ -86,7 +86,7 @@ async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goe
     if store and kind == "by-hand":
         store = False  # without a session, nothing names the stored conversation
     replies = cuts(api)[::stride]
-    with ProviderServer(*(step for reply in replies for step in (reply, "Done."))) as server:
+    with Server.strict(*(step for reply in replies for step in (reply, "Done."))) as server:
         async with sdk_client(api, server, lambda: handle.stop()) as sdk:
             for reply in replies:
                 chat = Chat(kind, api, store, sdk, sw.MaxMessageTermination(9))
@@ -94,7 +94,7 @@ async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goe
                     assert await chat.say("stream", "Start.") == text_sent(reply, api)
                 assert handle.last_stop and not chat.jobs
                 assert await chat.say("plain", "Go on.") == "Done.", reply.hang_after
-                sent = json.dumps(server.requests[-1])
+                sent = json.dumps(server.accepted[-1])
                 assert "Start." in sent and text_sent(reply, api)[:9] in sent
     assert not server.rejected
 
@@ -102,20 +102,20 @@ async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goe
 @both_modes
 @pytest.mark.parametrize("kind", ["session", "per-call", "group", "handoff"])
 async def test_a_reply_without_a_price_is_kept_and_its_tool_is_not_run(api, store, kind, mode):
-    with ProviderServer(Reply(*RICH), Reply("Done.", model="priced")) as server:
+    with Server.strict(Reply(*RICH), Reply("Done.", model="priced")) as server:
         async with sdk_client(api, server) as sdk:
             chat = Chat(kind, api, store, sdk, sw.CostTermination(5, prices={"priced": (1, 1)}))
             with pytest.raises(ValueError, match="price"):
                 await chat.say(mode, "Start.")
             _model_at.cache_clear()  # or the model would be refused, since it has had no price
             assert await chat.say(mode, "Go on.") == "Done." and not chat.jobs
-    sent = json.dumps([server.requests[-1], server.stored.get(server.requests[-1].get("previous_response_id"))])
+    sent = json.dumps([server.accepted[-1], server.rules.stored.get(server.accepted[-1].get("previous_response_id"))])
     assert "One. Two." in sent and sent.count(NOT_RUN) == 1
 
 
 @both_modes
 async def test_the_providers_own_tools_are_no_tool_calls(api, store, mode):
-    with ProviderServer(Reply(think(), search(), "Found.")) as server, sw.RunHandle() as handle:
+    with Server.strict(Reply(think(), search(), "Found.")) as server, sw.RunHandle() as handle:
         async with sdk_client(api, server) as sdk:
             assert await Chat("session", api, store, sdk, sw.MaxToolCallTermination(1)).say(mode, "Look.") == "Found."
     assert handle.last_stop is None
@@ -125,15 +125,15 @@ async def test_the_providers_own_tools_are_no_tool_calls(api, store, mode):
 @pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 @pytest.mark.parametrize("usage", [(None, 600), (0.5, 600), (-5000, 600)])
 async def test_odd_usage_counts_as_whole_tokens_from_zero(api, store, mode, usage):
-    with ProviderServer(Reply(call("work"), usage=usage)) as server, sw.RunHandle() as handle:
+    with Server.strict(Reply(call("work"), usage=usage)) as server, sw.RunHandle() as handle:
         async with sdk_client(api, server) as sdk:
             await Chat("session", api, store, sdk, sw.TokenUsageTermination(1200)).say(mode, "Start.")
-    assert handle.last_stop and len(server.requests) == 2
+    assert handle.last_stop and len(server.accepted) == 2
 
 
 @pytest.mark.parametrize("kind", ["session", "group", "handoff"])
 async def test_a_cancelled_stream_ends_at_once(api, store, kind):
-    with ProviderServer(Reply("One. Two.", hang_after=3)) as server:
+    with Server.strict(Reply("One. Two.", hang_after=3)) as server:
         async with sdk_client(api, server, lambda: task.cancel()) as sdk:
             task = asyncio.ensure_future(Chat(kind, api, store, sdk, sw.TimeoutTermination(600)).say("stream", "Go."))
             with pytest.raises(asyncio.CancelledError):

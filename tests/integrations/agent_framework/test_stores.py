@@ -7,8 +7,7 @@ import pytest
 
 import stopwhen as sw
 from support import NOTHING_MAY_SKIP, eventually
-from support.metered_server import MeteredServer, essay
-from support.provider_server import Pieces, ProviderServer, Reply, call, text
+from support.server import Pieces, Reply, Server, call, essay, text
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("agent_framework_openai")
@@ -80,7 +79,7 @@ def guards(owner, button):
 @pytest.mark.parametrize(("at_write", "stored"), [(1, ["go", NOT_RUN]), (2, ["go", "pong", "Done."])])
 async def test_a_write_is_not_cut(mode, owner, at_write, stored):
     store = Rows((button := Button()).handle, at_write)
-    with ProviderServer(call("ping"), "Done.") as server:
+    with Server.strict(call("ping"), "Done.") as server:
         async with openai.AsyncOpenAI(base_url=server.url, api_key="unused") as sdk:
             agent = agent_on(sdk, store, guards(owner, button))
             response = await finish(agent, mode, "go", session=(session := agent.create_session()))
@@ -110,8 +109,8 @@ async def test_the_store_of_an_agent_in_a_tool_can_go_on_after_its_parents_stop(
 
     second = Reply("Never.", hang_after=0) if place == "model" else "Done."
     with (
-        ProviderServer(call("work"), second, "Done.") as inner,
-        ProviderServer(call("ask", task="go"), "End.") as outer,
+        Server.strict(call("work"), second, "Done.") as inner,
+        Server.strict(call("ask", task="go"), "End.") as outer,
     ):
         async with openai.AsyncOpenAI(base_url=inner.url, api_key="unused") as sdk:
             helper = agent_on(sdk, store, [TerminationMiddleware(sw.MaxMessageTermination(99))] * has_policy, work)
@@ -128,7 +127,7 @@ async def test_the_store_of_an_agent_in_a_tool_can_go_on_after_its_parents_stop(
 @owners
 async def test_a_stop_while_the_reader_holds_an_update(owner):
     store, button = Rows(), Button()
-    with ProviderServer(call("ping"), text(Pieces(["One ", "two ", "three"])), "Done.") as server:
+    with Server.strict(call("ping"), text(Pieces(["One ", "two ", "three"])), "Done.") as server:
         async with openai.AsyncOpenAI(base_url=server.url, api_key="unused") as sdk:
             agent = agent_on(sdk, store, guards(owner, button))
             async for update in agent.run("go", session=(session := agent.create_session()), stream=True):
@@ -143,7 +142,7 @@ async def test_a_stop_while_the_reader_holds_an_update(owner):
 @modes
 async def test_the_users_message_is_stored_if_a_cap_refuses_the_first_call(mode):
     store = Rows()
-    with MeteredServer(essay(10)) as server:
+    with Server.metered(essay(10)) as server:
         async with openai.AsyncOpenAI(base_url=server.url, api_key="unused") as sdk:
             agent = agent_on(sdk, store, [TerminationMiddleware(sw.TokenUsageTermination(5, hard=True))])
             await finish(agent, mode, "go", session=agent.create_session())

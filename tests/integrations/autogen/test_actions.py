@@ -17,10 +17,9 @@ import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED
 from stopwhen.messages import HandoffMessage, ToolCallExecutionEvent, ToolCallSummaryMessage
 from support.agents import Custom, HangsOnce, Veto, diamond, run_until, speakers, tokens, total
-from support.metered_server import MeteredServer, until_told
 from support.notes import notes_in
 from support.scripted import HANG, TEAM_TYPES, Call, Scripted, agent, build_team, unanswered_calls
-from support.wire_server import call
+from support.server import Server, call, until_told
 
 LAST, NOTE, WORK = "Answer now.", "Try another way.", Call("work")
 kinds = pytest.mark.parametrize("kind", TEAM_TYPES)
@@ -290,7 +289,7 @@ async def test_the_answer_fits_under_a_hard_cap(shape, limit):
         return "a" if "select the next role" in request else step(request)
 
     step, policy = until_told(call("work")), sw.TokenUsageTermination(limit, hard=True).wrap_up(LAST)
-    with MeteredServer(script) as server:
+    with Server.metered(script) as server:
         model = OpenAIChatCompletionClient(model="gpt-4o-2024-08-06", base_url=server.url, api_key="unused")
         members = [worker(name, model, max_tool_iterations=50 if shape == "branches" else 1) for name in "ab"]
         if shape == "branches":

@@ -17,8 +17,8 @@ from stopwhen.messages import ModelClientStreamingChunkEvent, TextMessage
 from support.agents import Custom
 from support.billed import on_server
 from support.billed.autogen import INFO
-from support.metered_server import MeteredServer, essay
 from support.scripted import TEAM_TYPES, Call, Scripted, agent, build_team, unanswered_calls
+from support.server import Server, essay
 
 HALF = "The first half "
 
@@ -161,7 +161,7 @@ async def test_a_typed_reply_that_a_cap_cuts_short_is_kept_as_text(how):
         return json.loads((await client.create([UserMessage(content="go", source="user")])).content)
 
     whole, info = json.dumps({"note": str(essay(5000))}), {**INFO, "structured_output": True}
-    with MeteredServer(whole) as server:
+    with Server.metered(whole) as server:
         client = OpenAIChatCompletionClient(model="gpt-4o", base_url=server.url, api_key="none", model_info=info)
         member = AssistantAgent("writer", client, output_content_type=Invoice, model_client_stream="stream" in how)
         member = member if "typed" in how else Custom("writer", parse)
@@ -175,7 +175,7 @@ async def test_a_typed_reply_that_a_cap_cuts_short_is_kept_as_text(how):
 @pytest.mark.parametrize("mode", ["async", "stream"])
 async def test_a_cache_does_not_serve_a_reply_that_a_cap_cut_short(mode):
     policy = sw.TokenUsageTermination(1400, hard=True)
-    with MeteredServer(essay(5000), "Whole") as server:
+    with Server.metered(essay(5000), "Whole") as server:
         async with on_server("autogen", "chat", mode, server, policy, caches=True) as billed:
             await billed.run("Write.")
             assert await billed.cut_texts() == [essay(5000)[: 4 * server.output_tokens]]

@@ -12,9 +12,11 @@ from pydantic import BaseModel
 
 import stopwhen as sw
 from support.agents import HangsOnce, Veto, run_until, speakers, total
-from support.openai_server import OpenAIServer
-from support.provider_server import ProviderServer, Reply
 from support.scripted import Scripted, build_team
+from support.server import Pieces, Rejection, Reply, Server, call
+
+#: A stream sends its role and its text first.
+HANG = Reply(Pieces(["HANG"]), hang_after=2)
 
 
 def team_on(server, policy, stream, tools=None, **options):
@@ -26,7 +28,7 @@ def team_on(server, policy, stream, tools=None, **options):
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_hung_request_then_a_hung_tool_then_an_answer(stream):
     hang, button = HangsOnce(), sw.ExternalTermination()
-    with OpenAIServer("HANG", {"tool": "slow"}, "done") as server:
+    with Server.strict(HANG, call("slow"), "done") as server:
         client, team = team_on(server, button | sw.TextMentionTermination("done"), stream, [hang.tool()])
         async for item in team.run_stream(task="go"):
             if getattr(item, "content", None) == ("HANG" if stream else "go"):  # the last that comes before the hang
@@ -37,15 +39,15 @@ async def test_a_hung_request_then_a_hung_tool_then_an_answer(stream):
         assert await asyncio.to_thread(server.client_left.wait, 60), "the connection is closed, so billing stops"
         await run_until(team, hang.hanging, button.set, task=None)
         assert (await team.run()).messages[-1].content == "done"
-        assert server.rejected == 0
+        assert not server.rejected
         await client.close()
 
 
 async def test_streamed_replies_are_counted():
-    with OpenAIServer("hello") as server:
+    with Server.strict("hello") as server:
         client, team = team_on(server, sw.TokenUsageTermination(200), stream=True)
         assert "total token count: 200," in (await team.run(task="go")).stop_reason
-        assert len(server.requests) == 2
+        assert len(server.accepted) == 2
         await client.close()
 
 
@@ -56,7 +58,7 @@ class Answer(BaseModel):
 @pytest.mark.parametrize("usage", [(None, 3), (4, None), (None, None)])
 @pytest.mark.parametrize("structured", [False, True])
 async def test_a_streamed_reply_with_a_null_token_count_is_kept_and_estimated(usage, structured):
-    with ProviderServer(Reply('{"text":"kept"}', usage=usage)) as server:
+    with Server.strict(Reply('{"text":"kept"}', usage=usage)) as server:
         client = OpenAIChatCompletionClient(model="gpt-4o-2024-08-06", base_url=server.url, api_key="none")
         worker = AssistantAgent(
             "a", client, model_client_stream=True, output_content_type=Answer if structured else None
@@ -65,13 +67,13 @@ async def test_a_streamed_reply_with_a_null_token_count_is_kept_and_estimated(us
         team = sw.supervise(build_team("round_robin", [worker], None, max_turns=1, custom_message_types=types))
         assert (await team.run(task="go")).messages[-1].to_text() == '{"text":"kept"}'
         assert team.last_usage.prompt_tokens >= 4 and team.last_usage.completion_tokens >= 3
-        assert len(server.requests) == 1
+        assert len(server.accepted) == 1
         await client.close()
 
 
 async def test_unpatched_a_choice_against_usage_stands_and_warns(monkeypatch):
     monkeypatch.setenv("STOPWHEN_PATCH", "0")
-    with OpenAIServer("hello") as server:
+    with Server.strict("hello") as server:
         policy = sw.TokenUsageTermination(200) | sw.MaxMessageTermination(4)
         client, team = team_on(server, policy, stream=True, stream_options={"include_usage": False})
         with pytest.warns(sw.StopwhenWarning, match="no token usage"):
@@ -81,21 +83,30 @@ async def test_unpatched_a_choice_against_usage_stands_and_warns(monkeypatch):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_the_history_of_a_vetoed_call_is_accepted(stream):
-    with OpenAIServer({"tool": "slow"}, "done") as server:
+    with Server.strict(call("slow"), "done") as server:
         client, team = team_on(server, Veto() | sw.TextMentionTermination("done"), stream, [HangsOnce().tool()])
         assert (await team.run(task="go")).stop_reason == "vetoed"
         assert (await team.run(task="Leave it.")).messages[-1].content == "done"
-        assert "was not run" in server.requests[-1]["messages"][-2]["content"]
+        assert "was not run" in server.accepted[-1]["messages"][-2]["content"]
         await client.close()
 
 
+def refusal(request, status, message="refused"):
+    """One of an invalid request names its fields."""
+    return Rejection(f"{message}, with {list(request.body)}" if status in (400, 422) else message, status)
+
+
+def refusing_usage(status):
+    return lambda request: refusal(request, status) if "stream_options" in request.body else "hello"
+
+
 def asked_for_usage(server):
-    return ["stream_options" in request for request in server.attempts]
+    return ["stream_options" in request.body for request in server.requests]
 
 
 @pytest.mark.parametrize("status", [400, 422])
 async def test_a_server_that_refuses_to_report_usage_is_asked_once(status):
-    with OpenAIServer("hello", refuse=lambda request: "stream_options" in request and status) as server:
+    with Server.strict(refusing_usage(status)) as server:
         client, team = team_on(server, sw.MaxMessageTermination(3), stream=True)
         for _ in range(2):
             assert speakers(await team.run(task="go")) == ["user", "a", "a"]
@@ -105,7 +116,7 @@ async def test_a_server_that_refuses_to_report_usage_is_asked_once(status):
 
 async def test_unpatched_a_limit_that_the_refusal_blinds_says_so(monkeypatch):
     monkeypatch.setenv("STOPWHEN_PATCH", "0")
-    with OpenAIServer("hello", refuse=lambda request: "stream_options" in request and 400) as server:
+    with Server.strict(refusing_usage(400)) as server:
         client, team = team_on(server, sw.TokenUsageTermination(50) | sw.MaxMessageTermination(4), stream=True)
         with pytest.warns(sw.StopwhenWarning, match="no token usage"):
             await team.run(task="go")
@@ -113,20 +124,20 @@ async def test_unpatched_a_limit_that_the_refusal_blinds_says_so(monkeypatch):
 
 
 async def test_after_the_refusal_a_limit_holds_by_estimates_and_nobody_asks_again():
-    with OpenAIServer("hello", refuse=lambda request: "stream_options" in request and 400) as server:
+    with Server.strict(refusing_usage(400)) as server:
         client, team = team_on(server, sw.TokenUsageTermination(200), stream=True)
         assert "Token usage limit" in (await team.run(task="go")).stop_reason
         await client.close()
-    assert ["stream_options" in request for request in server.attempts] == [True] + [False] * len(server.requests)
+    assert asked_for_usage(server) == [True] + [False] * len(server.accepted)
 
 
 @pytest.mark.parametrize(("status", "attempts"), [(400, [True, False]), (401, [True]), (500, [True])])
 async def test_another_error_is_neither_masked_nor_remembered(status, attempts):
-    with OpenAIServer("hello", refuse=lambda request: status) as server:
+    with Server.strict(lambda request: refusal(request, status, f"refused attempt {len(server.requests)}")) as server:
         client, team = team_on(server, sw.MaxMessageTermination(2), stream=True, max_retries=0)
         with pytest.raises(RuntimeError, match=f"{status}.*refused attempt {len(attempts)}"):
             await team.run(task="go")
-        server.refuse = lambda request: None
+        server.script = ["hello"]
         await team.run(task="go")
         assert asked_for_usage(server) == [*attempts, True] and total(team.last_usage) == 100
         await client.close()
@@ -152,7 +163,7 @@ WRAPPERS = {
 @pytest.mark.parametrize("wrapper", WRAPPERS)
 @pytest.mark.parametrize("supervised_first", [False, True])
 async def test_plain_and_supervised_runs_share_a_caches_entries(wrapper, supervised_first):
-    with OpenAIServer("hello") as server:
+    with Server.strict("hello") as server:
         inner = OpenAIChatCompletionClient(model="gpt-4o-2024-08-06", base_url=server.url, api_key="none")
         client = WRAPPERS[wrapper](inner)
         for supervised in (supervised_first, not supervised_first):
@@ -174,7 +185,7 @@ async def test_the_client_can_be_copied_during_a_run(duplicate):
         twins.append(duplicate(client))
         return "cloned"
 
-    with OpenAIServer({"tool": "clone"}, "hello") as server:
+    with Server.strict(call("clone"), "hello") as server:
         client, team = team_on(server, sw.MaxMessageTermination(2), stream=False, tools=[clone])
         await team.run(task="go")
         await twins[0].create([])
@@ -185,7 +196,7 @@ async def test_the_client_can_be_copied_during_a_run(duplicate):
 
 @pytest.mark.parametrize("stream", [False, True])
 async def test_a_reply_without_a_price_is_kept(stream):
-    with OpenAIServer("paid for") as server:
+    with Server.strict("paid for") as server:
         client = OpenAIChatCompletionClient(
             model="house-7b",
             base_url=server.url,
@@ -198,7 +209,7 @@ async def test_a_reply_without_a_price_is_kept(stream):
                 task="go"
             ):
                 seen.append(item)
-        assert (seen[-1].type, seen[-1].content, len(server.requests)) == ("TextMessage", "paid for", 1)
+        assert (seen[-1].type, seen[-1].content, len(server.accepted)) == ("TextMessage", "paid for", 1)
         await client.close()
 
 
@@ -216,7 +227,7 @@ async def test_a_stream_that_is_cut_as_it_opens_is_closed(steps):
         responses.append(response)
         stop_after(steps)
 
-    with OpenAIServer("HANG") as server, handle:
+    with Server.strict(HANG) as server, handle:
         http = openai.DefaultAsyncHttpxClient(event_hooks={"response": [on_response]})
         client, team = team_on(server, None, stream=True, http_client=http)
         await team.run(task="go")

@@ -9,8 +9,8 @@ from autogen_ext.models.openai import BaseOpenAIChatCompletionClient, OpenAIChat
 
 import stopwhen as sw
 from stopwhen.integrations.autogen import _internals
-from support.openai_server import OpenAIServer
 from support.scripted import agent, build_team
+from support.server import Server
 
 ATTRIBUTES = """
     _active_speakers _actor _agent _base_group_chat_manager_class _candidate_func _create_args _current_turn
@@ -45,7 +45,7 @@ def test_a_version_that_lacks_one_gives_a_clear_error(monkeypatch):
 
 
 async def test_so_does_a_client_that_lacks_one(monkeypatch):
-    with OpenAIServer("hello") as server:
+    with Server.strict("hello") as server:
         client = OpenAIChatCompletionClient(model="gpt-4o", base_url=server.url, api_key="none")
         monkeypatch.delattr(BaseOpenAIChatCompletionClient, "__init__")
         _internals._extension_of.cache_clear()

@@ -4,7 +4,7 @@ import pytest
 
 import stopwhen as sw
 from stopwhen._run._responses import NOT_RUN
-from support.provider_server import APIS, Reply, call
+from support.server import STRICT_APIS, Reply, call
 
 from .test_actions import LAST, NOTE, PING, Answer, calls
 from .test_real_clients import provider, veto
@@ -28,7 +28,7 @@ pytestmark = pytest.mark.filterwarnings("ignore:Pydantic serializer warnings")
 
 
 def carrying(server, text):
-    return [number for number, request in enumerate(server.requests) if text in str(request)]
+    return [number for number, request in enumerate(server.accepted) if text in str(request)]
 
 
 def graph_of(policy, model, tools=None, ask=None, **options):
@@ -47,16 +47,16 @@ def texts(state):
     return [str(message.text) for message in state["messages"][1:] if message.text]
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("strategy", [ToolStrategy, ProviderStrategy])
 async def test_a_provider_accepts_the_last_call_for_a_typed_answer(run, api, strategy):
     answer = call("Answer", value=7) if strategy is ToolStrategy else '{"value": 7}'
     with provider(api, Reply(call("ping")), Reply(answer)) as (server, model):
         middleware = [TerminationMiddleware(calls(1).wrap_up(LAST))]
         state, stop = await run(create_agent(model, [ping], middleware=middleware, response_format=strategy(Answer)))
-    last = server.requests[-1]
+    last = server.accepted[-1]
     assert state["structured_response"] == Answer(value=7) and stop.wrapped_up and carrying(server, LAST) == [1]
-    assert api != "anthropic" or last["tools"] == server.requests[0]["tools"]
+    assert api != "anthropic" or last["tools"] == server.accepted[0]["tools"]
     assert (last["tool_choice"] in ("none", {"type": "none"})) == (type(answer) is str)
 
 
@@ -69,7 +69,7 @@ async def test_an_edge_goes_past_vetoed_tools_to_the_last_call_and_then_to_on_st
 async def test_an_edge_goes_to_on_stop_after_an_answer_that_needs_no_last_call(run):
     with provider("chat", Reply("Done")) as (server, model):
         state, stop = await run(graph_of(sw.TokenUsageTermination(1).wrap_up(), model))
-    assert texts(state) == ["Done", "Stopped"] and not stop.wrapped_up and len(server.requests) == 1
+    assert texts(state) == ["Done", "Stopped"] and not stop.wrapped_up and len(server.accepted) == 1
 
 
 async def test_a_call_in_a_tool_node_of_ones_own_takes_no_note(run):

@@ -12,8 +12,7 @@ import stopwhen as sw
 from stopwhen._run._responses import CUT, NOT_RUN
 from support import NOTHING_MAY_SKIP, needs
 from support.drivers import Call, Model, Reply
-from support.metered_server import MeteredServer, essay
-from support.wire_server import Pieces, call
+from support.server import Pieces, Server, call, essay
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("langchain")
@@ -349,7 +348,7 @@ async def openai_on(server):
 @pytest.mark.parametrize("strategy", [ProviderStrategy(Essay), ToolStrategy(Essay, handle_errors=False)])
 async def test_a_typed_answer_that_a_cap_cuts_short_raises_nothing(strategy, mode):
     text = Essay(text=essay(5000)).model_dump_json()
-    server = MeteredServer(call("Essay", text=str(essay(5000))) if isinstance(strategy, ToolStrategy) else text)
+    server = Server.metered(call("Essay", text=str(essay(5000))) if isinstance(strategy, ToolStrategy) else text)
     async with openai_on(server) as model:
         app = agent(sw.TokenUsageTermination(1400, hard=True), model, response_format=strategy)
         with sw.RunHandle() as handle:
@@ -368,7 +367,7 @@ async def test_a_chunk_over_http_is_heard_once(build):
         def check_chunk(self, chunk):
             heard.append(chunk.text)
 
-    async with openai_on(MeteredServer(Pieces(SECRET))) as model:
+    async with openai_on(Server.metered(Pieces(SECRET))) as model:
         await run_graph(build(Listening(), model), GO, "stream", THREAD)
     assert "".join(heard) == "".join(SECRET)
 
@@ -376,9 +375,9 @@ async def test_a_chunk_over_http_is_heard_once(build):
 @needs("langchain_openai")
 @both
 async def test_a_blocks_button_keeps_what_a_synchronous_reader_has_seen(build):
-    from support.wire_server import Reply
+    from support.server import Reply
 
-    async with openai_on(MeteredServer(Reply(Pieces(["The ", "first ", "half", "."]), hang_after=4))) as model:
+    async with openai_on(Server.metered(Reply(Pieces(["The ", "first ", "half", "."]), hang_after=4))) as model:
         app = build(sw.MaxMessageTermination(9), model)
         with sw.stop_when(sw.MaxMessageTermination(9)) as handle:
             for chunk, _ in app.stream(GO, THREAD, stream_mode="messages"):

@@ -8,7 +8,7 @@ import pytest
 import stopwhen as sw
 from support import NOTHING_MAY_SKIP, needs
 from support.drivers import Call, Model
-from support.wire_server import WireServer, call
+from support.server import Server, call
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("langchain")
@@ -99,7 +99,7 @@ def test_an_edge_lets_the_tools_run_whose_response_the_wire_has_stopped_on():
     from openai import DefaultHttpxClient
 
     policy = sw.TokenUsageTermination(200)
-    with WireServer(call("pay")) as server, DefaultHttpxClient() as http:
+    with Server(call("pay")) as server, DefaultHttpxClient() as http:
         client = ChatOpenAI(model="gpt-4o", base_url=server.url, api_key="none", http_client=http)
         builder = StateGraph(MessagesState).add_node("tools", ToolNode([pay]))
         builder.add_node("model", lambda state: {"messages": [client.invoke(state["messages"])]})

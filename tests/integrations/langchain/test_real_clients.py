@@ -11,7 +11,7 @@ import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from stopwhen.messages import ToolCallRequestEvent
 from support import NOTHING_MAY_SKIP
-from support.provider_server import APIS, ProviderServer, Reply, call, search, think
+from support.server import STRICT_APIS, Reply, Server, call, events_of, search, think
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("langchain")
@@ -43,7 +43,7 @@ def veto():
 
 @contextlib.contextmanager
 def provider(api, *steps):
-    with ProviderServer(*steps) as server:
+    with Server.strict(*steps) as server:
         options = {"api_key": "unused", "max_retries": 0, "stream_usage": True}
         if api == "anthropic":
             yield server, ChatAnthropic(model="claude-sonnet-4-5", base_url=server.root, **options)
@@ -68,18 +68,18 @@ def new_thread():
 
 async def go_on(server, model, graph, thread):
     """With the bare model, which mends nothing, and in the graph's thread. Gives the last request."""
-    server.steps = [Reply("end")]
+    server.script = [Reply("end")]
     assert (await model.ainvoke([*graph.get_state(thread).values["messages"], HumanMessage("again")])).text == "end"
     assert (await graph.ainvoke({"messages": "again"}, thread))["messages"][-1].text == "end"
-    return str(server.requests[-1])
+    return str(server.accepted[-1])
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 async def test_a_cut_at_each_event_of_a_reply(api):
     with provider(api) as (server, model):
         graph = graph_of(LangChainThread, never(), model)
-        for events in [None, *range(len(Reply(*RICH).events(api)))]:
-            server.steps, thread = [Reply(*RICH, hang_after=events or 0)], new_thread()
+        for events in [None, *range(len(events_of(Reply(*RICH), api)))]:
+            server.script, thread = [Reply(*RICH, hang_after=events or 0)], new_thread()
             server.hanging.clear()
             with sw.RunHandle() as handle:
                 mode = "plain" if events is None else "stream"
@@ -95,7 +95,7 @@ async def test_a_cut_at_each_event_of_a_reply(api):
             assert "'go'" in await go_on(server, model, graph, thread)
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("owner", ["middleware", "edges", "block"])
 async def test_a_stream_that_a_condition_cuts_logs_no_error(api, owner, caplog):
     """ChatAnthropic reads each chunk in a task of its own."""
@@ -116,7 +116,7 @@ async def test_a_stream_that_a_condition_cuts_logs_no_error(api, owner, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 async def test_langchain_does_not_retry_a_refused_summary(api):
     tries = []
 
@@ -132,7 +132,7 @@ async def test_langchain_does_not_retry_a_refused_summary(api):
     assert len(tries) == 1 and not server.requests
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("mode", ["plain", "stream"])
 async def test_a_cut_in_the_tools(api, mode):
     async def slow():
@@ -147,7 +147,7 @@ async def test_a_cut_in_the_tools(api, mode):
         assert "Looking." in request and INTERRUPTED in request
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("mode", ["plain", "stream", "sync", "sync_stream"])
 @pytest.mark.parametrize("kind", [LangChainThread, LangGraphThread], ids=["middleware", "edges"])
 async def test_a_veto(api, mode, kind):
@@ -158,7 +158,7 @@ async def test_a_veto(api, mode, kind):
         assert "Looking." in request and request.count(NOT_RUN) == 2
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("policy", [veto, lambda: sw.MaxMessageTermination(2)], ids=["veto", "count"])
 @pytest.mark.parametrize("kind", [LangChainThread, LangGraphThread], ids=["middleware", "edges"])
 async def test_a_call_whose_arguments_are_broken_is_answered_too(api, policy, kind):

@@ -9,9 +9,9 @@ from pydantic import BaseModel
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from support import NOTHING_MAY_SKIP
-from support.metered_server import MeteredServer, until_told
 from support.notes import notes_in
-from support.wire_server import call as wire_call
+from support.server import Server, until_told
+from support.server import call as wire_call
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("agents")
@@ -273,7 +273,9 @@ async def test_the_model_calls_that_serve_the_answer_are_not_refused(way, owner,
         return until_told(wire_call("work"), "The answer")(request) if "Work." in request else "Fine"
 
     policy = sw.TokenUsageTermination(3000 if hard else 1, hard=hard).wrap_up(LAST)
-    async with agent_on(server := MeteredServer(script), "openai_agents", "chat", way, policy, owner, place=place) as a:
+    async with agent_on(
+        server := Server.metered(script), "openai_agents", "chat", way, policy, owner, place=place
+    ) as a:
         await a.run("Work.")
     assert a.result.final_output == "The answer" and a.handle.last_stop.wrapped_up
     assert server.tokens <= 3000
@@ -281,7 +283,7 @@ async def test_the_model_calls_that_serve_the_answer_are_not_refused(way, owner,
 
 @pytest.mark.parametrize("way", ["async", "async stream"])
 async def test_a_tool_that_raises_the_refusal_is_answered_as_interrupted(way):
-    server, policy = MeteredServer(wire_call("work"), "Done"), sw.TokenUsageTermination(1).wrap_up()
+    server, policy = Server.metered(wire_call("work"), "Done"), sw.TokenUsageTermination(1).wrap_up()
     async with agent_on(server, "openai_agents", "chat", way, policy, place="tool") as agent:
         agent.agent.tools = [function_tool(agent.tool(), failure_error_function=None)]
         outcome = await agent.run("Work.")

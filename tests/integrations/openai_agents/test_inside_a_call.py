@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import json
 import warnings
-from http.server import BaseHTTPRequestHandler
 
 import pytest
 from pydantic import BaseModel
@@ -12,8 +11,7 @@ from pydantic import BaseModel
 import stopwhen as sw
 from stopwhen._run._responses import CUT, INTERRUPTED, NOT_RUN
 from support import NOTHING_MAY_SKIP
-from support.metered_server import MeteredServer, essay
-from support.provider_server import ProviderServer
+from support.server import Raw, Server, essay
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("agents")
@@ -128,13 +126,13 @@ async def test_streamed_text_is_kept_but_is_no_final_output_and_any_api_accepts_
     assert (result.final_output, len(told)) == (None, 1) and told == result.new_items
     assert cut_texts_of(result.to_input_list()) == cut_texts_of(await session.get_items()) == ["The first half "]
 
-    async with model_on(server := ProviderServer("end"), api) as agent.model:
+    async with model_on(server := Server.strict("end"), api) as agent.model:
         agent.output_type, again = None, {"role": "user", "content": "again"}
         state = await agents.RunState.from_string(agent, result.to_state().to_string())
         for input, store in [([*result.to_input_list(), again], None), ([again], session), (state, None)]:
             later = await agents.Runner.run(agent, input, session=store)
             assert later.final_output == "end" and cut_texts_of(later.to_input_list()) == ["The first half "]
-            assert "The first half " in (sent := json.dumps(server.requests[-1])) and CUT not in sent
+            assert "The first half " in (sent := json.dumps(server.accepted[-1])) and CUT not in sent
 
 
 def cut_in(place, handle):
@@ -153,20 +151,12 @@ async def storage():
     """A client of OpenAI's Conversations and compaction endpoints, and the items that it has sent to them."""
     sent = []
 
-    class Storage(BaseHTTPRequestHandler):
-        def do_GET(self):
-            self.send_response(200)
-            self.send_header("Content-Type", "application/json")
-            self.end_headers()
-            self.wfile.write(json.dumps({"object": "list", "data": sent, "output": [], "has_more": False}).encode())
+    def store(request):
+        if request.body:
+            sent.extend(request.body.get("items") or request.body["input"])
+        return Raw({"object": "list", "data": sent, "output": [], "has_more": False})
 
-        def do_POST(self):
-            request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-            sent.extend(request.get("items") or request["input"])
-            self.do_GET()
-
-    with ProviderServer() as server:
-        server.RequestHandlerClass = Storage
+    with Server(other=store) as server:
         async with openai.AsyncOpenAI(base_url=server.url, api_key="unused", max_retries=0) as client:
             yield client, sent
 
@@ -188,7 +178,7 @@ async def test_a_conversations_session_gets_what_was_cut_in_the_apis_form(mode, 
 async def test_a_session_compacts_a_cut_reply_in_the_apis_form(mode, by, storage, session):
     (client, sent), handle = storage, sw.RunHandle()
     session = agents.OpenAIResponsesCompactionSession("test", session, client=client, compaction_mode="input")
-    async with model_on(MeteredServer(essay(5000)), "responses") as model:
+    async with model_on(Server.metered(essay(5000)), "responses") as model:
         agent = Agent("a", model=model if by == "cap" else Streaming(essay(5000)[:50], handle.stop))
         result, _ = await run(mode, sw.TokenUsageTermination(1400, hard=True), agent, handle=handle, session=session)
     await session.run_compaction({"force": True})
@@ -210,7 +200,7 @@ async def test_a_compaction_that_a_limit_refuses_is_skipped_and_the_answer_kept(
     policy, block = (
         (spend, contextlib.nullcontext()) if owner == "run" else (sw.ExternalTermination(), sw.stop_when(spend))
     )
-    async with model_on(ProviderServer("The answer"), "responses") as model:
+    async with model_on(Server.strict("The answer"), "responses") as model:
         with block:
             result, stop = await run(mode, policy, Agent("a", model=model), session=compacting)
     assert result.final_output == "The answer" and bool(stop) == (limit == 100)
@@ -228,7 +218,7 @@ async def test_a_button_cuts_a_compaction_and_the_answer_is_kept(mode, session):
         async def run_compaction(self, args=None):
             await hanging(handle)()
 
-    async with model_on(ProviderServer("The answer"), "responses") as model:
+    async with model_on(Server.strict("The answer"), "responses") as model:
         running = run(mode, NoSecret(), Agent("a", model=model), handle=handle, session=Compacting())
         result, stop = await asyncio.wait_for(running, 20)
     assert stop and result.final_output == "The answer" and texts_of(await session.get_items()) == ["go", "The answer"]
@@ -275,7 +265,7 @@ async def test_a_condition_cuts_a_model_in_this_process_before_the_chunk(event, 
 
 @apis
 async def test_text_that_a_condition_objects_to_is_not_kept_from_the_wire_either(api):
-    async with model_on(ProviderServer("sk-123 is the key."), api) as model:
+    async with model_on(Server.strict("sk-123 is the key."), api) as model:
         result, stop = await run("stream", NoSecret(), Agent("a", model=model))
     assert stop and not result.new_items
 
@@ -322,7 +312,7 @@ async def test_a_reply_that_a_cap_cuts_short_is_an_answer_only_as_checked_text(a
     checked, retried = [], []
     retry = agents.ModelRetrySettings(max_retries=3, policy=lambda context: retried.append(context) or True)
     settings = agents.ModelSettings(timeout=timeout, retry=retry, include_usage=True)
-    async with model_on(server := MeteredServer(essay(5000)), api) as model:
+    async with model_on(server := Server.metered(essay(5000)), api) as model:
         agent = Agent(
             "a", model=model, model_settings=settings, output_type=output_type, output_guardrails=[guardrail(checked)]
         )

@@ -9,7 +9,7 @@ import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
 from stopwhen.messages import ToolCallRequestEvent
 from support import NOTHING_MAY_SKIP
-from support.provider_server import ProviderServer, Reply, call, search, think
+from support.server import Reply, Server, call, events_of, search, think
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("agents")
@@ -56,17 +56,17 @@ class Conversation:
     async def go_on(self, result):
         """In each of the SDK's three ways."""
         runner, again = TerminationRunner(never()), {"role": "user", "content": "again"}
-        self.server.steps = [Reply("end")]
+        self.server.script = [Reply("end")]
         for input, session in [([*result.to_input_list(), again], None), ([again], self.session)]:
             assert (await runner.run(self.agent, input, session=session)).final_output == "end"
         assert (await runner.run(self.agent, result.to_state())).final_output == "end"
         assert not self.server.rejected
-        return [str(request) for request in self.server.requests[-3:]]
+        return [str(request) for request in self.server.accepted[-3:]]
 
 
 @contextlib.asynccontextmanager
 async def conversation(api, *steps):
-    with ProviderServer(*steps) as server, contextlib.closing(agents.SQLiteSession("test")) as session:
+    with Server.strict(*steps) as server, contextlib.closing(agents.SQLiteSession("test")) as session:
         async with openai.AsyncOpenAI(base_url=server.url, api_key="unused", max_retries=0) as client:
             yield Conversation(api, server, client, session)
 
@@ -74,8 +74,8 @@ async def conversation(api, *steps):
 @pytest.mark.parametrize("api", MODELS)
 async def test_a_cut_at_each_event_of_a_reply(api):
     async with conversation(api) as talk:
-        for events in [None, *range(len(Reply(*RICH).events(api)))]:
-            talk.handle, talk.server.steps = sw.RunHandle(), [Reply(*RICH, hang_after=events or 0)]
+        for events in [None, *range(len(events_of(Reply(*RICH), api)))]:
+            talk.handle, talk.server.script = sw.RunHandle(), [Reply(*RICH, hang_after=events or 0)]
             talk.server.hanging.clear()
             await talk.session.clear_session()
             running = asyncio.ensure_future(talk.run("plain" if events is None else "stream", never()))

@@ -22,7 +22,7 @@ from stopwhen.messages import (
     text_of,
 )
 from support import NOTHING_MAY_SKIP
-from support.openai_server import OpenAIServer
+from support import server as wire
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("agents")
@@ -811,7 +811,7 @@ async def test_copies_during_and_after_a_run(mode):
 @pytest.mark.parametrize("mode", ["plain", "stream"])
 async def test_a_cut_closes_a_real_clients_request(mode):
     handle, spy = sw.RunHandle(), Spy()
-    with OpenAIServer({"tool": "ping"}, "HANG", "end") as server:
+    with wire.Server.strict(wire.call("ping"), wire.Reply("Never.", hang_after=2), "end") as server:
         async with openai.AsyncOpenAI(base_url=server.url, api_key="unused") as client:
             model = agents.OpenAIChatCompletionsModel("local", client)
             agent = Agent("a", model=model, tools=[ping], model_settings=agents.ModelSettings(include_usage=True))

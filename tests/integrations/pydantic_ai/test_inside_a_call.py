@@ -10,8 +10,7 @@ from pydantic import BaseModel
 import stopwhen as sw
 from stopwhen._run._responses import NOT_RUN
 from support import NOTHING_MAY_SKIP
-from support.metered_server import MeteredServer, essay
-from support.wire_server import call
+from support.server import Server, call, essay
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("pydantic_ai")
@@ -134,7 +133,7 @@ async def test_an_output_that_a_cap_cuts_short_needs_no_retry(mode, how):
 
     text = json.dumps({"note": str(essay(5000))})
     kind = {"native": NativeOutput(Invoice), "prompted": PromptedOutput(Invoice), "validator": str}.get(how, Invoice)
-    with MeteredServer(call("final_result", note=text) if how == "tool" else text) as server:
+    with Server.metered(call("final_result", note=text) if how == "tool" else text) as server:
         async with on_server("pydantic_ai", "chat", "async", server, sw.ExternalTermination()) as billed:
             agent = under(sw.TokenUsageTermination(1400, hard=True), billed.chat_model(), output_type=kind, retries=0)
             if how == "validator":

@@ -9,7 +9,7 @@ import stopwhen as sw
 from stopwhen._http._models import _model_at
 from stopwhen._run._responses import NOT_RUN
 from support import NOTHING_MAY_SKIP
-from support.provider_server import ProviderServer, Reply
+from support.server import Reply, Server
 
 if not NOTHING_MAY_SKIP:
     for module in ("pydantic_ai", "anthropic", "openai"):
@@ -56,16 +56,16 @@ def agent_for(api, store, sdk, policy, jobs):
 @pytest.mark.parametrize(("mode", "stride"), [("stream", 1), ("events", 3), ("handler", 11), ("iter_stream", 13)])
 async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, mode, stride):
     replies, jobs = cuts(api)[::stride], []
-    with ProviderServer() as server:
+    with Server.strict() as server:
         async with sdk_client(api, server, lambda: handle.stop()) as sdk:
             agent = agent_for(api, store, sdk, sw.MaxMessageTermination(9), jobs)
             for reply in replies:
-                server.steps = [reply]
+                server.script = [reply]
                 with sw.RunHandle() as handle:
                     _, messages = await run_in(mode, agent, "Start.")
                 assert handle.last_stop and not jobs
                 assert "".join(part.content for part in parts_of(messages, TextPart)) == text_sent(reply, api)
-                server.steps = [Reply("Done.")]
+                server.script = [Reply("Done.")]
                 follower = agent if mode == "stream" else agent_for(api, store, sdk, None, jobs)
                 assert (await follower.run("Go on.", message_history=messages)).output == "Done."
     assert not server.rejected
@@ -75,7 +75,7 @@ async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goe
 @pytest.mark.parametrize("blocks", [RICH, RICH[-2:], RICH[:4]], ids=["text-and-call", "call", "text"])
 async def test_a_reply_without_a_price_is_kept_and_its_tool_is_not_run(api, store, mode, blocks):
     jobs = []
-    with ProviderServer(Reply(*blocks, model="unknown"), Reply("Done.", model="priced")) as server:
+    with Server.strict(Reply(*blocks, model="unknown"), Reply("Done.", model="priced")) as server:
         async with sdk_client(api, server) as sdk:
             agent = agent_for(api, store, sdk, sw.CostTermination(5, prices={"priced": (1, 1)}), jobs)
             with capture_run_messages() as messages, pytest.raises(ValueError, match="price"):
@@ -83,12 +83,12 @@ async def test_a_reply_without_a_price_is_kept_and_its_tool_is_not_run(api, stor
             _model_at.cache_clear()  # or the model would be refused, since it has had no price
             assert (await agent.run("Go on.", message_history=messages)).output == "Done." and not jobs
     assert messages[1].usage.output_tokens == 40 and bool(messages[1].text) == ("One. Two." in blocks)
-    assert json.dumps(server.requests[-1]).count(NOT_RUN) == (RICH[-1] in blocks)
+    assert json.dumps(server.accepted[-1]).count(NOT_RUN) == (RICH[-1] in blocks)
 
 
 @pytest.mark.parametrize("mode", STREAMED)
 async def test_a_cancelled_stream_ends_at_once(api, store, mode):
-    with ProviderServer(Reply("One. Two.", hang_after=3)) as server:
+    with Server.strict(Reply("One. Two.", hang_after=3)) as server:
         async with sdk_client(api, server, lambda: task.cancel()) as sdk:
             task = asyncio.ensure_future(
                 run_in(mode, agent_for(api, store, sdk, sw.TimeoutTermination(600), []), "Go.")

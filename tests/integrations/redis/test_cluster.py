@@ -300,14 +300,14 @@ async def test_bad_input(client, monkeypatch):
 @pytest.mark.parametrize("form", ["with", "async with"])
 async def test_in_a_block_on_a_client_that_the_program_uses_too(client, names, form, mode):
     from support.sdks import connected
-    from support.wire_server import Reply, WireServer
+    from support.server import Reply, Server
 
     from .test_in_a_block import until_stopped
 
     budget = RedisBudget(client, names[0], 10**6, timeout=30)
     await budget.charge(tokens=1)
     policy = RedisExternalTermination(client, names[1], timeout=30) | sw.BudgetTermination(budget)
-    with WireServer("Fine.", Reply("Slow.", hang_after=0)) as server:
+    with Server("Fine.", Reply("Slow.", hang_after=0)) as server:
         async with connected("chat", mode, server) as sdk:
 
             async def press():

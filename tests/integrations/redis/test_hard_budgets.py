@@ -11,10 +11,9 @@ import pytest
 import stopwhen as sw
 from stopwhen.integrations.redis import RedisBudget
 from support import eventually, needs
-from support.metered_server import MeteredServer, essay
 from support.sdks import Chat, connected
+from support.server import Reply, Server, essay
 from support.shared_budgets import SharesAHardBudget
-from support.wire_server import Reply
 
 pytestmark = needs("openai", "genai_prices")
 HOLDS = "stopwhen:v1:budget:{acme}:0:holds"
@@ -36,7 +35,7 @@ async def until_stopped(policy, sdk):
 @pytest.mark.parametrize("mode", ["async", "sync", "async stream"])
 async def test_fifty_runs_use_most_of_it_and_no_more(client, mode):
     budget, policy = hard(client, 60_000)
-    with MeteredServer(essay(400)) as model:
+    with Server.metered(essay(400)) as model:
         async with connected("chat", mode, model) as sdk:
             reasons = await asyncio.gather(*(until_stopped(policy, sdk) for _ in range(50)))
     assert not await client.exists(HOLDS) and all("Budget 'acme' spent" in reason for reason in reasons)
@@ -51,7 +50,7 @@ async def test_fifty_blocking_runs(client):
             while True:
                 sdk.ask_sync("Write.")
 
-    with MeteredServer(essay(400)) as model, ThreadPoolExecutor(50) as pool, (sdk := Chat(model)).client:
+    with Server.metered(essay(400)) as model, ThreadPoolExecutor(50) as pool, (sdk := Chat(model)).client:
         list(pool.map(run, [sdk] * 50))
     assert not await client.exists(HOLDS)
     assert 59_000 < model.tokens == (await budget.status()).tokens <= 60_000
@@ -61,7 +60,7 @@ async def test_a_stored_limit_in_dollars(client):
     await RedisBudget(client, "acme", 10**9).set_limits(max_usd=0.1)
     budget = RedisBudget(client, "acme", 10**9, timeout=30)
     policy = sw.BudgetTermination(budget, prices={"gpt-4o": (2, 10)}, hard=True)
-    with MeteredServer(essay(400)) as model:
+    with Server.metered(essay(400)) as model:
         async with connected("chat", "async", model) as sdk:
             await asyncio.gather(*(until_stopped(policy, sdk) for _ in range(20)))
     bill = Decimal(2 * model.input_tokens + 10 * model.output_tokens) / 10**6
@@ -69,7 +68,7 @@ async def test_a_stored_limit_in_dollars(client):
 
 
 async def test_several_processes(server, client):
-    with MeteredServer(essay(400)) as model:
+    with Server.metered(essay(400)) as model:
         body = f"""
 import contextlib, openai
 policy = sw.BudgetTermination(RedisBudget(client, "acme", 80_000, timeout=30), hard=True)
@@ -96,7 +95,7 @@ async def test_runs_stay_concurrent_with_room_to_spare(client):
         async with sw.stop_when(policy.fresh()):
             return (await sdk.ask("Hello")).text
 
-    with MeteredServer("Fine") as model:
+    with Server.metered("Fine") as model:
         barrier = threading.Barrier(20)
         model.think = lambda: barrier.wait(60)
         async with connected("chat", "async", model) as sdk:
@@ -105,7 +104,7 @@ async def test_runs_stay_concurrent_with_room_to_spare(client):
 
 async def test_a_cancelled_run_leaves_its_room_to_one_that_waits(client):
     budget, policy = hard(client, 3000)
-    with MeteredServer(Reply("Slow.", hang_after=0), essay(400)) as model:
+    with Server.metered(Reply("Slow.", hang_after=0), essay(400)) as model:
         async with connected("chat", "async", model) as sdk:
             first = asyncio.ensure_future(until_stopped(policy, sdk))
             await eventually(model.hanging.is_set)
@@ -118,7 +117,7 @@ async def test_a_cancelled_run_leaves_its_room_to_one_that_waits(client):
 
 async def test_an_outage_sends_no_call(server, client):
     budget, policy = hard(client, 3000)
-    with MeteredServer("Fine") as model, pytest.raises(sw.Interrupted, match="Redis is unavailable"):
+    with Server.metered("Fine") as model, pytest.raises(sw.Interrupted, match="Redis is unavailable"):
         async with connected("chat", "async", model) as sdk, sw.stop_when(policy):
             budget._link.timeout = 0.1
             server.kill()
@@ -130,7 +129,7 @@ async def test_an_outage_sends_no_call(server, client):
 async def test_with_continue_one_worker_keeps_the_cap_through_an_outage(server, client):
     _, policy = hard(client, 3000, on_error="continue", timeout=0.1)
     server.kill()
-    with MeteredServer(essay(400)) as model, pytest.warns(sw.StopwhenWarning, match="goes on"):
+    with Server.metered(essay(400)) as model, pytest.warns(sw.StopwhenWarning, match="goes on"):
         async with connected("chat", "async", model) as sdk:
             await asyncio.gather(*(until_stopped(policy, sdk) for _ in range(5)))
     server.start()

@@ -9,7 +9,7 @@ import stopwhen as sw
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
 from support import eventually, needs
 from support.sdks import connected
-from support.wire_server import Reply, WireServer
+from support.server import Reply, Server
 
 pytestmark = [
     needs("openai"),
@@ -31,7 +31,7 @@ async def until_stopped(form, policy, sdk):
 async def test_a_budget_spans_blocks(client, form, mode):
     budget = RedisBudget(client, "acme", 500, timeout=30)
     await budget.charge(tokens=100)
-    with WireServer("Fine.") as server:
+    with Server("Fine.") as server:
         async with connected("chat", mode, server) as sdk:
             for most in (1, 9, 9):
                 reason = await until_stopped(form, sw.BudgetTermination(budget) | sw.MaxMessageTermination(most), sdk)
@@ -41,7 +41,7 @@ async def test_a_budget_spans_blocks(client, form, mode):
 async def test_a_remote_stop_cuts_a_call_and_that_call_is_charged(client, form, mode):
     budget = RedisBudget(client, "acme", 10**6, timeout=30)
     policy = RedisExternalTermination(client, "run-7", timeout=30) | sw.BudgetTermination(budget)
-    with WireServer(Reply("Slow.", hang_after=0)) as server:
+    with Server(Reply("Slow.", hang_after=0)) as server:
         async with connected("chat", mode, server) as sdk:
             stopped = asyncio.ensure_future(until_stopped(form, policy, sdk))
             await eventually(server.hanging.is_set)
@@ -53,7 +53,7 @@ async def test_a_remote_stop_cuts_a_call_and_that_call_is_charged(client, form, 
 
 async def test_a_double_click_spares_the_next_block(client, form, mode):
     policy = RedisExternalTermination(client, "run-7", timeout=30) | sw.MaxMessageTermination(3)
-    with WireServer(Reply("Slow.", hang_after=0), "Fine.") as server:
+    with Server(Reply("Slow.", hang_after=0), "Fine.") as server:
         async with connected("chat", mode, server) as sdk:
             stopped = asyncio.ensure_future(until_stopped(form, policy, sdk))
             await eventually(server.hanging.is_set)

@@ -1,17 +1,9 @@
-"""A `WireServer` that bills by what it is sent, and keeps to output limits as the providers do.
-
-    with MeteredServer(call("work"), essay(5000), seconds=0.01) as server:
-        ...
-    assert server.tokens <= cap
-
-A token is `size` characters of the request's JSON, or four of the reply. `maximum` is the model's most output.
-"""
+"""Bills by what is sent, and keeps to output limits as the providers do."""
 
 import json
 import math
-import time
 
-from .wire_server import Pieces, Rejection, Reply, WireServer
+from ._replies import Pieces, Rejection, Reply
 
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens", "maxOutputTokens", "maxTokens")
 _SIZE = 4
@@ -40,15 +32,13 @@ def limit_of(request):
     return setting(request.body, *_LIMITS)
 
 
-class MeteredServer(WireServer):
-    """Each call takes `seconds`, and `most_at_once` is the most that it has had in flight."""
+class Meter:
+    """A token is `size` characters of the request's JSON, or four of the reply. `maximum` is the most output."""
 
-    def __init__(self, *script, size=_SIZE, maximum=16384, seconds=0, **options):
-        super().__init__(*script, **options)
-        self.size, self.maximum, self.seconds = size, maximum, seconds
-        self.most_at_once, self._ends, self.bills = 0, [], []
+    def __init__(self, size, maximum):
+        self.size, self.maximum = size, maximum
 
-    def step_for(self, request):
+    def rejection_of(self, request):
         limit, budget = limit_of(request), setting(request.body, "budget_tokens")
         if limit is not None and limit > self.maximum:
             return Rejection(f"max_tokens is too large: {limit}. This model supports at most {self.maximum} tokens.")
@@ -56,11 +46,13 @@ class MeteredServer(WireServer):
             return Rejection("The output limit is below the least that is allowed.")
         if budget is not None and not 1024 <= budget < limit:
             return Rejection("budget_tokens must be at least 1024, and below max_tokens.")
-        step = super().step_for(request)
-        if not isinstance(step, Reply):
-            return step
+        return None
+
+    def billed(self, request, reply):
+        """The reply as far as the request's limit lets it go, with its usage."""
+        limit = limit_of(request)
         room, blocks, is_at_limit = (limit or self.maximum) * _SIZE, [], False
-        for block in step.blocks:
+        for block in reply.blocks:
             whole = block["text"] if "text" in block else json.dumps(block["input"])
             if is_at_limit := len(whole) > room:
                 part = _in_pieces(whole[:room])
@@ -71,24 +63,4 @@ class MeteredServer(WireServer):
             room -= len(whole)
         output = math.ceil(((limit or self.maximum) * _SIZE - room) / _SIZE) * (request.body.get("n") or 1)
         usage = math.ceil(len(json.dumps(request.body, ensure_ascii=False)) / self.size), output
-        self.bills.append(usage)
-        now = time.monotonic()
-        self._ends = [end for end in self._ends if end > now] + [now + self.seconds]
-        self.most_at_once = max(self.most_at_once, len(self._ends))
-        return Reply(*blocks, usage=usage, model=step.model, hang_after=step.hang_after, is_at_limit=is_at_limit)
-
-    def think(self):
-        time.sleep(self.seconds)
-
-
-def until_told(step, answer="The answer"):
-    """A model that takes `step` as long as it may call the tool `work` or `search`, and then gives `answer`."""
-
-    def reply(request):
-        body = request.body
-        calling = setting(body, "functionCallingConfig", "function_calling_config") or {}
-        is_forbidden = body.get("tool_choice") in ("none", {"type": "none"}) or calling.get("mode") == "NONE"
-        offered = json.dumps(calling.get("allowedFunctionNames") or setting(body, "tools"))
-        return step if not is_forbidden and ('"work"' in offered or '"search"' in offered) else answer
-
-    return reply
+        return Reply(*blocks, usage=usage, model=reply.model, hang_after=reply.hang_after, is_at_limit=is_at_limit)

@@ -1,9 +1,22 @@
-"""A script for a `WireServer` that binds each thinking block to all before it, as current Claude models do."""
+"""Steps that answer as a model would."""
 
 import json
 
-from .metered_server import until_told
-from .wire_server import Rejection, Reply, think
+from ._meter import setting
+from ._replies import Rejection, Reply, think
+
+
+def until_told(step, answer="The answer"):
+    """A model that takes `step` as long as it may call the tool `work` or `search`, and then gives `answer`."""
+
+    def reply(request):
+        body = request.body
+        calling = setting(body, "functionCallingConfig", "function_calling_config") or {}
+        is_forbidden = body.get("tool_choice") in ("none", {"type": "none"}) or calling.get("mode") == "NONE"
+        offered = json.dumps(calling.get("allowedFunctionNames") or setting(body, "tools"))
+        return step if not is_forbidden and ('"work"' in offered or '"search"' in offered) else answer
+
+    return reply
 
 
 def _blocks(content):
@@ -17,7 +30,10 @@ def _prefix(body, count):
 
 
 class BindingClaude:
-    """Takes `step` for as long as it may call a tool, and at most `steps` times in a row. Then it answers."""
+    """Binds each thinking block to all before it, as current Claude models do.
+
+    It takes `step` for as long as it may call a tool, and at most `steps` times in a row. Then it answers.
+    """
 
     def __init__(self, step, steps=99, answer="The answer"):
         self._reply, self._steps, self._answer = until_told(step, answer), steps, answer
