@@ -8,10 +8,12 @@ import atexit
 import functools
 import itertools
 import weakref
+from types import SimpleNamespace
 
+from support.sdks import Chat
 from support.server import Rejection, Reply, Server, call
 
-from . import TOKENS, Request
+from ._scripted import TOKENS, Request
 
 _models, _loops, _numbers = weakref.WeakValueDictionary(), weakref.WeakKeyDictionary(), itertools.count()
 
@@ -20,6 +22,11 @@ def url_of(model):
     key = str(next(_numbers))
     _models[key], _loops[model] = model, asyncio.get_running_loop()
     return f"{_server().root}/{key}/v1"
+
+
+def sdk_for(model, mode="async"):
+    """OpenAI's client for the model. It keeps no connection, so it need not be closed."""
+    return Chat(SimpleNamespace(url=url_of(model)), mode, max_retries=0).client
 
 
 @functools.cache

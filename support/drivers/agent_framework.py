@@ -4,14 +4,17 @@ from agent_framework import (
     Agent,
     AgentMiddleware,
     AgentResponse,
+    AgentSession,
     BaseChatClient,
     ChatMiddleware,
     ChatMiddlewareLayer,
     ChatResponse,
     ChatResponseUpdate,
     Content,
+    ContextProvider,
     FunctionInvocationLayer,
     FunctionMiddleware,
+    InMemoryHistoryProvider,
     Message,
     ResponseStream,
 )
@@ -19,8 +22,8 @@ from agent_framework_orchestrations import GroupChatBuilder, HandoffAgentUserReq
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
 
-from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request
-from ._over_http import url_of
+from . import ASIDE, EMPTY, MODEL_NAME, TOKENS, Driver, OnServer, Outcome, Request
+from ._over_http import sdk_for
 
 USAGE = {"input_token_count": TOKENS[0], "output_token_count": TOKENS[1]}
 
@@ -67,6 +70,25 @@ class Client(FunctionInvocationLayer, ChatMiddlewareLayer, BaseChatClient):
         if stream:
             return ResponseStream(self.updates(messages, options), finalizer=ChatResponse.from_updates)
         return self.respond(messages, options)
+
+
+def real_client(api, name, sdk):
+    if api == "anthropic":
+        from agent_framework_anthropic import AnthropicClient
+
+        return AnthropicClient(model=name, anthropic_client=sdk)
+    if api == "gemini":
+        from agent_framework_gemini import GeminiChatClient
+
+        return GeminiChatClient(model=name, client=sdk)
+    if api == "bedrock":
+        from agent_framework_bedrock import BedrockChatClient
+
+        return BedrockChatClient(model=name, client=sdk, region="us-east-1")
+    from agent_framework_openai import OpenAIChatClient, OpenAIChatCompletionClient
+
+    kind = OpenAIChatCompletionClient if api == "chat" else OpenAIChatClient
+    return kind(name, async_client=sdk)
 
 
 async def finish(runnable, mode, *arguments, **options):
@@ -129,12 +151,7 @@ class AgentFramework(OneAgent):
 
 class AgentFrameworkOnOpenAI(OneAgent):
     def make_client(self):
-        from agent_framework_openai import OpenAIChatCompletionClient
-        from openai import AsyncOpenAI, DefaultAsyncHttpxClient
-
-        http = DefaultAsyncHttpxClient(verify=False)  # loading certificates is slow
-        client = AsyncOpenAI(base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http)
-        return OpenAIChatCompletionClient(MODEL_NAME, async_client=client)
+        return real_client("chat", MODEL_NAME, sdk_for(self.model))
 
 
 class AgentFrameworkGroupChat(OneAgent):
@@ -175,5 +192,68 @@ class AgentFrameworkHandoff(AgentFrameworkGroupChat):
         return Outcome(texts_of(messages), unanswered_in(messages), (workflow, result))
 
 
+class AgentFrameworkOnServer(OnServer):
+    def build(self):
+        client, tool, ask = real_client(self.api, self.model, self.sdk), self.tool(), self.ask
+
+        class Memory(ContextProvider):
+            async def before_run(self, **arguments):
+                await ask("before_run")
+
+            async def after_run(self, **arguments):
+                await ask("after_run")
+
+        async def around(_, context, call_next):
+            await ask(self.place)
+            await call_next()
+            await ask(self.place)
+
+        async def select(state):
+            await ask("selection_func")
+            return "assistant"
+
+        if self.place == "subagent":
+            tool = Agent(client, name="work", instructions=ASIDE).as_tool()
+        kind = {"chat middleware": ChatMiddleware, "agent middleware": AgentMiddleware}.get(self.place)
+        middleware = [TerminationMiddleware(self.policy)] * (self.place != "selection_func")
+        middleware += [type("Asking", (kind,), {"process": around})()] if kind else []
+        options = {"middleware": middleware, "context_providers": [InMemoryHistoryProvider(), Memory("memory")]}
+        if self.api == "bedrock":
+            options["default_options"] = {"max_tokens": 4096}  # its default would cut a reply before a cap does
+        self.agent = Agent(client, name="assistant", tools=[tool], **options)
+        self.options, self.messages, self._seen = {"session": self.agent.create_session()}, [], []
+        if self.place == "selection_func":
+            options = {"termination_condition": lambda said: said[-1].text == "Done", "output_from": "all"}
+            workflow = GroupChatBuilder(participants=[self.agent], selection_func=select, **options).build()
+            self.agent, self.options = with_termination(workflow, self.policy), {}
+
+    async def kept(self):
+        return texts_of(self.options["session"].state["in_memory"]["messages"])
+
+    async def cut_texts(self):
+        stored = AgentSession.from_dict(self.options["session"].to_dict()).state["in_memory"]["messages"]
+        assert cut_texts_of(stored) == cut_texts_of(self.messages)
+        return cut_texts_of(stored)
+
+    def seen(self):
+        return "".join(self._seen)
+
+    async def run(self, task):
+        if self.streams:
+            stream = self.agent.run(task, stream=True, **self.options)
+            async for update in stream:
+                self._seen.append(update.text if self.options else "")
+            result = await stream.get_final_response()
+        else:
+            result = await self.agent.run(task, **self.options)
+        self.messages += [Message("user", [task]), *(result.messages if self.options else output_messages(result))]
+        stored = self.options["session"].state.get("in_memory", {}).get("messages", []) if self.options else []
+        assert not self.options or [*filter(None, texts_of(stored))] == [*filter(None, texts_of(self.messages))]
+        return Outcome(
+            list(filter(None, texts_of(self.messages))), unanswered_in(stored) | unanswered_in(self.messages)
+        )
+
+
+ON_SERVER = {"agent_framework": AgentFrameworkOnServer}
 DRIVERS = [AgentFramework, AgentFrameworkGroupChat, AgentFrameworkHandoff]
 DRIVERS += [AgentFrameworkOnOpenAI] if find_spec("agent_framework_openai") else []

@@ -1,16 +1,17 @@
 import asyncio
 import functools
 import inspect
-import ssl
 import uuid
 from importlib.util import find_spec
 from typing import Any
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import AgentMiddleware
+from langchain_core.caches import InMemoryCache
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatResult
+from langchain_core.runnables import RunnableLambda
 from langchain_core.tools import StructuredTool, ToolException
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.graph import END, START, MessagesState, StateGraph
@@ -18,10 +19,11 @@ from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.utils.runnable import RunnableCallable
 
 from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
+from support import NOTHING_MAY_SKIP
+from support.sdks import _NO_CERTIFICATES
 
-from .. import NOTHING_MAY_SKIP
-from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request
-from ._over_http import url_of
+from . import ASIDE, EMPTY, MODEL_NAME, TOKENS, Driver, OnServer, Outcome, Request
+from ._over_http import sdk_for
 
 
 def unanswered(messages):
@@ -64,6 +66,15 @@ class Scripted(BaseChatModel):
 
     async def _agenerate(self, messages, stop=None, run_manager=None, **options):
         return self._result(await self.script.reply(self._request(messages)))
+
+
+def chat_openai(api, sync_sdk, sdk, **options):
+    from langchain_openai import ChatOpenAI
+
+    clients = {"root_client": sync_sdk, "client": sync_sdk.chat.completions}
+    clients |= {"root_async_client": sdk, "async_client": sdk.chat.completions}
+    options |= {"base_url": str(sdk.base_url).rstrip("/"), "use_responses_api": api == "responses"}
+    return ChatOpenAI(stream_usage=True, **clients, **options)
 
 
 def as_tool(function):
@@ -151,17 +162,8 @@ class LangChainOpenAI(LangChain):
     modes = ("plain", "stream")
 
     def client(self):
-        from langchain_openai import ChatOpenAI
-        from openai import DefaultAsyncHttpxClient, DefaultHttpxClient
-
-        # Loading certificates would take longer than the test.
-        context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
-        clients = {
-            "http_client": DefaultHttpxClient(verify=context),
-            "http_async_client": DefaultAsyncHttpxClient(verify=context),
-        }
-        options = {"api_key": "none", "max_retries": 0, "stream_usage": True}
-        return ChatOpenAI(model=MODEL_NAME, base_url=url_of(self.model), **clients, **options)
+        sdks = sdk_for(self.model, "sync"), sdk_for(self.model)
+        return chat_openai("chat", *sdks, model=MODEL_NAME, api_key="none", max_retries=0)
 
 
 class LangGraph(LangChain):
@@ -192,6 +194,126 @@ class LangGraphThread(LangGraph):
     checkpointer = InMemorySaver
 
 
+class LangChainOnServer(OnServer):
+    messages = streamed = ()
+
+    async def forget(self):
+        self.messages = ()
+
+    async def kept(self):
+        return [message.text for message in self.messages]
+
+    async def cut_texts(self):
+        return [str(one.text) for one in self.messages if one.response_metadata.get("stopwhen_cut") == "true"]
+
+    def seen(self):
+        return "".join(self.streamed)
+
+    def chat_model(self):
+        options = {"model": self.model, "cache": InMemoryCache() if self._caches else None}
+        if self.api == "bedrock":
+            from langchain_aws import ChatBedrockConverse
+
+            clients = {"client": self.sync_sdk, "bedrock_client": self.sync_sdk, "region_name": "us-east-1"}
+            return ChatBedrockConverse(disable_streaming=False, **clients, **options)
+        options |= {"api_key": "none", "base_url": self.server.root, "max_retries": self._retries}
+        if self.api == "gemini":
+            from langchain_google_genai import ChatGoogleGenerativeAI
+
+            arguments = {"verify": _NO_CERTIFICATES, "ssl": _NO_CERTIFICATES}
+            model = ChatGoogleGenerativeAI(vertexai=False, client_args=arguments, **options)
+            self.at_end(model.client.aio.aclose)
+            self._ending.callback(model.client.close)
+            return model
+        if self.api == "anthropic":
+            from langchain_anthropic import ChatAnthropic
+
+            return ChatAnthropic(client=self.sync_sdk, async_client=self.sdk, max_tokens=1000, **options)
+        return chat_openai(self.api, self.sync_sdk, self.sdk, **options)
+
+    def tools(self):
+        if self.place != "subagent":
+            return [self.tool()]
+        inner, task = create_agent(self.chat_model()), {"messages": ASIDE}
+
+        def work():
+            return [inner.invoke(task) for _ in range(2)] and "worked"
+
+        async def work_async():
+            return [await inner.ainvoke(task) for _ in range(2)] and "worked"
+
+        return [StructuredTool.from_function(work, work_async, "work", "Does the work.")]
+
+    def middleware(self):
+        def hook(_, state, runtime):
+            self.ask_sync(self.place)
+
+        async def hook_async(_, state, runtime):
+            await self.ask(self.place)
+
+        def wrap(_, request, handler):
+            self.ask_sync(self.place)
+            response = handler(request)
+            self.ask_sync(self.place)
+            return response
+
+        async def wrap_async(_, request, handler):
+            await self.ask(self.place)
+            response = await handler(request)
+            await self.ask(self.place)
+            return response
+
+        if not hasattr(AgentMiddleware, self.place or ""):
+            return []
+        hooks = (wrap, wrap_async) if self.place.startswith("wrap") else (hook, hook_async)
+        return [type("Asking", (AgentMiddleware,), {self.place: hooks[0], f"a{self.place}": hooks[1]})()]
+
+    def build(self, *middleware):
+        middleware = [TerminationMiddleware(self.policy), *middleware, *self.middleware()]
+        self.graph = create_agent(self.chat_model(), self.tools(), middleware=middleware)
+
+    def note(self, mode, item):
+        self.messages = item["messages"] if mode == "values" else self.messages
+        if mode == "messages" and isinstance(item[0], AIMessage):
+            self.streamed.append(str(item[0].text))
+
+    async def run(self, task):
+        self.streamed = []
+        state, modes = {"messages": [*self.messages, HumanMessage(task)]}, ["values", *["messages"] * self.streams]
+        if self.blocks:
+            await self.in_thread(lambda: [self.note(*item) for item in self.graph.stream(state, stream_mode=modes)])
+        else:
+            async for item in self.graph.astream(state, stream_mode=modes):
+                self.note(*item)
+        return Outcome([str(message.text) for message in self.messages if message.text], unanswered(self.messages))
+
+
+class LangGraphOnServer(LangChainOnServer):
+    def build(self):
+        tools = self.tools()
+        model = self.chat_model().bind_tools(tools)
+
+        def ask(state):
+            self.ask_sync("node")
+            return {"messages": [model.invoke(state["messages"])]}
+
+        async def ask_async(state):
+            await self.ask("node")
+            return {"messages": [await model.ainvoke(state["messages"])]}
+
+        def route(state):
+            self.ask_sync("router")
+            return tools_condition(state)
+
+        builder = StateGraph(MessagesState)
+        builder.add_node("model", RunnableLambda(ask, ask_async)).add_node("tools", ToolNode(tools))
+        for node in (START, "tools"):
+            builder.add_conditional_edges(node, unless_stopped(self.policy, "model"), ["model", END])
+        builder.add_conditional_edges("model", unless_stopped(self.policy, route), ["tools", END])
+        self.graph = builder.compile()
+
+
+ON_SERVER = {"langchain": LangChainOnServer, "langgraph": LangGraphOnServer}
 DRIVERS = [LangChain, LangChainThread, LangGraph, LangGraphThread]
 if NOTHING_MAY_SKIP or find_spec("langchain_openai"):
     DRIVERS.append(LangChainOpenAI)

@@ -3,16 +3,27 @@ import functools
 import inspect
 from importlib.util import find_spec
 
-from pydantic_ai import Agent, ToolFailed
-from pydantic_ai.capabilities import AbstractCapability
-from pydantic_ai.messages import ModelRequest, ModelResponse, TextPart, ToolCallPart, ToolReturnPart, UserPromptPart
+from pydantic_ai import Agent, Tool, ToolFailed, capture_run_messages
+from pydantic_ai.capabilities import AbstractCapability, ProcessHistory
+from pydantic_ai.messages import (
+    ModelMessagesTypeAdapter,
+    ModelRequest,
+    ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
+    TextPart,
+    TextPartDelta,
+    ToolCallPart,
+    ToolReturnPart,
+    UserPromptPart,
+)
 from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.usage import RequestUsage, UsageLimits
 
 from stopwhen.integrations.pydantic_ai import TerminationCapability
 
-from . import EMPTY, MODEL_NAME, TOKENS, Driver, Outcome, Request, in_thread_with_loop
-from ._over_http import url_of
+from . import ASIDE, EMPTY, MODEL_NAME, TOKENS, Driver, OnServer, Outcome, Request, in_thread_with_loop
+from ._over_http import sdk_for
 
 MODES = ("plain", "stream", "events", "handler", "iter", "iter_stream", "sync")
 
@@ -69,6 +80,30 @@ class Scripted(Model):
         _, parameters = self.prepare_request(model_settings, model_request_parameters)
         async with contextlib.aclosing(self.script(messages)) as parts:
             yield Stream(parameters, parts)
+
+
+def real_model(api, name, sdk):
+    if api == "anthropic":
+        from pydantic_ai.models.anthropic import AnthropicModel
+        from pydantic_ai.providers.anthropic import AnthropicProvider
+
+        provider = AnthropicProvider(anthropic_client=sdk)
+        return AnthropicModel(name, provider=provider, settings={"max_tokens": 1000})
+    if api == "gemini":
+        from pydantic_ai.models.google import GoogleModel
+        from pydantic_ai.providers.google import GoogleProvider
+
+        return GoogleModel(name, provider=GoogleProvider(client=sdk))
+    if api == "bedrock":
+        from pydantic_ai.models.bedrock import BedrockConverseModel
+        from pydantic_ai.providers.bedrock import BedrockProvider
+
+        return BedrockConverseModel(name, provider=BedrockProvider(bedrock_client=sdk))
+    from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
+    from pydantic_ai.providers.openai import OpenAIProvider
+
+    kind = OpenAIChatModel if api == "chat" else OpenAIResponsesModel
+    return kind(name, provider=OpenAIProvider(openai_client=sdk))
 
 
 async def drain(ctx, events):
@@ -172,13 +207,81 @@ class PydanticAIOnOpenAI(OneAgent):
     modes = cuts_model_in = cuts_tool_in = ("plain", "stream")
 
     def make_model(self):
-        from openai import AsyncOpenAI, DefaultAsyncHttpxClient
-        from pydantic_ai.models.openai import OpenAIChatModel
-        from pydantic_ai.providers.openai import OpenAIProvider
-
-        http = DefaultAsyncHttpxClient(verify=False)  # loading certificates is slow
-        client = AsyncOpenAI(base_url=url_of(self.model), api_key="none", max_retries=0, http_client=http)
-        return OpenAIChatModel(MODEL_NAME, provider=OpenAIProvider(openai_client=client))
+        return real_model("chat", MODEL_NAME, sdk_for(self.model))
 
 
+class PydanticAIOnServer(OnServer):
+    def build(self):
+        model, ask = real_model(self.api, self.model, self.sdk), self.ask
+
+        class Watching(AbstractCapability):
+            has_wrap_run_event_stream = False
+
+            async def wrap_run_event_stream(_, ctx, *, stream):
+                async for event in stream:
+                    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+                        self.pieces.append(event.part.content)
+                    elif isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta):
+                        self.pieces.append(event.delta.content_delta)
+                    yield event
+
+        class Checking(AbstractCapability):
+            async def after_model_request(self, ctx, *, request_context, response):
+                await ask("after_model_request")
+                return response
+
+        async def work() -> str:
+            return [await Agent(model).run(ASIDE) for _ in range(2)] and "worked"
+
+        async def summarise(messages):
+            await ask("history processor")
+            return messages
+
+        async def instructions():
+            await ask("instructions")
+            return "Be brief."
+
+        async def check_arguments(ctx, **arguments):
+            await ask("args_validator")
+
+        tool = Tool(work if self.place == "subagent" else self.tool(), args_validator=check_arguments)
+        capabilities = [ProcessHistory(summarise), Watching(), Checking(), TerminationCapability(self.policy)]
+        self.agent = Agent(model, tools=[tool], instructions=instructions, capabilities=capabilities, retries=9)
+        self.messages, self.pieces = None, []
+
+        @self.agent.output_validator
+        async def validate(output):
+            await ask("output validator")
+            return output
+
+    def seen(self):
+        return "".join(self.pieces)
+
+    async def cut_texts(self):
+        stored = ModelMessagesTypeAdapter.validate_json(ModelMessagesTypeAdapter.dump_json(self.messages))
+        return [message.text for message in stored if (message.metadata or {}).get("stopwhen_cut") == "true"]
+
+    def stream_sync(self, task):
+        with self.agent.run_stream_sync(task, message_history=self.messages) as result:
+            return result.get_output(), result.all_messages()
+
+    async def kept(self):
+        return texts_of(self.captured)
+
+    async def run(self, task):
+        with capture_run_messages() as self.captured:
+            return await self._run(task)
+
+    async def _run(self, task):
+        if self.mode == "sync":
+            result = await self.in_thread(lambda: self.agent.run_sync(task, message_history=self.messages))
+            output, self.messages = result.output, result.all_messages()
+        elif self.blocks:
+            output, self.messages = await self.in_thread(lambda: self.stream_sync(task))
+        else:
+            output, self.messages = await run_in(self.mode, self.agent, task, message_history=self.messages)
+        return Outcome(texts_of(self.messages), unanswered(self.messages), output)
+
+
+ON_SERVER = {"pydantic_ai": PydanticAIOnServer}
 DRIVERS = [PydanticAI, *([PydanticAIOnOpenAI] if find_spec("openai") else [])]

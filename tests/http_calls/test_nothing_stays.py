@@ -16,7 +16,7 @@ import pytest
 
 import stopwhen as sw
 from support import needs, needs_autogen_07
-from support.billed import FRAMEWORKS, marks_for, on_server
+from support.drivers import FRAMEWORKS, marks_for, on_server
 from support.sdks import Chat, connected
 from support.server import Server, call
 

@@ -8,10 +8,10 @@ import pytest
 
 import stopwhen as sw
 from support import eventually
-from support.billed import ASIDE
+from support.drivers import ASIDE, agent_on
 from support.server import BindingClaude, Reply, Server, call, essay, until_told
 
-from .test_inside_a_call import agent_on, cases, chats, owners, ways
+from .test_inside_a_call import cases, chats, owners, ways
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
 LAST, NOTE, WORK = "Answer now.", "Try another way.", call("work")

@@ -7,8 +7,8 @@ import pytest
 
 import stopwhen as sw
 from support import eventually
-from support.billed import ASIDE, FRAMEWORKS, marks_for, on_server
-from support.billed.bills import BILLS, Listener, charged_and_due
+from support.bills import BILLS, Listener, charged_and_due
+from support.drivers import ASIDE, FRAMEWORKS, marks_for, on_server
 from support.server import Reply, Server, call
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
@@ -81,7 +81,7 @@ async def test_the_agents_sdk_keeps_audio_in_its_raw_usage(name, monkeypatch):
     import agents
 
     monkeypatch.setenv("STOPWHEN_PATCH", "0")
-    monkeypatch.setattr("support.billed.openai_agents.SETTINGS", agents.ModelSettings(preserve_raw_usage=True))
+    monkeypatch.setattr("support.drivers.openai_agents.SETTINGS", agents.ModelSettings(preserve_raw_usage=True))
     charged, due = await charged_and_due(name, BILLS["chat audio"], "async")
     assert charged == due
 

@@ -5,7 +5,7 @@ import contextlib
 import pytest
 
 import stopwhen as sw
-from support.billed import ASIDE, FRAMEWORKS, Agent, marks_for, on_server
+from support.drivers import ASIDE, FRAMEWORKS, OnServer, marks_for, on_server
 from support.server import Server, essay
 
 _CHECKS = {
@@ -53,7 +53,7 @@ async def test_the_check_on_a_paid_reply_goes_through_a_soft_limit(name, place, 
 
 @checks
 async def test_a_reply_whose_check_a_hard_cap_refuses_is_withheld(name, place, mode, monkeypatch):
-    monkeypatch.setattr("support.billed.Agent.question", "A long rule. " * 3000)
+    monkeypatch.setattr("support.drivers.OnServer.question", "A long rule. " * 3000)
     async with checked_agent(name, place, mode, sw.TokenUsageTermination(2000, hard=True)) as agent:
         assert "would not fit" in agent.handle.last_stop.reason and agent.server.calls == 1
         assert not any("hunter2" in text for text in agent.outcome.texts)
@@ -65,7 +65,7 @@ async def test_a_reply_whose_check_a_hard_cap_refuses_is_withheld(name, place, m
 @checks
 @pytest.mark.parametrize("how", ["swallows the refusal", "is cut short"])
 async def test_so_is_one_whose_check_goes_on_without_its_verdict(name, place, mode, how, monkeypatch):
-    ask, ask_sync = Agent.ask, Agent.ask_sync
+    ask, ask_sync = OnServer.ask, OnServer.ask_sync
 
     async def lenient(agent, place):
         with contextlib.suppress(Exception):
@@ -75,9 +75,9 @@ async def test_so_is_one_whose_check_goes_on_without_its_verdict(name, place, mo
         with contextlib.suppress(Exception):
             ask_sync(agent, place)
 
-    monkeypatch.setattr(Agent, "ask", lenient)
-    monkeypatch.setattr(Agent, "ask_sync", lenient_sync)
-    monkeypatch.setattr(Agent, "question", ASIDE + " and a long rule." * 3000 * (how == "swallows the refusal"))
+    monkeypatch.setattr(OnServer, "ask", lenient)
+    monkeypatch.setattr(OnServer, "ask_sync", lenient_sync)
+    monkeypatch.setattr(OnServer, "question", ASIDE + " and a long rule." * 3000 * (how == "swallows the refusal"))
     cap = sw.TokenUsageTermination(2000, hard=True)
     async with checked_agent(name, place, mode, cap, verdict=essay(5000)) as agent:
         assert agent.handle.last_stop and not any("hunter2" in text for text in agent.outcome.texts)

@@ -10,7 +10,7 @@ import pytest
 
 import stopwhen as sw
 from support import eventually
-from support.billed import FRAMEWORKS, marks_for, on_server
+from support.drivers import FRAMEWORKS, agent_on, marks_for
 from support.server import Pieces, Reply, Server, call, essay, think
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
@@ -34,15 +34,6 @@ chats = pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["chat"]))
 streams = pytest.mark.parametrize(("name", "api", "mode"), cases(streamed=True))
 chat_streams = pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["chat"], streamed=True))
 owners = pytest.mark.parametrize("owner", ["run", "block"])
-
-
-@contextlib.asynccontextmanager
-async def agent_on(server, name, api, mode, policy, owner="run", **options):
-    own, handle = (policy, sw.RunHandle()) if owner == "run" else (sw.ExternalTermination(), sw.stop_when(policy))
-    with server, handle:
-        async with on_server(name, api, mode, server, own, **options) as agent:
-            agent.handle = handle
-            yield agent
 
 
 def tokens(limit):

@@ -8,10 +8,10 @@ import pytest
 
 import stopwhen as sw
 from support import eventually, needs
+from support.drivers import agent_on
 from support.server import Server
 
 from .test_actions import cutting, model
-from .test_inside_a_call import agent_on
 
 
 async def abandoned(blocking):

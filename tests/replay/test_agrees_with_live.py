@@ -9,7 +9,7 @@ import stopwhen as sw
 from stopwhen.messages import TextMessage, ToolCallRequestEvent
 from stopwhen.testing import replay
 from support import needs
-from support.billed import ASIDE, marks_for, on_server
+from support.drivers import ASIDE, marks_for, on_server
 from support.sdks import REQUIRED, connected
 from support.server import Reply, Server, call
 

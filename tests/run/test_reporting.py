@@ -15,8 +15,8 @@ from stopwhen.base import Progress, Reason
 from stopwhen.messages import FunctionCall, RequestUsage, text_of
 from stopwhen.testing import replay
 from support import first_stop, needs, say
-from support.billed import FRAMEWORKS, marks_for, on_server
 from support.custom import STYLES
+from support.drivers import FRAMEWORKS, marks_for, on_server
 from support.server import Server, call, until_told
 
 

@@ -16,13 +16,11 @@ if not NOTHING_MAY_SKIP:
         pytest.importorskip(module)
 
 import agent_framework as af
-from agent_framework_anthropic import AnthropicClient
-from agent_framework_openai import OpenAIChatClient, OpenAIChatCompletionClient
 from agent_framework_orchestrations import GroupChatBuilder, HandoffBuilder
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
-from support.drivers.agent_framework import answer, finish, output_messages
-from support.provider_clients import RICH, cuts, sdk_client, text_sent
+from support.cut_streams import RICH, cuts, sdk_client, text_sent
+from support.drivers.agent_framework import answer, finish, output_messages, real_client
 
 APIS = [("anthropic", None), ("responses", False), ("responses", True), ("chat", None)]
 pytestmark = pytest.mark.parametrize(("api", "store"), APIS)
@@ -33,10 +31,7 @@ class Chat:
     """One conversation, which keeps its history in the way that `kind` names."""
 
     def __init__(self, kind, api, store, sdk, policy):
-        if api == "anthropic":
-            client = AnthropicClient(model="model", anthropic_client=sdk)
-        else:
-            client = {"responses": OpenAIChatClient, "chat": OpenAIChatCompletionClient}[api]("model", async_client=sdk)
+        client = real_client(api, "model", sdk)
         self.kind, self.jobs, self.last, self.messages = kind, [], None, []
         options = {
             "tools": [self.work],

@@ -15,8 +15,8 @@ from pydantic import BaseModel
 import stopwhen as sw
 from stopwhen.messages import ModelClientStreamingChunkEvent, TextMessage
 from support.agents import Custom
-from support.billed import on_server
-from support.billed.autogen import INFO
+from support.drivers import on_server
+from support.drivers.autogen import INFO
 from support.scripted import TEAM_TYPES, Call, Scripted, agent, build_team, unanswered_calls
 from support.server import Server, essay
 

@@ -21,9 +21,9 @@ from agents import Agent, GuardrailFunctionOutput, ModelSettings, RunConfig, fun
 from openai.types import responses
 
 from stopwhen.integrations.openai_agents import TerminationRunner
+from support.drivers import agent_on
 from support.drivers.openai_agents import run_in, texts_of
 
-from ..test_inside_a_call import agent_on
 from .test_runs import Spy, mode, never, ping, run, session, veto  # noqa: F401
 
 # ruff: noqa: F811

@@ -23,9 +23,8 @@ from openai.types import responses
 
 from stopwhen.integrations.openai_agents import TerminationRunner
 from support.drivers import Call, Model, Reply
-from support.drivers.openai_agents import ScriptedModel, cut_texts_of, texts_of
+from support.drivers.openai_agents import MODELS, ScriptedModel, cut_texts_of, texts_of
 
-from .test_real_clients import MODELS
 from .test_runs import agent_of, built_in, calls, computer, hanging, run, typing
 
 modes = pytest.mark.parametrize("mode", ["plain", "stream"])

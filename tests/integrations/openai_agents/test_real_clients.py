@@ -18,10 +18,9 @@ import agents
 import openai
 
 from stopwhen.integrations.openai_agents import TerminationRunner
-from support.drivers.openai_agents import run_in
+from support.drivers.openai_agents import MODELS, run_in
 
 RICH = think(), "Looking.", search(), think(), call("quick"), call("slow")
-MODELS = {"responses": agents.OpenAIResponsesModel, "chat": agents.OpenAIChatCompletionsModel}
 
 
 def never():

@@ -30,7 +30,7 @@ from pydantic_ai.messages import ModelMessagesTypeAdapter, TextPart, ToolCallPar
 from pydantic_ai.models.function import DeltaThinkingPart, DeltaToolCall, FunctionModel
 
 from stopwhen.integrations.pydantic_ai import TerminationCapability
-from support.billed import on_server
+from support.drivers import on_server
 from support.drivers.pydantic_ai import MODES, Scripted, parts_of, run_in, texts_of, unanswered
 
 every_mode = pytest.mark.parametrize("mode", MODES)

@@ -18,14 +18,10 @@ if not NOTHING_MAY_SKIP:
 from pydantic_ai import Agent, WebSearchTool, capture_run_messages
 from pydantic_ai.capabilities import NativeTool
 from pydantic_ai.messages import TextPart
-from pydantic_ai.models.anthropic import AnthropicModel
-from pydantic_ai.models.openai import OpenAIChatModel, OpenAIResponsesModel
-from pydantic_ai.providers.anthropic import AnthropicProvider
-from pydantic_ai.providers.openai import OpenAIProvider
 
 from stopwhen.integrations.pydantic_ai import TerminationCapability
-from support.drivers.pydantic_ai import MODES, parts_of, run_in
-from support.provider_clients import RICH, cuts, sdk_client, text_sent
+from support.cut_streams import RICH, cuts, sdk_client, text_sent
+from support.drivers.pydantic_ai import MODES, parts_of, real_model, run_in
 
 pytestmark = [
     pytest.mark.parametrize(
@@ -42,11 +38,7 @@ def agent_for(api, store, sdk, policy, jobs):
         jobs.append(job)
         return "worked"
 
-    if api == "anthropic":
-        model = AnthropicModel("claude-sonnet-4-6", provider=AnthropicProvider(anthropic_client=sdk))
-    else:
-        kind = OpenAIResponsesModel if api == "responses" else OpenAIChatModel
-        model = kind("gpt-5", provider=OpenAIProvider(openai_client=sdk))
+    model = real_model(api, "claude-sonnet-4-6" if api == "anthropic" else "gpt-5", sdk)
     capabilities = [] if api == "chat" else [NativeTool(WebSearchTool())]
     capabilities += [] if policy is None else [TerminationCapability(policy)]
     settings = {"openai_previous_response_id": "auto"} if store else None

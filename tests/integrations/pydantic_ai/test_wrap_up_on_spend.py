@@ -4,10 +4,8 @@ import pytest
 
 import stopwhen as sw
 from support import NOTHING_MAY_SKIP
-from support.billed import ASIDE
+from support.drivers import ASIDE, agent_on
 from support.server import Server, call, essay, until_told
-
-from ..test_inside_a_call import agent_on
 
 if not NOTHING_MAY_SKIP:
     for module in ("pydantic_ai", "openai"):

@@ -1,6 +1,6 @@
 import pytest
 
-from support.billed.bills import BILLS, charged_and_due
+from support.bills import BILLS, charged_and_due
 
 
 @pytest.mark.parametrize("mode", ["async", "stream"])

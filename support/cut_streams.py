@@ -1,10 +1,11 @@
-"""The providers' own clients for a `Server`, and a reply with every kind of block to cut."""
+"""A reply with every kind of block, to cut at each of its events, and a client that says when to."""
 
 import contextlib
 
 import anthropic
 import openai
 
+from support.sdks import connected
 from support.server import Reply, call, events_of, search, think
 
 RICH = (think(), search(), think(), "One. Two.", think(), search(), think(), "Three.", think(), call("work", job="a"))
@@ -46,11 +47,7 @@ async def sdk_client(api, server, on_hang=None):
         if limit is not None and response.is_success:
             response.aiter_bytes = chunks
 
-    sdk, kind, url = (
-        (anthropic, anthropic.AsyncAnthropic, server.root)
-        if api == "anthropic"
-        else (openai, openai.AsyncOpenAI, server.url)
-    )
+    sdk = anthropic if api == "anthropic" else openai
     http = sdk.DefaultAsyncHttpxClient(event_hooks={"response": [watch]}, verify=False)  # loading certificates is slow
-    async with kind(api_key="unused", base_url=url, max_retries=0, http_client=http) as client:
-        yield client
+    async with connected(api, "async", server, max_retries=0, http_client=http) as connection:
+        yield connection.client

@@ -5,9 +5,8 @@ from types import SimpleNamespace
 from typing import NamedTuple
 
 import stopwhen as sw
+from support.drivers import on_server
 from support.server import Reply, Server, call, search
-
-from . import on_server
 
 _AUDIO = [{"modality": "AUDIO", "tokenCount": 200}]
 _CACHED = [{"modality": "TEXT", "tokenCount": 600}, {"modality": "AUDIO", "tokenCount": 0}]

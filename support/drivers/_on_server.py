@@ -1,7 +1,4 @@
-"""Each framework on its real clients for a `Server`, behind one interface, and the bills to show them.
-
-    async with on_server("langchain", "anthropic", "stream", server, policy, place="tool") as agent:
-        outcome = await agent.run("Hello")      # a second run goes on with the conversation
+"""A framework on its real client for a `Server`.
 
 The agent has the tool `work`. At its `place`, code asks the server twice about `ASIDE`.
 """
@@ -9,73 +6,13 @@ The agent has the tool `work`. At its `place`, code asks the server twice about 
 import asyncio
 import contextlib
 import functools
-from importlib import import_module
-from importlib.util import find_spec
-from typing import NamedTuple
 
-from support import needs, needs_autogen_07
 from support.sdks import SDKS
-from support.server import APIS
 
 ASIDE = "A question on the side"
-_SDK_MODULES = {"chat": "openai", "responses": "openai", "anthropic": "anthropic", "gemini": "google.genai"}
-_SDK_MODULES["bedrock"] = "boto3"
 
 
-class Framework(NamedTuple):
-    module: str
-    package: str
-    #: For each API that it has a client for, the package with that client.
-    clients: dict
-    modes: tuple
-    places: tuple
-
-
-def _clients(prefix):
-    return {
-        api: prefix + name
-        for api, name in zip(APIS, ("openai", "openai", "anthropic", "gemini", "bedrock"), strict=True)
-    }
-
-
-_LANGCHAIN = _clients("langchain_") | {"gemini": "langchain_google_genai", "bedrock": "langchain_aws"}
-_TWO, _THREE = ("async", "stream"), ("async", "stream", "sync")
-_FOUR = (*_THREE, "sync stream")
-_ANYWHERE = ("tool", "def tool", "subagent", "condition")
-_GUARDRAILS = ("input", "parallel", "output", "tool")
-FRAMEWORKS = {
-    "autogen": Framework(
-        "autogen", "autogen_agentchat", {"chat": "autogen_ext"}, _TWO,
-        (*_ANYWHERE, "team tool", "selector", "selector_func", "summariser", "custom agent"),
-    ),
-    "langchain": Framework(
-        "langchain", "langchain", _LANGCHAIN, _FOUR,
-        (*_ANYWHERE, "before_agent", "before_model", "after_model", "after_agent", "wrap_model_call"),
-    ),
-    "langgraph": Framework("langchain", "langchain", _LANGCHAIN, _FOUR, (*_ANYWHERE, "node", "router")),
-    "pydantic_ai": Framework(
-        "pydantic_ai", "pydantic_ai", dict.fromkeys(APIS, "pydantic_ai"), _FOUR,
-        (*_ANYWHERE, "instructions", "history processor", "after_model_request", "output validator", "args_validator"),
-    ),
-    "openai_agents": Framework(
-        "openai_agents", "agents", dict.fromkeys(APIS[:2], "agents"), _THREE,
-        (*_ANYWHERE, "instructions", "input filter", *(f"{kind} guardrail" for kind in _GUARDRAILS)),
-    ),
-    "agent_framework": Framework(
-        "agent_framework", "agent_framework", _clients("agent_framework_"), _TWO,
-        (*_ANYWHERE, "before_run", "after_run", "chat middleware", "agent middleware", "selection_func"),
-    ),
-}  # fmt: skip
-
-
-def marks_for(name, api="chat"):
-    framework, sdk = FRAMEWORKS[name], _SDK_MODULES[api]
-    sdk = sdk if find_spec(sdk.partition(".")[0]) else sdk.partition(".")[0]
-    marks = [needs(framework.package, framework.clients[api], sdk, "genai_prices")]
-    return [*marks, needs_autogen_07] if name == "autogen" else marks
-
-
-class Agent:
+class OnServer:
     """A framework's class gives `build()`, and `run(task)`, whose `Outcome` is of the whole conversation.
 
     `kept()` gives the texts that are left after an error, and `forget()` starts a new conversation.
@@ -157,12 +94,3 @@ class Agent:
 
         plain.__name__ = "work"
         return plain if self.place == "def tool" or self.blocks else work
-
-
-@contextlib.asynccontextmanager
-async def on_server(name, api, mode, server, policy, **options):
-    async with contextlib.AsyncExitStack() as ending:
-        kind = import_module(f"{__name__}.{FRAMEWORKS[name].module}").AGENTS[name]
-        agent = kind(api, mode, server, policy, ending, **options)
-        agent.build()
-        yield agent
