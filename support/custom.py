@@ -3,9 +3,10 @@
 import anyio
 from pydantic import BaseModel
 
+import stopwhen as sw
 from stopwhen.base import Component, TerminatedException, TerminationCondition
 from stopwhen.conditions import TextMentionTermination
-from stopwhen.messages import StopMessage, text_of
+from stopwhen.messages import StopMessage, ToolCallRequestEvent, text_of
 
 
 def saw_stop(messages):
@@ -111,3 +112,15 @@ class FromMixin(_Mixin, TerminationCondition):
 
 
 STYLES = [PlainCheck, AsyncCheck, GuideForm, AutoGenForm, WithComponent, ExtendsCall, ExtendsCheck, FromMixin]
+
+
+def never():
+    """A limit that no test reaches."""
+    return sw.MaxMessageTermination(99)
+
+
+def veto():
+    """Stops a run before any tool starts."""
+    condition = sw.FunctionalTermination(lambda batch: any(isinstance(m, ToolCallRequestEvent) for m in batch))
+    condition.mid_turn = True
+    return condition

@@ -10,16 +10,10 @@ import stopwhen as sw
 from support import eventually
 from support.drivers import ASIDE, agent_on
 from support.server import BindingClaude, Reply, Server, call, essay, until_told
-
-from .test_inside_a_call import cases, chats, owners, ways
+from support.tables import cases, chats, cutting, owners, ways
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
 LAST, NOTE, WORK = "Answer now.", "Try another way.", call("work")
-#: Where a deadline cuts a tool.
-cutting = pytest.mark.parametrize(
-    ("name", "api", "mode"),
-    [case for case in cases(apis=["chat"]) if case.values[0] != "langgraph" and "sync" not in case.values[2].split()],
-)
 
 
 def tools(count):

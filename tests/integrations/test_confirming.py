@@ -9,8 +9,7 @@ import pytest
 import stopwhen as sw
 from support.drivers import agent_on
 from support.server import Reply, Server, call
-
-from .test_inside_a_call import chats, owners
+from support.tables import chats, owners
 
 WORK = call("work")
 HELLO = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hello"}]}

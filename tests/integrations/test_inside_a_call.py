@@ -10,30 +10,13 @@ import pytest
 
 import stopwhen as sw
 from support import eventually
-from support.drivers import FRAMEWORKS, agent_on, marks_for
+from support.drivers import agent_on
 from support.server import Pieces, Reply, Server, call, essay, think
+from support.tables import cases, chat_streams, chats, owners, streams, ways
 
 pytestmark = pytest.mark.filterwarnings("ignore:Model .* is deprecated by its provider")
 NOT_RUN = "Error: the run was stopped, so this tool call was not run."
 CHANT = Pieces(["Well. ", *["I will ", "look into ", "that now. "] * 400])
-
-
-def cases(*, apis=None, streamed=False):
-    return [
-        pytest.param(name, api, mode, marks=marks_for(name, api))
-        for name, framework in FRAMEWORKS.items()
-        for api in framework.clients
-        for mode in framework.modes
-        if (apis is None or api in apis) and (mode.endswith("stream") or not streamed)
-        if api == "chat" or not mode.startswith("sync")
-    ]
-
-
-ways = pytest.mark.parametrize(("name", "api", "mode"), cases())
-chats = pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["chat"]))
-streams = pytest.mark.parametrize(("name", "api", "mode"), cases(streamed=True))
-chat_streams = pytest.mark.parametrize(("name", "api", "mode"), cases(apis=["chat"], streamed=True))
-owners = pytest.mark.parametrize("owner", ["run", "block"])
 
 
 def tokens(limit):

@@ -9,9 +9,8 @@ import pytest
 import stopwhen as sw
 from support import eventually, needs
 from support.drivers import agent_on
-from support.server import Server
-
-from .test_actions import cutting, model
+from support.server import Server, call, until_told
+from support.tables import cutting
 
 
 async def abandoned(blocking):
@@ -36,7 +35,7 @@ async def test_a_cut_does_not_wait_for_a_thread(name, api, mode, run):
         began.set()
         release.wait(20) or gave_up.append(True)
 
-    async with agent_on(Server.metered(model()), name, api, mode, button) as agent:
+    async with agent_on(Server.metered(until_told(call("work"))), name, api, mode, button) as agent:
         agent.ask_in_tool = lambda: run(blocking)
         running = asyncio.ensure_future(agent.run("Work."))
         await eventually(began.is_set)

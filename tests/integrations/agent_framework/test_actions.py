@@ -16,11 +16,22 @@ import agent_framework as af
 from pydantic import BaseModel
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
+from support.builders.agent_framework import (
+    PER_CALL,
+    agent,
+    choose,
+    group,
+    handoff,
+    hanging,
+    payment,
+    requests,
+    run,
+    said,
+    spy,
+)
 from support.drivers import Call
 from support.drivers.agent_framework import Client, answer, texts_of, unanswered_in
 from support.notes import notes_in
-
-from .test_runs import PER_CALL, agent, choose, group, handoff, hanging, payment, requests, run, said, spy
 
 LAST, NOTE = "Answer now.", "Try another way."
 FREE, FINAL = (None, "auto"), (LAST, "none")

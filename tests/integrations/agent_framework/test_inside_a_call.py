@@ -22,10 +22,9 @@ import openai
 from agent_framework_openai import OpenAIChatCompletionClient
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
+from support.builders.agent_framework import PER_CALL, agent, group, handoff
 from support.drivers import Call, Model, Reply
 from support.drivers.agent_framework import Client, answer, cut_texts_of, finish, output_messages, texts_of
-
-from .test_runs import PER_CALL, agent, group, handoff
 
 modes = pytest.mark.parametrize("mode", ["plain", "stream"])
 histories = pytest.mark.parametrize("history", [{}, PER_CALL], ids=["per-run", "per-call"])

@@ -13,10 +13,9 @@ import agent_framework as af
 from agent_framework_orchestrations import GroupChatBuilder
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
+from support.builders.agent_framework import Delegating, agent, choose, group, hanging, requests, run
 from support.drivers import Call
 from support.drivers.agent_framework import finish, output_messages, texts_of
-
-from .test_runs import Delegating, agent, choose, group, hanging, requests, run
 
 pytestmark = pytest.mark.parametrize("mode", ["plain", "stream"])
 

@@ -20,19 +20,25 @@ if not NOTHING_MAY_SKIP:
     pytest.importorskip("agent_framework_orchestrations")
 
 import agent_framework as af
-from agent_framework_orchestrations import (
-    AgentRequestInfoResponse,
-    GroupChatBuilder,
-    HandoffBuilder,
-    MagenticBuilder,
-    SequentialBuilder,
-)
+from agent_framework_orchestrations import AgentRequestInfoResponse, MagenticBuilder, SequentialBuilder
 
 from stopwhen.integrations.agent_framework import TerminationMiddleware, with_termination
-from support.drivers import Call, Model, Reply
+from support.builders.agent_framework import (
+    PER_CALL,
+    Delegating,
+    agent,
+    choose,
+    group,
+    handoff,
+    hanging,
+    payment,
+    requests,
+    run,
+    said,
+    spy,
+)
+from support.drivers import Call, Reply
 from support.drivers.agent_framework import Client, answer, finish, output_messages, texts_of, unanswered_in
-
-PER_CALL = {"require_per_service_call_history_persistence": True}
 
 
 @pytest.fixture(params=["plain", "stream"])
@@ -45,70 +51,12 @@ def history(request):
     return request.param
 
 
-async def ping() -> str:
-    """Answer at once."""
-    return "pong"
-
-
-async def fail() -> str:
-    """Raise."""
-    raise OSError("down")
-
-
-def hanging(handle):
-    async def hang(request=None) -> str:
-        """Press the button, and never return."""
-        handle.stop()
-        await asyncio.Event().wait()
-
-    return hang
-
-
-def agent(name, *steps, policy=None, tools=(), middleware=(), client=Client, **options):
-    guard = [] if policy is None else [TerminationMiddleware(policy)]
-    tools = [ping, fail, *tools]
-    return af.Agent(client(Model(*steps)), name=name, tools=tools, middleware=[*guard, *middleware], **options)
-
-
-def requests(of):
-    return of.client.script.requests
-
-
-async def run(runnable, mode, *arguments, handle=None, **options):
-    with handle or sw.RunHandle() as entered:
-        return await finish(runnable, mode, *arguments, **options), entered.last_stop
-
-
-def spy():
-    seen = []
-    return seen, sw.FunctionalTermination(seen.extend)
-
-
 def chat(seen):
     return [(message.source, text_of(message)) for message in seen if isinstance(message, BaseChatMessage)]
 
 
 def results(seen):
     return [result for message in seen if isinstance(message, ToolCallExecutionEvent) for result in message.content]
-
-
-def said(result):
-    return [(message.author_name, message.text) for message in output_messages(result) if message.text]
-
-
-def group(*members, **options):
-    if "orchestrator_agent" not in options:
-        names = [getattr(member, "name", None) or member.id for member in members]
-        options["selection_func"] = lambda state: names[state.current_round % len(names)]
-    return GroupChatBuilder(participants=list(members), **options)
-
-
-def handoff(*members, **options):
-    return HandoffBuilder(participants=list(members), **options).with_start_agent(members[0])
-
-
-def choose(name):
-    return json.dumps({"terminate": False, "reason": "nobody said APPROVE", "next_speaker": name})
 
 
 def leftovers():
@@ -133,13 +81,6 @@ class HungStream(Client):
             await asyncio.Event().wait()
         finally:
             self.closed = True
-
-
-class Delegating(Client):
-    async def contents(self, messages, options):
-        (call,) = await super().contents(messages, options)
-        call.arguments = '{"task": "help"}'
-        return [call]
 
 
 class Service(Client):
@@ -269,11 +210,6 @@ async def test_an_approved_call_is_reported_in_the_run_that_makes_it(mode, histo
     assert (await run(worker, mode, approval, session=session))[1]
     await run(worker, mode, "again", session=session)
     assert requests(worker)[-1].texts == ["go", "paid", "again"]
-
-
-def payment():
-    paid = []
-    return af.tool(lambda: paid.append(1) or "paid", name="pay", approval_mode="always_require"), paid
 
 
 @pytest.mark.parametrize("button", ["handle", "condition"])

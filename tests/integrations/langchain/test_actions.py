@@ -1,7 +1,6 @@
 """`wrap_up` and `nudge` in an agent, and what a stopped subagent tells its parent. The models are in this process."""
 
 import pytest
-from pydantic import BaseModel
 
 import stopwhen as sw
 from stopwhen._run._responses import NOT_RUN
@@ -19,20 +18,14 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.types import Command
 
 from stopwhen.integrations.langchain import TerminationMiddleware
+from support.builders.langchain import GO, LAST, NOTE, PING, Answer, calls, kinds, ping
+from support.custom import veto
 from support.drivers import Call, Model, Reply
 from support.drivers.langchain import LangGraph, Scripted, unanswered
 from support.notes import notes_in
 
-from .test_runs import GO, kinds, ping, veto
-from .test_runs import run as run
-
-LAST, NOTE, PING = "Answer now.", "Try another way.", Call("ping")
 APPROVE = Command(resume={"decisions": [{"type": "approve"}]})
 HOOKS = mw.after_model, mw.after_agent
-
-
-class Answer(BaseModel):
-    value: int
 
 
 class Recording(Scripted):
@@ -49,10 +42,6 @@ class Recording(Scripted):
 
 class Second(TerminationMiddleware):
     pass
-
-
-def calls(count):
-    return sw.MaxToolCallTermination(count)
 
 
 def agent(policy, *steps, tools=(ping,), after=(), value=7, profile=None, **options):

@@ -4,14 +4,13 @@ import pytest
 
 import stopwhen as sw
 from stopwhen._run._responses import NOT_RUN
+from support import NOTHING_MAY_SKIP
 from support.server import STRICT_APIS, Reply, call
 
-from .test_actions import LAST, NOTE, PING, Answer, calls
-from .test_real_clients import provider, veto
-from .test_runs import ping
-from .test_runs import run as run
+if not NOTHING_MAY_SKIP:
+    for module in ("langchain", "langchain_anthropic", "langchain_openai"):
+        pytest.importorskip(module)
 
-# isort: split
 from langchain.agents import create_agent
 from langchain.agents.middleware import after_agent
 from langchain.agents.structured_output import ProviderStrategy, ToolStrategy
@@ -21,6 +20,8 @@ from langgraph.graph import START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode, tools_condition
 
 from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
+from support.builders.langchain import LAST, NOTE, PING, Answer, calls, ping, provider
+from support.custom import veto
 from support.drivers import Model
 from support.drivers.langchain import Scripted, unanswered
 

@@ -1,7 +1,6 @@
 """A history that was cut is one that the provider accepts, with LangChain's Anthropic and OpenAI clients."""
 
 import asyncio
-import contextlib
 import gc
 import uuid
 
@@ -9,9 +8,8 @@ import pytest
 
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
-from stopwhen.messages import ToolCallRequestEvent
 from support import NOTHING_MAY_SKIP
-from support.server import STRICT_APIS, Reply, Server, call, events_of, search, think
+from support.server import STRICT_APIS, Reply, call, events_of, search, think
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("langchain")
@@ -20,36 +18,15 @@ if not NOTHING_MAY_SKIP:
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
-from langchain_anthropic import ChatAnthropic
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableLambda
-from langchain_openai import ChatOpenAI
 
+from support.builders.langchain import provider
+from support.custom import never, veto
 from support.drivers.langchain import LangChainThread, LangGraphThread, as_tool, before_stand_in, run_graph
 
 RICH = think(), "Looking.", search(), think(), call("quick"), call("slow")
-
-
-def never():
-    return sw.MaxMessageTermination(99)
-
-
-def veto():
-    condition = sw.FunctionalTermination(lambda batch: any(isinstance(m, ToolCallRequestEvent) for m in batch))
-    condition.mid_turn = True
-    return condition
-
-
-@contextlib.contextmanager
-def provider(api, *steps):
-    with Server.strict(*steps) as server:
-        options = {"api_key": "unused", "max_retries": 0, "stream_usage": True}
-        if api == "anthropic":
-            yield server, ChatAnthropic(model="claude-sonnet-4-5", base_url=server.root, **options)
-        else:
-            yield server, ChatOpenAI(model="gpt-4o", base_url=server.url, use_responses_api=api != "chat", **options)
-        assert not server.rejected
 
 
 def graph_of(kind, policy, model, slow=lambda: "slow result"):

@@ -16,7 +16,7 @@ from pydantic import BaseModel
 
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NO_ANSWER, NOT_RUN
-from stopwhen.messages import BaseChatMessage, ThoughtEvent, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
+from stopwhen.messages import BaseChatMessage, ThoughtEvent, ToolCallExecutionEvent, text_of
 from support import NOTHING_MAY_SKIP
 
 if not NOTHING_MAY_SKIP:
@@ -35,16 +35,10 @@ from langgraph.prebuilt import ToolNode, tools_condition
 from langgraph.types import Command, interrupt
 
 from stopwhen.integrations.langchain import TerminationMiddleware, unless_stopped
+from support.builders.langchain import GO, THREAD, kinds, ping
+from support.custom import veto
 from support.drivers import Call, Model, Reply
 from support.drivers.langchain import LangChainThread, LangGraphThread, Scripted, before_stand_in, run_graph, unanswered
-
-GO = {"messages": "go"}
-THREAD = {"configurable": {"thread_id": "1"}}
-
-
-def ping() -> str:
-    """Answer at once."""
-    return "pong"
 
 
 def other() -> str:
@@ -72,26 +66,6 @@ def agent(policy, *steps, tools=(ping, other), before=(), after=(), arguments=No
     middleware = [*before, TerminationMiddleware(policy), *after]
     scripted = Scripted(script=model, arguments=arguments or {})
     return create_agent(scripted, list(tools), middleware=middleware, **options), model
-
-
-def veto():
-    condition = sw.FunctionalTermination(lambda batch: any(isinstance(m, ToolCallRequestEvent) for m in batch))
-    condition.mid_turn = True
-    return condition
-
-
-def kinds(state):
-    return [message.type for message in before_stand_in(state["messages"])]
-
-
-@pytest.fixture(params=["plain", "stream", "sync", "sync_stream"])
-def run(request):
-    async def run(graph, given=GO, handle=None, **config):
-        with handle or sw.RunHandle() as entered:
-            state = await run_graph(graph, given, request.param, THREAD | config)
-        return state, entered.last_stop
-
-    return run
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,11 @@ from agents import Agent, GuardrailFunctionOutput, ModelSettings, RunConfig, fun
 from openai.types import responses
 
 from stopwhen.integrations.openai_agents import TerminationRunner
+from support.builders.openai_agents import Spy, ping, run
+from support.custom import never, veto
 from support.drivers import agent_on
 from support.drivers.openai_agents import run_in, texts_of
 
-from .test_runs import Spy, mode, never, ping, run, session, veto  # noqa: F401
-
-# ruff: noqa: F811
 LAST, NOTE = "Answer now.", "Try another way."
 _ids = itertools.count()
 

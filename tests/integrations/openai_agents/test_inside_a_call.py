@@ -22,19 +22,12 @@ from agents import Agent, function_tool, testing
 from openai.types import responses
 
 from stopwhen.integrations.openai_agents import TerminationRunner
+from support.builders.openai_agents import agent_of, built_in, calls, computer, hanging, run, typing
 from support.drivers import Call, Model, Reply
 from support.drivers.openai_agents import MODELS, ScriptedModel, cut_texts_of, texts_of
 
-from .test_runs import agent_of, built_in, calls, computer, hanging, run, typing
-
 modes = pytest.mark.parametrize("mode", ["plain", "stream"])
 apis = pytest.mark.parametrize("api", MODELS)
-
-
-@pytest.fixture
-def session():
-    with contextlib.closing(agents.SQLiteSession("test")) as session:
-        yield session
 
 
 @pytest.fixture

@@ -18,13 +18,10 @@ import agents
 import openai
 
 from stopwhen.integrations.openai_agents import TerminationRunner
+from support.custom import never
 from support.drivers.openai_agents import MODELS, run_in
 
 RICH = think(), "Looking.", search(), think(), call("quick"), call("slow")
-
-
-def never():
-    return sw.MaxMessageTermination(99)
 
 
 class Conversation:

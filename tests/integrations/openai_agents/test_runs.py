@@ -13,14 +13,7 @@ from pydantic import BaseModel
 
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
-from stopwhen.messages import (
-    BaseChatMessage,
-    HandoffMessage,
-    ThoughtEvent,
-    ToolCallExecutionEvent,
-    ToolCallRequestEvent,
-    text_of,
-)
+from stopwhen.messages import BaseChatMessage, HandoffMessage, ThoughtEvent, ToolCallRequestEvent, text_of
 from support import NOTHING_MAY_SKIP
 from support import server as wire
 
@@ -33,78 +26,10 @@ from agents import Agent, GuardrailFunctionOutput, RunConfig, function_tool, tes
 from openai.types import responses
 
 from stopwhen.integrations.openai_agents import TerminationRunner
+from support.builders.openai_agents import Spy, agent_of, built_in, calls, computer, hanging, ping, run, typing
+from support.custom import never, veto
 from support.drivers import Call, Model, Reply
 from support.drivers.openai_agents import ScriptedModel, run_in, texts_of, unanswered_in
-
-
-@pytest.fixture(params=["plain", "stream", "sync"])
-def mode(request):
-    return request.param
-
-
-@pytest.fixture
-def session():
-    session = agents.SQLiteSession("test")
-    yield session
-    session.close()
-
-
-@function_tool
-async def ping() -> str:
-    return "pong"
-
-
-def agent_of(*steps, name="assistant", model="gpt-4o", tools=(), **fields):
-    return Agent(name=name, model=ScriptedModel(Model(*steps), model), tools=[ping, *tools], **fields)
-
-
-def calls(agent):
-    return len(agent.model.script.requests)
-
-
-def hanging(handle):
-    """A step or tool that presses the button and never returns."""
-
-    async def hang(request=None) -> str:
-        await asyncio.sleep(0.02)  # parallel calls finish first
-        handle.stop()
-        await asyncio.Event().wait()
-
-    return hang
-
-
-async def run(mode, policy, agent, input="go", handle=None, **options):
-    with handle or sw.RunHandle() as entered:
-        result = await run_in(mode, TerminationRunner(policy), agent, input, **options)
-    assert result.interruptions or not unanswered_in(result.to_input_list())
-    return result, entered.last_stop
-
-
-class Spy:
-    def __init__(self):
-        self.seen = []
-        self.condition = sw.FunctionalTermination(self.seen.extend)
-
-    def of(self, kind):
-        return [message for message in self.seen if isinstance(message, kind)]
-
-    @property
-    def results(self):
-        return {r.name: (r.content, r.is_error) for event in self.of(ToolCallExecutionEvent) for r in event.content}
-
-    @property
-    def spent(self):
-        return [(m.source, m.metadata.get("model")) for m in self.seen if m.models_usage]
-
-
-def never():
-    return sw.MaxMessageTermination(99)
-
-
-def veto():
-    condition = sw.FunctionalTermination(lambda batch: any(isinstance(m, ToolCallRequestEvent) for m in batch))
-    condition.mid_turn = True
-    return condition
 
 
 async def assert_nothing_is_left():
@@ -410,26 +335,6 @@ async def test_hosted_calls_and_reasoning_are_reported(mode):
     assert [text_of(m) for m in spy.of(ThoughtEvent | BaseChatMessage)] == ["go", "Hm.", "Wet."]
 
 
-def built_in(name, work, call_id="1", **options):
-    """A tool of some kind, and a call of it."""
-    fields = {"id": f"item_{call_id}", "call_id": call_id, "status": "completed"}
-    if name == "function":
-
-        async def function() -> str:
-            return await work()
-
-        return function_tool(function, **options), testing.function_call(name, {}, call_id=call_id)
-    if name == "shell":
-        call = responses.ResponseFunctionShellToolCall(type="shell_call", action={"commands": ["ls"]}, **fields)
-        return agents.ShellTool(executor=work, **options), call
-    if name == "apply_patch":
-        operation = {"type": "delete_file", "path": "a.txt"}
-        call = responses.ResponseApplyPatchToolCall(type="apply_patch_call", operation=operation, **fields)
-        return agents.ApplyPatchTool(editor=SimpleNamespace(delete_file=work), **options), call
-    call = responses.ResponseCustomToolCall(type="custom_tool_call", call_id=call_id, name=name, input="x")
-    return agents.CustomTool(name=name, description="", on_invoke_tool=work, **options), call
-
-
 @pytest.mark.parametrize("name", ["shell", "apply_patch", "grammar"])
 @pytest.mark.parametrize("how", ["finished", "veto", "cut"])
 async def test_other_local_tools(name, how):
@@ -536,24 +441,6 @@ async def test_a_rejected_shell_call_does_not_get_its_neighbours_result(mode):
     state.approve(paused.interruptions[1])
     result, _ = await run(mode, never(), agent, state, handle)
     assert answers(result.to_input_list()) == {"1": NOT_RUN, "2": INTERRUPTED}
-
-
-def computer(on_type):
-    class Screen(agents.AsyncComputer):
-        async def screenshot(self):
-            return "AAAA"
-
-        async def type(self, text):
-            on_type(text)
-
-        click = double_click = scroll = wait = move = keypress = drag = None
-
-    return agents.ComputerTool(Screen())
-
-
-def typing(key):
-    fields = {"id": key, "call_id": key, "status": "completed", "pending_safety_checks": []}
-    return responses.ResponseComputerToolCall(type="computer_call", action={"type": "type", "text": key}, **fields)
 
 
 @pytest.mark.parametrize("second", ["computer", "function"])

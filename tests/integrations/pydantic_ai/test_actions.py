@@ -33,9 +33,8 @@ from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 
 from stopwhen.integrations.pydantic_ai import Stopped, TerminationCapability
+from support.builders.pydantic_ai import Invoice, Setup, call, ping
 from support.drivers.pydantic_ai import MODES, Scripted, run_in, texts_of, unanswered
-
-from .test_runs import Invoice, Setup, call, ping
 
 LAST, NOTE = "Answer now.", "Try another way."
 PAY = Tool(lambda: "paid", name="pay", requires_approval=True)

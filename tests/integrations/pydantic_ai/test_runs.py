@@ -8,14 +8,12 @@ import pickle
 import subprocess
 import sys
 import threading
-from itertools import count
 
 import pytest
-from pydantic import BaseModel
 
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NO_ANSWER, NOT_RUN
-from stopwhen.messages import BaseChatMessage, ToolCallExecutionEvent, ToolCallRequestEvent, text_of
+from stopwhen.messages import ToolCallExecutionEvent, ToolCallRequestEvent, text_of
 from support import NOTHING_MAY_SKIP, eventually
 
 if not NOTHING_MAY_SKIP:
@@ -42,79 +40,22 @@ from pydantic_ai.messages import (
     ModelResponse,
     TextPart,
     ThinkingPart,
-    ToolCallPart,
     ToolReturnPart,
 )
 from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.function import FunctionModel
 
 from stopwhen.integrations.pydantic_ai import Stopped, TerminationCapability
-from support.drivers.pydantic_ai import MODES, Scripted, parts_of, run_in, texts_of, unanswered
+from support.builders.pydantic_ai import Invoice, Setup, call, ping
+from support.drivers.pydantic_ai import MODES, parts_of, texts_of, unanswered
 
 PRESSED = "External termination requested"
 STOPPED = Stopped(NO_ANSWER)
 STREAMED = ("stream", "events", "handler", "iter_stream")
-call_ids = count()
-
-
-class Invoice(BaseModel):
-    total: int
-
-
-def ping() -> str:
-    return "pong"
 
 
 def length(text: str) -> int:
     return len(text)
-
-
-def call(name, arguments=None):
-    return lambda: ToolCallPart(name, arguments or {}, f"call_{next(call_ids)}")
-
-
-class Setup:
-    """A real agent. Each reply is a list of text, parts, `call(...)` and async functions. The last one repeats."""
-
-    def __init__(self, policy, *replies, tools=(ping,), capabilities=(), stopped_output=None, **options):
-        self.replies, self.calls, self.seen, self.handle = replies, 0, [], sw.RunHandle()
-        spy = sw.FunctionalTermination(self.seen.extend)
-        capability = TerminationCapability(spy if policy is None else policy | spy, stopped_output=stopped_output)
-        options.setdefault("name", "clerk")
-        self.agent = Agent(Scripted(self.script), tools=tools, capabilities=[capability, *capabilities], **options)
-
-    async def script(self, messages):
-        assert not unanswered(messages)
-        self.calls += 1
-        for item in self.replies[min(self.calls, len(self.replies)) - 1]:
-            item = item() if callable(item) else item
-            if asyncio.iscoroutine(item):
-                await item
-            else:
-                yield TextPart(item) if isinstance(item, str) else item
-
-    async def press_and_hang(self):
-        self.handle.stop()
-        await asyncio.Event().wait()
-
-    async def run(self, mode, task="go", **options):
-        self.seen.clear()
-        with sw.RunHandle() as self.handle:
-            output, self.messages = await run_in(mode, self.agent, task, **options)
-        self.stop = self.handle.last_stop
-        return output
-
-    @property
-    def chat(self):
-        return [(message.source, text_of(message)) for message in self.seen if isinstance(message, BaseChatMessage)]
-
-    @property
-    def results(self):
-        return [result for event in self.seen if isinstance(event, ToolCallExecutionEvent) for result in event.content]
-
-    @property
-    def responses(self):
-        return [message for message in self.messages if isinstance(message, ModelResponse)]
 
 
 @pytest.fixture(params=MODES)

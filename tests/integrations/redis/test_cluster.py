@@ -19,10 +19,9 @@ from stopwhen._run._bridge import on_shared_loop
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, loading_with, request_stop, withdraw_stop
 from support import eventually, needs
 from support.budget_contract import CALL, BudgetContract
+from support.builders.redis import PRESSED, hang, until_stopped
 from support.drivers import Call, Model, installed
 from support.redis_server import BINARY, PASSWORD, Cluster, Migration
-
-from .test_redis_button import PRESSED, hang
 
 pytestmark = pytest.mark.skipif(not hasattr(RedisCluster, "pubsub"), reason="needs redis-py 8")
 _serial = itertools.count()
@@ -301,8 +300,6 @@ async def test_bad_input(client, monkeypatch):
 async def test_in_a_block_on_a_client_that_the_program_uses_too(client, names, form, mode):
     from support.sdks import connected
     from support.server import Reply, Server
-
-    from .test_in_a_block import until_stopped
 
     budget = RedisBudget(client, names[0], 10**6, timeout=30)
     await budget.charge(tokens=1)

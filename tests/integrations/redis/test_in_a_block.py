@@ -1,13 +1,13 @@
 """Redis budgets and buttons under both forms of `stop_when`, on the client that the program also uses itself."""
 
 import asyncio
-import contextlib
 
 import pytest
 
 import stopwhen as sw
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, request_stop
 from support import eventually, needs
+from support.builders.redis import until_stopped
 from support.sdks import connected
 from support.server import Reply, Server
 
@@ -16,16 +16,6 @@ pytestmark = [
     pytest.mark.parametrize("mode", ["sync", "async", "async stream"]),
     pytest.mark.parametrize("form", ["with", "async with"]),
 ]
-
-
-async def until_stopped(form, policy, sdk):
-    with pytest.raises(sw.Interrupted) as caught:
-        async with contextlib.AsyncExitStack() as stack:
-            block = sw.stop_when(policy)
-            stack.enter_context(block) if form == "with" else await stack.enter_async_context(block)
-            while True:
-                await sdk.ask("Hi")
-    return str(caught.value)
 
 
 async def test_a_budget_spans_blocks(client, form, mode):

@@ -5,26 +5,7 @@ import pytest
 import stopwhen as sw
 from stopwhen.integrations.redis import RedisExternalTermination, request_stop
 from support import eventually, needs_autogen_07
-
-PRESSED = "External termination requested"
-
-
-async def hang(policy, started):
-    async with sw.Run(policy, "go") as run:
-        started.append(run)
-        await run.call(asyncio.Event().wait)
-    return run.last_stop.reason
-
-
-async def hanging(client, *policies):
-    started = []
-    runs = [asyncio.ensure_future(hang(policy, started)) for policy in policies]
-
-    async def all_listen():
-        return len(started) == len(runs) and await client.pubsub_channels()
-
-    await eventually(all_listen)
-    return runs
+from support.builders.redis import PRESSED, hanging
 
 
 @needs_autogen_07

@@ -7,8 +7,7 @@ import pytest
 import stopwhen as sw
 from stopwhen.integrations.redis import RedisExternalTermination, request_stop, withdraw_stop
 from support import eventually, needs_autogen_07
-
-from .test_redis_button import PRESSED, hang, hanging
+from support.builders.redis import PRESSED, hang, hanging
 
 KEY = "stopwhen:v1:stop:{job}"
 

@@ -1,0 +1,1 @@
+"""The agents, tools and runs that several test files of one integration build alike."""
