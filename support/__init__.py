@@ -63,3 +63,10 @@ async def eventually(is_true):
     """Poll a plain or async function. The test's timeout is the only limit."""
     while not (await result if inspect.isawaitable(result := is_true()) else result):
         await asyncio.sleep(0.005)
+
+
+async def let_others_run():
+    """Give the other tasks time to get as far as they can. On a busy machine, a short sleep is only a turn or two."""
+    for _ in range(200):
+        await asyncio.sleep(0)
+    await asyncio.sleep(0.02)

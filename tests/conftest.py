@@ -67,6 +67,9 @@ class Clock:
     def __call__(self):
         return self.now
 
+    def skip_an_hour(self):
+        self.now += 3600
+
 
 @pytest.fixture
 def clock(monkeypatch):
@@ -74,3 +77,10 @@ def clock(monkeypatch):
     fake = Clock()
     monkeypatch.setattr("stopwhen.conditions._time.monotonic", fake)
     return fake
+
+
+@pytest.fixture
+def held_clock(clock, monkeypatch):
+    """A run's timers wait for this clock too. So a short deadline passes, by its own timer, only once it is moved."""
+    monkeypatch.setattr("stopwhen._run._alarms.monotonic", clock)
+    return clock

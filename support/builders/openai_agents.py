@@ -10,6 +10,7 @@ from openai.types import responses
 import stopwhen as sw
 from stopwhen.integrations.openai_agents import TerminationRunner
 from stopwhen.messages import ToolCallExecutionEvent
+from support import let_others_run
 from support.drivers import Model
 from support.drivers.openai_agents import ScriptedModel, run_in, unanswered_in
 
@@ -31,7 +32,7 @@ def hanging(handle):
     """A step or tool that presses the button and never returns."""
 
     async def hang(request=None) -> str:
-        await asyncio.sleep(0.02)  # parallel calls finish first
+        await let_others_run()  # parallel calls finish first
         handle.stop()
         await asyncio.Event().wait()
 

@@ -266,7 +266,8 @@ async def test_nested_blocks_take_the_tightest_cap_and_reserve_one_budget_once()
 
 
 async def test_parallel_calls_share_one_runs_cap():
-    server = Server.metered(essay(300), seconds=0.01)
+    server, has_company = Server.metered(essay(300)), threading.Event()
+    server.think = lambda: has_company.set() if server.most_at_once > 1 else has_company.wait(30)
     async with capped(tokens(3000), server) as sdk:
         await asyncio.gather(*(chat(sdk, max_tokens=400) for _ in range(30)), return_exceptions=True)
     assert 2800 < server.tokens <= 3000 and server.most_at_once > 1
@@ -378,12 +379,14 @@ def test_no_family_has_more_output_than_we_reserve_for_it():
 
 @pytest.mark.parametrize(("limit", "cap"), [(1000, 3000), (None, 19_000)])
 async def test_a_call_that_is_left_is_charged_all_that_the_provider_may_write(limit, cap):
-    server = Server.metered(essay(limit or 16384), seconds=0.2)
+    server, has_left = Server.metered(essay(limit or 16384)), threading.Event()
+    server.think = lambda: has_left.wait(60)
     async with capped(sw.BudgetTermination(sw.Budget(cap), hard=True), server) as sdk:
         left = asyncio.ensure_future(chat(sdk, max_tokens=limit))
         await eventually(lambda: server.calls)
         left.cancel()
-        server.seconds = 0
+        await asyncio.wait([left])
+        has_left.set()
         for _ in range(9):
             await chat(sdk, max_tokens=1000)
     assert cap - 200 < server.tokens <= cap

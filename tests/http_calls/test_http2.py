@@ -9,7 +9,7 @@ import ssl
 import pytest
 
 import stopwhen as sw
-from support import needs
+from support import eventually, needs
 
 pytestmark = needs("httpx", "httpx2", "hypercorn", "trustme")
 STREAMED = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hello"}], "stream": True}
@@ -62,7 +62,13 @@ async def serving(app, scheme, folder):
 @pytest.mark.parametrize("scheme", ["https", "http"])
 @pytest.mark.parametrize("is_async", [False, True])
 @pytest.mark.parametrize("library", ["httpx", "httpx2"])
-async def test_a_deadline_ends_one_stream_and_another_on_its_connection_goes_on(library, is_async, scheme, tmp_path):
+async def test_a_deadline_ends_one_stream_and_another_on_its_connection_goes_on(
+    library, is_async, scheme, tmp_path, held_clock
+):
+    async def pass_the_deadline():
+        await eventually(lambda: len(app.peers) == 2)
+        held_clock.skip_an_hour()
+
     async def ask():
         arguments = {"url": "/chat/completions", "json": STREAMED}
         return await (client.post(**arguments) if is_async else asyncio.to_thread(client.post, **arguments))
@@ -76,9 +82,11 @@ async def test_a_deadline_ends_one_stream_and_another_on_its_connection_goes_on(
             stack.push_async_callback(asyncio.to_thread, client.close)
         other = asyncio.create_task(ask())
         await app.started.wait()
+        passing = asyncio.create_task(pass_the_deadline())
         with pytest.raises(sw.Interrupted, match="Timeout"):
-            async with sw.stop_when(sw.TimeoutTermination(0.5)) as handle:
+            async with sw.stop_when(sw.TimeoutTermination(0.05)) as handle:
                 await ask()
+        await passing
         app.finish.set()
         assert (await other).content.endswith(b"[DONE]\n\n")
     assert app.peers == [("2", app.peers[0][1])] * 2

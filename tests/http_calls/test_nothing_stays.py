@@ -56,9 +56,12 @@ async def assert_nothing_stays(run_once):
     objects, threads = ours()
     for _ in range(6):
         await run_once()
-    await asyncio.sleep(0.02)
-    later_objects, later_threads = ours()
-    growing = {kind.__name__ for kind, more in (later_objects - objects).items() if more > 2}
+    for pause in (0.02, 0.5, 5):  # the shared loop's thread may be slow to get its turn
+        await asyncio.sleep(pause)
+        later_objects, later_threads = ours()
+        growing = {kind.__name__ for kind, more in (later_objects - objects).items() if more > 2}
+        if growing <= {"Outcome"}:
+            break
     assert growing <= {"Outcome"}  # `last_stop` keeps one for each live thread of a pool
     assert later_threads == threads
 

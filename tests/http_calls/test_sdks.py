@@ -1,7 +1,6 @@
 """`stop_when` over each provider's real SDK. The server's count is the truth."""
 
 import asyncio
-import time
 
 import pytest
 
@@ -110,20 +109,18 @@ async def test_a_loop_is_stopped_and_a_verdict_ends_the_block_normally(name, mod
 @every_way
 @pytest.mark.parametrize("hang_after", [0, 1])
 @pytest.mark.parametrize("by", ["deadline", "button", "handle"])
-async def test_a_call_in_flight_is_cut_and_the_client_works_afterwards(name, mode, hang_after, by):
+async def test_a_call_in_flight_is_cut_and_the_client_works_afterwards(name, mode, hang_after, by, held_clock):
     button = sw.ExternalTermination()
     with Server("Warm.", Reply("A long answer.", hang_after=hang_after), "Fine.") as server:
         async with connected(name, mode, server) as sdk:
             await sdk.ask("So that the next call reuses a connection.")
-            policy = sw.TimeoutTermination(0.15) if by == "deadline" else button
+            policy = sw.TimeoutTermination(0.01) if by == "deadline" else button
             with pytest.raises(sw.Interrupted) as caught:
                 async with sw.stop_when(policy) as handle:
                     asked = asyncio.ensure_future(sdk.ask("Hi"))
                     await eventually(lambda: server.hanging.is_set() or asked.done())
-                    {"deadline": int, "button": button.set, "handle": handle.stop}[by]()
+                    {"deadline": held_clock.skip_an_hour, "button": button.set, "handle": handle.stop}[by]()
                     await asked
-            if server.calls == 1:
-                return pytest.skip("the machine was too slow to send it in time")
             await eventually(server.client_left.is_set)
             assert (await sdk.ask("Again.")).text == "Fine."
     assert server.calls == 3 and caught.value.started and caught.value.last_stop is handle.last_stop
@@ -195,12 +192,11 @@ async def test_parallel_agents_do_not_mix_their_turns(name, mode):
 
 
 @pytest.mark.parametrize("name", SDKS)
-def test_a_blocked_call_in_the_main_thread_is_cut(name):
+def test_a_blocked_call_in_the_main_thread_is_cut(name, held_clock):
     with Server(Reply("Slow.", hang_after=0)) as server:
-        sdk = SDKS[name](server)
-        with pytest.raises(sw.Interrupted, match="Timeout"), sw.stop_when(sw.TimeoutTermination(0.2)):
+        sdk, server.think = SDKS[name](server), held_clock.skip_an_hour
+        with pytest.raises(sw.Interrupted, match="Timeout"), sw.stop_when(sw.TimeoutTermination(0.01)):
             sdk.ask_sync("Hi")
         asyncio.run(sdk.close())
-        while server.calls and not server.client_left.is_set():
-            time.sleep(0.005)
-    assert len(server.requests) <= 1
+        assert server.client_left.wait(60)
+    assert len(server.requests) == 1

@@ -242,19 +242,15 @@ async def test_a_button_in_the_policy_is_honoured_once(case):
 
 @pytest.mark.parametrize("where", ["model", "tool"])
 @pytest.mark.parametrize("by", ["handle", "button", "deadline"])
-async def test_a_call_in_flight(case, where, by, clock, monkeypatch):
+async def test_a_call_in_flight(case, where, by, held_clock):
     """It is cut where the support table says so. Elsewhere the run stops as soon as the call returns."""
-    monkeypatch.setattr("stopwhen._run._alarms.monotonic", clock)  # so the timer waits for the deadline
     kind, mode = case
     is_cut = mode in (kind.cuts_model_in if where == "model" else kind.cuts_tool_in)
     handle, button = sw.RunHandle(), sw.ExternalTermination()
 
-    def pass_the_deadline():
-        clock.now += 1
-
     async def slow() -> str:
         """Ask for the stop, then hang."""
-        {"handle": handle.stop, "button": button.set, "deadline": pass_the_deadline}[by]()
+        {"handle": handle.stop, "button": button.set, "deadline": held_clock.skip_an_hour}[by]()
         await asyncio.sleep(3600 if is_cut else 0)
         return "late"
 

@@ -1,6 +1,7 @@
 """`stopwhen replay`, and the files that it reads."""
 
 import json
+import math
 import subprocess
 import sys
 import tracemalloc
@@ -28,6 +29,7 @@ LINES = "".join(json.dumps(run, ensure_ascii=False) + "\n" for run in RUNS)
 @pytest.fixture
 def command(tmp_path, capsys, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(_command, "_SECONDS_BETWEEN_REPORTS", math.inf)  # or a slow replay adds a line of progress
 
     def run(*arguments, **files):
         for name, content in files.items():

@@ -1,6 +1,5 @@
 import asyncio
 import copy
-import time
 
 import pytest
 
@@ -61,12 +60,12 @@ async def test_one_message_at_a_time_in_a_running_loop_with_an_async_condition()
     assert not should_stop(chat()[0]) and should_stop.last_stop is None
 
 
-def test_a_button_and_a_deadline_need_no_new_message():
+def test_a_button_and_a_deadline_need_no_new_message(clock):
     button, history = sw.ExternalTermination(), chat("x")
-    pressed, late = sw.as_predicate(button), sw.as_predicate(sw.TimeoutTermination(0.01))
+    pressed, late = sw.as_predicate(button), sw.as_predicate(sw.TimeoutTermination(60))
     assert not (pressed(history) or late(history))
     button.set()
-    time.sleep(0.02)
+    clock.skip_an_hour()
     assert pressed(history) and late(history) and button in pressed.last_stop
 
 

@@ -35,11 +35,12 @@ async def test_what_each_kind_of_response_counts_as():
     ]
 
 
-async def test_a_cut_call_cleans_up_and_ends_the_block_quietly():
+async def test_a_cut_call_cleans_up_and_ends_the_block_quietly(held_clock):
     cleaned = []
 
     async def hang():
         try:
+            held_clock.skip_an_hour()
             await asyncio.Event().wait()
         finally:
             await asyncio.sleep(0)

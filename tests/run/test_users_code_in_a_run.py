@@ -17,9 +17,10 @@ from support import eventually, needs, say, tool_use
 class Stored(sw.TerminationCondition):
     """Its store answers `healthy` resets, and then hangs or raises."""
 
-    def __init__(self, healthy, error=None):
+    def __init__(self, healthy, error=None, on_hang=lambda: None):
         left = iter(range(healthy))
         self.answers, self.error = lambda: next(left), error
+        self.on_hang = lambda: on_hang()  # a copy of the condition would copy a method's owner
 
     def check(self, messages):
         return None
@@ -31,6 +32,7 @@ class Stored(sw.TerminationCondition):
         except StopIteration:
             if self.error:
                 raise self.error from None
+            self.on_hang()
             await asyncio.Event().wait()
 
 
@@ -45,13 +47,14 @@ async def chat(policy):
 @pytest.mark.parametrize("by", ["deadline", "button", "handle", "cancel"])
 async def test_a_reset_that_hangs_outlasts_nothing(by, healthy, clock, recwarn):
     button, handle, deadline = sw.ExternalTermination(), sw.RunHandle(), sw.TimeoutTermination(0.01)
-    policy = Stored(healthy) | sw.MaxMessageTermination(2) | button | deadline
+    hanging = asyncio.Event()
+    policy = Stored(healthy, on_hang=hanging.set) | sw.MaxMessageTermination(2) | button | deadline
     with handle:
         run = asyncio.ensure_future(chat(policy))
-    await asyncio.sleep(0.02)
+    await hanging.wait()
     if by == "deadline":
         clock.now += 1
-        deadline.check_again()  # its own alarm has rung already, while the clock stood still
+        deadline.check_again()  # its own alarm may have rung already, while the clock stood still
     {"deadline": int, "button": button.set, "handle": handle.stop, "cancel": run.cancel}[by]()
     await asyncio.wait([run])
     if by == "cancel":
@@ -61,13 +64,15 @@ async def test_a_reset_that_hangs_outlasts_nothing(by, healthy, clock, recwarn):
         assert "reset() of Stored did not return" in str(recwarn.pop(sw.StopwhenWarning).message)
 
 
-async def test_a_reset_that_hangs_between_firings_is_cut():
+async def test_a_reset_that_hangs_between_firings_is_cut(held_clock):
     class Once(Stored):
         def check(self, messages):
             return "fired"
 
     with pytest.warns(sw.StopwhenWarning, match="did not return"):
-        assert (await chat(Once(1).times(2) | sw.TimeoutTermination(0.05))).startswith("Timeout")
+        assert (await chat(Once(1, on_hang=held_clock.skip_an_hour).times(2) | sw.TimeoutTermination(0.05))).startswith(
+            "Timeout"
+        )
 
 
 async def test_a_reset_that_raises_after_the_run_costs_a_warning_and_the_others_still_reset():
@@ -275,9 +280,10 @@ class TestInASynchronousRun:
         assert invoke(hangs | sw.TimeoutTermination(0.02)).reason.startswith("Timeout")
 
     @pytest.mark.parametrize("healthy", [0, 1])
-    def test_a_deadline_ends_a_reset_that_hangs(self, invoke, healthy):
+    def test_a_deadline_ends_a_reset_that_hangs(self, invoke, healthy, held_clock):
+        stored = Stored(healthy, on_hang=held_clock.skip_an_hour)
         with pytest.warns(sw.StopwhenWarning, match="did not return"):
-            assert invoke(Stored(healthy) | sw.MaxMessageTermination(1) | sw.TimeoutTermination(0.02))
+            assert invoke(stored | sw.MaxMessageTermination(1) | sw.TimeoutTermination(0.02))
 
 
 @pytest.mark.parametrize("waits", [False, True])

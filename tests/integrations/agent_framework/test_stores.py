@@ -6,7 +6,7 @@ from types import SimpleNamespace
 import pytest
 
 import stopwhen as sw
-from support import NOTHING_MAY_SKIP, eventually
+from support import NOTHING_MAY_SKIP, eventually, let_others_run
 from support.server import Pieces, Reply, Server, call, essay, text
 
 if not NOTHING_MAY_SKIP:
@@ -133,7 +133,7 @@ async def test_a_stop_while_the_reader_holds_an_update(owner):
             async for update in agent.run("go", session=(session := agent.create_session()), stream=True):
                 if update.text == "two ":
                     button.handle.stop()
-                    await asyncio.sleep(0.02)
+                    await let_others_run()
             assert await store.texts() == ["go", "pong", "One two "]
             assert cut_texts_of(await store.get_messages(None)) == ["One two "]
             assert (await agent_on(sdk, store, []).run("again", session=session)).text == "Done."

@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-import time
 
 import pytest
 from autogen_agentchat.agents import ApprovalResponse, AssistantAgent, CodeExecutorAgent
@@ -36,12 +35,12 @@ class Flag(sw.TerminationCondition):
 class Bench:
     """`stop()` blocks the event loop, so the run has had no chance to hear of it."""
 
-    def __init__(self, how=None):
-        self.how, self.refunds = how, 0
+    def __init__(self, how=None, clock=None):
+        self.how, self.clock, self.refunds = how, clock, 0
         self.button, self.handle, self.flag = sw.ExternalTermination(), sw.RunHandle(), Flag()
         self.policy = self.flag if how == "check_again" else self.button
         if how == "deadline":
-            self.policy |= sw.TimeoutTermination(0.3)
+            self.policy |= sw.TimeoutTermination(0.01)
 
     async def refund(self) -> str:
         self.refunds += 1
@@ -50,7 +49,7 @@ class Bench:
     def stop(self):
         press = self.handle.stop if self.how.startswith("handle") else self.button.set
         if self.how == "deadline":
-            time.sleep(0.31)
+            self.clock.skip_an_hour()
         elif self.how == "check_again":
             self.flag.raised = True
             self.flag.check_again()
@@ -75,8 +74,8 @@ async def results_in(worker):
 @pytest.mark.parametrize("how", STOPS)
 @pytest.mark.parametrize("stream", [False, True])
 @pytest.mark.parametrize("spent", [False, True])
-async def test_no_tool_starts_after_a_stop_during_the_model_call(how, stream, spent):
-    bench = Bench(how)
+async def test_no_tool_starts_after_a_stop_during_the_model_call(how, stream, spent, held_clock):
+    bench = Bench(how, held_clock)
     model = Scripted(lambda messages: bench.stop() or Call("refund"))
     worker = AssistantAgent("a", model, tools=[bench.refund], model_client_stream=stream)
     await bench.run(worker, bench.policy | sw.TokenUsageTermination(100 if spent else 1000))
@@ -86,8 +85,8 @@ async def test_no_tool_starts_after_a_stop_during_the_model_call(how, stream, sp
 
 @pytest.mark.parametrize("how", STOPS)
 @pytest.mark.parametrize("stream", [False, True])
-async def test_no_tool_starts_that_a_custom_agent_calls_itself(how, stream):
-    bench = Bench(how)
+async def test_no_tool_starts_that_a_custom_agent_calls_itself(how, stream, held_clock):
+    bench = Bench(how, held_clock)
 
     class Arguments(BaseModel):
         pass
@@ -112,8 +111,8 @@ async def test_no_tool_starts_that_a_custom_agent_calls_itself(how, stream):
 
 
 @pytest.mark.parametrize("how", ["button", "handle"])
-async def test_no_tool_starts_after_its_sibling_stopped_the_run(how):
-    bench = Bench(how)
+async def test_no_tool_starts_after_its_sibling_stopped_the_run(how, held_clock):
+    bench = Bench(how, held_clock)
 
     async def halt() -> str:
         bench.stop()
@@ -148,8 +147,8 @@ class Counting(CodeExecutor):
 @pytest.mark.parametrize("how", STOPS)
 @pytest.mark.parametrize("has_model", [False, True])
 @pytest.mark.parametrize("is_async", [False, True])
-async def test_code_that_was_approved_meanwhile_does_not_run(how, has_model, is_async):
-    bench, executor, code, asked = Bench(how), Counting(), "```python\nprint(1)\n```", []
+async def test_code_that_was_approved_meanwhile_does_not_run(how, has_model, is_async, held_clock):
+    bench, executor, code, asked = Bench(how, held_clock), Counting(), "```python\nprint(1)\n```", []
 
     def approve(request):
         asked.append(request)

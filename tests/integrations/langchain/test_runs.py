@@ -17,7 +17,7 @@ from pydantic import BaseModel
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NO_ANSWER, NOT_RUN
 from stopwhen.messages import BaseChatMessage, ThoughtEvent, ToolCallExecutionEvent, text_of
-from support import NOTHING_MAY_SKIP
+from support import NOTHING_MAY_SKIP, let_others_run
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("langchain")
@@ -243,7 +243,7 @@ async def test_a_cut_keeps_the_results_of_parallel_calls():
     async def hang() -> str:
         """Ask for the stop, then hang."""
         await done.wait()
-        await asyncio.sleep(0.05)
+        await let_others_run()
         handle.stop()
         await asyncio.Event().wait()
 

@@ -8,7 +8,7 @@ from pydantic import BaseModel
 
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
-from support import NOTHING_MAY_SKIP
+from support import NOTHING_MAY_SKIP, let_others_run
 from support.notes import notes_in
 from support.server import Server, until_told
 from support.server import call as wire_call
@@ -62,7 +62,7 @@ def after(count):
 def pressing(button):
     @function_tool
     async def hang() -> str:
-        await asyncio.sleep(0.02)  # parallel calls finish first
+        await let_others_run()  # parallel calls finish first
         button.set()
         await asyncio.Event().wait()
 

@@ -12,9 +12,9 @@ from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, r
 from stopwhen.messages import RequestUsage
 from support import eventually
 from support.budget_contract import CALL
+from support.builders.redis import PRESSED
 from support.redis_server import RedisServer
 
-PRESSED = "External termination requested"
 USAGE = RequestUsage(60, 40)
 
 
@@ -86,18 +86,23 @@ async def test_a_stalled_event_loop_is_no_outage(client):
 
 @pytest.mark.parametrize("on_error", ["stop", "continue"])
 @pytest.mark.parametrize("stop", ["deadline", "button"])
-async def test_a_hung_server_holds_up_no_stop(server, client, stop, on_error):
+async def test_a_hung_server_holds_up_no_stop(server, client, stop, on_error, clock):
     other = Redis.from_url(server.url)
     options = {"timeout": 3600, "on_error": on_error}
     budgets = [RedisBudget(each, f"b{i}", 1000, **options) for i, each in enumerate([client, other] * 2)]
-    button = sw.ExternalTermination()
-    policy = sw.TimeoutTermination(0.5) if stop == "deadline" else button
+    button, deadline = sw.ExternalTermination(), sw.TimeoutTermination(60)
+
+    def pass_the_deadline():
+        clock.skip_an_hour()
+        deadline.check_again()
+
+    policy = deadline if stop == "deadline" else button
     for budget in budgets:
         policy |= sw.BudgetTermination(budget)
     policy |= RedisExternalTermination(client, "a", **options) | RedisExternalTermination(other, "b", **options)
     async with sw.Run(policy, "go") as run:
         server.freeze()
-        asyncio.get_running_loop().call_later(0.05, button.set)
+        asyncio.get_running_loop().call_later(0.05, pass_the_deadline if stop == "deadline" else button.set)
         await run.add_response("hi", usage=USAGE)
         assert not await run.may_continue()
     assert "unavailable" not in run.last_stop.reason

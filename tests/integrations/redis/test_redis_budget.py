@@ -135,7 +135,7 @@ async def test_an_outage_stops_the_run_and_loses_no_charge(server, client, caplo
     assert budget.unwritten == (100, 0) and "100 tokens" in caplog.text
     server.start() if outage == "kill" else server.thaw()
     await eventually(lambda: budget.unwritten == (0, 0) and len(asyncio.all_tasks()) == 1)
-    assert (await budget.status()).tokens == 200
+    assert (await RedisBudget(client, "acme", 1, timeout=30).status()).tokens == 200
 
 
 async def test_going_on_through_an_outage_warns_once_and_still_limits_this_process(server, client):
@@ -152,7 +152,7 @@ async def test_going_on_through_an_outage_warns_once_and_still_limits_this_proce
     assert len(caught) == 1
     server.start()
     await eventually(lambda: len(asyncio.all_tasks()) == 1)
-    assert (await budget.status()).tokens == 400
+    assert (await RedisBudget(client, "acme", 1, timeout=30).status()).tokens == 400
 
 
 def test_charges_that_are_never_written_are_logged(server, caplog):
@@ -200,7 +200,7 @@ async def test_a_manual_charge_in_an_outage_says_not_to_repeat_it(server, client
         await budget.charge(tokens=100)
     server.start()
     await eventually(lambda: len(asyncio.all_tasks()) == 1)
-    assert (await budget.status()).tokens == 100
+    assert (await RedisBudget(client, "acme", 1, timeout=30).status()).tokens == 100
 
 
 async def test_each_period_starts_from_zero(client):
