@@ -204,7 +204,8 @@ async def test_a_subagents_stream_is_heard_once_and_is_no_reply_of_the_outer_age
     await run_graph(
         app := build(Listening(), Scripted(script=(model := Model(Call("ask"), "Done"))), [ask]), GO, mode, THREAD
     )
-    assert (heard, cut(app), unanswered(stored(app)), len(model.requests)) == (SECRET[:3], [], set(), 1)
+    assert heard == ["{}", *SECRET[:3]]  # the outer reply is not streamed, so its tool's arguments come as one chunk
+    assert (cut(app), unanswered(stored(app)), len(model.requests)) == ([], set(), 1)
 
 
 class Payer:
