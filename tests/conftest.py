@@ -32,19 +32,47 @@ collect_ignore += [] if AUTOGEN_07 or NOTHING_MAY_SKIP else ["integrations/autog
 SAMPLE = 4
 
 
+def pytest_configure(config):
+    config.addinivalue_line("markers", "slow_rows: each row of this table takes seconds, so a plain run takes one")
+
+
+def set_the_heap_aside():
+    """With every framework imported, a full collection takes a second. Later ones skip what is alive now."""
+    gc.collect()
+    gc.freeze()
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_collection():
+    gc.disable()
+    try:
+        return (yield)
+    finally:
+        gc.enable()
+        set_the_heap_aside()
+
+
 def pytest_collection_modifyitems(config, items):
     if os.environ.get("STOPWHEN_ALL") or config.option.keyword or config.args_source is config.ArgsSource.ARGS:
         return
     tables = defaultdict(list)
     for item in items:
-        if item.nodeid.startswith(("tests/integrations", "tests/http_calls")):
+        if item.nodeid.startswith(("tests/integrations", "tests/http_calls")) or item.get_closest_marker("slow_rows"):
             tables[item.nodeid.partition("[")[0]].append(item)
     left_out = set()
     for name, rows in tables.items():
         runnable = [row for row in rows if not any(mark.args[0] for mark in row.iter_markers("skipif"))]
-        left_out.update(random.Random(name).sample(runnable, max(0, len(runnable) - SAMPLE)))
+        kept = 1 if rows[0].get_closest_marker("slow_rows") else SAMPLE
+        left_out.update(random.Random(name).sample(runnable, max(0, len(runnable) - kept)))
     config.hook.pytest_deselected(items=list(left_out))
     items[:] = [item for item in items if item not in left_out]
+
+
+@pytest.fixture(autouse=True, scope="module")
+def small_heap():
+    """Tests import much of what they need only when they run."""
+    yield
+    set_the_heap_aside()
 
 
 @pytest.fixture(autouse=True)

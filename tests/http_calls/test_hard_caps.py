@@ -273,6 +273,7 @@ async def test_parallel_calls_share_one_runs_cap():
     assert 2800 < server.tokens <= 3000 and server.most_at_once > 1
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize("mode", ["async", "sync", "async stream"])
 async def test_fifty_runs_use_most_of_a_shared_budget_and_no_more(mode):
     budget = sw.Budget(60_000)

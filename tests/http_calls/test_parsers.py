@@ -43,6 +43,7 @@ def split(data, draw):
     return [data[start:end] for start, end in pairwise([0, *sorted(places), len(data)])]
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize("path", PATHS)
 @settings(max_examples=40)
 @given(text=words, query=words, streamed=st.booleans(), data=st.data())

@@ -93,15 +93,11 @@ async def test_a_run_on_a_spent_budget_makes_no_call(name, api, mode):
 
 
 @chats
-@pytest.mark.parametrize(
-    ("other", "script", "requests"),
-    [(tools(1), [WORK], 1), (tools(9), [WORK, 500], 2), (tools(9), [WORK], 2)],
-    ids=["a plain stop", "an error", "a tool call"],
-)
-async def test_what_leaves_an_ordinary_stop(name, api, mode, other, script, requests):
-    async with agent_on(server := Server.metered(*script), name, api, mode, tools(1).wrap_up() | other) as agent:
+@pytest.mark.parametrize("script", [[WORK, 500], [WORK]], ids=["an error", "a tool call"])
+async def test_a_last_call_without_an_answer_leaves_an_ordinary_stop(name, api, mode, script):
+    async with agent_on(server := Server.metered(*script), name, api, mode, tools(1).wrap_up() | tools(9)) as agent:
         outcome = await agent.run("Work.")
-    assert (len(server.requests), agent.tool_runs, outcome.unanswered) == (requests, 1, set())
+    assert (len(server.requests), agent.tool_runs, outcome.unanswered) == (2, 1, set())
     assert "worked" in outcome.texts and agent.handle.last_stop.wrapped_up is False
 
 

@@ -51,6 +51,7 @@ async def test_an_instance_in_two_branches_counts_once():
         assert (await first_stop(condition, *["y"] * 6))[0] == 3
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize("join", [[operator.or_], [operator.and_], [operator.or_, operator.and_]])
 async def test_thousands_of_operators(join):
     policy = Text("<0>")

@@ -74,6 +74,7 @@ class Chat:
         return "".join(content.text for message in reply for content in message.contents if content.type == "text")
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize(
     ("kind", "stride"), [("session", 1), ("per-call", 7), ("by-hand", 9), ("group", 11), ("handoff", 13)]
 )

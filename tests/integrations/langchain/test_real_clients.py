@@ -51,6 +51,7 @@ async def go_on(server, model, graph, thread):
     return str(server.accepted[-1])
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize("api", STRICT_APIS)
 async def test_a_cut_at_each_event_of_a_reply(api):
     with provider(api) as (server, model):

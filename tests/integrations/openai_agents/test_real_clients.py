@@ -67,6 +67,7 @@ async def conversation(api, *steps):
             yield Conversation(api, server, client, session)
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize("api", MODELS)
 async def test_a_cut_at_each_event_of_a_reply(api):
     async with conversation(api) as talk:

@@ -45,6 +45,7 @@ def agent_for(api, store, sdk, policy, jobs):
     return Agent(model, tools=[work], capabilities=capabilities, model_settings=settings)
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize(("mode", "stride"), [("stream", 1), ("events", 3), ("handler", 11), ("iter_stream", 13)])
 async def test_a_stream_cut_at_any_event_keeps_its_text_and_the_conversation_goes_on(api, store, mode, stride):
     replies, jobs = cuts(api)[::stride], []

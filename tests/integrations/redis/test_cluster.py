@@ -103,6 +103,7 @@ class TestOnACluster(BudgetContract):
         return partial(RedisBudget, client, names[1], timeout=30)
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize(
     "options", [{}, {"protocol": 2, "decode_responses": True}, {"protocol": 3, "max_connections": 3}], ids=str
 )

@@ -32,6 +32,7 @@ async def until_stopped(policy, sdk):
     return str(caught.value)
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize("mode", ["async", "sync", "async stream"])
 async def test_fifty_runs_use_most_of_it_and_no_more(client, mode):
     budget, policy = hard(client, 60_000)
