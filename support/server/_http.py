@@ -149,7 +149,11 @@ class _Handler(BaseHTTPRequestHandler):
         else:
             self.answer(request, step)
 
-    do_GET = do_POST
+    def do_GET(self):
+        if self.server.other:
+            self.do_POST()
+        else:
+            self.send_error(501)
 
     def charge(self, step):
         if isinstance(step, Reply) and step.usage:

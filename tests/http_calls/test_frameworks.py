@@ -9,7 +9,7 @@ import pytest
 
 import stopwhen as sw
 from support import needs
-from support.server import Reply, Server, call
+from support.server import Reply, Server, call, events_of
 
 from . import delegation
 from .delegation import BOSS, REPORT, TASK, WORKER, search
@@ -269,7 +269,7 @@ def test_a_stream_that_is_left_open_after_its_stop_reason_is_heard_before_the_ne
 
     request = {"model": "claude-sonnet-4-6", "max_tokens": 100, "messages": [{"role": "user", "content": TASK}]}
     with (
-        Server(Reply(REPORT, hang_after=len(Reply(REPORT).events("anthropic")) - 1)) as server,
+        Server(Reply(REPORT, hang_after=len(events_of(Reply(REPORT), "anthropic")) - 1)) as server,
         anthropic.Anthropic(base_url=server.root, api_key="unused") as client,
         ExitStack() as streams,
         pytest.raises(sw.Interrupted),

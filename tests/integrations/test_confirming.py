@@ -3,10 +3,10 @@
 import json
 import threading
 
-import httpx
 import pytest
 
 import stopwhen as sw
+from support import needs
 from support.drivers import agent_on
 from support.server import Reply, Server, call
 from support.tables import chats, owners
@@ -16,6 +16,8 @@ HELLO = {"model": "gpt-4o", "messages": [{"role": "user", "content": "Hello"}]}
 
 
 def hello(server):
+    import httpx
+
     return httpx.post(f"{server.url}/chat/completions", json=HELLO).json()["choices"][0]["message"]["content"]
 
 
@@ -43,6 +45,7 @@ async def test_nobody_is_asked_about_spend_after_the_answer(name, api, mode, own
     assert "Verdict" in agent.handle.last_stop.reason
 
 
+@needs("httpx")
 @chats
 async def test_a_judge_sees_the_tools_and_its_calls_are_spend(name, api, mode):
     shown = []
@@ -82,6 +85,7 @@ async def test_a_confirmed_stop_may_wrap_up(name, api, mode):
         assert (await agent.run("Work.")).texts[-1] == "The answer" and agent.handle.last_stop.wrapped_up
 
 
+@needs("httpx")
 def test_a_deadline_is_asked_about_while_a_call_hangs():
     answers = iter([False, True])
     policy = sw.TimeoutTermination(0.1).confirmed_by(lambda stop, messages: next(answers))
@@ -90,6 +94,7 @@ def test_a_deadline_is_asked_about_while_a_call_hangs():
     assert next(answers, None) is None
 
 
+@needs("httpx")
 def test_it_goes_on_after_a_pause():
     asked_at, saved = [], None
     with Server("Fine.") as server:
@@ -101,6 +106,7 @@ def test_it_goes_on_after_a_pause():
     assert asked_at == [2, 4] and handle.progress().used == 2 and "Fine" not in json.dumps(saved)
 
 
+@needs("httpx")
 def test_a_confirmed_stop_stands_after_a_pause():
     answers = iter(["Enough"])
     policy = sw.MaxMessageTermination(1).confirmed_by(lambda stop, messages: next(answers, False))

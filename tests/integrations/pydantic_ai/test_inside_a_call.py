@@ -135,7 +135,7 @@ async def test_an_output_that_a_cap_cuts_short_needs_no_retry(mode, how):
     kind = {"native": NativeOutput(Invoice), "prompted": PromptedOutput(Invoice), "validator": str}.get(how, Invoice)
     with Server.metered(call("final_result", note=text) if how == "tool" else text) as server:
         async with on_server("pydantic_ai", "chat", "async", server, sw.ExternalTermination()) as billed:
-            agent = under(sw.TokenUsageTermination(1400, hard=True), billed.chat_model(), output_type=kind, retries=0)
+            agent = under(sw.TokenUsageTermination(1400, hard=True), billed.agent.model, output_type=kind, retries=0)
             if how == "validator":
                 agent.output_validator(reject)
             output, messages = await run_in(mode, agent, "go")

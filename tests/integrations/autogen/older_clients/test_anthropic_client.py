@@ -7,12 +7,18 @@ from autogen_ext.models.anthropic import AnthropicChatCompletionClient
 
 import stopwhen as sw
 from support.agents import HangsOnce, Veto, run_until
+from support.notes import notes_in
 from support.scripted import Scripted
 from support.server import Rejection, Reply, Server, call, think
 
 
 def blocks(message, kind):
     return [block for block in message["content"] if isinstance(block, dict) and block["type"] == kind]
+
+
+def last_text(request):
+    content = request["messages"][-1]["content"]
+    return content if isinstance(content, str) else content[-1]["text"]
 
 
 def fault_in(request):
@@ -93,6 +99,7 @@ async def test_a_last_call_is_accepted(stream, thinking, style):
         team = sw.supervise(RoundRobinGroupChat([worker], termination_condition=policy))
         assert (await team.run(task="go")).messages[-1].content == "done" and team.last_stop.wrapped_up
         last = server.accepted[-1]
-        assert (last["system"], last["tool_choice"]) == ("Work.\n\nAnswer now.", {"type": "none"})
+        assert (last["system"], last["tool_choice"]) == ("Work.", {"type": "none"})
+        assert notes_in(last_text(last)) == ["Answer now."]
         assert server.served == server.requests
         await client.close()
