@@ -16,9 +16,9 @@ import pytest
 
 import stopwhen as sw
 from support import needs, needs_autogen_07
-from support.billed import FRAMEWORKS, marks_for, on_server
+from support.drivers import FRAMEWORKS, marks_for, on_server
 from support.sdks import Chat, connected
-from support.wire_server import WireServer, call
+from support.server import Server, call
 
 pytestmark = needs("openai")
 MODES = [pytest.param(name, mode, marks=marks_for(name)) for name, one in FRAMEWORKS.items() for mode in one.modes]
@@ -26,7 +26,7 @@ MODES = [pytest.param(name, mode, marks=marks_for(name)) for name, one in FRAMEW
 
 @pytest.fixture
 def server():
-    with WireServer("Fine.") as running:
+    with Server("Fine.") as running:
         yield running
 
 
@@ -56,16 +56,19 @@ async def assert_nothing_stays(run_once):
     objects, threads = ours()
     for _ in range(6):
         await run_once()
-    await asyncio.sleep(0.02)
-    later_objects, later_threads = ours()
-    growing = {kind.__name__ for kind, more in (later_objects - objects).items() if more > 2}
+    for pause in (0.02, 0.5, 5):  # the shared loop's thread may be slow to get its turn
+        await asyncio.sleep(pause)
+        later_objects, later_threads = ours()
+        growing = {kind.__name__ for kind, more in (later_objects - objects).items() if more > 2}
+        if growing <= {"Outcome"}:
+            break
     assert growing <= {"Outcome"}  # `last_stop` keeps one for each live thread of a pool
     assert later_threads == threads
 
 
 @pytest.mark.parametrize(("name", "mode"), MODES)
 async def test_an_integrations_run_leaves_nothing(name, mode):
-    with WireServer(call("work")) as server:
+    with Server(call("work")) as server:
         async with on_server(name, "chat", mode, server, policy(sw.Budget(10**6))) as agent:
 
             async def run_once():

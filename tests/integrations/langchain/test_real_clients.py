@@ -1,7 +1,6 @@
 """A history that was cut is one that the provider accepts, with LangChain's Anthropic and OpenAI clients."""
 
 import asyncio
-import contextlib
 import gc
 import uuid
 
@@ -9,9 +8,8 @@ import pytest
 
 import stopwhen as sw
 from stopwhen._run._responses import INTERRUPTED, NOT_RUN
-from stopwhen.messages import ToolCallRequestEvent
 from support import NOTHING_MAY_SKIP
-from support.provider_server import APIS, ProviderServer, Reply, call, search, think
+from support.server import STRICT_APIS, Reply, call, events_of, search, think
 
 if not NOTHING_MAY_SKIP:
     pytest.importorskip("langchain")
@@ -20,36 +18,15 @@ if not NOTHING_MAY_SKIP:
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import SummarizationMiddleware
-from langchain_anthropic import ChatAnthropic
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.messages import HumanMessage
 from langchain_core.runnables import RunnableLambda
-from langchain_openai import ChatOpenAI
 
+from support.builders.langchain import provider
+from support.custom import never, veto
 from support.drivers.langchain import LangChainThread, LangGraphThread, as_tool, before_stand_in, run_graph
 
 RICH = think(), "Looking.", search(), think(), call("quick"), call("slow")
-
-
-def never():
-    return sw.MaxMessageTermination(99)
-
-
-def veto():
-    condition = sw.FunctionalTermination(lambda batch: any(isinstance(m, ToolCallRequestEvent) for m in batch))
-    condition.mid_turn = True
-    return condition
-
-
-@contextlib.contextmanager
-def provider(api, *steps):
-    with ProviderServer(*steps) as server:
-        options = {"api_key": "unused", "max_retries": 0, "stream_usage": True}
-        if api == "anthropic":
-            yield server, ChatAnthropic(model="claude-sonnet-4-5", base_url=server.root, **options)
-        else:
-            yield server, ChatOpenAI(model="gpt-4o", base_url=server.url, use_responses_api=api != "chat", **options)
-        assert not server.rejected
 
 
 def graph_of(kind, policy, model, slow=lambda: "slow result"):
@@ -68,18 +45,19 @@ def new_thread():
 
 async def go_on(server, model, graph, thread):
     """With the bare model, which mends nothing, and in the graph's thread. Gives the last request."""
-    server.steps = [Reply("end")]
+    server.script = [Reply("end")]
     assert (await model.ainvoke([*graph.get_state(thread).values["messages"], HumanMessage("again")])).text == "end"
     assert (await graph.ainvoke({"messages": "again"}, thread))["messages"][-1].text == "end"
-    return str(server.requests[-1])
+    return str(server.accepted[-1])
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.slow_rows
+@pytest.mark.parametrize("api", STRICT_APIS)
 async def test_a_cut_at_each_event_of_a_reply(api):
     with provider(api) as (server, model):
         graph = graph_of(LangChainThread, never(), model)
-        for events in [None, *range(len(Reply(*RICH).events(api)))]:
-            server.steps, thread = [Reply(*RICH, hang_after=events or 0)], new_thread()
+        for events in [None, *range(len(events_of(Reply(*RICH), api)))]:
+            server.script, thread = [Reply(*RICH, hang_after=events or 0)], new_thread()
             server.hanging.clear()
             with sw.RunHandle() as handle:
                 mode = "plain" if events is None else "stream"
@@ -95,7 +73,7 @@ async def test_a_cut_at_each_event_of_a_reply(api):
             assert "'go'" in await go_on(server, model, graph, thread)
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("owner", ["middleware", "edges", "block"])
 async def test_a_stream_that_a_condition_cuts_logs_no_error(api, owner, caplog):
     """ChatAnthropic reads each chunk in a task of its own."""
@@ -116,7 +94,7 @@ async def test_a_stream_that_a_condition_cuts_logs_no_error(api, owner, caplog):
     assert not caplog.text
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 async def test_langchain_does_not_retry_a_refused_summary(api):
     tries = []
 
@@ -132,7 +110,7 @@ async def test_langchain_does_not_retry_a_refused_summary(api):
     assert len(tries) == 1 and not server.requests
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("mode", ["plain", "stream"])
 async def test_a_cut_in_the_tools(api, mode):
     async def slow():
@@ -147,7 +125,7 @@ async def test_a_cut_in_the_tools(api, mode):
         assert "Looking." in request and INTERRUPTED in request
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("mode", ["plain", "stream", "sync", "sync_stream"])
 @pytest.mark.parametrize("kind", [LangChainThread, LangGraphThread], ids=["middleware", "edges"])
 async def test_a_veto(api, mode, kind):
@@ -158,7 +136,7 @@ async def test_a_veto(api, mode, kind):
         assert "Looking." in request and request.count(NOT_RUN) == 2
 
 
-@pytest.mark.parametrize("api", APIS)
+@pytest.mark.parametrize("api", STRICT_APIS)
 @pytest.mark.parametrize("policy", [veto, lambda: sw.MaxMessageTermination(2)], ids=["veto", "count"])
 @pytest.mark.parametrize("kind", [LangChainThread, LangGraphThread], ids=["middleware", "edges"])
 async def test_a_call_whose_arguments_are_broken_is_answered_too(api, policy, kind):

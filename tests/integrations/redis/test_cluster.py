@@ -19,10 +19,9 @@ from stopwhen._run._bridge import on_shared_loop
 from stopwhen.integrations.redis import RedisBudget, RedisExternalTermination, loading_with, request_stop, withdraw_stop
 from support import eventually, needs
 from support.budget_contract import CALL, BudgetContract
+from support.builders.redis import PRESSED, hang, until_stopped
 from support.drivers import Call, Model, installed
 from support.redis_server import BINARY, PASSWORD, Cluster, Migration
-
-from .test_redis_button import PRESSED, hang
 
 pytestmark = pytest.mark.skipif(not hasattr(RedisCluster, "pubsub"), reason="needs redis-py 8")
 _serial = itertools.count()
@@ -104,6 +103,7 @@ class TestOnACluster(BudgetContract):
         return partial(RedisBudget, client, names[1], timeout=30)
 
 
+@pytest.mark.slow_rows
 @pytest.mark.parametrize(
     "options", [{}, {"protocol": 2, "decode_responses": True}, {"protocol": 3, "max_connections": 3}], ids=str
 )
@@ -300,14 +300,12 @@ async def test_bad_input(client, monkeypatch):
 @pytest.mark.parametrize("form", ["with", "async with"])
 async def test_in_a_block_on_a_client_that_the_program_uses_too(client, names, form, mode):
     from support.sdks import connected
-    from support.wire_server import Reply, WireServer
-
-    from .test_in_a_block import until_stopped
+    from support.server import Reply, Server
 
     budget = RedisBudget(client, names[0], 10**6, timeout=30)
     await budget.charge(tokens=1)
     policy = RedisExternalTermination(client, names[1], timeout=30) | sw.BudgetTermination(budget)
-    with WireServer("Fine.", Reply("Slow.", hang_after=0)) as server:
+    with Server("Fine.", Reply("Slow.", hang_after=0)) as server:
         async with connected("chat", mode, server) as sdk:
 
             async def press():

@@ -1,18 +1,19 @@
-"""The providers' own clients for a `ProviderServer`, and a reply with every kind of block to cut."""
+"""A reply with every kind of block, to cut at each of its events, and a client that says when to."""
 
 import contextlib
 
 import anthropic
 import openai
 
-from support.provider_server import Reply, call, search, think
+from support.sdks import connected
+from support.server import Reply, call, events_of, search, think
 
 RICH = (think(), search(), think(), "One. Two.", think(), search(), think(), "Three.", think(), call("work", job="a"))
 
 
 def cuts(api):
     """The rich reply, hanging at each of its events in turn."""
-    return [Reply(*RICH, hang_after=count) for count in range(len(Reply(*RICH).events(api)))]
+    return [Reply(*RICH, hang_after=count) for count in range(len(events_of(Reply(*RICH), api)))]
 
 
 def text_sent(reply, api):
@@ -21,7 +22,7 @@ def text_sent(reply, api):
         "responses": lambda event: event["type"] == "response.output_text.delta" and event["delta"],
         "chat": lambda event: event["choices"] and event["choices"][0]["delta"].get("content"),
     }
-    return "".join(deltas[api](event) or "" for event in reply.events(api)[: reply.hang_after])
+    return "".join(deltas[api](event) or "" for event in events_of(reply, api)[: reply.hang_after])
 
 
 @contextlib.asynccontextmanager
@@ -29,7 +30,8 @@ async def sdk_client(api, server, on_hang=None):
     """`on_hang` is called when the client has read all of a stream that hangs, and waits for more."""
 
     async def watch(response):
-        limit, read = server.steps[min(len(server.requests), len(server.steps)) - 1].hang_after, response.aiter_bytes
+        step, read = server.script[min(server.calls, len(server.script)) - 1], response.aiter_bytes
+        limit = getattr(step, "hang_after", None)
 
         async def chunks():
             received = b""
@@ -45,11 +47,7 @@ async def sdk_client(api, server, on_hang=None):
         if limit is not None and response.is_success:
             response.aiter_bytes = chunks
 
-    sdk, kind, url = (
-        (anthropic, anthropic.AsyncAnthropic, server.root)
-        if api == "anthropic"
-        else (openai, openai.AsyncOpenAI, server.url)
-    )
+    sdk = anthropic if api == "anthropic" else openai
     http = sdk.DefaultAsyncHttpxClient(event_hooks={"response": [watch]}, verify=False)  # loading certificates is slow
-    async with kind(api_key="unused", base_url=url, max_retries=0, http_client=http) as client:
-        yield client
+    async with connected(api, "async", server, max_retries=0, http_client=http) as connection:
+        yield connection.client
