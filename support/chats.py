@@ -1,5 +1,8 @@
 """What a predicate must do in any library's group chat of a writer and a critic, who speak in turn."""
 
+import re
+from pathlib import Path
+
 import pytest
 
 import stopwhen as sw
@@ -26,3 +29,10 @@ async def assert_stops_each_chat(chat, policy, replies, calls, reason):
             await chat(server, predicate)
         assert server.calls == calls, server.calls
         assert predicate.last_stop.reason.endswith(reason), predicate.last_stop
+
+
+def run_recipe(library, **names):
+    """Run the manual's recipe for a library, which finds those names defined. Gives what it has defined itself."""
+    page = (Path(__file__).parents[1] / "docs" / "group-chats.md").read_text(encoding="utf-8")
+    exec(re.search(rf"```python {library}\n(.*?)```", page, re.DOTALL)[1], names)
+    return names

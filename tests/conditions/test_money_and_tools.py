@@ -129,3 +129,9 @@ async def test_flat_and_tiered_prices_agree_with_genai_prices(model, tokens):
 async def test_an_own_price_holds_however_the_call_spells_its_model(reported):
     cost = sw.CostTermination(9999, "openai:gpt-4o", prices={"openai:gpt-4o": (1000, 0)})
     assert await spent(cost, say(tokens=MILLION_IN, metadata={"model": reported})) == 1000
+
+
+async def test_a_compiled_pattern_keeps_its_flags():
+    verbose = sw.ToolErrorTermination(1, error_pattern=re.compile("denied # 1) x", re.VERBOSE))
+    assert await verbose(tool_use(result="Access denied"))
+    assert await sw.RegexTermination(re.compile(r"^\w$"), flags=re.ASCII)([say("é")]) is None

@@ -5,6 +5,7 @@ import contextlib
 import io
 import json
 import logging
+import os
 import subprocess
 import sys
 import textwrap
@@ -368,3 +369,17 @@ def test_beside_opentelemetry(mode):
     finally:
         instrumentor.uninstrument()
     assert len(exporter.get_finished_spans()) == 2 and all("traceparent" in sent.headers for sent in server.served)
+
+
+@needs("urllib3")
+def test_urllib3_may_have_a_number_as_a_header_and_a_pipe_as_a_body():
+    import urllib3
+
+    reading, writing = os.pipe()
+    os.write(writing, b'{"text": "Hi"}')
+    os.close(writing)
+    with Server("Fine.") as server, urllib3.PoolManager() as pool, sw.stop_when(NO_LIMIT) as handle:
+        assert pool.request("POST", f"{server.url}/chat/completions", json=STREAMED, headers={"X-Try": 1}).status == 200
+        with open(reading, "rb") as pipe:
+            pool.request("POST", f"{server.root}/rooms/1/messages", body=pipe, headers={"Content-Length": "14"})
+    assert server.requests[-1].body == {"text": "Hi"} and handle.usage.calls == 1

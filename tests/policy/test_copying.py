@@ -82,3 +82,10 @@ async def test_a_chain_of_copies_keeps_no_dead_link_alive():
     assert sum(link() is not None for link in links) == 1
     first.set()
     assert await button([])
+
+
+@pytest.mark.parametrize("observed", [{("a", "b"): 1}, sw.FunctionalTermination(lambda _: None).progress()])
+async def test_a_record_pickles_whatever_was_observed(observed):
+    condition = sw.FunctionalTermination(lambda _: observed)
+    await condition([say("Hi")])
+    assert condition in pickle.loads(pickle.dumps(condition.last_stop))

@@ -185,3 +185,8 @@ def test_bad_text(text, problem):
     with pytest.raises(ValueError, match=problem) as error:
         sw.parse_policy(text)
     assert len(str(error.value)) < 400
+
+
+def test_an_or_of_one_parses_as_it_is_shown():
+    shown = repr(sw.conditions.OrTermination([sw.MaxMessageTermination(2)]))
+    assert repr(sw.parse_policy(shown)) == shown

@@ -89,3 +89,10 @@ async def test_replay_reads_an_agents_messages():
     for form in (response, response.to_json()):
         result = replay(sw.FunctionCallTermination("search").only_from("writer"), form)
         assert (result.index, result.messages_saved) == (1, 3)
+
+
+async def test_handoffs_without_words_are_a_loop():
+    should_stop = sw.as_predicate(sw.LoopTermination())
+    with Server(*[call("handoff_to_critic"), call("handoff_to_writer")] * 9) as server:
+        await handoffs(server, should_stop)
+    assert server.calls < 12 and should_stop.last_stop.source == "LoopTermination"

@@ -200,6 +200,7 @@ def test_named_speakers_keep_their_names():
         ({"role": "assistant", "content": [{"type": "tool_call"}]}, r"chat message, but content\[0\] .*'tool_call'"),
         ({"role": "assistant", "content": [{"type": "text", "value": "Hi"}]}, r"content\[0\] lacks 'text'"),
         ({"role": "assistant", "text": "Hi"}, "lacks 'content'"),
+        ({"role": "assistant", "content": None, "text": "Hi"}, "its text is under 'text'"),
         ({"role": "assistant", "content": "", "toolCalls": [CALL]}, "under 'toolCalls'"),
         ({"role": "assistant", "tool_calls": [{**CALL, "result": "No"}]}, "has its result under 'result'"),
         ({"role": "model", "parts": [{"mystery": 1}]}, r"Gemini content, but parts\[0\] has the fields"),
@@ -226,3 +227,15 @@ def test_two_lists_of_messages_and_results_of_no_call_are_refused():
 def test_a_late_stop_warns_after_a_typed_answer_too():
     with pytest.warns(sw.StopwhenWarning, match="replayed as one run"):
         replay(LIMIT, STEPS["Bedrock"] * 2)
+
+
+def test_a_reply_under_a_second_key_warns():
+    with pytest.warns(sw.StopwhenWarning, match=r"also has messages under \['response'\]"):
+        replay(LIMIT, {"messages": [TASK], "response": {"choices": [{"message": ANSWER}]}})
+
+
+def test_geminis_chunks_are_one_reply_and_its_usage_may_be_in_snake_case():
+    chunks = [{"role": "model", "parts": [{"text": text}]} for text in ("I cannot ", "APPROVE", " this.")]
+    assert not replay(sw.KeywordTermination("APPROVE") | LIMIT, [STEPS["Gemini"][0], *chunks]).stopped
+    response = {"candidates": [{"content": chunks[0]}], "usage_metadata": {"prompt_token_count": 100}}
+    assert replay(sw.TokenUsageTermination(100), [response] * 3).tokens_saved == 200

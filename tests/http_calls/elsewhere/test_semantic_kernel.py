@@ -4,16 +4,15 @@ import pytest
 from openai import AsyncOpenAI
 from semantic_kernel.agents import (
     AgentGroupChat,
-    BooleanResult,
     ChatCompletionAgent,
     GroupChatOrchestration,
-    RoundRobinGroupChatManager,
 )
 from semantic_kernel.agents.runtime import InProcessRuntime
-from semantic_kernel.agents.strategies import TerminationStrategy
 from semantic_kernel.connectors.ai.open_ai import OpenAIChatCompletion
 
-from support.chats import STOPS, assert_stops_each_chat
+import stopwhen as sw
+from support.chats import STOPS, assert_stops_each_chat, run_recipe
+from support.server import Server
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 
@@ -24,10 +23,7 @@ def members(client):
 
 
 async def with_a_strategy(server, should_stop):
-    class Strategy(TerminationStrategy):
-        async def should_agent_terminate(self, agent, history):
-            return should_stop(history)
-
+    Strategy = run_recipe("semantic_kernel", should_stop=should_stop)["Strategy"]
     async with AsyncOpenAI(base_url=server.url, api_key="unused") as client:
         chat = AgentGroupChat(members(client), termination_strategy=Strategy(maximum_iterations=12))
         await chat.add_chat_message("Write.")
@@ -36,12 +32,7 @@ async def with_a_strategy(server, should_stop):
 
 
 async def with_a_manager(server, should_stop):
-    class Manager(RoundRobinGroupChatManager):
-        async def should_terminate(self, chat_history):
-            if should_stop(chat_history):
-                return BooleanResult(result=True, reason=should_stop.last_stop.reason)
-            return await super().should_terminate(chat_history)
-
+    Manager = run_recipe("semantic_kernel", should_stop=should_stop)["Manager"]
     async with AsyncOpenAI(base_url=server.url, api_key="unused") as client:
         (runtime := InProcessRuntime()).start()
         result = await GroupChatOrchestration(members(client), Manager(max_rounds=12)).invoke("Write.", runtime)
@@ -53,3 +44,8 @@ async def with_a_manager(server, should_stop):
 @pytest.mark.parametrize("chat", [with_a_strategy, with_a_manager])
 async def test_a_group_chat_stops(chat, policy, replies, calls, reason):
     await assert_stops_each_chat(chat, policy, replies, calls, reason)
+
+
+async def test_a_condition_on_tools_is_refused():
+    with Server("More.") as server, pytest.raises(ValueError, match="stop_when"):
+        await with_a_strategy(server, sw.as_predicate(sw.MaxToolCallTermination(2)))

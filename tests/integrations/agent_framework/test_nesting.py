@@ -16,6 +16,8 @@ from stopwhen.integrations.agent_framework import TerminationMiddleware, with_te
 from support.builders.agent_framework import Delegating, agent, choose, group, hanging, requests, run
 from support.drivers import Call
 from support.drivers.agent_framework import finish, output_messages, texts_of
+from support.sdks import connected
+from support.server import Server
 
 pytestmark = pytest.mark.parametrize("mode", ["plain", "stream"])
 
@@ -124,3 +126,19 @@ async def test_a_workflow_and_its_participant_both_count_an_agent_as_a_tool(mode
     boss = agent("boss", Call("helper"), policy=policy, tools=[helper.as_tool()], client=Delegating)
     await finish(with_termination(group(boss, max_rounds=1).build(), paying(shared)), mode, "go")
     assert [(await budget.status()).tokens for budget in (own, shared)] == [200, 200]
+
+
+@pytest.mark.parametrize("mode", ["plain", "stream"])
+async def test_a_parent_is_told_of_a_stop_in_its_subagents_context_provider(mode):
+    class Memory(af.ContextProvider):
+        async def before_run(self, **state):
+            async with connected("chat", "async", server) as sdk:
+                for _ in range(2):
+                    await sdk.ask("Recall.")
+
+    limit = sw.TokenUsageTermination(100)
+    helper = agent("helper", "found", policy=limit, context_providers=[Memory("memory")])
+    boss = agent("boss", Call("helper"), "end", tools=[helper.as_tool()], client=Delegating)
+    with Server("Nothing.") as server:
+        told, _ = texts_of((await finish(boss, mode, "go")).messages)
+    assert told == f"The agent was stopped before it finished: {limit.last_stop.reason}"

@@ -124,3 +124,9 @@ async def test_usage_on_the_task_is_an_earlier_runs():
     result = await team.run(task=task)
     assert speakers(result) == ["earlier", "a", "a"] and total(result.messages[0].models_usage) == 1000
     assert (await spent(budget), total(team.last_usage), seen) == (200, 200, ["a", "a"])
+
+
+async def test_an_agent_of_a_supervised_inner_team_is_a_known_source():
+    inner = RoundRobinGroupChat([agent("writer")], name="inner", termination_condition=sw.MaxMessageTermination(2))
+    outer = RoundRobinGroupChat([sw.supervise(inner)], termination_condition=sw.SourceMatchTermination("writer"))
+    assert (await sw.supervise(outer).run(task="go")).stop_reason == "'writer' answered"

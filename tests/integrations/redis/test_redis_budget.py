@@ -234,3 +234,12 @@ async def test_pickling_says_what_to_do_instead(client):
         with pytest.raises(TypeError, match="dump_component") as caught:
             pickle.dumps(live | sw.MaxMessageTermination(1))
         assert PASSWORD not in str(caught.value)
+
+
+async def test_a_cleared_budget_is_not_spent_in_an_outage(server, client):
+    budget = RedisBudget(client, "acme", 100, on_error="continue")
+    await budget.charge(tokens=100)
+    await budget.clear()
+    server.kill()
+    with pytest.warns(sw.StopwhenWarning):
+        assert await sw.BudgetTermination(budget)([]) is None
