@@ -40,7 +40,8 @@ class SharesAHardBudget:
                 async with sdk.reply:
                     assert (await ask(sdk, account)).last_stop is None
         assert limit_of(server.served[1]) > 9000
-        await eventually(lambda: len(asyncio.all_tasks()) == 1)  # the stream's close writes what it was charged
+        await asyncio.sleep(0)  # the stream's close has scheduled a task, which writes what it was charged
+        await eventually(lambda: len(asyncio.all_tasks()) == 1)
 
     async def test_a_waiting_call_is_not_overtaken(self, budget):
         account = budget(10_000)

@@ -128,7 +128,6 @@ async def test_a_workflow_and_its_participant_both_count_an_agent_as_a_tool(mode
     assert [(await budget.status()).tokens for budget in (own, shared)] == [200, 200]
 
 
-@pytest.mark.parametrize("mode", ["plain", "stream"])
 async def test_a_parent_is_told_of_a_stop_in_its_subagents_context_provider(mode):
     class Memory(af.ContextProvider):
         async def before_run(self, **state):
