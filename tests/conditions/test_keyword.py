@@ -255,3 +255,21 @@ async def test_a_regex_match_is_in_the_record():
 )
 async def test_a_word_that_waits_for_a_fix_is_no_verdict(text, fires):
     assert bool(await sw.KeywordTermination("APPROVE", "APPROVED")([say(text)])) == fires
+
+
+@pytest.mark.parametrize("gap", [" ", "\n", "\n\n"])
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "The shop closes at 5 p.m.",
+        'The screen is 27" wide.',
+        'The answer is "Paris"',
+        "If you need more, let me know!",
+        "I could not find it.",
+        "1. Pack.\n2. Enjoy the trip.",
+        "Step 1 failed, so I gave up.",
+        "今天晴。",
+    ],
+)
+async def test_the_word_after_a_replys_last_sentence_is_never_missed(reply, gap):
+    assert await sw.KeywordTermination("TERMINATE")([say(f"{reply}{gap}TERMINATE")])

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import reprlib
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, TypeVar, overload
 
 from .. import _validate
@@ -71,7 +71,7 @@ class TerminationCondition(AnyCondition):
 
     else:
 
-        def __call__(self, messages):
+        def __call__(self, messages: Sequence[Message]) -> Coroutine[Any, Any, StopMessage | None]:
             """Take the messages since the last call. Awaiting the result gives a StopMessage to stop, or else None.
 
             Raises TerminatedException if the condition has fired since its last reset.

@@ -1,7 +1,7 @@
 """Tell a verdict from a mention by where the word stands.
 
 The word counts only in the few places that this file lists, so a phrasing or a language that it does not know is a
-miss, and never a wrong stop. Each occurrence is judged on a bounded context, so time is linear in the text.
+miss rather than a wrong stop. Each occurrence is judged on a bounded context, so time is linear in the text.
 """
 
 import re
@@ -55,13 +55,14 @@ _REMARK = re.compile(
     r"| with (?:\w+ ){0,2}(?:minor|small|tiny|optional|no(?: further)?) "
     r"(?:nits?|comments?|suggestions?|notes?|changes|reservations?))?\W*"
 )
-#: The end of a sentence that has lost its full stop: praise, a figure, an address or an emoji.
+#: The end of a sentence that has lost its full stop: praise, a figure, a bracket, an address or an emoji.
 _UNPUNCTUATED_END = re.compile(
     r"(?:\b(?:good|great|fine|job|to me|thanks|lgtm)|不错|很好"
-    r"|\d[%)]?\s|\w[/.]\w\S*\s|[\u2600-\u27bf\U0001f300-\U0001faff])\W*$"
+    r"|(?:\d%?|\w[)\"”])\s|\w[/.]\w\S*\s|[\u2600-\u27bf\U0001f300-\U0001faff])\W*$"
 )
 
-_SENTENCE_END = re.compile(r"(?<!\b\w\.\w)\.(?![a-z\d])|[!?。！？…।۔؟】\n]")
+# Where a text divides.
+_SENTENCE_END = re.compile(r"(?<!\b(?:e\.g|i\.e|z\.b))\.(?![a-z\d])|[!?。！？…।۔؟】\n]")
 _CLAUSE_BREAK = re.compile(r"[,;，；、—–(（]|\s-+\s|\b(?:so|therefore)\b|所以|因此")
 _COLON = re.compile(r"[:：](?!//|\d)")
 #: A line that ends so, or a heading, introduces the next one.
@@ -80,6 +81,7 @@ _ENTRY = re.compile(rf"\W*(?:[{WORD}{OPPOSITE}]\W*(?:[:：—–]| - )|[^.!。\n
 _SHOWS_WHAT_FOLLOWS = re.compile(r"(?:\b(?:\w+,? ){4}[a-z]+|\bthe following\b.{0,30})\n\s*$|\n {4,}$")
 _OPEN_QUOTE = re.compile(r'\{[^}]*$|[“「«][^”」»]*$|^[^"]*\w[^"]*"[^"]*$')
 
+# What takes a verdict away from a word that stands in one of those places.
 _CONDITION = re.compile(
     r"^\W*(?:(?:but|and|only|nur|solo|только) )*(?:if|when|once|unless|until|before|provided|assuming|pending"
     r"|as soon as|after(?! (?:\w+ ){0,2}(?:review|read|check|consider|weigh))|subject to|conditional\w*"
@@ -151,7 +153,7 @@ class Place:
         end = self._after[len(self._rest) :]
         return bool(
             end.startswith(("?", "？", "؟"))
-            or _OPEN_QUOTE.search(self._line.rstrip('"“「« '))
+            or (_OPEN_QUOTE.search(self._line.rstrip('"“「« ')) and re.search('["”」»}]', self._after))
             or any(map(_CONDITION.search, self._earlier_clauses + self._later_clauses))
             or any(map(_RESERVATION.search, self._later_clauses))
             or _ONLY_IF.match(end)
