@@ -158,3 +158,14 @@ def test_a_note_goes_before_the_start_of_the_reply(post):
         post, "/v1/messages", model="claude-haiku-4-5", max_tokens=99, messages=[*HELLO, prefill]
     )["messages"]
     assert last == prefill and NOTE in json.dumps(earlier)
+
+
+@pytest.mark.parametrize("cap", [2000, 3000, 4000])
+def test_a_hard_wrap_up_leaves_gemini_room_to_think_and_to_answer(post, cap):
+    contents, config = [{"role": "user", "parts": [{"text": "Go."}]}], {"thinkingConfig": {"thinkingBudget": 2000}}
+    with Server.metered("Fine.") as server, sw.stop_when(sw.TokenUsageTermination(cap, hard=True).wrap_up(NOTE)):
+        while not any(NOTE in request for request in server.served):
+            post(server, GEMINI, contents=contents, generationConfig=config)
+            contents += [{"role": role, "parts": [{"text": "Some more words."}]} for role in ("model", "user")]
+    last = server.served[-1].body["generationConfig"]
+    assert last["maxOutputTokens"] - last["thinkingConfig"]["thinkingBudget"] >= 200

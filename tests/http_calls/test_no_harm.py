@@ -383,3 +383,19 @@ def test_urllib3_may_have_a_number_as_a_header_and_a_pipe_as_a_body():
         with open(reading, "rb") as pipe:
             pool.request("POST", f"{server.root}/rooms/1/messages", body=pipe, headers={"Content-Length": "14"})
     assert server.requests[-1].body == {"text": "Hi"} and handle.usage.calls == 1
+
+
+def test_an_import_hook_without_find_spec_is_passed_over():
+    program = """
+    import sys, types, warnings, stopwhen as sw
+
+    warnings.simplefilter("ignore")
+    with sw.stop_when(sw.MaxMessageTermination(5)):
+        sys.meta_path.append(types.SimpleNamespace(find_module=lambda *_: None))
+        sys.path.clear()
+        try:
+            import aiohttp
+        except ImportError:
+            print("absent")
+    """
+    assert in_a_new_process(program) == ["absent"]
