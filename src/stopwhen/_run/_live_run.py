@@ -97,7 +97,7 @@ class LiveRun:
         self.refusal: Refusal | None = None
         #: Whether the run's stop has ended a run inside it, on whose result a framework may then fail.
         self.has_ended_inner_run = False
-        #: Whether its driver has reported chunks since the latest response.
+        #: Whether its driver has reported chunks since the latest model call began or was answered.
         self.is_streaming = False
         #: Whether HTTP has shown a model call, even one that was not sent or was rejected, or an inner run has begun.
         self.has_seen_work = self.has_inner_runs = False
@@ -266,6 +266,7 @@ class LiveRun:
         self, role: Role | None, source: str | None = None, *, cuttable: bool = True, narrates: bool = True
     ) -> ModelCall:
         """Give the span of a model call. Without `narrates`, the driver reports the call's usage and not its words."""
+        self.is_streaming = False
         return ModelCall(self, role, source, cuttable=cuttable, narrates=narrates)
 
     def work(self, role: Role | None = None, *, cuttable: bool = False, is_tool: bool = False) -> Span:
