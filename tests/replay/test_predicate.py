@@ -90,3 +90,10 @@ async def test_a_condition_that_gets_anothers_messages_names_as_predicate():
         await sw.MaxMessageTermination(9)(chat("x"))
     with pytest.raises(TypeError, match="as_predicate"):
         sw.MaxMessageTermination(9)(chat()[0])
+
+
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_limit_of_zero_stops_at_once_and_is_in_the_record(is_alone):
+    limit = sw.MaxMessageTermination(0)
+    should_stop = sw.as_predicate(limit if is_alone else limit | sw.LoopTermination())
+    assert should_stop(chat()) and limit in should_stop.last_stop

@@ -9,6 +9,7 @@ from .. import _validate
 from .._compat import AnyCondition, Message, autogen_name
 from .._policy._composite import OrTerminationCondition
 from .._policy._condition import TerminationCondition
+from .._policy._plan import plan_of
 from .._policy._record import StopRecord
 from .._policy._styles import builtin_of
 from .._policy._traits import traits_of
@@ -103,7 +104,9 @@ class Predicate:
 
     async def _judge(self, messages: list[Message]) -> StopRecord | None:
         if self._copy.terminated:  # as with a limit of 0
-            return StopRecord(reason="The policy was terminated before the run began", source="stopwhen")
+            plan = plan_of(self._copy)
+            plan.start()
+            return plan.stop_before_start()
         for batch in batches(messages) or [[]]:  # a deadline or a button needs no message
             if await self._copy([messages[index] for index in batch]):
                 return self._copy.last_stop
